@@ -1,0 +1,1 @@
+"""Benchmarks. Each runs us and a peer in turn in one process, and reports ratios of medians."""

@@ -1,0 +1,1 @@
+"""The jobs: the command line, config, training and inference."""

@@ -1,0 +1,72 @@
+"""Runs each command, and turns a user's mistake into one message and a non-zero exit."""
+
+import os
+import sys
+import traceback
+from typing import Any
+
+from launch import console
+from launch.config import Config
+from launch.inference.job import infer
+from launch.settings import read_arguments
+from launch.training.job import train
+from partition.build import build_store
+from partition.generate import generate
+from partition.store import Store
+from partition.summary import summarize
+from sampling.ranks import MISTAKES, JobError, Ranks
+from unified import ZOO
+
+
+def _generate(config: Config) -> dict[str, Any]:
+    return {"out": config.path("out"), **generate(config.shape, config.path("out"), config.seed, config.overwrite)}
+
+
+def _partition(config: Config) -> dict[str, Any]:
+    return summarize(build_store(config.data, config.partition, config.path("store"), config.seed, config.overwrite))
+
+
+def _inspect(config: Config) -> dict[str, Any]:
+    return summarize(Store(config.path("store")))
+
+
+def _models(config: Config) -> list[dict[str, Any]]:
+    return [{"name": a.name, "family": a.family, "paper": a.paper, "departure": a.departure} for a in ZOO.values()]
+
+
+def run_alone(command: str, arguments: list[str]) -> None:
+    commands: dict[str, Any] = {
+        "generate": _generate,
+        "partition": _partition,
+        "inspect": _inspect,
+        "models": _models,
+    }
+    console.start_logging(True)
+    try:
+        config = Config.of(read_arguments(arguments))
+        console.report(commands[command](config), config.format)
+    except MISTAKES as error:
+        console.show_error(error)
+        sys.exit(1)
+
+
+def run_on_ranks(command: str, arguments: list[str]) -> None:
+    ranks = Ranks()
+    console.start_logging(ranks.rank == 0)
+    try:
+        with ranks.together():
+            config = Config.of(read_arguments(arguments))
+        result = {"train": train, "infer": infer}[command](config, ranks)
+        if ranks.rank == 0:
+            console.report(result, config.format)
+    except JobError as error:
+        if ranks.local_rank == 0:
+            console.show_error(error)
+        ranks.close()  # Waits for the message: torchrun stops every rank once one has failed.
+        sys.exit(1)
+    except Exception as error:
+        console.show_error(error) if isinstance(error, MISTAKES) else traceback.print_exc()
+        # The other ranks do not know. An orderly exit would wait for a loader that is waiting for them.
+        sys.stderr.flush()
+        os._exit(1)
+    ranks.close()

@@ -1,0 +1,8 @@
+"""`torchrun launch/infer.py key=value ...` is `ugnn infer` on many ranks."""
+
+import sys
+
+from launch.cli import main
+
+if __name__ == "__main__":
+    main(["infer", *sys.argv[1:]])

@@ -1,0 +1,64 @@
+"""Fits a rank to its machine: device, threads, allocator and backend."""
+
+import ctypes
+import logging
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from launch.config import Config
+from launch.errors import ConfigError
+from sampling.ranks import Ranks
+from unified import ops
+
+log = logging.getLogger(__name__)
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands large blocks back to the system, and every step then faults its pages in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        for setting, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
+            libc.mallopt(setting, value)
+
+
+def _threads(ranks: Ranks) -> int:
+    # torchrun sets OMP_NUM_THREADS=1 whenever it starts several ranks, which would leave most cores idle.
+    if ranks.local_size == 1 or os.environ.get("OMP_NUM_THREADS", "1") != "1":
+        return torch.get_num_threads()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // ranks.local_size)
+
+
+def _device(config: Config, ranks: Ranks) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    enough = all(ranks.main.gather_json(gpus >= ranks.local_size))
+    with ranks.together():
+        if config.device == "cuda" and gpus < ranks.local_size:
+            raise ConfigError(f"device=cuda, but this host has {gpus} CUDA devices for {ranks.local_size} ranks")
+    if config.device == "auto" and gpus and not enough:
+        log.warning("Running on the CPU, since a host has fewer CUDA devices than ranks")
+    if not all(ranks.main.gather_json(enough and config.device != "cpu")):
+        return torch.device("cpu")
+    torch.cuda.set_device(ranks.local_rank)
+    return torch.device("cuda", ranks.local_rank)
+
+
+@contextmanager
+def prepared(config: Config, ranks: Ranks) -> Iterator[torch.device]:
+    keep_freed_memory()
+    torch.set_num_threads(config.threads or _threads(ranks))
+    device = _device(config, ranks)
+    with ops.use_backend(config.backend):
+        with ranks.together():
+            backend, reason = ops.choose_backend(device)
+        log.info(
+            f"Ranks: {ranks.size}, hosts: {len(ranks.hosts)}, threads: {torch.get_num_threads()} a rank, "
+            f"device: {device.type}, backend: {backend} ({reason})"
+        )
+        yield device

@@ -1,0 +1,119 @@
+"""A model, its optimiser and its loader: takes a step, and scores the model."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from launch.config import Config
+from launch.errors import ConfigError
+from launch.inference.layerwise import LayerwisePass
+from launch.training.task import NodeClassification
+from sampling.batch import Batch, Needs
+from sampling.loader import LOADERS, NeighborLoader
+from sampling.ranks import Channel, JobError
+from sampling.shards import ShardedGraph
+from unified import Model, Population, ops
+from unified.ops.compiled import random_key
+
+_CHEAP_PASS = 10**7  # edges read
+
+
+class Trainer:
+    """Building it, and every method, is collective."""
+
+    def __init__(self, config: Config, graph: ShardedGraph, device: torch.device) -> None:
+        self.config, self.graph, self.device, self.ranks = config, graph, device, graph.ranks
+        manifest = graph.manifest
+        with self.ranks.together():
+            task = config.task.resolved(manifest)
+            nodes = manifest.node_type(str(task.node_type))
+            if nodes.features is None:
+                raise ConfigError(
+                    f"{nodes.name!r} has no features; set data.nodes.{nodes.name}.features and partition again"
+                )
+            torch.manual_seed(config.seed)
+            self.model = Model(config.model, nodes.features.width, len(nodes.classes)).to(device)
+            self.model.check([t.name for t in manifest.node_types], [r.key for r in manifest.relations])
+            self.fanouts = config.sampler.for_hops([layer.hops for layer in reversed(self.model.layers)])
+        self.task = NodeClassification(task, graph)
+        if not len(self.task.examples["train"]):
+            raise JobError(f"no labelled node is in the training split ({self.task.source})")
+        self.needs = Needs(
+            in_place=self.model.reads_in_place and ops.reads_in_place(device),
+            source_degrees=any(layer.source_degrees for layer in self.model.layers),
+            global_support=any(layer.global_support for layer in self.model.layers),
+        )
+        self.loader = self._loader("train", LOADERS[config.sampler.name], self.ranks.background)
+        self.parallel = DistributedDataParallel(self.model, process_group=self.ranks.gradient_group(device))
+        self.optimizer = torch.optim.Adam(
+            self.model.parameters(), config.train.lr, weight_decay=config.train.weight_decay
+        )
+
+    def _loader(self, split: str, kind: type[NeighborLoader], channel: Channel) -> NeighborLoader:
+        examples, config = self.task.examples[split], self.config
+        return kind(self.graph, examples, self.fanouts, self.needs, config.train.batch_size, config.seed, channel)
+
+    def _forward(self, model: nn.Module, batch: Batch) -> Tensor:
+        # Whole-graph sums run over the global batch's seeds, which lead the rows of every block.
+        population = Population(len(batch.seeds[self.task.node_type]), self.ranks.main.sum)
+        blocks = [replace(block, population=population) for block in batch.blocks]
+        return model(blocks, batch.features[self.task.node_type])
+
+    def step(self, step: int, batch: Batch) -> float:
+        """Trains on one batch, and returns the loss of the global batch."""
+        torch.manual_seed(random_key(self.config.seed, step, self.ranks.rank))  # A resumed run repeats its dropout.
+        self.model.train()
+        batch = batch.to(self.device)
+        share = self.task.loss(self._forward(self.parallel, batch), batch)
+        self.optimizer.zero_grad()
+        (share * self.ranks.size).backward()  # DDP takes the mean over ranks.
+        loss = self.ranks.main.sum(share.detach().double()).item()
+        if not np.isfinite(loss):
+            raise JobError(f"the loss is {loss} at step {step + 1}; a lower train.lr, or scaled features, may help")
+        self.optimizer.step()
+        return loss
+
+    @property
+    def validates_exactly(self) -> bool:
+        """By default, unless a pass over the whole graph would read more edges than an epoch can."""
+        if self.config.train.validation != "auto":
+            return self.config.train.validation == "exact"
+        whole = sum(relation.count for relation in self.graph.manifest.relations) * len(self.fanouts)
+        reach = np.cumprod([np.inf if fanout < 0 else fanout + 1.0 for fanout in self.fanouts]).sum()
+        examples = len(self.task.examples["train"]) + len(self.task.examples["val"])
+        return whole <= max(_CHEAP_PASS, examples * reach)
+
+    def validate(self, watch: Callable[[float], None]) -> dict[str, float]:
+        if self.validates_exactly:
+            return self.score(["val"], watch)["val"]
+        self.model.eval()
+        loader, scores = (
+            self._loader("val", LOADERS[self.config.sampler.name], self.ranks.main),
+            self.task.scores(),
+        )
+        with torch.no_grad():
+            for step in range(loader.steps_per_epoch):  # The same draws every time, so that epochs compare.
+                batch, name = loader.batch(step), self.task.node_type
+                rows = batch.targets[name]
+                scores.add(batch.seeds[name][rows.numpy()], self._forward(self.model, batch.to(self.device))[rows])
+                watch((step + 1) / loader.steps_per_epoch)
+        return scores.result()
+
+    @torch.no_grad()
+    def score(self, splits: list[str], watch: Callable[[float], None]) -> dict[str, dict[str, float]]:
+        """Metrics from exact inference over all neighbours, for those of the splits that have examples."""
+        members = {split: self.task.examples[split].on_host for split in splits if len(self.task.examples[split])}
+        if not members:
+            return {}
+        scores = {split: self.task.scores() for split in members}
+        exact = LayerwisePass(self.model, self.graph, self.task.node_type, self.config.infer.memory, self.device)
+        for chunk, nodes, embeddings in exact.run(watch, only=np.unique(np.concatenate(list(members.values())))):
+            logits = self.model.readout(embeddings).cpu()
+            for split, of_split in members.items():
+                rows = np.searchsorted(nodes, chunk.among(of_split))
+                scores[split].add(nodes[rows], logits[rows])
+        return {split: found.result() for split, found in scores.items()}

@@ -1,0 +1,1 @@
+"""Tables to a partitioned Arrow store, and reading that store."""

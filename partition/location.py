@@ -1,0 +1,111 @@
+"""A path on any fsspec file system."""
+
+import fcntl
+import os
+import posixpath
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import IO, Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from partition.errors import DataError
+
+
+@dataclass(frozen=True)
+class Location:
+    """Uses only those fsspec calls that take a path literally: `rm`, `mv` and `get` would expand globs."""
+
+    fs: fsspec.AbstractFileSystem
+    path: str
+
+    @classmethod
+    def of(cls, url: str | os.PathLike[str]) -> "Location":
+        try:
+            return cls(*fsspec.url_to_fs(os.fspath(url)))
+        except (ImportError, ValueError) as error:
+            raise DataError(f"cannot open {url}: {error}") from error
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.fs, posixpath.join(self.path, name))
+
+    def __str__(self) -> str:
+        return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.fs, posixpath.dirname(self.path))
+
+    def exists(self) -> bool:
+        return self.fs.exists(self.path)
+
+    def size(self) -> int:
+        return self.fs.size(self.path)
+
+    def read(self) -> bytes:
+        return self.fs.cat_file(self.path)
+
+    def open(self, mode: str = "rb", **options: Any) -> IO[Any]:
+        return self.fs.open(self.path, mode, **options)
+
+    @contextmanager
+    def create(self) -> Iterator[IO[bytes]]:
+        """Opens a new file, whose bytes are on disk when the block ends."""
+        self.fs.makedirs(self.parent.path, exist_ok=True)
+        with self.open("wb") as file:
+            yield file
+            if self.is_local:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def write(self, content: bytes) -> None:
+        """Replaces the file in one step: a reader, or a kill, finds the old content or the new."""
+        draft = self.parent / f".{self.name}.{secrets.token_hex(4)}"
+        try:
+            with draft.create() as file:
+                file.write(content)
+            draft.move(self)
+        finally:
+            draft.remove()
+
+    def move(self, target: "Location") -> None:
+        self.fs.makedirs(target.parent.path, exist_ok=True)
+        if self.is_local:
+            os.replace(self.path, target.path)
+        else:
+            self.fs.cp_file(self.path, target.path)
+            self.fs.rm_file(self.path)
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            self.fs.rm_file(self.path)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Creates this folder and keeps other writers on this machine out. The lock dies with the process."""
+        if not self.is_local:
+            yield
+            return
+        os.makedirs(self.path, exist_ok=True)
+        folder = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise DataError(f"another job is writing to {self}") from None
+            except OSError:
+                pass  # NFS cannot lock a folder.
+            yield
+        finally:
+            os.close(folder)

@@ -1,0 +1,104 @@
+"""Writes a folder of files so that it appears whole, and replaces an older one only then.
+
+Files are written under `.staging/` and moved into place; the manifest, which lists them, is replaced last.
+A journal names every file that may have to go, so the next writer can clear up after a kill without ever
+deleting a file that is not ours.
+"""
+
+import json
+import os
+import posixpath
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from partition.errors import DataError
+from partition.location import Location
+
+MANIFEST = "_manifest.json"  # Parquet readers pass over names that start with "_" or ".".
+STAGING = ".staging"
+_JOURNAL = f"{STAGING}/journal.json"
+
+
+def read_manifest(root: Location, kind: str) -> dict[str, Any] | None:
+    """The manifest of the `kind` of folder at `root`, or None where there is none."""
+    file = root / MANIFEST
+    if not file.exists():
+        return None
+    try:
+        manifest = json.loads(file.read())
+        found, names = manifest["kind"], list(manifest["files"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise DataError(f"{file} is truncated or damaged ({error})") from error
+    if found != kind:
+        raise DataError(f"{root} holds {found!r}, not {kind!r}")
+    _check_inside(names, file)
+    return manifest
+
+
+def _check_inside(names: Iterable[str], listing: Location) -> None:
+    for name in names:
+        if posixpath.isabs(name) or ".." in name.split("/"):
+            raise DataError(f"{listing} is damaged: it lists {name!r}, which lies outside its folder")
+
+
+@dataclass
+class Publication:
+    root: Location
+    kind: str
+    overwrite: bool
+
+    def check(self) -> list[str]:
+        """Refuses a folder that may not be replaced; returns the files that a commit would replace."""
+        manifest = read_manifest(self.root, self.kind)
+        if manifest is not None and not self.overwrite:
+            raise DataError(f"{self.root} already exists; pass overwrite=true to replace it")
+        return list(manifest["files"]) if manifest else []
+
+    def staged(self, name: str) -> Location:
+        """Where to write the file that will be `name`. The suffix hides it from recursive globs."""
+        return self.root / STAGING / f"{name}.tmp"
+
+    @contextmanager
+    def writing(self, names: list[str]) -> Iterator[None]:
+        """Inside, write each of `names` to `staged(name)` and then `commit`."""
+        with self.root.locked():
+            old = self.check()
+            self._clear_up()
+            for name in sorted(set(names) - set(old)):
+                if (self.root / name).exists():
+                    raise DataError(f"{self.root / name} exists and was not written by ugnn; it is left as it is")
+            (self.root / _JOURNAL).write(json.dumps([*names, *old]).encode())
+            try:
+                yield
+            finally:
+                self._clear_up()
+
+    def is_writing(self, names: list[str]) -> bool:
+        """Lets another process check that it sees the folder in which `writing(names)` has begun."""
+        journal = self.root / _JOURNAL
+        journal.fs.invalidate_cache()
+        return journal.exists() and set(names) <= set(json.loads(journal.read()))
+
+    def commit(self, manifest: dict[str, Any]) -> None:
+        for name in manifest["files"]:
+            self.staged(name).move(self.root / name)
+        (self.root / MANIFEST).write(json.dumps({**manifest, "kind": self.kind}, indent=1).encode())
+
+    def _clear_up(self) -> None:
+        """Removes the journal's files, but for those that the manifest lists."""
+        journal = self.root / _JOURNAL
+        if not journal.exists():
+            return
+        names = json.loads(journal.read())
+        _check_inside(names, journal)
+        kept = (read_manifest(self.root, self.kind) or {}).get("files", {})
+        litter = [self.staged(name) for name in names] + [self.root / n for n in names if n not in kept]
+        for file in [*litter, journal]:
+            file.remove()
+        if self.root.is_local:
+            folders = {file.parent.path for file in [*litter, journal]} - {self.root.path}
+            for folder in sorted(folders, reverse=True):
+                with suppress(OSError):  # Not empty.
+                    os.rmdir(folder)

@@ -1,0 +1,69 @@
+"""One column of a store, indexed by whole-graph numbers although it lies in a file for each part."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numba import njit
+
+from partition.errors import DataError
+from unified.ops.compiled import in_parallel
+from unified.ops.rows import Rows
+
+
+class Column:
+    def __init__(
+        self,
+        bounds: Sequence[int],
+        pieces: Mapping[int, np.ndarray],
+        shape: tuple[int, ...],
+        element: np.dtype,
+    ) -> None:
+        """`pieces` holds the rows of the parts that are on this host. `shape` is that of one row."""
+        self.bounds, self.pieces = np.array(bounds, np.int64), pieces
+        self.shape, self.element = shape, element
+        self._starts, self._strides = np.zeros((2, len(bounds) - 1), np.int64)
+        for part, piece in pieces.items():
+            # Kernels read these rows by address, so nothing may be left to trust.
+            if piece.shape != (bounds[part + 1] - bounds[part], *shape) or piece.dtype != element:
+                raise DataError(f"part {part} of the store is damaged: a column does not match the manifest")
+            self._starts[part], self._strides[part] = piece.ctypes.data, piece.strides[0]
+
+    def rows(self, numbers: np.ndarray) -> Rows:
+        """Where these rows lie. The address of a row on another host is 0."""
+        addresses = np.empty(len(numbers), np.int64)
+        if not all(in_parallel(_locate, len(numbers), numbers, self.bounds, self._starts, self._strides, addresses)):
+            raise DataError("the store is damaged: it refers to a node or an edge that it does not have")
+        return Rows(addresses, int(np.prod(self.shape)), self.element, list(self.pieces.values()))
+
+    def take(self, numbers: np.ndarray) -> np.ndarray:
+        """A copy of these rows, which must all be on this host."""
+        rows = self.rows(numbers)
+        if not rows.addresses.all():
+            raise DataError("the store is damaged: a part refers to rows that belong to another")
+        return rows.copy().reshape(len(numbers), *self.shape)
+
+
+@njit(cache=True, nogil=True)
+def _locate(
+    first: int,
+    last: int,
+    numbers: np.ndarray,
+    bounds: np.ndarray,
+    starts: np.ndarray,
+    strides: np.ndarray,
+    addresses: np.ndarray,
+) -> bool:
+    low = high = start = stride = 0
+    for i in range(first, last):
+        number = numbers[i]
+        if not low <= number < high:  # Most rows are in the same part as the one before.
+            if not 0 <= number < bounds[-1]:
+                return False
+            part, span = 0, len(starts)
+            while span > 1:
+                half = span >> 1
+                part += half * (bounds[part + half] <= number)
+                span -= half
+            low, high, start, stride = bounds[part], bounds[part + 1], starts[part], strides[part]
+        addresses[i] = start + (number - low) * stride
+    return True

@@ -1,0 +1,137 @@
+"""The processes of a job, and every collective but DDP's. A lone process is a job of one rank.
+
+Messages are tensors or JSON. torch's object collectives are not used, because they unpickle.
+"""
+
+import json
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from partition.errors import DataError
+from unified import LayerError
+
+MISTAKES = (DataError, LayerError, OSError)
+"""What is reported in one line, with no traceback."""
+
+_TIMEOUT = timedelta(minutes=30)
+
+
+class JobError(Exception):
+    """Raised by all ranks at once, with the same message, so that one for each host can report it."""
+
+
+class Channel:
+    """A gloo group of all the ranks. One thread uses it, and every rank makes the same calls in order."""
+
+    def __init__(self) -> None:
+        self.group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+
+    def _call(self, collective: Callable[..., Any], *args: Any) -> None:
+        try:
+            collective(*args, group=self.group)
+        except RuntimeError as error:
+            raise ConnectionError(f"lost contact with another rank, whose log has the cause ({error})") from error
+
+    def barrier(self) -> None:
+        self._call(dist.barrier)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """The sum over ranks. Gradients flow back to every rank's term."""
+        return _Sum.apply(values, self)
+
+    def exchange(self, rows: np.ndarray, sending: np.ndarray, receiving: np.ndarray) -> np.ndarray:
+        """Sends the next `sending[r]` rows to each rank r in turn, and returns those received, in rank order."""
+        received = np.empty((int(receiving.sum()), *rows.shape[1:]), rows.dtype)
+        row_bytes = rows.itemsize * int(np.prod(rows.shape[1:]))
+        buffers = (np.require(a, requirements="CW").reshape(-1).view(np.uint8) for a in (received, rows))
+        sizes = ((counts * row_bytes).tolist() for counts in (receiving, sending))
+        self._call(dist.all_to_all_single, *map(torch.from_numpy, buffers), *sizes)
+        return received
+
+    def announce(self, sending: np.ndarray) -> np.ndarray:
+        """Given how many rows this rank has for each rank, how many each rank has for this one."""
+        ones = np.ones(self.size, np.int64)
+        return self.exchange(sending, ones, ones)
+
+    def gather(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Every rank's rows."""
+        sending = np.full(self.size, len(rows))
+        receiving = self.announce(sending)
+        return np.split(self.exchange(np.concatenate([rows] * self.size), sending, receiving), receiving.cumsum()[:-1])
+
+    def gather_json(self, value: Any) -> list[Any]:
+        return [json.loads(text.tobytes()) for text in self.gather(np.frombuffer(json.dumps(value).encode(), np.uint8))]
+
+    def broadcast(self, content: bytes) -> bytes:
+        """Rank 0's bytes."""
+        size = int(self.sum(torch.tensor(len(content) * (self.rank == 0))))
+        buffer = np.frombuffer(content, np.uint8).copy() if self.rank == 0 else np.empty(size, np.uint8)
+        self._call(dist.broadcast, torch.from_numpy(buffer), 0)
+        return buffer.tobytes()
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, channel: Channel) -> Tensor:
+        ctx.channel = channel
+        total = values.to("cpu", copy=True).contiguous()
+        channel._call(dist.all_reduce, total)
+        return total.to(values.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.channel.sum(grad), None
+
+
+class Ranks:
+    """Joins the job that torchrun's variables describe. A host is a torchrun node."""
+
+    def __init__(self) -> None:
+        world = os.environ.get("WORLD_SIZE", "1")
+        if world in ("1", os.environ.get("LOCAL_WORLD_SIZE")):
+            # A job on one host has no reason to listen on the network. Interface 1 is the loopback.
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if world == "1" else {}
+        dist.init_process_group("gloo", timeout=_TIMEOUT, **alone)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.main, self.background = Channel(), Channel()
+        """For the main thread, and for the loader's."""
+        names = self.main.gather_json(os.environ.get("GROUP_RANK") or socket.gethostname())
+        self.hosts = [[rank for rank, name in enumerate(names) if name == host] for host in dict.fromkeys(names)]
+        """The ranks of each host."""
+        self.host = next(host for host, ranks in enumerate(self.hosts) if self.rank in ranks)
+        self.local_rank, self.local_size = self.hosts[self.host].index(self.rank), len(self.hosts[self.host])
+
+    def share(self, values: np.ndarray) -> np.ndarray:
+        """This rank's run of its host's `values`."""
+        return np.array_split(values, self.local_size)[self.local_rank]
+
+    def gradient_group(self, device: torch.device) -> dist.ProcessGroup | None:
+        """For DDP alone: NCCL on CUDA, and otherwise the default gloo group."""
+        return dist.new_group(backend="nccl", timeout=_TIMEOUT) if device.type == "cuda" else None
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A block, with no collective inside, that fails on every rank if it meets a mistake on any."""
+        message = None
+        try:
+            yield
+        except MISTAKES as error:
+            message = str(error)
+        for found in self.main.gather_json(message):
+            if found is not None:
+                raise JobError(found)
+
+    def close(self) -> None:
+        self.main.barrier()
+        dist.destroy_process_group()

@@ -1,0 +1,76 @@
+"""Compiled CPU loops of the native backend. An empty array stands for an absent factor."""
+
+import numpy as np
+from numba import njit
+
+from unified.ops.compiled import pointer
+from unified.ops.rows import prefetch_row
+
+_AHEAD = 8
+_REORDER = {"reassoc", "contract"}  # Lets sums vectorise, and leaves NaN and infinity alone.
+
+
+@njit(cache=True, nogil=True, fastmath=_REORDER)
+def aggregate(
+    first: int,
+    last: int,
+    offsets: np.ndarray,
+    sources: np.ndarray,
+    addresses: np.ndarray,
+    weight: np.ndarray,
+    dst_scale: np.ndarray,
+    src_scale: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """`out` is [destinations, heads, width], `weight` is [edges, heads], and `addresses` locates the sources."""
+    _, heads, width = out.shape
+    one, end = out.dtype.type(1), offsets[last] - 1
+    for i in range(first, last):
+        out[i] = 0
+        for edge in range(offsets[i], offsets[i + 1]):
+            prefetch_row(addresses[sources[min(edge + _AHEAD, end)]], heads * width * out.itemsize)
+            j = sources[edge]
+            scale = (dst_scale[i] if len(dst_scale) else one) * (src_scale[j] if len(src_scale) else one)
+            for head in range(heads):
+                factor = scale * weight[edge, head] if len(weight) else scale
+                row, total = pointer(addresses[j] + head * width * out.itemsize, out), out[i, head]
+                for column in range(width):
+                    total[column] += factor * row[column]
+
+
+@njit(cache=True, nogil=True, fastmath=_REORDER)
+def edge_dot(
+    first: int,
+    last: int,
+    offsets: np.ndarray,
+    sources: np.ndarray,
+    src: np.ndarray,
+    dst: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """out[e, k] = src[j, k] . dst[i, k] for each edge e from j to i."""
+    _, heads, width = dst.shape
+    for i in range(first, last):
+        for edge in range(offsets[i], offsets[i + 1]):
+            for head in range(heads):
+                left, right, total = src[sources[edge], head], dst[i, head], out.dtype.type(0)
+                for column in range(width):
+                    total += left[column] * right[column]
+                out[edge, head] = total
+
+
+@njit(cache=True, nogil=True)
+def transpose(offsets: np.ndarray, sources: np.ndarray, num_src: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The reversed edges' offsets and sources, and where each came from."""
+    new_offsets = np.zeros(num_src + 1, np.int64)
+    for j in sources:
+        new_offsets[j + 1] += 1
+    new_offsets = np.cumsum(new_offsets)
+    cursor = new_offsets[:-1].copy()
+    new_sources, origin = np.empty_like(sources), np.empty_like(sources)
+    for i in range(len(offsets) - 1):
+        for edge in range(offsets[i], offsets[i + 1]):
+            slot = cursor[sources[edge]]
+            cursor[sources[edge]] += 1
+            new_sources[slot], origin[slot] = i, edge
+    return new_offsets, new_sources, origin

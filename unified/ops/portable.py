@@ -1,0 +1,34 @@
+"""The primitives in plain torch, for any device."""
+
+import torch
+from torch import Tensor
+
+from unified.graph import Adjacency
+
+
+def scaled(x: Tensor, factor: Tensor | None) -> Tensor:
+    """Multiplies along the leading dimensions."""
+    return x if factor is None else x * factor.reshape(*factor.shape, *[1] * (x.ndim - factor.ndim))
+
+
+def segment_sum(edges: Adjacency, values: Tensor) -> Tensor:
+    return values.new_zeros(edges.num_dst, *values.shape[1:]).index_add(0, edges.targets, values)
+
+
+def aggregate(
+    edges: Adjacency, x: Tensor, weight: Tensor | None, dst_scale: Tensor | None, src_scale: Tensor | None
+) -> Tensor:
+    messages = scaled(scaled(x, src_scale).index_select(0, edges.sources), weight)
+    return scaled(segment_sum(edges, messages), dst_scale)
+
+
+def edge_score(edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
+    return src.index_select(0, edges.sources) + dst.index_select(0, edges.targets)
+
+
+def edge_softmax(edges: Adjacency, scores: Tensor) -> Tensor:
+    index = edges.targets[:, None].expand_as(scores)
+    highest = scores.new_full((edges.num_dst, scores.shape[1]), -torch.inf)
+    highest.scatter_reduce_(0, index, scores.detach(), "amax")
+    powers = (scores - highest.index_select(0, edges.targets)).exp()
+    return powers / segment_sum(edges, powers).index_select(0, edges.targets)

@@ -1,0 +1,69 @@
+"""A matrix whose rows stay where they lie, such as in a memory-mapped store."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numba import njit
+from torch import Tensor
+
+from unified.ops.compiled import in_parallel, pointer, prefetch
+
+_AHEAD = 16
+
+
+@dataclass(eq=False)
+class Rows:
+    """Row i is the `width` values at `addresses[i]`. `aggregate` reads it in place; slicing copies."""
+
+    addresses: np.ndarray
+    width: int
+    element: np.dtype
+    owners: list[np.ndarray]
+    """The arrays that the addresses point into, kept alive."""
+
+    device = torch.device("cpu")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.from_numpy(np.empty(0, self.element)).dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.addresses), self.width
+
+    def __len__(self) -> int:
+        return len(self.addresses)
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        return torch.from_numpy(self.copy(rows))
+
+    def copy(self, rows: slice = slice(None)) -> np.ndarray:
+        addresses = np.ascontiguousarray(self.addresses[rows])
+        out = np.empty((len(addresses), self.width), self.element)
+        in_parallel(_copy, len(addresses), addresses, out, cost=1 + self.width // 16)
+        return out
+
+
+def dense(x: Tensor | Rows) -> Tensor:
+    return x[:] if isinstance(x, Rows) else x
+
+
+def row_addresses(matrix: np.ndarray) -> np.ndarray:
+    return matrix.ctypes.data + matrix.strides[0] * np.arange(len(matrix))
+
+
+@njit(cache=True, nogil=True)
+def prefetch_row(address: int, size: int) -> None:
+    for offset in range(0, min(size, 512), 64):
+        prefetch(address + offset)
+
+
+@njit(cache=True, nogil=True)
+def _copy(first: int, last: int, addresses: np.ndarray, out: np.ndarray) -> None:
+    width = out.shape[1]
+    for row in range(first, last):
+        prefetch_row(addresses[min(row + _AHEAD, last - 1)], width * out.itemsize)
+        source, target = pointer(addresses[row], out), out[row]
+        for column in range(width):
+            target[column] = source[column]

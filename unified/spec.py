@@ -1,0 +1,53 @@
+"""A layer as data: one filling for each of the seven slots."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationInfo, field_validator, model_validator
+
+from unified.errors import LayerError
+from unified.slots.registry import Choice, resolve
+
+_PER_GROUP = ("channels", "propagation", "message")
+
+
+class LayerSpec(BaseModel, extra="forbid", frozen=True, validate_default=True):
+    """Each slot takes a filling's name, or a mapping of `name` and options.
+
+    K may be a union of groups of channels. `channels`, `propagation` and `message` are then lists with an entry
+    for each group; a single entry serves every group.
+    """
+
+    domain: Choice = {"name": "nodes"}
+    channels: list[Choice] = [{"name": "one"}]
+    propagation: list[Choice]
+    message: list[Choice] = [{"name": "linear"}]
+    mix: Choice = {"name": "sum"}
+    ego: Choice = {"name": "none"}
+    update: Choice = {"name": "activation"}
+
+    @classmethod
+    def of(cls, **slots: Any) -> Self:
+        return cls.model_validate(slots)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _resolve(cls, given: Any, info: ValidationInfo) -> Choice | list[Choice]:
+        slot = str(info.field_name)
+        if slot not in _PER_GROUP:
+            return resolve(slot, given)
+        return [resolve(slot, entry) for entry in (given if isinstance(given, list) and given else [given])]
+
+    @model_validator(mode="after")
+    def _groups_agree(self) -> Self:
+        lengths = {slot: len(getattr(self, slot)) for slot in _PER_GROUP}
+        if len(set(lengths.values()) - {1}) > 1:
+            raise LayerError(f"these slots list different numbers of groups: {lengths}")
+        return self
+
+    def groups(self) -> list[tuple[Choice, Choice, Choice]]:
+        """Each group's channels, propagation and message."""
+        count = max(len(getattr(self, slot)) for slot in _PER_GROUP)
+        channels, propagation, message = (
+            entries * (count // len(entries)) for entries in (self.channels, self.propagation, self.message)
+        )
+        return list(zip(channels, propagation, message, strict=True))
