@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+from contextlib import suppress
 from typing import Any
 
 from launch import console
@@ -59,14 +60,17 @@ def run_on_ranks(command: str, arguments: list[str]) -> None:
         result = {"train": train, "infer": infer}[command](config, ranks)
         if ranks.rank == 0:
             console.report(result, config.format)
-    except JobError as error:
-        if ranks.local_rank == 0:
-            console.show_error(error)
-        ranks.close()  # Waits for the message: torchrun stops every rank once one has failed.
-        sys.exit(1)
     except Exception as error:
-        console.show_error(error) if isinstance(error, MISTAKES) else traceback.print_exc()
-        # The other ranks do not know. An orderly exit would wait for a loader that is waiting for them.
+        if isinstance(error, JobError):
+            if ranks.local_rank == 0:
+                console.show_error(error)
+            with suppress(ConnectionError):
+                ranks.main.barrier()  # For the message: torchrun stops every rank once one has failed.
+        elif isinstance(error, MISTAKES):
+            console.show_error(error)
+        else:
+            traceback.print_exc()
+        # An orderly exit would wait for the loader, which may be waiting for another rank.
         sys.stderr.flush()
         os._exit(1)
     ranks.close()

@@ -20,9 +20,9 @@ Path = Annotated[str, Field(min_length=1)]
 class TrainConfig(BaseModel, extra="forbid", allow_inf_nan=False):
     epochs: PositiveInt = 100
     max_steps: PositiveInt | None = None
-    batch_size: int = Field(1024, ge=1, lt=2**31)
-    lr: float = Field(0.01, ge=0)
-    weight_decay: float = Field(0.0, ge=0)
+    batch_size: int = Field(default=1024, ge=1, lt=2**31)
+    lr: float = Field(default=0.01, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     checkpoint_every: PositiveInt = 500
     patience: PositiveInt | None = 50
     validation: Literal["auto", "exact", "sampled"] = "auto"
@@ -30,7 +30,7 @@ class TrainConfig(BaseModel, extra="forbid", allow_inf_nan=False):
 
 class InferConfig(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     output: Path | None = None
-    memory: ByteSize = Field(ByteSize(4 * 10**9), ge=1000)
+    memory: ByteSize = Field(default=ByteSize(4 * 10**9), ge=1000)
 
 
 class Config(GraphShape, coerce_numbers_to_str=True):
@@ -43,12 +43,12 @@ class Config(GraphShape, coerce_numbers_to_str=True):
     model: ModelConfig = ModelConfig()
     backend: Backend = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    threads: int | None = Field(None, ge=1, le=1024)
+    threads: int | None = Field(default=None, ge=1, le=1024)
     sampler: SamplerConfig = SamplerConfig()
     task: TaskConfig = TaskConfig()
     train: TrainConfig = TrainConfig()
     infer: InferConfig = InferConfig()
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     run: Path | None = None
     overwrite: bool = False
     format: Literal["table", "json"] = "table"
@@ -75,6 +75,10 @@ def _explain(error: Any) -> str:
     # Besides keys, pydantic's locations hold list positions and the names of a union's members.
     path = [str(part) for part in error["loc"]]
     if error["type"] == "extra_forbidden":
+        below = error["input"]
+        while isinstance(below, dict) and len(below) == 1:  # A misspelt section: suggest the whole key.
+            ((name, below),) = below.items()
+            path.append(name)
         key, known = ".".join(path), list(keys(Config, path))
         close = [name for name in known if name.split(".")[-1] == path[-1]]
         close = difflib.get_close_matches(key, known, 1, 0.8) or close or difflib.get_close_matches(key, known, 1)

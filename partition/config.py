@@ -49,7 +49,7 @@ class DataConfig(BaseModel, extra="forbid", coerce_numbers_to_str=True):
 
 
 class PartitionConfig(BaseModel, extra="forbid"):
-    parts: int = Field(8, ge=1, le=4096)
+    parts: int = Field(default=8, ge=1, le=4096)
     memory: ByteSize | None = None
     method: Literal["auto", "multilevel", "hash"] = "auto"
     balance: list[Balance] = ["nodes", "edges", "train"]

@@ -29,10 +29,10 @@ _ROW_GROUP_VALUES = 1 << 22
 
 
 class GraphShape(BaseModel, extra="forbid"):
-    nodes: int = Field(10_000, ge=2, lt=2**31)
-    edges: int | None = Field(None, ge=0)
-    features: int = Field(32, ge=2, le=65_536)
-    classes: int = Field(8, ge=2, le=65_536)
+    nodes: int = Field(default=10_000, ge=2, lt=2**31)
+    edges: int | None = Field(default=None, ge=0)
+    features: int = Field(default=32, ge=2, le=65_536)
+    classes: int = Field(default=8, ge=2, le=65_536)
 
     @model_validator(mode="after")
     def _possible(self) -> Self:

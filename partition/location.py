@@ -3,7 +3,6 @@
 import fcntl
 import os
 import posixpath
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -71,7 +70,7 @@ class Location:
 
     def write(self, content: bytes) -> None:
         """Replaces the file in one step: a reader, or a kill, finds the old content or the new."""
-        draft = self.parent / f".{self.name}.{secrets.token_hex(4)}"
+        draft = self.parent / f".{self.name}.draft"  # One name, so that the next write clears up after a kill.
         try:
             with draft.create() as file:
                 file.write(content)

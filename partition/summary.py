@@ -9,8 +9,7 @@ from partition.store import Store
 
 def summarize(store: Store) -> dict[str, Any]:
     manifest = store.manifest
-    present = store.parts_present()
-    store.check(present or range(manifest.parts))
+    store.check(range(manifest.parts))
 
     def per_part(bounds: list[list[int]]) -> np.ndarray:
         return np.diff(np.array(bounds, np.int64).reshape(-1, manifest.parts + 1)).sum(0)
@@ -32,7 +31,6 @@ def summarize(store: Store) -> dict[str, Any]:
         "edges": edges,
         "directed": manifest.directed,
         "parts": manifest.parts,
-        "missing_parts": sorted(set(range(manifest.parts)) - set(present)),
         "method": manifest.method,
         "edge_cut": sum(relation.cut for relation in manifest.relations) / max(edges, 1),
         "balance": {name: float(load.max() / load.mean()) for name, load in loads.items() if load.any()},

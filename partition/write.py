@@ -94,7 +94,7 @@ class _Writer:
             dst = np.repeat(np.arange(last - first), np.diff(offsets[first : last + 1]))
             in_degree[first:last] = np.bincount(dst, own.get("weight"), last - first)
             np.add.at(out_degree, own["src"], own["weight"].astype(float) if "weight" in own else 1.0)
-            cut += np.count_nonzero((own["src"] < sources.bounds[part]) | (own["src"] >= sources.bounds[part + 1]))
+            cut += int(((own["src"] < sources.bounds[part]) | (own["src"] >= sources.bounds[part + 1])).sum())
             if edges.src_type == edges.dst_type:
                 with_loops = own["src"][own["src"] == dst + first]
                 looped[with_loops] = 1
@@ -111,7 +111,7 @@ class _Writer:
             features=edges.feature_schema,
             reverse_of=edges.reverse_of,
             self_loops=loops,
-            cut=int(cut),
+            cut=cut,
         )
 
     def node_type(self, index: int, name: str, nodes: Nodes) -> NodeType:

@@ -12,7 +12,7 @@ import torch
 
 from partition.manifest import relation_column
 from sampling.batch import Batch, Needs
-from sampling.kernels import choose_edges, relabel
+from sampling.kernels import draw_edges, relabel
 from sampling.ranks import Channel
 from sampling.shards import ShardedGraph, offsets_of
 from unified import Adjacency, Graph
@@ -60,7 +60,8 @@ class NeighborSampler:
             self._draw(index, frontier[relation.dst_type], fanout, random_key(key, index))
             for index, relation in enumerate(manifest.relations)
         ]
-        sources, places = {}, {}
+        sources: dict[str, np.ndarray] = {}
+        places: dict[int, np.ndarray] = {}
         for name, own in frontier.items():
             indices = [index for index, relation in enumerate(manifest.relations) if relation.src_type == name]
             runs = [own, *(draws[index].columns.pop("src") for index in indices)]
@@ -82,15 +83,17 @@ class NeighborSampler:
         return _Draw(*route.reply_lists(answer.offsets, answer.columns), route.reply(answer.counts)[route.places])
 
     def _draw_here(self, relation: int, nodes: np.ndarray, fanout: int, key: int) -> _Draw:
-        # Choosing all positions before reading any lets the reads be prefetched.
-        spans = self.graph.spans[relation].take(nodes)
-        counts = np.maximum(spans[:, 1] - spans[:, 0], 0)
+        graph, schema = self.graph, self.graph.manifest.relations[relation]
+        spans, stored = graph.spans[relation].take(nodes), graph.edge_column(relation, "src")
+        counts = spans[:, 1] - spans[:, 0]
         offsets = offsets_of(counts if fanout == ALL else np.minimum(counts, fanout))
-        edges = np.empty(offsets[-1], np.int64)
-        in_parallel(choose_edges, offsets, nodes, spans, offsets, key, edges)
-        stored = self.graph.manifest.relations[relation].columns
-        names = ["src", *(name for name in self.needs.edge_data if name in stored)]
-        return _Draw(offsets, {name: self.graph.edge_column(relation, name).take(edges) for name in names}, counts)
+        edges, sources = np.empty(offsets[-1], np.int64), np.empty(offsets[-1], stored.element)
+        if len(edges):
+            lists = stored.rows(np.minimum(spans[:, 0], schema.count - 1)).addresses  # An empty span is never read.
+            in_parallel(draw_edges, offsets, nodes, spans, lists, offsets, key, edges, sources)
+        names = [name for name in self.needs.edge_data if name in schema.columns]
+        data = {name: graph.edge_column(relation, name).take(edges) for name in names}
+        return _Draw(offsets, {"src": sources, **data}, counts)
 
     def _adjacency(
         self,

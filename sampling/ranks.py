@@ -53,7 +53,7 @@ class Channel:
         """Sends the next `sending[r]` rows to each rank r in turn, and returns those received, in rank order."""
         received = np.empty((int(receiving.sum()), *rows.shape[1:]), rows.dtype)
         row_bytes = rows.itemsize * int(np.prod(rows.shape[1:]))
-        buffers = (np.require(a, requirements="CW").reshape(-1).view(np.uint8) for a in (received, rows))
+        buffers = (np.require(a, requirements=["C", "W"]).reshape(-1).view(np.uint8) for a in (received, rows))
         sizes = ((counts * row_bytes).tolist() for counts in (receiving, sending))
         self._call(dist.all_to_all_single, *map(torch.from_numpy, buffers), *sizes)
         return received

@@ -80,6 +80,9 @@ class ShardedGraph:
         columns = []
         for index, relation in enumerate(self.manifest.relations):
             offsets = {part: to_numpy(self.store.table(part, "offsets", index)["offset"]) for part in self.parts}
+            for part, own in offsets.items():  # The sampler reads between them by address.
+                if own[[0, -1]].tolist() != relation.bounds[part : part + 2] or (own[1:] < own[:-1]).any():
+                    raise DataError(f"part {part} of the store is damaged: its offsets do not match its edges")
             pairs = {p: np.lib.stride_tricks.as_strided(o, (len(o) - 1, 2), o.strides * 2) for p, o in offsets.items()}
             columns.append(Column(self.manifest.node_type(relation.dst_type).bounds, pairs, (2,), np.dtype(np.int64)))
         return columns

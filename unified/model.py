@@ -20,9 +20,9 @@ from unified.zoo import ZOO
 class ModelConfig(BaseModel, extra="forbid"):
     name: str | None = None
     layer: LayerSpec | None = None
-    hidden: int = Field(64, ge=1, le=65_536)
-    layers: int = Field(2, ge=1, le=1024)
-    heads: int = Field(4, ge=1, le=1024)
+    hidden: int = Field(default=64, ge=1, le=65_536)
+    layers: int = Field(default=2, ge=1, le=1024)
+    heads: int = Field(default=4, ge=1, le=1024)
     dropout: Rate = 0.5
     input_dropout: Rate = 0.0
 

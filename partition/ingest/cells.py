@@ -91,6 +91,7 @@ class Cells:
             if not hasattr(values.type, "value_type"):
                 raise self._wrong_type("numbers or lists of numbers are needed")
             lengths = pc.list_value_length(values)
+            self.refuse(pc.equal(lengths, 0), "a vector needs at least one value")
             width = pc.mode(lengths)[0]["mode"].as_py()
             self.refuse(pc.not_equal(lengths, width), f"the other vectors have {width} values")
             values = pc.list_flatten(values)

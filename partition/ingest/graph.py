@@ -89,7 +89,7 @@ def _edges(key: tuple[str, str, str], rows: Rows, nodes: dict[str, Nodes], confi
     types = {"src": key[0], "dst": key[2]}
     numbers = {end: _look_up(ids, nodes[types[end]].ids) for end, ids in named.items()}
     dangling = (numbers["src"] < 0) | (numbers["dst"] < 0)
-    if count := np.count_nonzero(dangling):
+    if count := int(dangling.sum()):
         row = int(dangling.argmax())
         end = "src" if numbers["src"][row] < 0 else "dst"
         found = (

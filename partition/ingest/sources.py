@@ -59,7 +59,7 @@ class Source(Generic[Config]):
         return DataError(f"{table.file} has no column {name!r} ({has}); set {self.key}.{setting}")
 
     def features(self, table: Table) -> list[int]:
-        positions = []
+        positions: list[int] = []
         for column in [None] if self.config.features is None else self.config.features:
             if isinstance(column, str) and (span := re.fullmatch(r"(\d+)\s*\.\.\s*(\d+)", column)):
                 first, last = int(span[1]), int(span[2])
@@ -109,7 +109,8 @@ def _end_type(given: str | None, key: str, types: list[str]) -> str:
 def _scan(folder: Location) -> tuple[dict[str, NodeTableConfig], list[tuple[str, EdgeTableConfig]]]:
     if not folder.fs.isdir(folder.path):
         raise DataError(f"data.dir: there is no folder {folder}")
-    nodes, edges, seen = {}, [], {}
+    nodes, edges = {}, []
+    seen: dict[tuple[str, str | None], Location] = {}
     for path in sorted(folder.fs.ls(folder.path, detail=False)):
         file = Location(folder.fs, path.rstrip("/"))
         match = _LAYOUT.fullmatch(file.name)

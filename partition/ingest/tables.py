@@ -1,12 +1,14 @@
 """One Parquet or delimited text file, seen as columns."""
 
 import csv
+import logging
 import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import compress
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,6 +18,8 @@ import pyarrow.parquet as pq
 from partition.config import TableConfig
 from partition.errors import DataError
 from partition.location import Location
+
+log = logging.getLogger(__name__)
 
 _USUAL_NAMES = {"id", "src", "dst", "source", "target", "from", "to", "label", "feat", "weight", "split"}
 _COMMENT = re.compile(r"[#%]+(\s|$)|%%")  # "#python,#java" is an edge.
@@ -125,10 +129,14 @@ class TextTable(Table):
             below = [row[position].strip() for row in rows[1:] if position < len(row)]
             if first[position] and not is_number and below and all(map(_NUMBER.fullmatch, below)):
                 if not any(numeric):
-                    return True  # Words above numbers.
+                    log.info(f"The first row of {self.file} has words above numbers, so it is taken as a header")
+                    return True
                 break
         else:
-            if any(numeric) and not usual:
+            # pandas names unnamed columns 0, 1, 2.
+            numbers = list(compress(first, numeric))
+            counting = len(first) > 2 and len(numbers) > 1 and numbers == list(map(str, range(len(numbers))))
+            if numbers and not usual and not counting:
                 return False
         raise DataError(
             f"cannot tell whether the first row of {self.file} ({', '.join(rows[0][:4])}) is a header; "

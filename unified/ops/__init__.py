@@ -35,6 +35,15 @@ def aggregate(
     """
     if len(x) != edges.num_src:
         raise LayerError(f"the graph has {edges.num_src} source nodes, but {len(x)} rows were given")
+    # The kernels do not check bounds.
+    expected = {
+        "weight": (weight, [(len(edges.sources),), (len(edges.sources), x.shape[1])][: len(x.shape) - 1]),
+        "dst_scale": (dst_scale, [(edges.num_dst,)]),
+        "src_scale": (src_scale, [(edges.num_src,)]),
+    }
+    for name, (factor, shapes) in expected.items():
+        if factor is not None and factor.shape not in shapes:
+            raise LayerError(f"{name} has the shape {tuple(factor.shape)}, not {' or '.join(map(str, shapes))}")
     dtype = torch.promote_types(x.dtype, torch.float32)
     weight, dst_scale, src_scale = (t if t is None else t.to(dtype) for t in (weight, dst_scale, src_scale))
     wide = x if x.dtype == dtype else dense(x).to(dtype)

@@ -1,6 +1,7 @@
 """The DGL backend. It uses only the public API that DGL 1.1 and 2.x share, so a CUDA build serves too."""
 
 import dgl
+import torch
 from torch import Tensor
 
 from unified.graph import Adjacency
@@ -10,7 +11,7 @@ from unified.ops.rows import Rows, dense
 
 def _block(edges: Adjacency) -> dgl.DGLGraph:
     if "dgl" not in edges.derived:
-        in_order = edges.sources.new_empty(0)
+        in_order = torch.arange(len(edges.sources), device=edges.sources.device)  # Some kernels need explicit edge ids.
         structure = ("csc", (edges.offsets, edges.sources, in_order))
         edges.derived["dgl"] = dgl.create_block(structure, edges.num_src, edges.num_dst, device=in_order.device)
     return edges.derived["dgl"]

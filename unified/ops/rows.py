@@ -62,6 +62,12 @@ def prefetch_row(address: int, size: int) -> None:
 @njit(cache=True, nogil=True)
 def _copy(first: int, last: int, addresses: np.ndarray, out: np.ndarray) -> None:
     width = out.shape[1]
+    if width <= 2:  # Degrees and spans: setting up the inner loop would cost more than the copy.
+        for row in range(first, last):
+            prefetch(addresses[min(row + 2 * _AHEAD, last - 1)])
+            source = pointer(addresses[row], out)
+            out[row, 0], out[row, width - 1] = source[0], source[width - 1]
+        return
     for row in range(first, last):
         prefetch_row(addresses[min(row + _AHEAD, last - 1)], width * out.itemsize)
         source, target = pointer(addresses[row], out), out[row]

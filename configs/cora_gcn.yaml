@@ -1,0 +1,12 @@
+# GCN on Cora with the Planetoid split. data.dir holds nodes.parquet and edges.parquet (docs/data.md).
+#   ugnn partition config=configs/cora_gcn.yaml
+#   torchrun --nproc-per-node=2 launch/train.py config=configs/cora_gcn.yaml
+data: {dir: data/cora, normalize: row}
+store: stores/cora
+partition: {parts: 4}
+
+model: {name: gcn, hidden: 64, layers: 2, dropout: 0.8, input_dropout: 0.8}
+sampler: {name: neighbor, fanouts: [15, 10]}
+task: {name: node_classification, split: split, metric: accuracy}
+train: {epochs: 200, batch_size: 1024, lr: 0.01, weight_decay: 0.001}
+run: runs/cora-gcn

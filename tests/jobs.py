@@ -1,0 +1,103 @@
+"""Runs the product as users do, in real processes on loopback, and reads what it leaves."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pyarrow.parquet as pq
+import safetensors.torch
+
+from launch.config import Config
+from launch.settings import read_arguments
+
+ROOT = Path(__file__).parent.parent
+UGNN = [str(Path(sys.executable).with_name("ugnn"))]
+TIMEOUT = 300
+
+
+def config(*arguments):
+    return Config.of(read_arguments(list(arguments)))
+
+
+def start(command, **env):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(list(map(str, command)), cwd=ROOT, env=os.environ | env, text=True, **pipes)
+
+
+def kill(process):
+    with suppress(psutil.NoSuchProcess):
+        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+
+
+def finish(*processes, ok=True):
+    try:
+        results = [subprocess.CompletedProcess(p.args, None, *p.communicate(timeout=TIMEOUT)) for p in processes]
+    finally:
+        for process in processes:
+            if process.poll() is None:
+                kill(process)
+    for process, result in zip(processes, results, strict=True):
+        assert (process.returncode == 0) == ok, result.stderr
+    return results
+
+
+def ugnn(*arguments, ok=True, **env):
+    return finish(start([*UGNN, *arguments], **env), ok=ok)[0]
+
+
+def _torchrun(count, *options):
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={count}",
+        "--local-addr=127.0.0.1",
+        *options,
+    ]
+
+
+def on_one_host(count, *arguments):
+    return _torchrun(count, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", *arguments)
+
+
+def torchrun(count, *arguments, ok=True, **env):
+    return finish(start(on_one_host(count, *arguments), **env), ok=ok)[0]
+
+
+def start_hosts(*hosts):
+    """One torchrun agent for each (number of ranks, arguments)."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        options = [f"--nnodes={len(hosts)}", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    return [
+        start(_torchrun(count, *options, f"--node-rank={i}", *arguments)) for i, (count, arguments) in enumerate(hosts)
+    ]
+
+
+def history(run, name="history"):
+    return [json.loads(line) for line in (Path(run) / f"{name}.jsonl").read_text().splitlines()]
+
+
+def losses(run):
+    return [line["loss"] for line in history(run)]
+
+
+def metrics(run):
+    return json.loads((Path(run) / "metrics.json").read_text())
+
+
+def weights(run, file="best"):
+    tensors = safetensors.torch.load_file(Path(run) / f"{file}.safetensors")
+    return {name.removeprefix("model/"): tensor for name, tensor in tensors.items() if name.startswith("model/")}
+
+
+def embeddings(folder):
+    """The output's table, sorted by id."""
+    return pq.read_table(sorted(Path(folder).glob("*/*.parquet"))).sort_by("id")

@@ -1,0 +1,106 @@
+import shutil
+import threading
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from partition.errors import DataError
+from sampling.batch import Needs
+from sampling.kernels import shuffled
+from sampling.loader import FullLoader, NeighborLoader, SamplerConfig, prefetch
+from sampling.ownership import assign_parts
+from sampling.seeds import NodeSet
+from sampling.shards import ShardedGraph
+from tests.graphs import Stored
+from unified import LayerError
+
+
+def loader(store, ranks, kind=NeighborLoader, fanouts=(3,), seed=0, **needs):
+    graph = ShardedGraph(str(store), ranks)
+    splits = graph.node_column("node", "split:split")
+    examples = NodeSet(graph, "node", lambda part: splits.pieces[part] == 3)
+    return kind(graph, examples, list(fanouts), Needs(**needs), 100, seed, ranks.main)
+
+
+def test_an_epoch_has_each_example_once_in_mixed_batches(store, ranks):
+    nodes, batches = Stored(store).nodes(), loader(store, ranks)
+    expected = np.flatnonzero(np.array(nodes["split:split"]) == 3)
+    epochs = [
+        [batches.batch(epoch * batches.steps_per_epoch + i) for i in range(batches.steps_per_epoch)] for epoch in (0, 1)
+    ]
+    for epoch in epochs:
+        assert sorted(np.concatenate([batch.seeds["node"] for batch in epoch])) == expected.tolist()
+        assert [batch.size for batch in epoch] == [len(batch.seeds["node"]) for batch in epoch]
+    first = epochs[0][0]
+    # A part is a community, and so nearly a class: a batch taken in order would have one label.
+    assert np.bincount(first.labels["node"]).max() < 45
+    assert first.labels["node"].tolist() == [nodes["label"][node] for node in first.seeds["node"]]
+    assert first.features["node"].tolist() == [nodes["feat"][node] for node in first.inputs["node"]]
+    for other in (epochs[1][0], loader(store, ranks, seed=1).batch(0)):
+        assert len(set(first.seeds["node"]) & set(other.seeds["node"])) < 25
+
+
+def test_the_full_loader_sums_over_every_node_but_trains_on_examples(store, ranks):
+    batches = loader(store, ranks, FullLoader, [-1], global_support=True)
+    batch = batches.batch(5)
+    assert len(batch.seeds["node"]) == 1500 and len(batch.blocks[0].edges.sources) == 18_000
+    assert batch.seeds["node"][batch.targets["node"].numpy()].tolist() == batches.examples.on_host.tolist()
+
+
+@pytest.mark.parametrize("count", [1, 2, 63, 64, 65, 4097])
+def test_shuffling_is_a_permutation_that_can_be_read_in_pieces(count):
+    whole = shuffled(0, count, count, 7)
+    assert sorted(whole) == list(range(count))
+    assert shuffled(count // 2, count, count, 7).tolist() == whole[count // 2 :].tolist()
+
+
+def test_shuffling_puts_anything_anywhere():
+    firsts = np.array([shuffled(0, 2, 5, key) for key in range(20_000)])
+    counts = np.unique(firsts, axis=0, return_counts=True)[1]
+    assert len(counts) == 20 and np.abs(counts - 1000).max() < 130
+
+
+def test_prefetch_works_ahead_and_finishes_what_it_started():
+    made, ahead = [], threading.Event()
+
+    def make(step):
+        made.append(step)
+        if step == 12:
+            ahead.set()
+        return step
+
+    batches = prefetch(make, range(10, 100))
+    assert next(batches) == 10 and ahead.wait(60)
+    assert next(batches) == 11
+    batches.close()
+    assert made == [10, 11, 12, 13]
+    with pytest.raises(ZeroDivisionError):
+        list(prefetch(lambda step: 1 / step, range(-2, 5)))
+
+
+def test_fanouts_follow_the_hops_that_layers_read():
+    assert SamplerConfig().for_hops([1, 1, 1, 1]) == [15, 10, 5, 5]
+    assert SamplerConfig(name="full", fanouts=[3]).for_hops([1, 1]) == [-1, -1]
+    assert SamplerConfig(fanouts=[3, 3]).for_hops([0, 0]) == [0, 0]
+    with pytest.raises(LayerError, match="has 3 numbers, but the model reads 2 hops"):
+        SamplerConfig(fanouts=[3, 3, 3]).for_hops([1, 1])
+
+
+def test_parts_go_to_hosts_that_have_them():
+    everything = list(range(4))
+    assert assign_parts(4, [everything, everything]) == [0, 0, 1, 1]
+    assert assign_parts(4, [[1, 3], [0, 2]]) == [1, 0, 1, 0]
+    assert assign_parts(4, [everything, [0, 1]]) == [1, 1, 0, 0]
+    with pytest.raises(DataError, match="part-00002 is missing on every host"):
+        assign_parts(4, [[0, 1], [3]])
+
+
+@pytest.mark.parametrize(("role", "value"), [("edges", -5), ("edges", 10**6), ("offsets", 10**9)])
+def test_numbers_out_of_range_in_a_store_are_an_error_and_not_a_crash(store, ranks, tmp_path, role, value):
+    file = next(shutil.copytree(store, tmp_path / "store").glob(f"part-00001/{role}-0.*"))
+    content = file.read_bytes()
+    values = pa.ipc.open_file(content).get_batch(0)[0].to_numpy()
+    file.write_bytes(content.replace(values.tobytes(), np.full_like(values, value).tobytes()))
+    with pytest.raises(DataError, match="damaged"):
+        loader(tmp_path / "store", ranks, fanouts=(3, 3)).batch(0)

@@ -1,0 +1,142 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from sampling.batch import Needs
+from sampling.kernels import relabel
+from sampling.neighbor import NeighborSampler
+from sampling.shards import ShardedGraph
+from tests import dense
+from tests.graphs import Stored, awkward_graph, build, write
+from unified import LayerSpec, Model, ModelConfig, UnifiedLayer
+
+
+class Sampled:
+    """Samples a store by the user's ids."""
+
+    def __init__(self, root, ranks, **needs):
+        self.stored, self.graph = Stored(root), ShardedGraph(str(root), ranks)
+        self.ids = {name: np.array(self.stored.nodes(name)["id"]) for name in self.stored.types}
+        self.sampler = NeighborSampler(self.graph, Needs(**needs), ranks.main)
+
+    def sample(self, seeds, fanouts, key=0, node_type="node"):
+        number = {node: i for i, node in enumerate(self.ids[node_type].tolist())}
+        return self.sampler.sample({node_type: np.array([number[seed] for seed in seeds], int)}, fanouts, key)
+
+    def heard(self, batch, hop=0, relation=("node", "edge", "node")):
+        """For each destination of a block, its sampled sources."""
+        edges = batch.blocks[-1 - hop].relations[relation]
+        src, dst = (self.ids[name][batch.inputs[name]] for name in relation[::2])
+        runs = np.split(src[edges.sources.numpy()], edges.offsets[1:-1].numpy())
+        return {node: sorted(run.tolist()) for node, run in zip(dst[: edges.num_dst].tolist(), runs, strict=False)}
+
+    def features(self, batch):
+        return self.graph.fetch(self.graph.node_column("node", "feat"), batch.inputs["node"], self.sampler.channel)
+
+
+def directed(tmp_path, ranks, src, dst, **needs):
+    write(tmp_path / "tables", edges={"src": src, "dst": dst})
+    return Sampled(build(tmp_path, 3, "hash", directed=True), ranks, **needs)
+
+
+def test_the_first_fanout_is_the_seeds(tmp_path, ranks):
+    children = np.arange(1, 1111)
+    tree = directed(tmp_path, ranks, children, (children - 1) // 10)
+    batch = tree.sample([0], [2, 5])
+    (near,), far = tree.heard(batch).values(), tree.heard(batch, 1)
+    assert len(set(near)) == 2 and far.keys() == {0, *near}
+    assert all(len(set(heard)) == 5 and {(child - 1) // 10 for child in heard} == {node} for node, heard in far.items())
+
+
+def test_two_of_four_neighbours_gives_each_pair_alike(tmp_path, ranks):
+    stars = directed(tmp_path, ranks, np.tile(np.arange(4), 600), np.repeat(np.arange(4, 604), 4))
+    pairs = Counter(
+        tuple(pair) for key in range(100) for pair in stars.heard(stars.sample(range(4, 604), [2], key)).values()
+    )
+    assert len(pairs) == 6 and all(abs(count - 10_000) <= 400 for count in pairs.values())
+
+
+@pytest.mark.parametrize("fanout", [5, 45])  # one for each of the two algorithms
+def test_every_neighbour_is_as_likely_and_none_repeats(tmp_path, ranks, fanout):
+    stars = directed(tmp_path, ranks, np.tile(np.arange(60), 4000), np.repeat(np.arange(60, 4060), 60))
+    heard = stars.heard(stars.sample(range(60, 4060), [fanout])).values()
+    assert all(len(set(draw)) == fanout for draw in heard)
+    chance = fanout / 60
+    assert (
+        np.abs(np.bincount(np.concatenate(list(heard))) - 4000 * chance).max()
+        < 4 * (4000 * chance * (1 - chance)) ** 0.5
+    )
+
+
+def test_a_draw_depends_on_the_key_and_hop_but_not_on_batch_mates_or_threads(tmp_path, ranks):
+    graph = directed(tmp_path, ranks, *np.random.default_rng(0).integers(20_000, size=(2, 400_000)))
+    everyone = graph.sample(range(20_000), [6, 6], key=1)
+    torch.set_num_threads(3)
+    assert graph.heard(graph.sample(range(20_000), [6, 6], key=1), 1) == graph.heard(everyone, 1)
+    for hop in (0, 1):
+        assert graph.heard(graph.sample([77], [6, 6], key=1), hop).items() <= graph.heard(everyone, hop).items()
+    assert graph.heard(everyone, 0)[77] != graph.heard(everyone, 1)[77]
+    assert graph.heard(everyone)[77] != graph.heard(graph.sample([77], [6], key=2))[77]
+
+
+def test_repeated_seeds_give_a_row_each_in_order(tmp_path, ranks):
+    graph = directed(tmp_path, ranks, np.arange(9), np.arange(1, 10))
+    batch = graph.sample([8, 3, 8], [1])
+    assert graph.ids["node"][batch.seeds["node"][batch.targets["node"].numpy()]].tolist() == [8, 3, 8]
+    assert len(batch.seeds["node"]) == 2
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("name", ["gcn", "sage", "gat", "gin"])
+def test_all_neighbours_equal_the_whole_graph_formula(tmp_path, ranks, name, in_place):
+    nodes, x, weights, counts = dense.from_tables(awkward_graph(tmp_path / "tables"), directed=True)
+    torch.manual_seed(0)
+    model = Model(ModelConfig(name=name, hidden=8), 6, 3).eval()
+    graph = Sampled(build(tmp_path, 3, directed=True), ranks, in_place=in_place, source_degrees=name == "gcn")
+    expected = dense.model(name, model.state_dict(), x, weights, counts)[1]
+    for rows in ([0, 89, 17, 61], [89]):  # The hub and an isolated node, which then comes alone.
+        batch = graph.sample([nodes["id"][row] for row in rows], [-1, -1])
+        torch.testing.assert_close(model(batch.blocks, graph.features(batch)), expected[rows], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("propagation", ["adjacency", "mean", "symmetric"])
+def test_sampled_sums_are_unbiased(tmp_path, ranks, propagation):
+    nodes = dense.from_tables(awkward_graph(tmp_path / "tables"), directed=True)[0]
+    graph = Sampled(build(tmp_path, directed=True), ranks, source_degrees=True)
+    layer = UnifiedLayer(LayerSpec.of(propagation=propagation, message="identity"), 6, 6, last=True)
+
+    def output(fanout, key):
+        batch = graph.sample(nodes["id"], [fanout], key)
+        return layer(batch.blocks[0], graph.features(batch)[:] + 3).detach()
+
+    draws = torch.stack([output(2, key) for key in range(400)])
+    assert ((draws.mean(0) - output(-1, 0)).abs() <= 5 * draws.std(0) / 400**0.5 + 1e-4).all()
+    assert draws.std(0).max() > 0.1
+
+
+def test_typed_blocks_carry_each_relation_and_its_edge_data(tmp_path, ranks):
+    write(
+        tmp_path / "tables",
+        edges_user__buys__item={"src": ["u", "v", "v"], "dst": ["i", "i", "j"], "time": [1, 2, 3]},
+        edges_item__like__item={"src": ["k"], "dst": ["j"]},
+    )
+    graph = Sampled(build(tmp_path, 2), ranks, edge_data=("time",))
+    batch = graph.sample(["i"], [-1, -1], node_type="item")
+    buys, bought = ("user", "buys", "item"), ("item", "rev_buys", "user")
+    assert graph.heard(batch, 0, buys) == {"i": ["u", "v"]}
+    assert graph.heard(batch, 0, ("item", "like", "item")) == {"i": []}
+    assert graph.heard(batch, 0, bought) == {}
+    assert graph.heard(batch, 1, bought) == {"u": ["i"], "v": ["i", "j"]}
+    edges = batch.blocks[-1].relations[buys]
+    users = graph.ids["user"][batch.inputs["user"][edges.sources.numpy()]]
+    assert dict(zip(users, edges.data["time"].tolist(), strict=True)) == {"u": 1, "v": 2}
+
+
+@pytest.mark.parametrize("bound", [50, 10**6, 2**31 - 1])  # a direct table, then hashing
+def test_relabel_keeps_first_appearances(bound):
+    rng = np.random.default_rng(0)
+    nodes = rng.choice(rng.integers(bound, size=3000), 10_000)
+    distinct, places = relabel(nodes)
+    assert distinct.tolist() == list(dict.fromkeys(nodes.tolist())) and (distinct[places] == nodes).all()
