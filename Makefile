@@ -28,6 +28,7 @@ lint: .venv/.dev
 
 bench: .venv/.base
 	$(BIN)/python -m benchmarks.sage_step
+	$(BIN)/python -m benchmarks.primitives
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -16,12 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.workload import dgl_graph, prepare, whole
-from launch import console, machine
+from benchmarks.workload import dgl_graph, trainer_for, whole
+from launch import console
 from launch.training.trainer import Trainer
 from sampling.loader import prefetch
-from sampling.ranks import Ranks
-from sampling.shards import ShardedGraph
 
 ROUNDS, WARM_UP, TIMED = 4, 3, 10
 
@@ -122,13 +120,6 @@ def compare(trainer: Trainer) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    console.start_logging(True)
-    config, ranks = prepare(sys.argv[1:]), Ranks()
-    with machine.prepared(config, ranks) as device:
-        console.report(compare(Trainer(config, ShardedGraph(config.path("store"), ranks), device)), config.format)
-    ranks.close()
-
-
 if __name__ == "__main__":
-    main()
+    with trainer_for(sys.argv[1:]) as trainer:
+        console.report(compare(trainer), trainer.config.format)

@@ -47,8 +47,8 @@ def place(graph: Graph, config: PartitionConfig, seed: int) -> Placement:
             "edges": _in_degrees(graph, offsets),
             "train": np.concatenate([nodes.in_training() for nodes in graph.nodes.values()]),
         }
-        edges = (offsets, neighbours) if method == "multilevel" else (np.zeros_like(offsets), none)
-        rebalance(*edges, parts, config.parts, [weights[name] for name in config.balance])
+        seen = offsets if method == "multilevel" else np.zeros_like(offsets)  # `hash` looks at no edges.
+        rebalance(seen, neighbours, parts, config.parts, [weights[name] for name in config.balance])
     clusters = _cluster(offsets, neighbours, parts)
     return Placement(method, config.parts, graph.by_type(parts), graph.by_type(clusters))
 

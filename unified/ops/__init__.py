@@ -36,7 +36,7 @@ def aggregate(
     if len(x) != edges.num_src:
         raise LayerError(f"the graph has {edges.num_src} source nodes, but {len(x)} rows were given")
     # The kernels do not check bounds.
-    expected = {
+    expected: dict[str, tuple[Tensor | None, list[tuple[int, ...]]]] = {
         "weight": (weight, [(len(edges.sources),), (len(edges.sources), x.shape[1])][: len(x.shape) - 1]),
         "dst_scale": (dst_scale, [(edges.num_dst,)]),
         "src_scale": (src_scale, [(edges.num_src,)]),
@@ -57,6 +57,8 @@ def edge_score(edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
 
 def edge_softmax(edges: Adjacency, scores: Tensor) -> Tensor:
     """The softmax of [edges, heads] scores over each destination's in-edges, in float32 or wider."""
+    if scores.ndim != 2 or len(scores) != len(edges.sources):
+        raise LayerError(f"scores have the shape {tuple(scores.shape)}, not ({len(edges.sources)}, heads)")
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     return _backend(edges).edge_softmax(edges, scores)
 

@@ -59,6 +59,33 @@ def edge_dot(
                 out[edge, head] = total
 
 
+@njit(cache=True, nogil=True, error_model="numpy")
+def softmax(first: int, last: int, offsets: np.ndarray, scores: np.ndarray, out: np.ndarray) -> None:
+    for i in range(first, last):
+        for head in range(scores.shape[1]):
+            highest, total = scores.dtype.type(-np.inf), 0.0
+            for edge in range(offsets[i], offsets[i + 1]):
+                highest = max(highest, scores[edge, head])
+            for edge in range(offsets[i], offsets[i + 1]):
+                out[edge, head] = np.exp(scores[edge, head] - highest)
+                total += out[edge, head]
+            for edge in range(offsets[i], offsets[i + 1]):
+                out[edge, head] /= total
+
+
+@njit(cache=True, nogil=True)
+def softmax_backward(
+    first: int, last: int, offsets: np.ndarray, shares: np.ndarray, grad: np.ndarray, out: np.ndarray
+) -> None:
+    for i in range(first, last):
+        for head in range(shares.shape[1]):
+            mean = 0.0
+            for edge in range(offsets[i], offsets[i + 1]):
+                mean += shares[edge, head] * grad[edge, head]
+            for edge in range(offsets[i], offsets[i + 1]):
+                out[edge, head] = shares[edge, head] * (grad[edge, head] - mean)
+
+
 @njit(cache=True, nogil=True)
 def transpose(offsets: np.ndarray, sources: np.ndarray, num_src: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The reversed edges' offsets and sources, and where each came from."""

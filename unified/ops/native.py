@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from unified.graph import Adjacency
 from unified.ops import kernels, portable
 from unified.ops.compiled import in_parallel
-from unified.ops.portable import edge_score, edge_softmax, scaled
+from unified.ops.portable import edge_score, scaled
 from unified.ops.rows import Rows, dense, row_addresses
 
 __all__ = ["aggregate", "edge_score", "edge_softmax"]
@@ -32,6 +32,12 @@ def aggregate(
         weight = weight[:, None] if weight.ndim == 1 else weight
         x = dense(x) if weight.requires_grad else x
     return _Aggregate.apply(edges, x, weight, dst_scale, src_scale)
+
+
+def edge_softmax(edges: Adjacency, scores: Tensor) -> Tensor:
+    if scores.device.type != "cpu":
+        return portable.edge_softmax(edges, scores)
+    return _Softmax.apply(_array(edges.offsets), scores)
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -92,3 +98,20 @@ class _Aggregate(torch.autograd.Function):
             ends = (_by_head(end, weight.shape[1]) for end in (scaled(x, src_scale), scaled(grad, dst_scale)))
             in_parallel(kernels.edge_dot, offsets, offsets, sources, *ends, weight_grad.numpy(), cost=4)
         return None, x_grad, weight_grad, None, None
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, offsets: np.ndarray, scores: Tensor) -> Tensor:
+        shares = scores.new_empty(scores.shape)
+        in_parallel(kernels.softmax, offsets, offsets, _array(scores), shares.numpy())
+        ctx.offsets = offsets
+        ctx.save_for_backward(shares)
+        return shares
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        (shares,), out = ctx.saved_tensors, grad.new_empty(grad.shape)
+        in_parallel(kernels.softmax_backward, ctx.offsets, ctx.offsets, _array(shares), _array(grad), out.numpy())
+        return None, out
