@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from partition.errors import DataError
-from partition.manifest import Features
+from partition.manifest import Features, Vocabulary
 
 VERSION = 1
 
@@ -33,7 +33,7 @@ class Meta(BaseModel):
     store: str
     """The fingerprint of the store that it was trained on."""
     features: Features
-    classes: list[bool] | list[int] | list[str]
+    classes: Vocabulary
     standing: Standing = Standing()
 
 

@@ -10,7 +10,7 @@ usage: ugnn COMMAND [config=FILE] [key=value ...]
 
   generate    write a synthetic graph as tables    out=DIR nodes=N edges=M features=D classes=C seed=S
   partition   build a store from tables            data.dir=DIR store=DIR partition.parts=8
-  inspect     describe a store                     store=DIR
+  inspect     describe a store, and check it       store=DIR verify=true
   train       train a model, or resume a run       store=DIR run=DIR model.name=sage
   infer       write embeddings and predictions     run=DIR
   models      list the architectures

@@ -4,6 +4,7 @@ import os
 import sys
 import traceback
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from launch import console
@@ -24,11 +25,17 @@ def _generate(config: Config) -> dict[str, Any]:
 
 
 def _partition(config: Config) -> dict[str, Any]:
-    return summarize(build_store(config.data, config.partition, config.path("store"), config.seed, config.overwrite))
+    with console.progress() as bars:
+        settings = (config.seed, config.overwrite, config.threads, partial(console.watched, bars))
+        return summarize(build_store(config.data, config.partition, config.path("store"), *settings))
 
 
 def _inspect(config: Config) -> dict[str, Any]:
-    return summarize(Store(config.path("store")))
+    store = Store(config.path("store"))
+    if config.verify:
+        with console.progress() as bars, console.watched(bars, "verifying") as tell:
+            store.verify(tell)
+    return summarize(store) | {"verified": config.verify}
 
 
 def _models(config: Config) -> list[dict[str, Any]]:

@@ -51,6 +51,7 @@ class Config(GraphShape, coerce_numbers_to_str=True):
     seed: int = Field(default=0, ge=0, lt=2**63)
     run: Path | None = None
     overwrite: bool = False
+    verify: bool = False
     format: Literal["table", "json"] = "table"
 
     @classmethod

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from rich.table import Table
 _errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 _output = Console(markup=False, emoji=False, highlight=False)
 _log = logging.getLogger("launch")
+_SECONDS_BETWEEN_LINES = 30
 
 
 def _printable(text: str) -> str:
@@ -52,9 +54,21 @@ def progress() -> Progress:
 
 @contextmanager
 def watched(bars: Progress, description: str) -> Iterator[Callable[[float], None]]:
-    """A bar for one piece of work. Yields the function to tell what share of it is done."""
+    """A bar for one piece of work. Yields the function to tell what share of it is done.
+
+    Where there is no terminal, long work logs a line now and then.
+    """
     bar = bars.add_task(description, total=100)
-    yield lambda share: bars.update(bar, completed=int(100 * share))
+    start = said = time.monotonic()
+
+    def tell(share: float) -> None:
+        nonlocal said
+        bars.update(bar, completed=100 * share)
+        if bars.disable and share and (now := time.monotonic()) - said > _SECONDS_BETWEEN_LINES:
+            said = now
+            _log.info(f"{description}: {share:.0%}, about {(now - start) * (1 - share) / share:,.0f} s left")
+
+    yield tell
     bars.remove_task(bar)
 
 

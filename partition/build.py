@@ -1,51 +1,60 @@
-"""Tables to a store: read, place, write."""
+"""Tables to a store, in stages: read the nodes, read the edges, place the nodes, write."""
 
 import logging
+from importlib.metadata import version
+from pathlib import Path
 
-import psutil
-
-from partition.assign import place
+from partition.assign import Placement, place, require_library_memory
+from partition.budget import Budget, Size, amount, require_disk
 from partition.config import DataConfig, PartitionConfig
-from partition.errors import DataError
-from partition.ingest import Sources, read_graph
+from partition.graph import Graph
+from partition.ingest import GraphReader, Sources, open_sources
 from partition.location import Location
 from partition.manifest import KIND
 from partition.publish import Publication
 from partition.store import Store
+from partition.workspace import Watch, Workspace, scratch_folder, unwatched
 from partition.write import write_store
 
 log = logging.getLogger(__name__)
 
-# Peak bytes for each value of the input, with a margin over what generated graphs take.
-_NODE_VALUE_BYTES = 14
-_EDGE_VALUE_BYTES = 40
 
-
-def build_store(data: DataConfig, config: PartitionConfig, store: str, seed: int = 0, overwrite: bool = False) -> Store:
+def build_store(
+    data: DataConfig,
+    config: PartitionConfig,
+    store: str,
+    seed: int = 0,
+    overwrite: bool = False,
+    threads: int | None = None,
+    watch: Watch = unwatched,
+    sources: Sources | None = None,
+) -> Store:
+    """`sources` stands in for the tables that `data` would name. After a kill, the same call continues."""
     publication = Publication(Location.of(store), KIND, overwrite)
     publication.check()
-    sources = Sources.open(data)
-    _check_memory(sources, config.memory)
-    graph = read_graph(sources, data, seed)
-    nodes, rows = (
-        sum(map(len, graph.nodes.values())),
-        sum(len(e.src) for e in graph.edges if not e.reverse_of),
-    )
-    log.info(f"Read {nodes:,} nodes and {rows:,} edge rows; assigning them to {config.parts} parts")
-    placement = place(graph, config, seed)
-    log.info(f"Writing {publication.root}")
-    write_store(graph, placement, publication)
+    like = None if data.like is None else Store(data.like).manifest
+    work = Workspace(scratch_folder(publication.root, config.scratch), Budget(config.memory, threads), watch)
+    reader = GraphReader(work, sources or open_sources(data), data, like, seed)
+    _plan(work, reader.estimate(), data, config, publication.root)
+    inputs = [version("unified-gnn"), data.model_dump(), reader.sources.stamp(), like and like.fingerprint, seed]
+    with work.held():
+        nodes = work.stage("nodes", inputs, Graph, reader.read_nodes)
+        graph = work.stage("edges", inputs, Graph, lambda: reader.read_edges(nodes))
+        work.budget.plan(graph.size)
+        log.info(f"Read {sum(map(len, graph.nodes.values())):,} nodes and {graph.size.edges:,} edge rows")
+        choices = [inputs, config.model_dump(exclude={"scratch"})]
+        placement = work.stage("placement", choices, Placement, lambda: place(work, graph, config, seed, inputs))
+        work.drop("adjacency")
+        log.info(f"Writing {publication.root}")
+        write_store(work, graph, placement, publication)
     return Store(store)
 
 
-def _check_memory(sources: Sources, budget: int | None) -> None:
-    need = sum(source.values() for source in sources.nodes.values()) * _NODE_VALUE_BYTES
-    need += sum(source.values() for source in sources.edges.values()) * _EDGE_VALUE_BYTES
-    limit, name = (
-        (psutil.virtual_memory().total, "this machine has") if budget is None else (budget, "partition.memory is")
-    )
-    if need > limit:
-        raise DataError(
-            f"partitioning holds the graph in memory, which takes about {need / 1e6:,.1f} MB; "
-            f"{name} {limit / 1e6:,.1f} MB"
-        )
+def _plan(work: Workspace, size: Size, data: DataConfig, config: PartitionConfig, root: Location) -> None:
+    work.budget.plan(size)
+    if config.method == "multilevel":  # Where edges are listed both ways, there are no more than the rows.
+        require_library_memory(work.budget, size.nodes, size.edges)
+    scratch, store = size.scratch_bytes(data.directed), size.store_bytes(data.directed)
+    needs = {"scratch files": (work.folder, max(scratch - work.used_bytes(), 0))}
+    require_disk(needs | ({"the store": (Path(root.path), store)} if root.is_local else {}))
+    log.info(f"About {size.edges:,} edge rows; up to {amount(scratch)} of scratch files in {work.folder}")

@@ -1,56 +1,66 @@
-"""A whole graph in memory, between reading and writing. Nodes are numbered in the order they were read."""
-
-from dataclasses import dataclass, field
+"""A graph in scratch files, between reading and writing. Nodes are numbered in the order they were read."""
 
 import numpy as np
-import pyarrow as pa
+from pydantic import BaseModel
 
-from partition.manifest import SPLITS, Features
+from partition.budget import Size
+from partition.manifest import SPLITS, Schema, split_column
+from partition.spill import Ids, Spill
 
 
-@dataclass
-class Nodes:
-    ids: pa.Array
-    features: np.ndarray | None = None
-    feature_schema: Features | None = None
-    labels: np.ndarray | None = None
-    """Positions in `classes`, or float32 where labels are numbers."""
-    classes: list = field(default_factory=list)
-    splits: dict[str, np.ndarray] = field(default_factory=dict)
-    random_split: bool = False
-    folds: np.ndarray | None = None
+class Nodes(BaseModel):
+    """The nodes of one type, or the graphs of a set."""
+
+    ids: Ids
+    columns: dict[str, Spill] = {}
+    about: Schema = Schema()
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def in_training(self) -> np.ndarray:
-        """Which nodes train, going by the first split."""
-        if not self.splits:
+        """Which of them train, going by the first split."""
+        if not self.about.splits:
             return np.zeros(len(self), bool)
-        return next(iter(self.splits.values())) == SPLITS["train"]
+        return self.columns[split_column(self.about.splits[0])].mapped() == SPLITS["train"]
 
 
-@dataclass
-class Edges:
+class Edges(BaseModel):
     src_type: str
     name: str
     dst_type: str
-    src: np.ndarray
-    dst: np.ndarray
-    data: dict[str, np.ndarray] = field(default_factory=dict)
-    feature_schema: Features | None = None
+    src: Spill
+    dst: Spill
+    columns: dict[str, Spill] = {}
+    about: Schema = Schema()
     mirrored: bool = False
     """Whether rows without a reverse row are to be given one."""
     reverse_of: str | None = None
 
 
-@dataclass
-class Graph:
-    nodes: dict[str, Nodes]
-    edges: list[Edges]
-    directed: bool
+class Graph(BaseModel):
+    nodes: dict[str, Nodes] = {}
+    edges: list[Edges] = []
+    graphs: Nodes | None = None
+    """For a set of small graphs. Every node type then has the column `graph`."""
+    directed: bool = False
 
     def by_type(self, values: np.ndarray) -> dict[str, np.ndarray]:
         """Splits an array over all nodes, type after type."""
         ends = np.cumsum([len(nodes) for nodes in self.nodes.values()])
         return dict(zip(self.nodes, np.split(values, ends[:-1]), strict=True))
+
+    @property
+    def size(self) -> Size:
+        def total(tables: list[Nodes] | list[Edges]) -> int:
+            return sum(len(column) * column.row_bytes for table in tables for column in table.columns.values())
+
+        tables = [*self.nodes.values(), *([self.graphs] if self.graphs else [])]
+        given = [edges for edges in self.edges if not edges.reverse_of]
+        return Size(
+            nodes=sum(map(len, tables)),
+            node_bytes=total(tables) + sum(8 * len(table) + len(table.ids.values) for table in tables),
+            edges=sum(len(edges.src) for edges in given),
+            edge_bytes=total(given),
+            relation_nodes=sum(len(self.nodes[edges.dst_type]) for edges in self.edges),
+        )

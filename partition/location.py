@@ -6,12 +6,19 @@ import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from partition.errors import DataError
+
+
+def cache_folder() -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ugnn"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
 
 
 @dataclass(frozen=True)
@@ -24,9 +31,11 @@ class Location:
     @classmethod
     def of(cls, url: str | os.PathLike[str]) -> "Location":
         try:
-            return cls(*fsspec.url_to_fs(os.fspath(url)))
-        except (ImportError, ValueError) as error:
+            location = cls(*fsspec.url_to_fs(os.fspath(url)))
+            location.exists()
+        except Exception as error:  # Each file system has its own for missing credentials or an unreachable server.
             raise DataError(f"cannot open {url}: {error}") from error
+        return location
 
     def __truediv__(self, name: str) -> "Location":
         return Location(self.fs, posixpath.join(self.path, name))

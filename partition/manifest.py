@@ -1,10 +1,12 @@
 """What a store says about itself. docs/store.md describes the format."""
 
 import hashlib
+from itertools import zip_longest
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from partition.config import Encode
 from partition.errors import DataError
 from partition.location import Location
 from partition.publish import MANIFEST, read_manifest
@@ -14,40 +16,75 @@ VERSION = 1
 SPLITS = {"train": 1, "val": 2, "test": 3}  # 0: in none of them
 UNLABELLED = -1
 
-FileRole = Literal["nodes", "clusters", "offsets", "edges"]
+FileRole = Literal["nodes", "clusters", "offsets", "edges", "graphs"]
+Vocabulary = list[bool] | list[int] | list[str]
+
+
+class Encoding(BaseModel):
+    """How one of the user's columns became `width` features."""
+
+    column: str
+    width: int
+    encode: Encode = "number"
+    fill: list[float] | None = None
+    separator: str | None = None
+    categories: Vocabulary = []
 
 
 class Features(BaseModel):
-    columns: list[str]
-    width: int
-    normalize: str = "none"
+    encodings: list[Encoding]
+    normalize: Literal["none", "row"] = "none"
+    dtype: Literal["float32", "float16"] = "float32"
+
+    @property
+    def width(self) -> int:
+        return sum(encoding.width for encoding in self.encodings)
+
+    def difference(self, other: "Features") -> str | None:
+        """The first way in which a value means something else in `other`."""
+        if self.normalize != other.normalize:
+            return f"data.normalize is {self.normalize} in one and {other.normalize} in the other"
+        for ours, theirs in zip_longest(self.encodings, other.encodings):
+            if ours is None or theirs is None or ours.column != theirs.column:
+                return f"the feature column {(ours or theirs).column!r} is in only one, or in another place"
+            if ours.width != theirs.width:
+                return f"the column {ours.column!r} has width {ours.width} in one and {theirs.width} in the other"
+            if (ours.encode, list(map(str, ours.categories))) != (theirs.encode, list(map(str, theirs.categories))):
+                return f"the column {ours.column!r} has other categories in each"
+            if ours.fill != theirs.fill and ours.fill and theirs.fill:
+                return f"the column {ours.column!r} is filled with another value in each"
+        return None
 
 
-class NodeType(BaseModel):
+class Schema(BaseModel):
+    """What the columns of a node type, a relation or a set of graphs mean."""
+
+    columns: list[str] = []
+    features: Features | None = None
+    label: Literal["class", "multi", "number"] | None = None
+    classes: Vocabulary = []
+    splits: list[str] = []
+    random_split: bool = False
+    folds: list[int] = []
+
+
+class NodeType(Schema):
     name: str
     bounds: list[int]
     """Part p holds the nodes numbered from bounds[p] up to bounds[p + 1]."""
     id_type: str
-    features: Features | None
-    label: Literal["class", "number"] | None
-    classes: list[bool] | list[int] | list[str]
-    splits: list[str]
-    random_split: bool
-    folds: list[int]
 
     @property
     def count(self) -> int:
         return self.bounds[-1]
 
 
-class Relation(BaseModel):
+class Relation(Schema):
     name: str
     src_type: str
     dst_type: str
     bounds: list[int]
     """Part p holds the edges numbered from bounds[p] up to bounds[p + 1]."""
-    columns: list[str]
-    features: Features | None
     reverse_of: str | None
     self_loops: int
     cut: int
@@ -77,6 +114,8 @@ class Manifest(BaseModel):
     directed: bool
     node_types: list[NodeType]
     relations: list[Relation]
+    graphs: NodeType | None
+    """Where the store is a set of small graphs, they are numbered and described as nodes are."""
     train_nodes: list[int]
     files: dict[str, File]
 

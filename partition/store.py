@@ -2,22 +2,13 @@
 
 import os
 import zlib
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Callable, Iterable
 
 import pyarrow as pa
 
 from partition.errors import DataError
-from partition.location import Location
+from partition.location import Location, cache_folder
 from partition.manifest import File, FileRole, Manifest, part_folder
-
-
-def checksum(file: Location) -> int:
-    crc = 0
-    with file.open() as stream:
-        while block := stream.read(1 << 24):
-            crc = zlib.crc32(block, crc)
-    return crc
 
 
 class Store:
@@ -40,6 +31,21 @@ class Store:
                 state = "truncated" if size < file.size else "damaged"
                 raise DataError(f"{location} is {state}: it has {size:,} bytes and should have {file.size:,}")
 
+    def verify(self, tell: Callable[[float], None] = lambda share: None) -> None:
+        """Reads every file, and refuses by name one whose content has changed."""
+        self.check(range(self.manifest.parts))
+        for done, name in enumerate(self.manifest.files, 1):
+            self._verify(name, self.root / name)
+            tell(done / len(self.manifest.files))
+
+    def _verify(self, name: str, copy: Location) -> None:
+        crc = 0
+        with copy.open() as stream:
+            while block := stream.read(1 << 24):
+                crc = zlib.crc32(block, crc)
+        if crc != self.manifest.files[name].crc32:
+            raise DataError(f"{self.root / name} is damaged: its checksum differs from the manifest's")
+
     def map(self, parts: list[int]) -> None:
         """Memory-maps these parts. Those of a remote store are first cached on local disk."""
         self.check(parts)
@@ -61,16 +67,13 @@ class Store:
         return [(name, file) for name, file in self.manifest.files.items() if file.part in wanted]
 
     def _cached(self, name: str, file: File) -> str:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ugnn"
-        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        copy = cache / self.manifest.fingerprint / part_folder(file.part) / f"{file.role}-{file.index}.arrow"
+        copy = cache_folder() / self.manifest.fingerprint / part_folder(file.part) / f"{file.role}-{file.index}.arrow"
         if not copy.exists() or copy.stat().st_size != file.size:
             copy.parent.mkdir(parents=True, exist_ok=True)
             draft = Location.of(copy.with_suffix(f".{os.getpid()}"))
             try:
                 self.root.fs.get_file((self.root / name).path, draft.path)
-                if checksum(draft) != file.crc32:
-                    raise DataError(f"{self.root / name} is damaged: its checksum differs from the manifest's")
+                self._verify(name, draft)
                 draft.move(Location.of(copy))
             finally:
                 draft.remove()

@@ -29,6 +29,7 @@ def summarize(store: Store) -> dict[str, Any]:
         "fingerprint": manifest.fingerprint,
         "nodes": int(loads["nodes"].sum()),
         "edges": edges,
+        **({"graphs": manifest.graphs.count} if manifest.graphs else {}),
         "directed": manifest.directed,
         "parts": manifest.parts,
         "method": manifest.method,

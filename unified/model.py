@@ -11,6 +11,7 @@ from unified.errors import LayerError, WidthError
 from unified.graph import Graph, RelationKey
 from unified.layer import UnifiedLayer
 from unified.ops.rows import Rows, dense
+from unified.scaling import Scaler, Scaling
 from unified.slots.registry import Rate, glorot
 from unified.slots.update import Activation
 from unified.spec import LayerSpec
@@ -25,6 +26,7 @@ class ModelConfig(BaseModel, extra="forbid"):
     heads: int = Field(default=4, ge=1, le=1024)
     dropout: Rate = 0.5
     input_dropout: Rate = 0.0
+    scaling: Scaling = "none"
 
     @model_validator(mode="after")
     def _one_architecture(self) -> Self:
@@ -51,6 +53,7 @@ class Model(nn.Module):
     def __init__(self, config: ModelConfig, in_width: int, out_width: int) -> None:
         super().__init__()
         self.config, hidden = config, config.hidden
+        self.scaler = None if config.scaling == "none" else Scaler(config.scaling, in_width)
         self.encoder = _Encoder(in_width, hidden, config.dropout) if _needs_encoder(config) else None
         self.initial_width = in_width if self.encoder is None else hidden
         self.stack = nn.ModuleList(
@@ -72,9 +75,14 @@ class Model(nn.Module):
         return list(self.stack)  # type: ignore[arg-type]
 
     @property
+    def encodes(self) -> bool:
+        """Whether H0 is anything but the features as they are stored."""
+        return self.scaler is not None or self.encoder is not None
+
+    @property
     def reads_in_place(self) -> bool:
         """Whether training only ever sums the outermost hop's features."""
-        return self.encoder is None and not self.config.input_dropout and self.layers[0].reads_in_place
+        return not self.encodes and not self.config.input_dropout and self.layers[0].reads_in_place
 
     def check(self, node_types: Collection[str], relations: Collection[RelationKey]) -> None:
         """Refuses a kind of graph that the layers' domain does not cover."""
@@ -82,6 +90,8 @@ class Model(nn.Module):
             layer.domain.check(node_types, relations)
 
     def encode(self, features: Tensor | Rows) -> Tensor | Rows:
+        if self.scaler is not None:
+            features = self.scaler(dense(features))
         if self.training and self.config.input_dropout:
             features = nn.functional.dropout(dense(features), self.config.input_dropout)
         return features if self.encoder is None else self.encoder(dense(features))

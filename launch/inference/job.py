@@ -19,6 +19,7 @@ from launch.inference.layerwise import LayerwisePass
 from launch.run import BEST, RunFolder, differences
 from partition.arrays import to_arrow
 from partition.location import Location
+from partition.manifest import Features
 from partition.publish import Publication
 from sampling.ranks import JobError, Ranks
 from sampling.shards import ShardedGraph
@@ -66,8 +67,11 @@ def _check_store(graph: ShardedGraph, meta: Meta, trained_at: str) -> str:
         )
     nodes = {nodes.name: nodes for nodes in manifest.node_types}.get(meta.settings["task"]["node_type"])
     nodes = nodes or manifest.node_types[0]
-    if nodes.features != meta.features:
-        raise ConfigError(f"the run was trained on the features ({meta.features}), but {root} has ({nodes.features})")
+    if found := meta.features.difference(nodes.features or Features(encodings=[])):
+        raise ConfigError(
+            f"the features of {root} are not those that the run was trained on: {found}; "
+            f"data.like={trained_at} builds a store with the same encodings"
+        )
     return nodes.name
 
 

@@ -52,7 +52,7 @@ class LayerwisePass:
         """
         self.model.eval()
         layers, width = self.model.layers, self.model.config.hidden
-        h = h0 = self.features if self.model.encoder is None else self._encoded()
+        h = h0 = self._encoded() if self.model.encodes else self.features
         for depth, layer in enumerate(layers):
             states = States(self.graph, self.node_type, width) if depth < len(layers) - 1 else None
             chunks = self._chunks(layer, h)
@@ -68,11 +68,11 @@ class LayerwisePass:
             if states:
                 h = states.finish()
 
-    def _in_place(self, layer: UnifiedLayer) -> bool:
-        return layer.reads_in_place and ops.reads_in_place(self.device)
+    def _in_place(self, layer: UnifiedLayer, h: Column) -> bool:
+        return layer.reads_in_place and ops.reads_in_place(self.device) and h.element == np.float32
 
     def _own(self, column: Column, nodes: np.ndarray) -> Tensor:
-        return torch.from_numpy(column.take(nodes)).to(self.device)
+        return torch.from_numpy(column.take(nodes)).to(self.device).float()
 
     def _encoded(self) -> Column:
         states = States(self.graph, self.node_type, self.model.initial_width)
@@ -90,7 +90,7 @@ class LayerwisePass:
         return Population(totals={filling: self.channel.sum(sums) for filling, sums in totals.items()})
 
     def _apply(self, layer: UnifiedLayer, nodes: np.ndarray, h: Column, h0: Column, population: Population) -> Tensor:
-        in_place = self._in_place(layer)
+        in_place = self._in_place(layer, h)
         sampler = NeighborSampler(self.graph, Needs(source_degrees=layer.source_degrees), self.channel)
         block, sources = sampler.hop({self.node_type: nodes}, ALL if layer.hops else 0, 0, distinct=not in_place)
         rows = self.graph.fetch(h, sources[self.node_type], self.channel)
@@ -104,7 +104,7 @@ class LayerwisePass:
         messages = 4 * sum(message.channels * message.width for _, message in layer.groups())
         node_bytes = 4 * state + 8 * messages + 16 * self.model.config.hidden
         edge_bytes = 64 + 2 * state * self.graph.spans_hosts
-        if not self._in_place(layer):
+        if not self._in_place(layer, h):
             edge_bytes += 2 * (state + messages)
         (spans,), ranks = self.graph.spans, self.graph.ranks
         chunks = []

@@ -18,8 +18,10 @@ from sampling.ranks import Channel, JobError
 from sampling.shards import ShardedGraph
 from unified import Model, Population, ops
 from unified.ops.compiled import random_key
+from unified.scaling import Scaler
 
 _CHEAP_PASS = 10**7  # edges read
+_FIT_VALUES = 1 << 22
 
 
 class Trainer:
@@ -42,8 +44,10 @@ class Trainer:
         self.task = NodeClassification(task, graph)
         if not len(self.task.examples["train"]):
             raise JobError(f"no labelled node is in the training split ({self.task.source})")
+        if self.model.scaler is not None:
+            self._fit(self.model.scaler)
         self.needs = Needs(
-            in_place=self.model.reads_in_place and ops.reads_in_place(device),
+            in_place=self.model.reads_in_place and ops.reads_in_place(device) and nodes.features.dtype == "float32",
             source_degrees=any(layer.source_degrees for layer in self.model.layers),
             global_support=any(layer.global_support for layer in self.model.layers),
         )
@@ -52,6 +56,14 @@ class Trainer:
         self.optimizer = torch.optim.Adam(
             self.model.parameters(), config.train.lr, weight_decay=config.train.weight_decay
         )
+
+    def _fit(self, scaler: Scaler) -> None:
+        """On the training rows alone."""
+        features = self.graph.node_column(self.task.node_type, "feat")
+        nodes = self.ranks.share(self.task.examples["train"].on_host)
+        chunks = np.array_split(nodes, 1 + len(nodes) * features.shape[0] // _FIT_VALUES)
+        own = [scaler.summarize(torch.from_numpy(features.take(chunk))).numpy() for chunk in chunks]
+        scaler.fit(torch.from_numpy(np.concatenate(self.ranks.main.gather(np.stack(own)))))
 
     def _loader(self, split: str, kind: type[NeighborLoader], channel: Channel) -> NeighborLoader:
         examples, config = self.task.examples[split], self.config

@@ -1,7 +1,7 @@
-"""Checks a column and converts it to what the store holds."""
+"""Checks a batch of one column, and converts it to numbers, ids or lists."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -11,134 +11,202 @@ from partition.errors import DataError
 from partition.ingest.tables import Table
 from partition.manifest import SPLITS
 
+NO_VALUE = ["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"]
+NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _SPLIT_WORDS = SPLITS | {"training": 1, "valid": 2, "validation": 2, "dev": 2, "testing": 3}
-_NO_VALUE = ["", "na", "n/a", "nan", "null", "none"]
-_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_NUMBERS_NEEDED = "numbers or lists of numbers are needed"
 
 
-def is_text(values: pa.ChunkedArray) -> bool:
-    kind = values.type
-    return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
+def is_text(values: pa.Array) -> bool:
+    return pa.types.is_large_string(values.type)
 
 
-def as_integers(text: pa.ChunkedArray) -> pa.ChunkedArray:
+def is_list(values: pa.Array) -> bool:
+    return hasattr(values.type, "value_field")
+
+
+def to_mask(values: pa.Array) -> np.ndarray:
+    return values.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def simplified(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """One array, with one type for all text and one for decimals."""
+    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if pa.types.is_string(values.type) or pa.types.is_string_view(values.type):
+        return values.cast(pa.large_string())
+    if pa.types.is_decimal(values.type):
+        text = values.cast(pa.large_string())
+        return text.cast(pa.float64()) if values.type.scale else as_integers(text)
+    return values
+
+
+def as_integers(text: pa.Array) -> pa.Array:
     """Text as int64 if that loses nothing, which "007" or "+7" would; otherwise the text."""
     try:
         integers = text.cast(pa.int64())
     except pa.ArrowInvalid:
         return text
-    return integers if pc.all(pc.equal(integers.cast(text.type), text), min_count=0).as_py() else text
+    return text if pc.equal(integers.cast(text.type), text).false_count else integers
+
+
+def _matching(text: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(text, pattern)
 
 
 @dataclass
 class Cells:
     table: Table
-    position: int
-    values: pa.ChunkedArray
-    row_name: Callable[[int], str] = lambda row: f"row {row + 1}"
+    name: str
+    values: pa.Array
+    row_name: Callable[[int], str]
 
-    def __post_init__(self) -> None:
-        if pa.types.is_dictionary(self.values.type):
-            self.values = self.values.cast(self.values.type.value_type)
-        if is_text(self.values):
-            self.values = self.values.cast(pa.large_string())
-
-    def refuse(self, bad: np.ndarray | pa.ChunkedArray, reason: str) -> None:
+    def refuse(self, bad: np.ndarray | pa.Array, reason: str) -> None:
         """Raises for the first row at which `bad` holds, if there is one."""
-        if not isinstance(bad, np.ndarray):
-            bad = bad.fill_null(False).to_numpy()
-        if bad.any():
-            row, count = int(bad.argmax()), np.count_nonzero(bad)
+        if bad.any() if isinstance(bad, np.ndarray) else bad.true_count:
+            row = int((bad if isinstance(bad, np.ndarray) else to_mask(bad)).argmax())
             value = self.values[row].as_py()
             shown = "no value" if value is None else repr(value)
             shown = shown if len(shown) <= 60 else shown[:57] + "..."
-            more = f" ({count:,} such rows)" if count > 1 else ""
-            raise DataError(f"{self._where}: {self.row_name(row)} has {shown}; {reason}{more}")
+            raise DataError(f"{self.where}: {self.row_name(row)} has {shown}; {reason}")
 
     @property
-    def _where(self) -> str:
-        return f"{self.table.file}, column {self.table.name(self.position)!r}"
+    def where(self) -> str:
+        return f"{self.table.file}, column {self.name!r}"
 
-    def _wrong_type(self, wanted: str) -> DataError:
-        return DataError(f"{self._where}: its type is {self.values.type}; {wanted}")
+    def wrong_type(self, wanted: str) -> DataError:
+        return DataError(f"{self.where}: its type is {self.values.type}; {wanted}")
 
-    def _one_line(self) -> None:
-        if self.table.is_text:
+    def one_line(self) -> None:
+        if self.table.is_text and is_text(self.values):
             self.refuse(pc.match_substring(self.values, "\n"), "a quote seems not to be closed")
 
-    def ids(self) -> pa.ChunkedArray:
+    def ids(self, as_text: bool) -> pa.Array:
+        """Integers or text. Unless `as_text`, a text file's numbers are taken for numbers."""
         values = self.values
-        self.refuse(values.is_null(), "an id is needed")
+        if values.null_count:
+            self.refuse(values.is_null(), "an id is needed")
         if pa.types.is_floating(values.type):
             # Beyond its mantissa a float has already lost digits.
-            limit = 2.0 ** (np.finfo(values.type.to_pandas_dtype()).nmant + 1)
             numbers = values.to_numpy()
-            self.refuse(~(np.abs(numbers) < limit) | (numbers != np.round(numbers)), "ids are integers or text")
-            return values.cast(pa.int64())
+            whole = (np.abs(numbers) < 2.0 ** (np.finfo(numbers.dtype).nmant + 1)) & (numbers == np.round(numbers))
+            self.refuse(
+                ~whole, "ids are integers or text" + " (data.text_ids=true keeps it as text)" * self.table.is_text
+            )
+            return pa.array(numbers.astype(np.int64))
         if not (is_text(values) or pa.types.is_integer(values.type)):
-            raise self._wrong_type("ids are integers or text")
-        self._one_line()
-        return as_integers(values) if self.table.is_text else values
+            raise self.wrong_type("ids are integers or text")
+        if self.table.is_text and not as_text:
+            values = as_integers(values)
+        if not (self.table.is_text and is_text(values)):
+            return values
+        self.one_line()
+        if as_text or _matching(values, NUMBER).false_count or not _matching(values, r"\.|[eE]\+").true_count:
+            return values
+        self.refuse(_matching(values, r"^-?\d(\.\d{0,14})?[eE]\+"), "a spreadsheet seems to have rounded this id")
+        return replace(self, values=values.cast(pa.float64())).ids(False)
 
-    def matrix(self) -> np.ndarray:
-        """Numbers, or vectors of one length, as float32 of shape [rows, width]."""
-        values = self.values
-        self.refuse(values.is_null(), "a number is needed")
-        if is_text(values):
-            values = self._number_lists(values)
-        width = 1
-        if pa.types.is_nested(values.type):
-            if not hasattr(values.type, "value_type"):
-                raise self._wrong_type("numbers or lists of numbers are needed")
-            lengths = pc.list_value_length(values)
-            self.refuse(pc.equal(lengths, 0), "a vector needs at least one value")
-            width = pc.mode(lengths)[0]["mode"].as_py()
-            self.refuse(pc.not_equal(lengths, width), f"the other vectors have {width} values")
-            values = pc.list_flatten(values)
-        if is_text(values):
-            values = pc.if_else(pc.match_substring_regex(values, _NUMBER), values, None)
-        try:
-            values = values.cast(pa.float32(), safe=False)
-        except pa.ArrowException:
-            raise self._wrong_type("numbers or lists of numbers are needed") from None
-        matrix = values.to_numpy().reshape(len(self.values), width)
-        self.refuse(~np.isfinite(matrix).all(1), "only finite numbers can be used")
+    def with_decimal_points(self) -> pa.Array:
+        text, marks = self.values, self.table.marks if self.table.decimal_comma else None
+        if marks is None or not is_text(text):
+            return text
+        # In one file, 1.234 and 1,234 cannot both be fractions.
+        commas, points = _matching(text, r"^[-+]?\d*,\d+([eE][-+]?\d+)?$"), _matching(text, r"^[-+]?\d*\.\d+$")
+        marks.update(mark for mark, found in ((",", commas), (".", points)) if found.true_count)
+        if len(marks) > 1:
+            self.refuse(pc.or_(commas, points), "the file has both decimal commas and points, or groups its digits")
+        return pc.if_else(commas, pc.replace_substring(text, ",", "."), text) if commas.true_count else text
+
+    def matrix(self, width: int | None = None) -> np.ndarray:
+        """Numbers or vectors as float32 [rows, width]. NaN stands for what is missing, also at a short vector's end."""
+        values, lengths = self._flat_numbers()
+        width = int(lengths.max(initial=0)) if width is None else width
+        self.refuse(lengths > width, f"the other vectors have {width} values")
+        if len(values) == len(lengths) * width:
+            return values.reshape(len(lengths), width)
+        matrix = np.full((len(lengths), width), np.nan, np.float32)
+        matrix[np.arange(width) < lengths[:, None]] = values
         return matrix
 
-    def _number_lists(self, text: pa.ChunkedArray) -> pa.ChunkedArray:
-        """Cells such as `1.5`, `true` or `[1, 2]`, each as a list of text."""
-        text = self._decimal_points(text)
-        for word, digit in (("true", "1"), ("false", "0")):
-            text = pc.if_else(pc.equal(pc.ascii_lower(text), word), pa.scalar(digit, text.type), text)
+    def lengths(self) -> np.ndarray:
+        return self._flat_numbers()[1]
+
+    def _flat_numbers(self) -> tuple[np.ndarray, np.ndarray]:
+        values = self.with_decimal_points()
+        if is_text(values):
+            try:
+                values = values.cast(pa.float32())
+            except pa.ArrowInvalid:
+                values = self._number_lists(values)
+        if is_list(values):
+            lengths, values = pc.list_value_length(values).fill_null(0).to_numpy(), simplified(values.flatten())
+        else:
+            lengths, values = to_mask(values.is_valid()).view(np.uint8), values.drop_null()
+        try:
+            if not (pa.types.is_nested(values.type) or pa.types.is_temporal(values.type)):
+                return values.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False), lengths
+        except pa.ArrowException:
+            pass
+        raise self.wrong_type(_NUMBERS_NEEDED)
+
+    def _number_lists(self, text: pa.Array) -> pa.Array:
+        """Cells such as `1.5`, `true`, `n/a` or `[1, 2]`, each as a list."""
         self.refuse(
-            pc.match_substring_regex(text, r"^[-+]?\d+(,\d+|([, ]\d{3})+(\.\d+)?)$"),
+            _matching(text, r"^[-+]?\d+(,\d+|([, ]\d{3})+([.,]\d+)?|(\.\d{3})+,\d+)$"),
             "write numbers with a decimal point and no grouping, and vectors in brackets",
         )
-        return pc.split_pattern_regex(pc.utf8_trim(text, "[] \t\n"), r"\s*,\s*|\s+")
+        text = pc.utf8_lower(pc.utf8_trim(text, "[] \t\n"))
+        text = pc.if_else(pc.is_in(text, pa.array(NO_VALUE, text.type)), None, text)
+        lists = pc.split_pattern_regex(text, r"\s*,\s*|\s+")
+        words = pc.if_else(pc.is_in(lists.values, pa.array(NO_VALUE, text.type)), "nan", lists.values)
+        for word, digit in (("true", "1"), ("false", "0")):
+            words = pc.if_else(pc.equal(words, word), digit, words)
+        bad = np.zeros(len(text), bool)
+        bad[pc.list_parent_indices(lists).to_numpy()[~to_mask(_matching(words, rf"{NUMBER}|^nan$|^[-+]?inf"))]] = True
+        self.refuse(bad, f"{_NUMBERS_NEEDED} (`encode: categorical` takes a feature of words)")
+        return pa.ListArray.from_arrays(lists.offsets, words.cast(pa.float32()))
 
-    def _decimal_points(self, text: pa.ChunkedArray) -> pa.ChunkedArray:
-        if self.table.decimal_comma and not pc.any(pc.match_substring_regex(text, r"[.\[]")).as_py():
-            return pc.replace_substring(text, ",", ".")
-        return text
-
-    def numbers(self) -> np.ndarray:
-        matrix = self.matrix()
-        if matrix.shape[1] != 1:
-            raise self._wrong_type("one number a row is needed")
-        return matrix[:, 0]
+    def lists(self, separator: str | None) -> pa.Array:
+        """Lists as they are; text in brackets, or with a separator, as lists of text."""
+        text = self.values
+        if is_list(text):
+            return text
+        if not is_text(text):
+            return pa.ListArray.from_arrays(np.arange(len(text) + 1, dtype=np.int32), text, mask=text.is_null())
+        self.one_line()
+        bracketed = _matching(text, r"^\[.*\]$")
+        if separator is None:
+            self.refuse(
+                pc.and_not(_matching(text, r"[,;|\s]"), bracketed), "say what separates values with `separator`"
+            )
+        # Python writes ['a', 'b'], JSON ["a","b"], and NumPy [1 2].
+        inner = pc.replace_substring_regex(text, r"""^\[\s*['"]?|['"]?\s*\]$""", "")
+        marked = pc.if_else(
+            _matching(text, r"""^\[\s*['"]"""),
+            pc.replace_substring_regex(inner, r"""['"]\s*,?\s*['"]""", "\x1f"),
+            pc.replace_substring_regex(inner, r"\s*,\s*", "\x1f"),
+        )
+        marked = pc.if_else(
+            _matching(text, r"^\[[-+\d.\se]*\]$"), pc.replace_substring_regex(inner, r"\s+", "\x1f"), marked
+        )
+        marked = pc.if_else(bracketed, marked, pc.replace_substring(text, separator or "\x1f", "\x1f"))
+        lists = pc.split_pattern(marked, "\x1f")
+        return pa.ListArray.from_arrays(lists.offsets, pc.utf8_trim_whitespace(lists.values), mask=lists.is_null())
 
     def weights(self) -> np.ndarray:
-        weights = self.numbers()
+        weights = self.matrix(1)[:, 0]
+        self.refuse(~np.isfinite(weights), 'a weight is a finite number (`weight: ""` ignores the column)')
         self.refuse(weights < 0, 'a weight cannot be negative (`weight: ""` ignores the column)')
-        return weights
+        return weights + np.float32(0)  # Rows pair off by their bytes, so -0 must be 0.
 
     def times(self) -> np.ndarray:
-        """Integers as they are, other numbers as float64, and dates as microseconds since 1970."""
-        self.refuse(self.values.is_null(), "a time is needed")
-        values = self.values
+        """Whole numbers as int64, other numbers as float64, and dates as microseconds since 1970."""
+        self.refuse(self.values.is_null(), 'a time is needed (`time: ""` ignores the column)')
+        values = self.with_decimal_points()
         if is_text(values):
-            numeric = pc.all(pc.match_substring_regex(values, _NUMBER)).as_py()
-            zoned = pc.any(pc.match_substring_regex(values, r":.*(Z|[-+][\d:]+)$")).as_py()
+            numeric = not _matching(values, NUMBER).false_count
+            zoned = _matching(values, r":.*(Z|[-+][\d:]+)$").true_count
             values = as_integers(values)
             kind = pa.float64() if numeric else pa.timestamp("us", "UTC" if zoned else None)
         else:
@@ -147,62 +215,25 @@ class Cells:
             values = values.cast(pa.int64()) if pa.types.is_integer(values.type) else values.cast(kind, safe=False)
         except pa.ArrowException as error:
             raise DataError(
-                f'{self._where}: times are numbers or ISO 8601 dates, and `time: ""` ignores the column ({error})'
+                f'{self.where}: times are numbers or ISO 8601 dates, and `time: ""` ignores the column ({error})'
             ) from None
         times = (values.cast(pa.int64()) if pa.types.is_temporal(values.type) else values).to_numpy()
         self.refuse(~np.isfinite(times), "a time is needed")
-        return times
+        whole = times.dtype.kind == "f" and ((times == np.round(times)) & (np.abs(times) < 2**53)).all()
+        return times.astype(np.int64) if whole else times
 
     def splits(self) -> np.ndarray:
         if self.values.null_count == len(self.values):
             return np.zeros(len(self.values), np.int8)
         if not is_text(self.values):
-            raise self._wrong_type("a split is train, val, test or empty")
-        words = pc.utf8_lower(pc.utf8_trim_whitespace(self.values.fill_null("")))
-        known = _SPLIT_WORDS | dict.fromkeys(_NO_VALUE, 0)
-        found = pc.index_in(words, pa.array(list(known), words.type))
-        self.refuse(found.is_null(), "a split is train, val, test or empty")
-        return np.array(list(known.values()), np.int8)[found.to_numpy()]
-
-    def labels(self) -> pa.ChunkedArray:
-        """Integers, booleans, text or floats, with null where a row has no label."""
-        values = self.values
-        self._one_line()
-        if self.table.is_text:
-            given = pc.if_else(pc.is_in(pc.utf8_lower(values), pa.array(_NO_VALUE, values.type)), None, values)
-            given = self._decimal_points(given)
-            # Codes such as "01" stay text.
-            if pc.all(pc.match_substring_regex(given, r"^-?(0|[1-9]\d*)(\.\d*)?([eE][-+]?\d+)?$")).as_py():
-                values = as_integers(given)
-                values = values.cast(pa.float64()) if is_text(values) else values
-        if pa.types.is_floating(values.type):
-            values = pc.if_else(pc.is_nan(values), None, values).cast(pa.float64())
-            self.refuse(pc.is_inf(values), "a label is finite")
-            whole = pc.and_(pc.equal(pc.round(values), values), pc.less(pc.abs(values), 2.0**53))
-            return values.cast(pa.int64()) if pc.all(whole).as_py() else values
-        if pa.types.is_integer(values.type):
-            return values.cast(pa.int64())
-        if is_text(values):
-            return pc.if_else(pc.equal(values, ""), None, values)
-        if pa.types.is_boolean(values.type) or pa.types.is_null(values.type):
-            return values
-        raise self._wrong_type("a label is one integer, number, boolean or text")
+            raise self.wrong_type("a split is train, val, test or empty")
+        known, coded = _SPLIT_WORDS | dict.fromkeys(NO_VALUE, 0), self.values.fill_null("").dictionary_encode()
+        codes = np.array([known.get(word.strip().lower(), -1) for word in coded.dictionary.to_pylist()], np.int8)
+        codes = codes[coded.indices.to_numpy()]
+        self.refuse(codes < 0, "a split is train, val, test or empty")
+        return codes
 
     def folds(self) -> np.ndarray:
-        folds = self.labels()
-        if not pa.types.is_integer(folds.type):
-            raise self._wrong_type("folds are numbered from 0")
-        self.refuse(pc.greater_equal(folds, 2**31), "folds are numbered from 0")
-        return np.maximum(folds.fill_null(-1).to_numpy(), -1).astype(np.int32)
-
-
-def concatenate(pieces: list[pa.ChunkedArray]) -> pa.ChunkedArray:
-    """Joins ids or labels from several files: as text where some are text, or too large for one integer type."""
-    kinds = {piece.type for piece in pieces if piece.null_count < len(piece)} or {pa.int64()}
-    if len(kinds) == 1:
-        kind = kinds.pop()
-    elif all(map(pa.types.is_integer, kinds)) and pa.uint64() not in kinds:
-        kind = pa.int64()
-    else:
-        kind = pa.float64() if kinds == {pa.int64(), pa.float64()} else pa.large_string()
-    return pa.chunked_array([chunk for piece in pieces for chunk in piece.cast(kind).chunks], kind)
+        folds = np.nan_to_num(self.matrix(1)[:, 0], nan=-1)
+        self.refuse((folds != np.round(folds)) | (folds >= 2**16), "folds are numbered from 0")
+        return np.maximum(folds, -1).astype(np.int32)

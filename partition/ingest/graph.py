@@ -1,132 +1,232 @@
-"""Joins node and edge rows into a graph: ids become numbers, labels classes, and reverse edges are planned."""
+"""Joins node and edge rows into a graph: ids become numbers, and reverse edges are planned."""
 
 import logging
+import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
+from partition.budget import Size
 from partition.config import DataConfig
 from partition.errors import DataError
 from partition.graph import Edges, Graph, Nodes
-from partition.ingest.cells import concatenate
-from partition.ingest.rows import Rows, read_edges, read_nodes
+from partition.ingest.encoders import Relations
+from partition.ingest.ids import IdMap
+from partition.ingest.labels import is_labelled
+from partition.ingest.rows import RowReader, Rows
 from partition.ingest.sources import Sources
-from partition.manifest import SPLITS, UNLABELLED, split_column
+from partition.manifest import SPLITS, Manifest, Schema, split_column
+from partition.spill import Spill
+from partition.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-MAX_NODES = 2**31 - 1
 RANDOM_SPLIT = {"train": 0.6, "val": 0.2, "test": 0.2}
+_ENDS = ("src", "dst")
 
 
-def read_graph(sources: Sources, config: DataConfig, seed: int) -> Graph:
-    nodes = {name: _nodes(name, read_nodes(source), config, seed) for name, source in sources.nodes.items()}
-    rows = {key: read_edges(source) for key, source in sources.edges.items()}
-    named: dict[str, list[pa.ChunkedArray]] = {}
-    for (src_type, _, dst_type), table in rows.items():
-        for end, node_type in (("src", src_type), ("dst", dst_type)):
-            named.setdefault(node_type, []).append(table.columns[end])
-    for node_type in sorted(named.keys() - nodes.keys()):
-        ids = concatenate(named[node_type]).unique().sort()
+class GraphReader:
+    def __init__(self, work: Workspace, sources: Sources, data: DataConfig, like: Manifest | None, seed: int) -> None:
+        self.work, self.sources, self.data, self.seed = work, sources, data, seed
+        for name in [*sources.nodes, *(name for key in sources.edges for name in key[::2])]:
+            if not name or name[0] in "._" or re.search(r"[/\\\0]", name):
+                raise DataError(f"the node type {name!r} will name a folder: no slashes, and no leading '.' or '_'")
+        types: dict[str, Schema] = {nodes.name: nodes for nodes in like.node_types} if like else {}
+        relations: dict[object, Schema] = {r.key: r for r in like.relations if not r.reverse_of} if like else {}
+        self._nodes = {
+            n: RowReader(work, s, data, _counterpart(types, n, sources.nodes)) for n, s in sources.nodes.items()
+        }
+        self._edges = {
+            k: RowReader(work, s, data, _counterpart(relations, k, sources.edges)) for k, s in sources.edges.items()
+        }
+        self._graphs = sources.graphs and RowReader(work, sources.graphs, data, like.graphs if like else None)
+
+    def estimate(self) -> Size:
+        """Nodes that only edges name are not counted."""
+        tables = [*self._nodes.values(), *([self._graphs] if self._graphs else [])]
+        ends = [name for key in self._edges for name in key[2 * self.data.directed :: 2]]
+        ends = ends[:1] if len(self._edges) == len(set(ends)) == 1 else ends
+        return Size(
+            nodes=sum(reader.count for reader in tables),
+            node_bytes=sum(reader.count * reader.row_bytes() for reader in tables),
+            edges=sum(reader.count for reader in self._edges.values()),
+            edge_bytes=sum(reader.count * reader.row_bytes() for reader in self._edges.values()),
+            relation_nodes=sum(self._nodes[name].count for name in ends if name in self._nodes),
+        )
+
+    def read_nodes(self) -> Graph:
+        graph = Graph(directed=self.data.directed)
+        graph.graphs = self._table("graph", self._graphs, None) if self._graphs else None
+        members = IdMap(self.work, graph.graphs.ids if graph.graphs else None)
+        graph.nodes = {name: self._table(name, reader, members) for name, reader in self._nodes.items()}
+        if graph.graphs is None and len(members):
+            ids, new = members.sorted()
+            graph.graphs = Nodes(ids=ids)
+            for nodes in graph.nodes.values():
+                nodes.columns |= {c: self._renumbered(spill, new) for c, spill in nodes.columns.items() if c == "graph"}
+        return graph
+
+    def _table(self, name: str, reader: RowReader, members: IdMap | None) -> Nodes:
+        ids, columns, noun = IdMap(self.work), dict[str, Spill](), "graph" if members is None else "node"
+        files: list[tuple[int, str]] = []
+        for rows in reader.read():
+            count, given = len(ids), rows.columns.pop("id")
+            files.append((count, str(rows.table.file)))
+            numbers = ids.number(given)
+            if len(ids) < count + len(given):
+                row = int((numbers != np.arange(count, count + len(given))).argmax())
+                where = dict.fromkeys([[file for first, file in files if first <= numbers[row]][-1], files[-1][1]])
+                raise DataError(
+                    f"the {noun} id {given[row].as_py()!r:.80} is given more than once, in {' and '.join(where)}"
+                )
+            if members is not None and (graphs := rows.columns.get("graph")) is not None:
+                rows.columns["graph"] = numbers = members.find(graphs) if self._graphs else members.number(graphs)
+                if (numbers < 0).any():
+                    unknown = graphs[int(numbers.argmin())].as_py()
+                    raise DataError(
+                        f"{rows.table.file} names the graph {unknown!r:.80}, which is not in the graph table"
+                    )
+            self._append(columns, rows.columns)
         if not len(ids):
-            raise DataError(f"there are no nodes of type {node_type!r}: it has no table, and no edge names one")
-        if sources.nodes:
-            log.info(f"The node type {node_type!r} has no table: its nodes are the {len(ids):,} ids in the edges")
-        nodes[node_type] = Nodes(ids)
-    if (total := sum(map(len, nodes.values()))) > MAX_NODES:
-        raise DataError(f"the graph has {total:,} nodes; the limit is {MAX_NODES:,}")
-    edges = [_edges(key, table, nodes, config) for key, table in rows.items()]
-    if not config.directed:
-        edges = [replace(edges[0], mirrored=True)] if len(nodes) == len(edges) == 1 else _with_reverses(edges)
-    return Graph(nodes, edges, config.directed)
-
-
-def _nodes(name: str, rows: Rows, config: DataConfig, seed: int) -> Nodes:
-    columns = rows.columns
-    nodes = Nodes(columns["id"].combine_chunks(), columns.get("feat"), rows.features, folds=columns.get("fold"))
-    first_seen = pc.index_in(nodes.ids, nodes.ids).to_numpy()
-    if len(repeats := np.flatnonzero(first_seen != np.arange(len(nodes)))):
-        row = int(repeats[0])
-        files = dict.fromkeys(str(rows.file_of(at)) for at in (first_seen[row], row))
-        raise DataError(f"the node id {nodes.ids[row].as_py()!r} is given more than once, in {' and '.join(files)}")
-    if config.normalize == "row" and nodes.features is not None and rows.features is not None:
-        sums = np.abs(nodes.features).sum(1, keepdims=True, dtype=np.float64)
-        nodes.features = np.divide(nodes.features, np.where(sums > 0, sums, 1), out=np.empty_like(nodes.features))
-        rows.features.normalize = config.normalize
-    prefix = split_column("")
-    nodes.splits = {key.removeprefix(prefix): codes for key, codes in columns.items() if key.startswith(prefix)}
-    labels = columns.get("label")
-    if labels is None or labels.null_count == len(labels):
+            raise DataError(f"{reader.source.config.path} has no rows")
+        nodes = Nodes(ids=ids.ids, columns=columns, about=reader.describe(list(columns)))
+        if "fold" in columns:
+            nodes.about.folds = np.flatnonzero(np.bincount(columns["fold"].mapped() + 1)[1:]).tolist()
+        elif nodes.about.label and not nodes.about.splits:
+            self._draw_split(nodes)
+            log.info(f"{name!r} has no split column: drew a random 60/20/20 split of its labels with seed {self.seed}")
         return nodes
-    if pa.types.is_floating(labels.type):
-        nodes.labels = labels.to_numpy().astype(np.float32)
-    else:
-        classes = labels.drop_null().unique().sort()
-        nodes.labels, nodes.classes = (
-            pc.index_in(labels, classes).fill_null(UNLABELLED).to_numpy(),
-            classes.to_pylist(),
-        )
-    if not nodes.splits and nodes.folds is None:
-        nodes.splits, nodes.random_split = {"split": _random_split(labels.is_valid().to_numpy(), seed)}, True
-        log.info(f"{name!r} has no split column: drew a random 60/20/20 split of its labelled nodes with seed {seed}")
-    return nodes
 
+    def _append(self, columns: dict[str, Spill], batch: dict[str, np.ndarray]) -> None:
+        for name, values in batch.items():
+            if name not in columns:
+                columns[name] = self.work.spill()
+            columns[name].append(values)
 
-def _random_split(labelled: np.ndarray, seed: int) -> np.ndarray:
-    order = np.random.default_rng(seed).permutation(np.flatnonzero(labelled))
-    ends = np.round(np.cumsum(list(RANDOM_SPLIT.values())) * len(order)).astype(int)
-    codes = np.zeros(len(labelled), np.int8)
-    for split, members in zip(RANDOM_SPLIT, np.split(order, ends[:-1]), strict=True):
-        codes[members] = SPLITS[split]
-    return codes
+    def _renumbered(self, numbers: Spill, new: np.ndarray) -> Spill:
+        result = self.work.spill("i4")
+        for chunk in self.work.map(lambda span: new.take(numbers.read(*span)), self.work.spans(len(numbers), 16)):
+            result.append(chunk)
+        numbers.remove()
+        return result
 
+    def _draw_split(self, nodes: Nodes) -> None:
+        labels, column = nodes.columns["label"], split_column("split")
+        spans = self.work.spans(len(labels), labels.row_bytes)
+        labelled = np.concatenate([is_labelled(labels.read(*span)) for span in spans])
+        ends = np.round(np.cumsum([0, *RANDOM_SPLIT.values()]) * labelled.sum()).astype(int)
+        codes, drawn = np.zeros(len(labels), np.int8), np.array([SPLITS[split] for split in RANDOM_SPLIT], np.int8)
+        codes[labelled] = np.random.default_rng(self.seed).permutation(drawn.repeat(np.diff(ends)))
+        nodes.columns[column] = self.work.spill().append(codes)
+        nodes.about.columns, nodes.about.splits, nodes.about.random_split = list(nodes.columns), ["split"], True
 
-def _edges(key: tuple[str, str, str], rows: Rows, nodes: dict[str, Nodes], config: DataConfig) -> Edges:
-    data = dict(rows.columns)
-    named = {"src": data.pop("src"), "dst": data.pop("dst")}
-    types = {"src": key[0], "dst": key[2]}
-    numbers = {end: _look_up(ids, nodes[types[end]].ids) for end, ids in named.items()}
-    dangling = (numbers["src"] < 0) | (numbers["dst"] < 0)
-    if count := int(dangling.sum()):
-        row = int(dangling.argmax())
-        end = "src" if numbers["src"][row] < 0 else "dst"
-        found = (
-            f"{count:,} of the {len(dangling):,} {key[1]!r} edges name{'s' * (count == 1)} an unknown node: "
-            f"{named[end][row].as_py()!r} in {rows.file_of(row)} is not among the {types[end]!r} ids"
-        )
-        if config.dangling == "error":
-            raise DataError(f"{found}; data.dangling=drop leaves such edges out")
-        log.warning(f"{found}; dropped")
-        numbers, data = ({name: values[~dangling] for name, values in d.items()} for d in (numbers, data))
-    return Edges(*key, numbers["src"], numbers["dst"], data, rows.features)
+    def read_edges(self, graph: Graph) -> Graph:
+        """Adds the edges to what `read_nodes` gave, and the node types that have no table."""
+        bare = sorted({name for key in self._edges for name in key[::2]} - graph.nodes.keys())
+        if graph.graphs and (
+            loose := [*bare, *(n for n, nodes in graph.nodes.items() if "graph" not in nodes.columns)]
+        ):
+            raise DataError(f"in a set of graphs every node needs a graph_id column; set data.nodes.{loose[0]}.graph")
+        maps = {name: IdMap(self.work, nodes.ids) for name, nodes in graph.nodes.items()}
+        maps |= {name: IdMap(self.work) for name in bare}
+        edges = [found for key, reader in self._edges.items() for found in self._relations(key, reader, graph, maps)]
+        for name in bare:
+            if not len(maps[name]):
+                raise DataError(f"there are no nodes of type {name!r}: it has no table, and no edge names one")
+            ids, new = maps.pop(name).sorted()
+            if self._nodes:
+                log.info(f"The node type {name!r} has no table: its nodes are the {len(ids):,} ids in the edges")
+            graph.nodes[name] = Nodes(ids=ids)
+            for relation, end in ((relation, end) for relation in edges for end in _ENDS):
+                if getattr(relation, f"{end}_type") == name:
+                    setattr(relation, end, self._renumbered(getattr(relation, end), new))
+        if not graph.directed and len(graph.nodes) == len(edges) == 1:
+            edges[0].mirrored = True
+        elif not graph.directed:
+            edges += [_reverse(relation) for relation in edges]
+        seen = set()
+        for relation in edges:
+            if (key := (relation.src_type, relation.name, relation.dst_type)) in seen:
+                why = (
+                    "is also the reverse of another; set data.directed=true"
+                    if relation.reverse_of
+                    else "is in two tables"
+                )
+                raise DataError(f"the relation {relation.name!r} {why}")
+            seen.add(key)
+        return graph.model_copy(update={"edges": edges})
 
+    def _relations(
+        self, key: tuple[str, str, str], reader: RowReader, graph: Graph, maps: dict[str, IdMap]
+    ) -> list[Edges]:
+        tables: dict[int, dict[str, Spill]] = {}
+        for columns in self._numbered(key, reader, graph, maps):
+            if (codes := columns.pop("relation", None)) is None:
+                self._append(tables.setdefault(0, {}), columns)
+                continue
+            order = codes.argsort(kind="stable")
+            for code, rows in enumerate(np.split(order, np.bincount(codes).cumsum()[:-1])):
+                if len(rows):
+                    self._append(tables.setdefault(code, {}), {name: values[rows] for name, values in columns.items()})
+        encoder, relations = reader.encoders.get("relation"), []
+        names = encoder.vocabulary.words if isinstance(encoder, Relations) and tables else [key[1]]
+        for code, spills in sorted(tables.items()) or [(0, {end: self.work.spill("i4") for end in _ENDS})]:
+            src, dst = spills.pop("src"), spills.pop("dst")
+            about = reader.describe(list(spills)) if tables else Schema()
+            ends = {"src_type": key[0], "dst_type": key[2], "src": src, "dst": dst}
+            relations.append(Edges(name=str(names[code]), **ends, columns=spills, about=about))  # type: ignore[arg-type]
+        return relations
 
-def _look_up(named: pa.ChunkedArray, ids: pa.Array) -> np.ndarray:
-    """Each id's row in the node table, or -1. The number 7 and the text "7" are the same id."""
-    if named.type != ids.type:
-        both = concatenate([pa.chunked_array([ids]), named])
-        ids, named = both[: len(ids)], both[len(ids) :]
-    return pc.index_in(named, ids).fill_null(-1).to_numpy()
-
-
-def _with_reverses(edges: list[Edges]) -> list[Edges]:
-    taken = {(e.src_type, e.name, e.dst_type) for e in edges}
-    reverses = []
-    for e in edges:
-        name = f"rev_{e.name}"
-        if (e.dst_type, name, e.src_type) in taken:
-            raise DataError(f"the reverse of {e.name!r} would be {name!r}, which exists; set data.directed=true")
-        reverses.append(
-            replace(
-                e,
-                src_type=e.dst_type,
-                name=name,
-                dst_type=e.src_type,
-                src=e.dst,
-                dst=e.src,
-                reverse_of=e.name,
+    def _numbered(
+        self, key: tuple[str, str, str], reader: RowReader, graph: Graph, maps: dict[str, IdMap]
+    ) -> Iterator[dict[str, np.ndarray]]:
+        """Batches whose ends are row numbers, without the edges that dangle."""
+        types, budget = dict(zip(_ENDS, key[::2], strict=True)), self.work.budget
+        total, dangling, example = 0, 0, ""
+        for rows in reader.read():
+            columns = dict(rows.columns)
+            for end, name in types.items():
+                columns[end] = maps[name].find(columns[end]) if name in graph.nodes else maps[name].number(columns[end])
+            if (nodes := sum(map(len, maps.values()))) > budget.size.nodes:
+                budget.plan(replace(budget.size, nodes=nodes))
+            unknown = (columns["src"] | columns["dst"]) < 0
+            total += len(unknown)
+            if unknown.any():
+                row = int(unknown.argmax())
+                end = "src" if columns["src"][row] < 0 else "dst"
+                given = rows.columns[end][row].as_py()
+                example = example or f"{given!r:.80} in {rows.table.file} is not among the {types[end]!r} ids"
+                dangling += int(unknown.sum())
+                columns = {name: values[~unknown] for name, values in columns.items()}
+            if graph.graphs:
+                _check_within_graphs(graph, types, columns, rows)
+            yield columns
+        if dangling:
+            found = (
+                f"{dangling:,} of the {total:,} {key[1]!r} edges name{'s' * (dangling == 1)} an unknown node: {example}"
             )
+            if self.data.dangling == "error":
+                raise DataError(f"{found}; data.dangling=drop leaves such edges out")
+            log.warning(f"{found}; dropped")
+
+
+def _counterpart(earlier: dict, key: object, given: dict) -> Schema | None:
+    """The table of `data.like` with this key. A lone table matches whatever its name, as do its relations."""
+    return earlier.get(key) or (next(iter(earlier.values()), None) if len(given) == 1 else None)
+
+
+def _check_within_graphs(graph: Graph, types: dict[str, str], columns: dict[str, np.ndarray], rows: Rows) -> None:
+    src, dst = (graph.nodes[name].columns["graph"].mapped()[columns[end]] for end, name in types.items())
+    if (src != dst).any():
+        row = int((src != dst).argmax())
+        u, v = (graph.nodes[name].ids.mapped()[columns[end][row]].as_py() for end, name in types.items())
+        raise DataError(
+            f"the edge from {u!r} to {v!r} in {rows.table.file} joins two graphs of the set; "
+            'node ids run through the whole set, and `graph: ""` ignores the graph_id column'
         )
-    return edges + reverses
+
+
+def _reverse(edges: Edges) -> Edges:
+    ends = {"src_type": edges.dst_type, "dst_type": edges.src_type, "src": edges.dst, "dst": edges.src}
+    return edges.model_copy(update={**ends, "name": f"rev_{edges.name}", "reverse_of": edges.name})

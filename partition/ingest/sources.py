@@ -1,38 +1,67 @@
-"""From the `data` section to files and columns."""
+"""The files of each table, and how the config's words pick their columns."""
 
 import re
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+import secrets
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+from urllib.parse import unquote
 
-from partition.config import Column, DataConfig, EdgeTableConfig, NodeTableConfig, TableConfig
+from partition.config import Column, EdgeTableConfig, FeatureConfig, GraphTableConfig, NodeTableConfig, TableConfig
 from partition.errors import DataError
-from partition.ingest.tables import Table, open_table, plain
+from partition.ingest.feeds import npy_table
+from partition.ingest.files import COMPRESSED, list_files, reading
+from partition.ingest.tables import ArrowTable, JsonTable, ParquetTable, Table, WithConstants, plain
+from partition.ingest.text import TextTable
 from partition.location import Location
 
 DEFAULT_TYPE, DEFAULT_RELATION = "node", "edge"
-_LAYOUT = re.compile(r"(nodes|edges|graphs)(?:_(.+?))?(?:\.(?:parquet|pq|csv|tsv|txt)(?:\.(?:gz|bz2|xz))?)?")
+
+Pick = int | str
+"""A column's position, or the path of a .npy file with a row for each of the table's."""
 
 Config = TypeVar("Config", bound=TableConfig)
 
 
+def open_table(file: Location, config: TableConfig, key: str) -> Table:
+    """By its first bytes, since Spark's and Hive's files have no suffix. `key` is where the config holds it."""
+    with reading(file) as (content, _):
+        start = content.read(16)
+    if start.startswith(b"PAR1") or (start and file.name.lower().endswith(".parquet")):
+        return ParquetTable(file)
+    if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return ArrowTable(file, is_stream=start[0] == 0xFF)
+    if start.startswith(b"\x93NUMPY"):
+        return npy_table(file, edges=isinstance(config, EdgeTableConfig))
+    if re.search(rf"\.(jsonl?|ndjson){COMPRESSED}$", file.name.lower()):
+        return JsonTable(file)
+    return TextTable(file, config, key)
+
+
 @dataclass
 class Source(Generic[Config]):
-    """The files of one node type or relation."""
+    """The files of one node type, of one or more relations, or of the graphs of a set."""
 
     key: str
     config: Config
     tables: list[Table]
+    files: list[Location] | None = None
+    """All that it reads. None for a graph in memory."""
 
     @classmethod
-    def open(cls, key: str, config: Config) -> "Source[Config]":
-        tables = [open_table(file, config, key) for file in _list_files(Location.of(config.path), key)]
-        return cls(key, config, [table for table in tables if not table.is_empty()])
+    def open(cls, key: str, config: Config, at: Location | None = None) -> "Source[Config]":
+        at = at or Location.of(config.path)
+        files, tables = list_files(at, f"{key}.path"), []
+        below = len(re.split(r"[*?\[]", at.path)[0].rpartition("/")[0])
+        for file in files:
+            table = open_table(file, config, key)
+            pairs = re.findall(r"([^/=]+)=([^/]*)/", file.path[below:]) if table.names else []
+            constants = {unquote(n): None if v == "__HIVE_DEFAULT_PARTITION__" else unquote(v) for n, v in pairs}
+            constants = {name: value for name, value in constants.items() if name not in (table.names or [])}
+            tables.append(WithConstants(table, constants) if constants else table)
+        return cls(key, config, [table for table in tables if table.rows], files)
 
-    def values(self) -> int:
-        return sum(table.values() for table in self.tables)
-
-    def find(self, table: Table, setting: str, column: Column | None, usual: str) -> int | None:
-        """The position of the column that a setting names or, when it is unset, of the one called `usual`."""
+    def find(self, table: Table, setting: str, column: Column | None, usual: str) -> Pick | None:
+        """The column that a setting names or, when it is unset, the one called `usual`."""
         if column == "":
             return None
         if isinstance(column, int):
@@ -49,6 +78,8 @@ class Source(Generic[Config]):
             raise DataError(
                 f"{table.file} has several columns named {wanted!r}; set {self.key}.{setting} to a position"
             )
+        if not found and wanted.endswith(".npy"):
+            return wanted
         if not found and column is not None:
             raise self.missing(table, setting, wanted)
         return found[0] if found else None
@@ -56,95 +87,45 @@ class Source(Generic[Config]):
     def missing(self, table: Table, setting: str, name: str) -> DataError:
         names = table.names or []
         has = f"its columns are {', '.join(names[:20])}{', ...' * (len(names) > 20)}" if names else "it has no header"
-        return DataError(f"{table.file} has no column {name!r} ({has}); set {self.key}.{setting}")
+        return DataError(f"{table.file} has no column {name!r} ({has[:400]}); set {self.key}.{setting}")
 
-    def features(self, table: Table) -> list[int]:
-        positions: list[int] = []
-        for column in [None] if self.config.features is None else self.config.features:
-            if isinstance(column, str) and (span := re.fullmatch(r"(\d+)\s*\.\.\s*(\d+)", column)):
-                first, last = int(span[1]), int(span[2])
-                if first > last:
-                    raise DataError(f"{self.key}.features has the empty range {column}")
-                self.find(table, "features", last, "")
-                positions += range(first, last + 1)
-            elif (position := self.find(table, "features", column, "feat")) is not None:
-                positions.append(position)
-        return positions
+    def several(self, table: Table, setting: str, column: Column | None, usual: str) -> list[Pick]:
+        """As `find`, but an inclusive range of positions such as 1..20 is taken too."""
+        if isinstance(column, str) and (span := re.fullmatch(r"(\d+)\s*\.\.\s*(\d+)", column)):
+            first, last = int(span[1]), int(span[2])
+            if first > last:
+                raise DataError(f"{self.key}.{setting} has the empty range {column}")
+            self.find(table, setting, last, "")
+            return list(range(first, last + 1))
+        return [] if (pick := self.find(table, setting, column, usual)) is None else [pick]
 
-    def splits(self, table: Table) -> dict[str, int]:
+    def features(self, table: Table) -> list[tuple[Pick, FeatureConfig]]:
+        if self.config.features is None:
+            return [(pick, FeatureConfig(column=pick)) for pick in self.several(table, "features", None, "feat")]
+        return [(pick, f) for f in self.config.features for pick in self.several(table, "features", f.column, "")]
+
+    def labels(self, table: Table) -> list[Pick]:
+        columns = [None] if self.config.label is None else self.config.label
+        return [pick for column in columns for pick in self.several(table, "label", column, "label")]
+
+    def splits(self, table: Table) -> dict[str, Pick]:
         if self.config.split is None:
             return {plain(n): i for i, n in enumerate(table.names or []) if plain(n).startswith("split")}
-        position = self.find(table, "split", self.config.split, "")
-        return {} if position is None else {plain(table.name(position)) if table.names else "split": position}
+        if (pick := self.find(table, "split", self.config.split, "")) is None:
+            return {}
+        return {plain(table.name(pick)) if table.names and isinstance(pick, int) else "split": pick}
 
 
 @dataclass
 class Sources:
-    nodes: dict[str, Source[NodeTableConfig]]
-    edges: dict[tuple[str, str, str], Source[EdgeTableConfig]]
+    nodes: dict[str, Source[NodeTableConfig]] = field(default_factory=dict)
+    edges: dict[tuple[str, str, str], Source[EdgeTableConfig]] = field(default_factory=dict)
+    graphs: Source[GraphTableConfig] | None = None
 
-    @classmethod
-    def open(cls, data: DataConfig) -> "Sources":
-        nodes, edges = _scan(Location.of(data.dir)) if data.dir is not None else (data.nodes, list(data.edges.items()))
-        if not edges:
-            raise DataError("no edge table is given; set data.dir, or data.edges.<name>.path")
-        sources = cls({name: Source.open(f"data.nodes.{name}", config) for name, config in nodes.items()}, {})
-        for name, config in edges:
-            key = f"data.edges.{name}"
-            src = _end_type(config.src_type, f"{key}.src_type", list(nodes))
-            dst = _end_type(config.dst_type, f"{key}.dst_type", list(nodes))
-            sources.edges[src, name, dst] = Source.open(key, config)
-        for name in [*nodes, *(name for key in sources.edges for name in key[::2])]:
-            if not name or name[0] in "._" or re.search(r"[/\\\0]", name):
-                raise DataError(f"the node type {name!r} will name a folder: no slashes, and no leading '.' or '_'")
-        return sources
-
-
-def _end_type(given: str | None, key: str, types: list[str]) -> str:
-    if given is None and len(types) > 1:
-        raise DataError(f"there are several node types ({', '.join(types)}); set {key}")
-    return given if given is not None else types[0] if types else DEFAULT_TYPE
-
-
-def _scan(folder: Location) -> tuple[dict[str, NodeTableConfig], list[tuple[str, EdgeTableConfig]]]:
-    if not folder.fs.isdir(folder.path):
-        raise DataError(f"data.dir: there is no folder {folder}")
-    nodes, edges = {}, []
-    seen: dict[tuple[str, str | None], Location] = {}
-    for path in sorted(folder.fs.ls(folder.path, detail=False)):
-        file = Location(folder.fs, path.rstrip("/"))
-        match = _LAYOUT.fullmatch(file.name)
-        if not match:
-            continue
-        kind, name = match.groups()
-        if seen.setdefault((kind, name), file) != file:
-            raise DataError(
-                f"data.dir holds both {seen[kind, name].name} and {file.name}; keep one, or name the tables"
-            )
-        if kind == "graphs":
-            raise DataError(f"{file} describes a set of small graphs, which a store cannot hold")
-        if kind == "nodes":
-            nodes[name or DEFAULT_TYPE] = NodeTableConfig(path=str(file))
-        elif name is None:
-            edges.append((DEFAULT_RELATION, EdgeTableConfig(path=str(file))))
-        elif len(words := name.split("__")) == 3:
-            edges.append((words[1], EdgeTableConfig(path=str(file), src_type=words[0], dst_type=words[2])))
-        else:
-            raise DataError(f"{file} is not named edges_<source type>__<relation>__<target type>")
-    if not edges:
-        raise DataError(f"data.dir: {folder} has no edge table, such as edges.parquet or edges.csv")
-    return nodes, edges
-
-
-def _list_files(location: Location, key: str) -> list[Location]:
-    """A file, the files under a folder, or those that a glob matches; markers such as _SUCCESS are passed over."""
-    fs = location.fs
-    if fs.isfile(location.path):
-        return [location]
-    if fs.isdir(location.path):
-        paths = [path for path in fs.find(location.path) if not re.search(r"/[._]", path[len(location.path) :])]
-    else:
-        paths = [path for path in fs.glob(location.path) if not re.search(r"/[._][^/]*$", path) and fs.isfile(path)]
-    if not paths:
-        raise DataError(f"{key}.path: there is no file at {location}")
-    return [Location(fs, path) for path in sorted(paths)]
+    def stamp(self) -> Any:
+        """Changes when any of the files does."""
+        sources: list[Source] = [*self.nodes.values(), *self.edges.values(), *([self.graphs] if self.graphs else [])]
+        return [
+            secrets.token_hex() if source.files is None else [file.fs.info(file.path) for file in source.files]
+            for source in sources
+        ]

@@ -1,30 +1,23 @@
-"""One Parquet or delimited text file, seen as columns."""
+"""A table is a stream of batches of columns. These are the formats that carry their own types."""
 
-import csv
-import logging
-import re
-import zlib
+import codecs
+import io
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
-from itertools import compress
 
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
+import pyarrow.json
 import pyarrow.parquet as pq
 
-from partition.config import TableConfig
 from partition.errors import DataError
+from partition.ingest.files import count_lines, reading
 from partition.location import Location
 
-log = logging.getLogger(__name__)
+Batches = Iterator[list[pa.Array | pa.ChunkedArray]]
 
-_USUAL_NAMES = {"id", "src", "dst", "source", "target", "from", "to", "label", "feat", "weight", "split"}
-_COMMENT = re.compile(r"[#%]+(\s|$)|%%")  # "#python,#java" is an edge.
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
-_SAMPLE_BYTES = 1 << 16
+BLOCK_BYTES = 1 << 21
 
 
 def plain(name: str) -> str:
@@ -33,153 +26,116 @@ def plain(name: str) -> str:
 
 
 class Table(ABC):
-    file: Location
+    file: Location | str
     names: list[str] | None
     """None where the table has no header."""
     width: int
+    rows: int
+    """About how many it has, found without reading them all. 0 only if it has none."""
     is_text = False
     decimal_comma = False
+    """Whether a comma may be a decimal mark."""
+    marks: set[str]
+    """If so, the decimal marks that have been met."""
 
     @abstractmethod
-    def is_empty(self) -> bool: ...
-
-    @abstractmethod
-    def values(self) -> int:
-        """About how many values it holds, found without reading them."""
-
-    @abstractmethod
-    def read(self, positions: list[int]) -> list[pa.ChunkedArray]: ...
+    def batches(self, positions: list[int], rows: int) -> Batches:
+        """These distinct columns, at most about `rows` rows at a time."""
 
     def name(self, position: int) -> str:
         return self.names[position].strip() if self.names else str(position)
 
-    @contextmanager
-    def _reading(self, hint: str = "") -> Iterator[None]:
-        try:
-            yield
-        except UnicodeDecodeError as error:
-            raise DataError(
-                f"{self.file} is not UTF-8 text; save it as UTF-8, or as Parquet named *.parquet"
-            ) from error
-        except (pa.ArrowException, OSError, EOFError, zlib.error, csv.Error) as error:
-            raise DataError(f"cannot read {self.file}: {error}{hint}") from error
-
 
 class ParquetTable(Table):
+    file: Location
+    names: list[str]
+
     def __init__(self, file: Location) -> None:
         self.file = file
-        with self._reading(), file.open() as stream:
-            parquet = pq.ParquetFile(stream)
-            self._metadata, self.names = parquet.metadata, parquet.schema_arrow.names
-        self.width = len(self.names or [])
+        with reading(file) as (content, _):
+            parquet = pq.ParquetFile(content)
+            self.rows, self.names = parquet.metadata.num_rows, parquet.schema_arrow.names
+        self.width = len(self.names)
 
-    def is_empty(self) -> bool:
-        return not self._metadata.num_rows
-
-    def values(self) -> int:
-        groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
-        return sum(group.column(i).num_values for group in groups for i in range(group.num_columns))
-
-    def read(self, positions: list[int]) -> list[pa.ChunkedArray]:
-        assert self.names is not None
+    def batches(self, positions: list[int], rows: int) -> Batches:
         names = [self.names[position] for position in positions]
         if repeated := [name for name in names if self.names.count(name) > 1]:
             raise DataError(f"{self.file} has several columns named {repeated[0]!r}")
-        with self._reading(), self.file.open() as stream:
-            parquet = pq.ParquetFile(stream)
-            # A row group at a time: decoding lists takes several times their size.
-            groups = [parquet.read_row_group(i, list(dict.fromkeys(names))) for i in range(parquet.num_row_groups)]
-        table = pa.concat_tables(groups)
-        return [table[name] for name in names]
+        with reading(self.file) as (content, _):
+            # Buffered, or a whole row group would be held, however large.
+            buffer = max(2 * BLOCK_BYTES // len(names), 1 << 12)
+            for batch in pq.ParquetFile(content, buffer_size=buffer, pre_buffer=False).iter_batches(rows, None, names):
+                yield [batch[name] for name in names]
 
 
-class TextTable(Table):
-    """Every cell is read as text, so that "007" survives; a blank cell is null."""
+class ArrowTable(Table):
+    """Arrow IPC, as a file (Feather) or as a stream. A local file that is not compressed is mapped, not read."""
 
-    is_text = True
+    file: Location
 
-    def __init__(self, file: Location, config: TableConfig, key: str) -> None:
-        self.file, self._key = file, key
-        with self._reading(), file.open("rt", compression="infer", encoding="utf-8-sig") as stream:
-            lines = [stream.readline() for _ in range(config.skip)]
-            while (line := stream.readline()) and (_COMMENT.match(line) or not line.strip(" \t\n,;")):
-                lines.append(line)
-            self._skip, sample = len(lines), [line, *stream.readlines(_SAMPLE_BYTES)]
-            unquoted = re.sub(r'"[^"]*"', "", line).strip(" ")
-            spaced = " " if ".csv" not in file.name.lower() else ""
-            self._delimiter = next((mark for mark in "\t;,|" + spaced if mark in unquoted), ",")
-            rows = [row for row in csv.reader(sample, delimiter=self._delimiter) if "".join(row).strip()]
-        self.decimal_comma = self._delimiter == ";"
-        self.width = len(rows[0]) if rows else 0
-        self._bytes_per_value = sum(map(len, sample)) / max(sum(map(len, rows)), 1)
-        header = bool(rows) and (self._has_header(rows, config) if config.header is None else config.header)
-        self.names = rows[0] if header else None
-        self._empty = len(rows) <= header
+    def __init__(self, file: Location, is_stream: bool) -> None:
+        self.file, self._is_stream = file, is_stream
+        with self._opened() as (schema, batches):
+            self.names, self.width, self.rows = schema.names, len(schema), sum(map(len, batches))
 
-    def _has_header(self, rows: list[list[str]], config: TableConfig) -> bool:
-        first = [plain(cell) for cell in rows[0]]
-        settings = config.model_dump(exclude={"path", "src_type", "dst_type"})
-        columns = [*(settings.pop("features") or []), *settings.values()]
-        named = {plain(column) for column in columns if isinstance(column, str) and column and ".." not in column}
-        usual = _USUAL_NAMES.intersection(first)
-        if named or len(usual) >= 2 or "id" in usual:
-            return True
-        numeric = [bool(_NUMBER.fullmatch(cell)) for cell in first]
-        for position, is_number in enumerate(numeric):
-            below = [row[position].strip() for row in rows[1:] if position < len(row)]
-            if first[position] and not is_number and below and all(map(_NUMBER.fullmatch, below)):
-                if not any(numeric):
-                    log.info(f"The first row of {self.file} has words above numbers, so it is taken as a header")
-                    return True
-                break
-        else:
-            # pandas names unnamed columns 0, 1, 2.
-            numbers = list(compress(first, numeric))
-            counting = len(first) > 2 and len(numbers) > 1 and numbers == list(map(str, range(len(numbers))))
-            if numbers and not usual and not counting:
-                return False
-        raise DataError(
-            f"cannot tell whether the first row of {self.file} ({', '.join(rows[0][:4])}) is a header; "
-            f"set {self._key}.header to true or false"
-        )
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
+        with reading(self.file) as (content, raw):
+            source = pa.memory_map(self.file.path) if self.file.is_local and content is raw else content
+            reader = pa.ipc.open_stream(source) if self._is_stream else pa.ipc.open_file(source)
+            yield reader.schema, reader if self._is_stream else map(reader.get_batch, range(reader.num_record_batches))
 
-    def is_empty(self) -> bool:
-        return self._empty
-
-    def values(self) -> int:
-        return int(self._size / self._bytes_per_value)
-
-    @cached_property
-    def _size(self) -> int:
-        with self._reading(), self.file.open(compression="infer") as stream:
-            return stream.seek(0, 2)
-
-    def read(self, positions: list[int]) -> list[pa.ChunkedArray]:
-        names = list(map(str, range(self.width)))
-        hint = f" (the first row has {self.width} columns; {self._key}.skip=N passes over N title lines)"
-        with self._reading(hint), self.file.open(compression="infer") as stream:
-            table = pyarrow.csv.read_csv(
-                stream,
-                pyarrow.csv.ReadOptions(column_names=names, skip_rows=self._skip, block_size=1 << 24),
-                pyarrow.csv.ParseOptions(
-                    delimiter=self._delimiter, newlines_in_values=True, invalid_row_handler=self._odd_row
-                ),
-                pyarrow.csv.ConvertOptions(
-                    column_types=dict.fromkeys(names, pa.large_string()),
-                    include_columns=[names[position] for position in dict.fromkeys(positions)],
-                ),
-            )[self.names is not None :]
-        blank = pa.scalar(None, pa.large_string())
-        columns = [pc.utf8_trim_whitespace(table[names[position]]) for position in positions]
-        columns = [pc.if_else(pc.equal(column, ""), blank, column) for column in columns]
-        filled = pc.is_valid(pc.coalesce(*columns))
-        return columns if pc.all(filled).as_py() else [column.filter(filled) for column in columns]
-
-    @staticmethod
-    def _odd_row(row: pyarrow.csv.InvalidRow) -> str:
-        return "skip" if _COMMENT.match(row.text) or not row.text.strip(" \t,;") else "error"
+    def batches(self, positions: list[int], rows: int) -> Batches:
+        with self._opened() as (_, batches):
+            for batch in batches:
+                batch = batch.select(positions)
+                batch.validate(full=True)  # Arrow trusts the offsets in a file, and so would our kernels.
+                yield from (batch.slice(first, rows).columns for first in range(0, len(batch), rows))
 
 
-def open_table(file: Location, config: TableConfig, key: str) -> Table:
-    """`key` is where the config holds this table, for messages."""
-    return ParquetTable(file) if file.name.lower().endswith((".parquet", ".pq")) else TextTable(file, config, key)
+class JsonTable(Table):
+    """JSON Lines. Each block finds its own types, so that 1 in an early line does not rule out 1.5 in a later one."""
+
+    file: Location
+    names: list[str]
+
+    def __init__(self, file: Location) -> None:
+        self.file = file
+        self.names = list(dict.fromkeys(itertools.chain.from_iterable(block.column_names for block in self._blocks())))
+        self.width, self.rows = len(self.names), count_lines(file) if self.names else 0
+
+    def _blocks(self) -> Iterator[pa.Table]:
+        with reading(self.file) as (content, _):
+            lines = io.BufferedReader(content)  # type: ignore[type-var]
+            while block := (lines.read(BLOCK_BYTES) + lines.readline()):
+                if not (block := block.removeprefix(codecs.BOM_UTF8)).strip():
+                    continue
+                options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
+                table = pyarrow.json.read_json(pa.BufferReader(block), options)
+                # Text that looks like a date stays text.
+                if dates := [(field.name, pa.string()) for field in table.schema if pa.types.is_timestamp(field.type)]:
+                    as_text = pyarrow.json.ParseOptions(explicit_schema=pa.schema(dates))
+                    table = pyarrow.json.read_json(pa.BufferReader(block), options, as_text).select(table.column_names)
+                yield table
+
+    def batches(self, positions: list[int], rows: int) -> Batches:
+        names = [self.names[position] for position in positions]
+        for block in self._blocks():
+            yield [block[name] if name in block.column_names else pa.nulls(len(block)) for name in names]
+
+
+class WithConstants(Table):
+    """A file of a Hive-style folder, whose path holds some of its columns: edges/relation=cites/0.parquet."""
+
+    def __init__(self, table: Table, constants: dict[str, str | None]) -> None:
+        vars(self).update(vars(table), is_text=table.is_text)
+        self._table, self._values = table, list(constants.values())
+        self.names, self.width = [*(table.names or []), *constants], table.width + len(constants)
+
+    def batches(self, positions: list[int], rows: int) -> Batches:
+        stored = [position for position in positions if position < self._table.width] or [0]
+        for batch in self._table.batches(stored, rows):
+            found = dict(zip(stored, batch, strict=True))
+            for position, value in enumerate(self._values, self._table.width):
+                found[position] = pa.repeat(pa.scalar(value, pa.string()), len(batch[0]))
+            yield [found[position] for position in positions]

@@ -89,7 +89,7 @@ def test_training_nodes_in_one_community_are_shared_out(tmp_path):
 
 
 def test_a_graph_over_the_memory_budget_is_refused(tables, tmp_path):
-    with pytest.raises(DataError, match=r"takes about .* MB; partition.memory is 0.1 MB"):
+    with pytest.raises(DataError, match=r"takes about 4[\d.]+ MB of memory; partition.memory is 0.1 MB"):
         build_store(DataConfig(dir=str(tables)), PartitionConfig(memory="100kB"), str(tmp_path / "store"))
     assert not snapshot(tmp_path)
 
@@ -158,7 +158,7 @@ main(sys.argv[2:])
 """
 
 
-@pytest.mark.parametrize("renames", [1, 5, 9])
+@pytest.mark.parametrize("renames", [5, 9, 13])
 def test_a_kill_while_replacing_leaves_the_old_store_and_no_lasting_litter(tmp_path, renames):
     tables = awkward_graph(tmp_path / "tables")
     root = build(tmp_path, 3)

@@ -68,7 +68,7 @@ def test_ids_match_across_numbers_and_text(tmp_path):
         ({"id": ["a", "b"], "feat": [{"x": 1}, {"x": 2}]}, "column 'feat': its type is struct"),
         ({"id": ["a", "b"], "feat": pa.array([[], []], pa.list_(pa.float32()))}, "column 'feat'"),
         ({"id": ["a", "b"], "split": ["train", "trian"]}, "node 'b' has 'trian'"),
-        ({"id": ["a", "b"], "label": [[1], [2]]}, "a label is one"),
+        ({"id": ["a", "b"], "label": [{"x": 1}, {"x": 2}]}, "column 'label': its type is struct"),
     ],
 )
 def test_bad_cells_are_named(tmp_path, nodes, message):

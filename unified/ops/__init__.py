@@ -46,7 +46,7 @@ def aggregate(
             raise LayerError(f"{name} has the shape {tuple(factor.shape)}, not {' or '.join(map(str, shapes))}")
     dtype = torch.promote_types(x.dtype, torch.float32)
     weight, dst_scale, src_scale = (t if t is None else t.to(dtype) for t in (weight, dst_scale, src_scale))
-    wide = x if x.dtype == dtype else dense(x).to(dtype)
+    wide = x if x.dtype == dtype and not (isinstance(x, Rows) and x.is_half) else dense(x).to(dtype)
     return _backend(edges).aggregate(edges, wide, weight, dst_scale, src_scale).to(x.dtype)
 
 

@@ -14,7 +14,10 @@ _AHEAD = 16
 
 @dataclass(eq=False)
 class Rows:
-    """Row i is the `width` values at `addresses[i]`. `aggregate` reads it in place; slicing copies."""
+    """Row i is the `width` values at `addresses[i]`. `aggregate` reads it in place; slicing copies.
+
+    Stored half floats are given out as float32.
+    """
 
     addresses: np.ndarray
     width: int
@@ -26,7 +29,11 @@ class Rows:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.from_numpy(np.empty(0, self.element)).dtype
+        return torch.float32 if self.is_half else torch.from_numpy(np.empty(0, self.element)).dtype
+
+    @property
+    def is_half(self) -> bool:
+        return self.element == np.float16
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -36,12 +43,13 @@ class Rows:
         return len(self.addresses)
 
     def __getitem__(self, rows: slice) -> Tensor:
-        return torch.from_numpy(self.copy(rows))
+        return torch.from_numpy(self.copy(rows)).to(self.dtype)
 
     def copy(self, rows: slice = slice(None)) -> np.ndarray:
         addresses = np.ascontiguousarray(self.addresses[rows])
         out = np.empty((len(addresses), self.width), self.element)
-        in_parallel(_copy, len(addresses), addresses, out, cost=1 + self.width // 16)
+        target = out.view(np.uint16) if self.is_half else out  # Numba has no half floats on a CPU.
+        in_parallel(_copy, len(addresses), addresses, target, cost=1 + self.width // 16)
         return out
 
 

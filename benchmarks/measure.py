@@ -1,0 +1,56 @@
+"""Runs a command, and watches its time, memory and disk from outside."""
+
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+UGNN = [sys.executable, "-c", "from launch.cli import main; main()"]
+
+_INTERVAL = 0.02
+_LEAST_FREE_BYTES = 300 * 10**6
+
+
+@dataclass
+class Measured:
+    seconds: float
+    peak_bytes: int
+    """The most anonymous and shared memory that its processes held together. Linux only."""
+    disk_bytes: int
+    """The most that it added to the disk at any time."""
+    output: str
+
+
+def _held_bytes(process: psutil.Process) -> int:
+    total = 0
+    with suppress(psutil.Error, OSError):
+        for member in [process, *process.children(recursive=True)]:
+            lines = Path(f"/proc/{member.pid}/status").read_text().splitlines()
+            total += sum(1024 * int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem")))
+    return total
+
+
+def measure(command: list[str], folder: Path) -> Measured:
+    """`folder` is on the disk that it writes to. It is killed rather than let the machine run out of memory."""
+    peak, disk, before, start = 0, 0, shutil.disk_usage(folder).used, time.perf_counter()
+    with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                output = process.communicate(timeout=_INTERVAL)[0]
+                break
+            peak, disk = max(peak, _held_bytes(process)), max(disk, shutil.disk_usage(folder).used - before)
+            if psutil.virtual_memory().available < _LEAST_FREE_BYTES:
+                process.kill()
+    seconds = time.perf_counter() - start
+    if process.returncode:
+        raise RuntimeError(f"{command} ended with {process.returncode} after {seconds:.0f} s, at {peak / 1e9:.1f} GB")
+    return Measured(seconds, peak, disk, output)
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())

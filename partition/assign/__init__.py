@@ -1,0 +1,6 @@
+"""Decides each node's part, and its place in that part."""
+
+from partition.assign.library import require_library_memory
+from partition.assign.placement import Placement, place
+
+__all__ = ["Placement", "place", "require_library_memory"]

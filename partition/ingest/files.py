@@ -1,0 +1,74 @@
+"""Finds a table's files, and opens them whether they are compressed or not."""
+
+import bz2
+import csv
+import gzip
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import pyarrow as pa
+
+from partition.errors import DataError
+from partition.location import Location
+
+_CODECS: dict[str, Callable[[IO[bytes]], Any]] = {
+    "gz": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    "zst": lambda file: pa.CompressedInputStream(file, "zstd"),
+    "lz4": lambda file: pa.CompressedInputStream(file, "lz4"),
+}
+COMPRESSED = rf"(?:\.(?:{'|'.join(_CODECS)}))?"
+_SAMPLE_BYTES = 1 << 23
+_UNREADABLE = (pa.ArrowException, OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, csv.Error)
+
+
+@contextmanager
+def reading(file: Location, hint: str = "") -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    """Yields the file's content, and the file as it is stored. A failure to read or parse it names the file."""
+    try:
+        with file.open() as raw:
+            codec = _CODECS.get(file.name.lower().rpartition(".")[2])
+            # Parquet that compresses its own pages is often named *.gz too.
+            if codec is None or (raw.read(4), raw.seek(0))[0] == b"PAR1":
+                yield raw, raw
+            else:
+                with codec(raw) as content:
+                    yield content, raw
+    except UnicodeDecodeError as error:
+        raise DataError(f"{file} is not UTF-8 text, Parquet, Arrow or .npy; save it as one of these") from error
+    except _UNREADABLE as error:
+        raise DataError(f"cannot read {file}: {str(error)[:300]}{hint * ('columns' in str(error))}") from error
+
+
+def count_lines(file: Location) -> int:
+    """Estimated from the file's first megabytes."""
+    with reading(file) as (content, raw):
+        sample = content.read(_SAMPLE_BYTES)
+        share = raw.tell() / file.size() if len(sample) == _SAMPLE_BYTES else 1
+    return int((1 + max(sample.count(b"\n"), sample.count(b"\r"))) / share)
+
+
+def list_files(location: Location, key: str) -> list[Location]:
+    """A file, the files under a folder, or those that a glob matches; markers such as _SUCCESS are passed over."""
+    fs = location.fs
+    if fs.isfile(location.path):
+        return [location]
+    found = [location.path] if fs.isdir(location.path) else fs.glob(location.path)
+    paths = {
+        path
+        for match in found
+        if match == location.path or not re.search(r"/[._][^/]*/?$", match)
+        for path in fs.find(match)
+        if not re.search(r"/[._]|/$", path[len(match.rstrip("/")) :])
+    }
+    if not paths:
+        raise DataError(f"{key}: there is no file at {location}")
+    # part-2 comes before part-10, as people count: the rows of a .npy file follow this order.
+    order = sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path) + path)
+    return [Location(fs, path) for path in order]
