@@ -74,7 +74,7 @@ class DataConfig(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     graphs: GraphTableConfig | None = None
     directed: bool = False
     dangling: Literal["error", "drop"] = "error"
-    text_ids: bool = False
+    verbatim: bool = False
     fill: Fill | None = None
     normalize: Literal["none", "row"] | None = None
     dtype: Literal["float32", "float16"] | None = None

@@ -70,12 +70,22 @@ class Location:
     @contextmanager
     def create(self) -> Iterator[IO[bytes]]:
         """Opens a new file, whose bytes are on disk when the block ends."""
-        self.fs.makedirs(self.parent.path, exist_ok=True)
-        with self.open("wb") as file:
-            yield file
-            if self.is_local:
-                file.flush()
-                os.fsync(file.fileno())
+        self.parent._make_folder()
+        try:
+            with self.open("wb") as file:
+                yield file
+                if self.is_local:
+                    file.flush()
+                    os.fsync(file.fileno())
+        except OSError as error:
+            if not self.is_local:  # An object store's errors do not say where.
+                raise OSError(f"cannot write {self}: {error}") from error
+            raise
+
+    def _make_folder(self) -> None:
+        # Object stores have no folders, and s3fs would create a bucket whose name was misspelt.
+        if not self.fs.async_impl:
+            self.fs.makedirs(self.path, exist_ok=True)
 
     def write(self, content: bytes) -> None:
         """Replaces the file in one step: a reader, or a kill, finds the old content or the new."""
@@ -88,7 +98,7 @@ class Location:
             draft.remove()
 
     def move(self, target: "Location") -> None:
-        self.fs.makedirs(target.parent.path, exist_ok=True)
+        target.parent._make_folder()
         if self.is_local:
             os.replace(self.path, target.path)
         else:

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from partition.build import build_store
 from partition.config import DataConfig, PartitionConfig
+from partition.store import Store
 
 
 def write(folder, **tables):
@@ -61,6 +62,13 @@ class Stored:
         rows = pa.concat_tables(self.files("edges", relation)).to_pydict()
         ends = [sources[j] for j in rows["src"]], [targets[i] for i in np.repeat(np.arange(len(targets)), counts)]
         return sorted(zip(*ends, *(rows[column] for column in columns), strict=True))
+
+    def relations(self):
+        return {schema["name"]: self.edges(relation=i) for i, schema in enumerate(self.manifest["relations"])}
+
+
+def fingerprint(root):
+    return Store(root).manifest.fingerprint
 
 
 def snapshot(folder):

@@ -25,8 +25,8 @@ class TaskConfig(BaseModel, extra="forbid", coerce_numbers_to_str=True):
         """Checked against a store, with the node type and the split filled in."""
         nodes = self._node_type(manifest)
         if nodes.label != "class":
-            held = "fractional numbers" if nodes.label == "number" else "sets of classes"
-            raise ConfigError(f"the labels of {nodes.name!r} are {held}, and this task needs one class for a node")
+            held = "fractional numbers" if nodes.label == "number" else "sets"
+            raise ConfigError(f"the labels of {nodes.name!r} are {held}, not classes of which a node has one")
         if len(nodes.classes) < 2 or (self.metric == "roc_auc" and len(nodes.classes) != 2):
             needs = "task.metric=roc_auc needs exactly" if self.metric == "roc_auc" else "classification needs at least"
             raise ConfigError(f"{needs} two classes, and {nodes.name!r} has {len(nodes.classes)}")

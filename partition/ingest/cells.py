@@ -14,6 +14,7 @@ from partition.manifest import SPLITS
 NO_VALUE = ["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"]
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _SPLIT_WORDS = SPLITS | {"training": 1, "valid": 2, "validation": 2, "dev": 2, "testing": 3}
+AS_IS = " (data.verbatim=true takes text as it is written)"
 _NUMBERS_NEEDED = "numbers or lists of numbers are needed"
 
 
@@ -61,6 +62,12 @@ class Cells:
     name: str
     values: pa.Array
     row_name: Callable[[int], str]
+    verbatim: bool
+
+    @property
+    def may_have_slips(self) -> bool:
+        """Whether to look for what people and spreadsheets do to a text file."""
+        return self.table.is_text and not self.verbatim
 
     def refuse(self, bad: np.ndarray | pa.Array, reason: str) -> None:
         """Raises for the first row at which `bad` holds, if there is one."""
@@ -82,8 +89,8 @@ class Cells:
         if self.table.is_text and is_text(self.values):
             self.refuse(pc.match_substring(self.values, "\n"), "a quote seems not to be closed")
 
-    def ids(self, as_text: bool) -> pa.Array:
-        """Integers or text. Unless `as_text`, a text file's numbers are taken for numbers."""
+    def ids(self) -> pa.Array:
+        """Integers or text."""
         values = self.values
         if values.null_count:
             self.refuse(values.is_null(), "an id is needed")
@@ -91,21 +98,24 @@ class Cells:
             # Beyond its mantissa a float has already lost digits.
             numbers = values.to_numpy()
             whole = (np.abs(numbers) < 2.0 ** (np.finfo(numbers.dtype).nmant + 1)) & (numbers == np.round(numbers))
-            self.refuse(
-                ~whole, "ids are integers or text" + " (data.text_ids=true keeps it as text)" * self.table.is_text
-            )
+            self.refuse(~whole, "ids are integers or text" + AS_IS * self.table.is_text)
             return pa.array(numbers.astype(np.int64))
         if not (is_text(values) or pa.types.is_integer(values.type)):
             raise self.wrong_type("ids are integers or text")
-        if self.table.is_text and not as_text:
+        if self.may_have_slips:
             values = as_integers(values)
         if not (self.table.is_text and is_text(values)):
             return values
         self.one_line()
-        if as_text or _matching(values, NUMBER).false_count or not _matching(values, r"\.|[eE]\+").true_count:
+        words = _matching(values, NUMBER).false_count
+        if self.may_have_slips and words == 1:
+            self.refuse(
+                _matching(values, r"(?i)^(grand )?(totals?|sum):?$"), f"this seems to be a row of totals{AS_IS}"
+            )
+        if self.verbatim or words or not _matching(values, r"\.|[eE]\+").true_count:
             return values
         self.refuse(_matching(values, r"^-?\d(\.\d{0,14})?[eE]\+"), "a spreadsheet seems to have rounded this id")
-        return replace(self, values=values.cast(pa.float64())).ids(False)
+        return replace(self, values=values.cast(pa.float64())).ids()
 
     def with_decimal_points(self) -> pa.Array:
         text, marks = self.values, self.table.marks if self.table.decimal_comma else None

@@ -43,7 +43,7 @@ def reading(file: Location, hint: str = "") -> Iterator[tuple[IO[bytes], IO[byte
     except UnicodeDecodeError as error:
         raise DataError(f"{file} is not UTF-8 text, Parquet, Arrow or .npy; save it as one of these") from error
     except _UNREADABLE as error:
-        raise DataError(f"cannot read {file}: {str(error)[:300]}{hint * ('columns' in str(error))}") from error
+        raise DataError(f"cannot read {file}: {str(error)[:300]}{hint * ('parse error' in str(error))}") from error
 
 
 def count_lines(file: Location) -> int:

@@ -32,7 +32,9 @@ def is_ogb(folder: Location) -> bool:
 def _csv(file: Location, kind: pa.DataType) -> Feed:
     def feed(rows: int) -> Iterator[np.ndarray]:
         with reading(file) as (content, _):
-            names = [str(column) for column in range(content.readline().count(b",") + 1)]
+            if not (line := content.readline()):
+                return
+            names = [str(column) for column in range(line.count(b",") + 1)]
             content.seek(0)
             options = (
                 pyarrow.csv.ReadOptions(use_threads=False, column_names=names),

@@ -27,6 +27,10 @@ Picks = dict[str, list[Pick]]
 _PEEK_ROWS, _MOST_BATCH_BYTES = 64, 1 << 24
 
 
+def _distinct(picks: Picks) -> list[Pick]:
+    return list(dict.fromkeys(pick for columns in picks.values() for pick in columns))
+
+
 @dataclass
 class Rows:
     table: Table
@@ -40,7 +44,9 @@ class RowReader:
         self.encoders: dict[str, Encoder] = {}
         self._features: dict[str, str] = {}
         self._picks = [self._pick(table) for table in source.tables]
-        self._arrays = {p: Npy(Location.of(p)) for p in self._chosen(self._picks[:1]) if isinstance(p, str)}
+        self._arrays = {
+            p: Npy(Location.of(p)) for picks in self._picks[:1] for p in _distinct(picks) if isinstance(p, str)
+        }
         if source.files is not None:
             source.files = source.files + [array.file for array in self._arrays.values()]
         with closing(self._cells(list(self.encoders), _PEEK_ROWS)) as batches:  # type: ignore[type-var]
@@ -48,10 +54,6 @@ class RowReader:
         earlier = like.features if like else None
         self._normalize = data.normalize or (earlier.normalize if earlier else "none")
         self._dtype = data.dtype or (earlier.dtype if earlier else "float32")
-
-    @staticmethod
-    def _chosen(picks: list[Picks]) -> list[Pick]:
-        return list(dict.fromkeys(pick for fields in picks for columns in fields.values() for pick in columns))
 
     def _pick(self, table: Table) -> Picks:
         """The first table's choice makes the encoders, and the others must match it."""
@@ -62,7 +64,7 @@ class RowReader:
             if (pick := source.find(table, setting, getattr(config, setting), usual)) is not None:
                 fields[name] = [pick], make
 
-        ids = partial(Plain, partial(Cells.ids, as_text=self.data.text_ids))
+        ids = partial(Plain, Cells.ids)
         fields |= {name: ([pick], ids) for name, pick in self._id_columns(table).items()}
         if isinstance(config, EdgeTableConfig):
             one("relation", "relation", "relation", Relations)
@@ -108,10 +110,12 @@ class RowReader:
                 raise source.missing(table, "id", usual)
             return {"id": next((pick for pick in found if pick is not None), 0)}
         src, dst = source.find(table, "src", config.src, "src"), source.find(table, "dst", config.dst, "dst")
-        names = [plain(name) for name in table.names or [] if name.strip()]
-        if table.width >= 2 and (table.names is None or names == list(map(plain, table.names[:2]))):
-            backwards = src is dst is None and names in (["target", "source"], ["to", "from"])
-            src = src if src is not None else int(dst == 0 or backwards)
+        names = [plain(name) for name in table.names or []]
+        for pair in (("source", "target"), ("from", "to")):
+            if src is None and dst is None and all(names.count(name) == 1 for name in pair):
+                src, dst = map(names.index, pair)
+        if table.width >= 2 and not any(names[2:]):  # Headerless, or of two columns and perhaps some blank ones.
+            src = src if src is not None else int(dst == 0)
             dst = dst if dst is not None else int(src != 1)
         if src is None or dst is None:
             setting = "src" if src is None else "dst"
@@ -138,45 +142,34 @@ class RowReader:
         return max(min(self.work.budget.chunk_bytes // 2, _MOST_BATCH_BYTES) // max(row_bytes, 8), 1)
 
     def _cells(self, fields: list[str], rows: int) -> Iterator[tuple[Table, dict[str, list[Cells]]]]:
-        noun, total = "node" if isinstance(self.source.config, NodeTableConfig) else "graph", 0
-        fields = list(dict.fromkeys(["id"] * ("id" in self.encoders) + fields))
-        chosen = self._chosen([{name: picks[name] for name in fields} for picks in self._picks[:1]])
-        cursors = {path: Cursor(array, rows) for path, array in self._arrays.items() if path in chosen}
-        for table, picks in zip(self.source.tables, self._picks, strict=True):
-            positions = [p for p in self._chosen([{name: picks[name] for name in fields}]) if isinstance(p, int)] or [0]
-            done = 0
+        """The fields' columns, `rows` at a time. The ids come too, since messages name rows by them."""
+        fields, total = list(dict.fromkeys(["id"] * ("id" in self.encoders) + fields)), 0
+        chosen = [{name: picks[name] for name in fields} for picks in self._picks]
+        cursors = {path: Cursor(array, rows) for path, array in self._arrays.items() if path in _distinct(chosen[0])}
+        for table, picks in zip(self.source.tables, chosen, strict=True):
+            positions, before = [pick for pick in _distinct(picks) if isinstance(pick, int)] or [0], total
             for block in table.batches(positions, rows):
                 for first in range(0, len(block[0]), rows):
-                    values: dict[Pick, Any] = {
-                        p: simplified(c[first : first + rows]) for p, c in zip(positions, block, strict=True)
-                    }
-                    count = len(values[positions[0]])
-                    values |= {path: simplified(cursor.take(count)) for path, cursor in cursors.items()}
+                    count = min(rows, len(block[0]) - first)
+                    values: dict[Pick, Any] = dict(zip(positions, (c.slice(first, count) for c in block), strict=True))
+                    values |= {path: cursor.take(count) for path, cursor in cursors.items()}
+                    self._check_arrays(total + count, finished=False)
+                    yield table, self._named(table, picks, values, total - before)
                     total += count
-                    self._check_arrays(total, finished=False)
-
-                    def row_name(
-                        row: int, ids: Any = values[picks["id"][0]] if "id" in picks else None, done: int = done
-                    ) -> str:
-                        return f"row {done + row + 1}" if ids is None else f"{noun} {ids[row].as_py()!r:.80}"
-
-                    yield (
-                        table,
-                        {
-                            name: [
-                                Cells(
-                                    table,
-                                    table.name(p) if isinstance(p, int) else p,
-                                    values[p],
-                                    partial(row_name, ids=None) if name == "id" else row_name,
-                                )
-                                for p in picks[name]
-                            ]
-                            for name in fields
-                        },
-                    )
-                    done += count
         self._check_arrays(total, finished=True)
+
+    def _named(self, table: Table, picks: Picks, values: dict[Pick, Any], first: int) -> dict[str, list[Cells]]:
+        noun = "node" if isinstance(self.source.config, NodeTableConfig) else "graph"
+
+        def row_name(field: str, row: int) -> str:
+            given = values[picks["id"][0]][row].as_py() if "id" in picks and field != "id" else None
+            return f"row {first + row + 1}" if given is None else f"{noun} {given!r:.80}"
+
+        def cells(field: str, pick: Pick) -> Cells:
+            name = table.name(pick) if isinstance(pick, int) else pick
+            return Cells(table, name, simplified(values[pick]), partial(row_name, field), self.data.verbatim)
+
+        return {field: [cells(field, pick) for pick in columns] for field, columns in picks.items()}
 
     def _check_arrays(self, rows: int, finished: bool) -> None:
         for path, array in self._arrays.items():

@@ -105,7 +105,7 @@ class JsonTable(Table):
         self.width, self.rows = len(self.names), count_lines(file) if self.names else 0
 
     def _blocks(self) -> Iterator[pa.Table]:
-        with reading(self.file) as (content, _):
+        with reading(self.file, " (JSON Lines has one object on each line)") as (content, _):
             lines = io.BufferedReader(content)  # type: ignore[type-var]
             while block := (lines.read(BLOCK_BYTES) + lines.readline()):
                 if not (block := block.removeprefix(codecs.BOM_UTF8)).strip():

@@ -2,12 +2,14 @@
 
 import math
 import re
+import unicodedata
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from partition.ingest.cells import NO_VALUE, Cells, is_text, simplified
+from partition.errors import DataError
+from partition.ingest.cells import AS_IS, NO_VALUE, Cells, is_text, simplified
 
 MISSING, UNKNOWN = -1, -2
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d*)?([eE][-+]?\d+)?")  # Codes such as "01" stay text.
@@ -20,6 +22,7 @@ class Vocabulary:
         self.limit, self.overflowed, self.words = limit, False, list[Any]()
         self._seen: set[Any] = set()
         self._untyped = True
+        self._suspect: str | None = None
         self._codes: dict[Any, int] = {}
 
     def add(self, cells: Cells, values: pa.Array) -> None:
@@ -28,6 +31,7 @@ class Vocabulary:
         if not (is_text(values) or any(kind(values.type) for kind in kinds)):
             raise cells.wrong_type("integers, numbers, booleans or text are needed")
         self._untyped &= cells.table.is_text or not is_text(values)
+        self._suspect = cells.where if cells.may_have_slips else self._suspect
         if not self.overflowed:
             distinct = values.unique()
             self._seen.update(filter(_is_given, distinct[: self.limit + 2].to_pylist()))
@@ -52,6 +56,11 @@ class Vocabulary:
         places = {str(word): place for place, word in enumerate(known)}
         new = {word for value, word in meanings.items() if str(word) not in places and value not in places}
         self.words = known + (sorted(new) if grow else [])
+        spellings: dict[str, str] = {}
+        for word in [*known, *sorted(new)] if self._suspect else []:
+            other = spellings.setdefault(unicodedata.normalize("NFKC", str(word)).casefold().rstrip("."), word)
+            if other != word and word in new:
+                raise DataError(f"{self._suspect} has both {other!a} and {word!a}; spell them alike{AS_IS}")
         if len(kinds := set(map(type, self.words))) > 1 or kinds == {float}:
             self.words = list(map(str, self.words))
         places = {str(word): place for place, word in enumerate(self.words)}

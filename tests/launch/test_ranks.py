@@ -20,7 +20,7 @@ CASES = {
     "gcn": ["model.name=gcn", SAMPLED, "infer.memory=2MB"],
     "sage": ["model.name=sage", SAMPLED, "train.validation=sampled"],
     "gat": ["model.name=gat", SAMPLED, "infer.memory=2MB"],
-    "gin": ["model.name=gin", SAMPLED],
+    "gin": ["model.name=gin", SAMPLED, "model.scaling=standardize"],
     "sgformer": ["model.name=sgformer", SAMPLED, "infer.memory=2MB"],
     "sgformer-full": ["model.name=sgformer", "sampler.name=full"],
     "sage-full": ["model.name=sage", "sampler.name=full"],

@@ -14,7 +14,7 @@ from launch.inference.job import infer
 from launch.training.job import train
 from sampling.ranks import JobError
 from tests import dense
-from tests.graphs import awkward_graph, build, snapshot, write
+from tests.graphs import Stored, awkward_graph, build, snapshot, write
 from tests.jobs import config, embeddings, history, losses, metrics, weights
 
 
@@ -166,7 +166,7 @@ def test_a_rebuilt_store_or_a_damaged_checkpoint_is_refused(tmp_path, tables, fi
         fit(f"store={root}")
     with pytest.raises(JobError, match="has been rebuilt"):
         embed()
-    with pytest.raises(JobError, match=r"trained on the features .*normalize='none'.*normalize='row'"):
+    with pytest.raises(JobError, match=r"data.normalize is none in one and row in the other"):
         embed(f"store={build(tmp_path / 'other', dir=str(tables), normalize='row')}")
     (run / "last.safetensors").write_bytes((run / "last.safetensors").read_bytes()[:-9])
     with pytest.raises(JobError, match=r"last.safetensors is truncated"):
@@ -216,6 +216,33 @@ def test_three_nodes_in_eight_parts(tmp_path, fit, embed, run):
     table = embeddings(run / "embeddings").to_pydict()
     assert table["id"] == list("amz") and table["prediction"][::2] == [False, True]
     assert metrics(run) == {}
+
+
+@pytest.mark.parametrize(("scaling", "shift", "spread"), [("minmax", 0, 10), ("standardize", 5, 5)])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_scaling_and_classes_carry_over_to_another_graph(tmp_path, fit, embed, run, scaling, shift, spread, dtype):
+    nodes = {"id": range(6), "feat": [[v, 3] for v in (0, 10, 0, 10, 99, -99)], "label": ["low", "high"] * 3}
+    edges = {"src": [0, 1], "dst": [2, 3]}
+    write(tmp_path / "tables", nodes=nodes | {"split": ["train"] * 4 + ["test"] * 2}, edges=edges)
+    fit(f"store={build(tmp_path, dtype=dtype)}", f"model.scaling={scaling}", "train.epochs=40")
+    later = {"id": range(4), "feat": [[5, 3], [10, 3], [0, 3], [10, 3]], "label": ["low", "a", "low", "b"]}
+    _, x, *matrices = dense.from_tables(write(tmp_path / "later" / "tables", nodes=later, edges=edges), False)
+    embed(f"store={build(tmp_path / 'later')}")
+    table, scaled = embeddings(run / "embeddings"), (x - torch.tensor([shift, 3])) / torch.tensor([spread, 1])
+    torch.testing.assert_close(vectors(table), dense.model("sage", weights(run), scaled, *matrices)[0])
+    assert table["prediction"].to_pylist()[1::2] == ["high", "high"]
+
+
+@pytest.mark.parametrize("name", ["sage", "gat"])
+def test_half_floats_train_as_their_float32_values_do(tmp_path, tables, fit, name):
+    half = Stored(build(tmp_path, dir=str(tables), dtype="float16")).by_id("feat")
+    nodes = pq.read_table(tables / "nodes.parquet").to_pydict()
+    nodes["feat"] = [half[node] for node in nodes["id"]]
+    write(tmp_path / "full" / "tables", nodes=nodes, edges=pq.read_table(tables / "edges.parquet"))
+    for store, out in ((tmp_path / "store", "16"), (build(tmp_path / "full"), "32")):
+        fit(f"store={store}", f"run={tmp_path / out}", f"model.name={name}")
+    assert losses(tmp_path / "16") == pytest.approx(losses(tmp_path / "32"), abs=1e-5)
+    assert metrics(tmp_path / "16")["test"] == pytest.approx(metrics(tmp_path / "32")["test"], abs=1e-5)
 
 
 def test_folds_and_roc_auc(tmp_path, fit, run):

@@ -17,9 +17,12 @@ from tests.graphs import Stored, awkward_graph, build, snapshot, write
 from tests.jobs import finish, start
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_any_small_graph_comes_back_whole(tmp_path, seed):
-    rng = np.random.default_rng(seed)
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("method", ["auto", "multilevel", "streaming", "hash"])
+def test_any_small_graph_comes_back_whole(tmp_path, monkeypatch, method, seed):
+    if seed % 4 < 2:  # Every sort goes through disk.
+        monkeypatch.setattr("partition.budget._CHUNK_BYTES", (300, 300))
+    rng = np.random.default_rng([seed, len(method), ord(method[0])])
     count, directed = int(rng.integers(1, 40)), bool(seed % 2)
     ids = [f"n{i}" if seed % 3 else int(i) * 7 for i in rng.permutation(count)]
     rows = [
@@ -29,9 +32,7 @@ def test_any_small_graph_comes_back_whole(tmp_path, seed):
     features = rng.integers(9, size=(count, 3)).tolist()
     edges = dict(zip(("src", "dst", "weight"), zip(*rows, strict=True), strict=True))
     write(tmp_path / "tables", nodes={"id": ids, "feat": features}, edges=edges)
-    stored = Stored(
-        build(tmp_path, int(rng.choice([1, 2, 5, 50])), rng.choice(["multilevel", "hash"]), directed=directed)
-    )
+    stored = Stored(build(tmp_path, int(rng.choice([1, 2, 5, 50])), method, directed=directed))
 
     expected = Counter(rows) if directed else Counter(rows) | Counter((v, u, w) for u, v, w in rows)
     assert Counter(stored.edges("weight")) == expected
@@ -78,12 +79,13 @@ def test_the_library_finds_communities_and_clusters_tile_the_parts(tables, store
         assert table["start"][0].as_py() == bounds[part] and sizes.min() >= 1 and 10 < sizes.max() <= 256
 
 
-def test_training_nodes_in_one_community_are_shared_out(tmp_path):
+@pytest.mark.parametrize("method", ["multilevel", "streaming", "hash"])
+def test_training_nodes_in_one_community_are_shared_out(tmp_path, method):
     rng = np.random.default_rng(0)
     src, dst = rng.integers(100, size=(2, 4000)) + 100 * rng.integers(4, size=4000)
     nodes = {"id": range(400), "label": [0, 1] * 200, "split": ["train"] * 80 + ["test"] * 320}
     write(tmp_path / "tables", nodes=nodes, edges={"src": src, "dst": dst})
-    stored = Stored(build(tmp_path, 4))
+    stored = Stored(build(tmp_path, 4, method))
     assert max(table["split:split"].to_pylist().count(1) for table in stored.files("nodes")) <= 22
     assert max(summarize(Store(stored.root))["balance"].values()) <= 1.1
 
@@ -184,14 +186,33 @@ def test_tables_and_store_at_urls(tables, store, tmp_path, monkeypatch):
     assert {file.parent.name for file in tmp_path.rglob("*.arrow")} == {"part-00001"}
 
 
-@pytest.mark.parametrize(
-    ("name", "nodes", "edges"),
-    [("cora", 2708, 2 * 5278), ("acm", 11_246, 2 * (13_407 + 4019)), ("wn18rr", 40_943, 2 * 93_003)],
-)
-def test_real_graphs_have_their_published_counts(real_data, tmp_path, name, nodes, edges):
+# Nodes, edge rows, loops that have no mirror image, and graphs, as their makers count them.
+PUBLISHED = {
+    "acm": (11_246, 13_407 + 4019, 0, None),
+    "actor": (7600, 26_659, 0, None),
+    "chameleon_filtered": (890, 8854, 0, None),
+    "cora": (2708, 5278, 0, None),
+    "esol": (14_991, 15_428, 0, 1128),
+    "exp": (58_442, 72_530, 0, 1200),
+    "facebook_pages": (22_470, 171_002, 179, None),
+    "imdb": (4278 + 2081 + 5257, 4278 + 12_828, 0, None),
+    "minesweeper": (10_000, 39_402, 0, None),
+    "mutag": (3371, 3721, 0, 188),
+    "proteins": (43_471, 81_044, 0, 1113),
+    "qm7": (109_600, 107_105, 0, 7101),
+    "slashdot": (82_168, 504_230 + 78_303, 78_303, None),
+    "sr25": (375, 2250, 0, 15),
+    "wn18rr": (40_943, 93_003, 0, None),
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_real_graphs_have_their_published_counts(real_data, tmp_path, name):
+    nodes, edges, loops, graphs = PUBLISHED[name]
     summary = summarize(Store(build(tmp_path, 8, dir=str(real_data / name))))
-    assert (summary["nodes"], summary["edges"]) == (nodes, edges)
-    assert summary["edge_cut"] < 0.25 and max(summary["balance"].values()) < 1.1
+    assert (summary["nodes"], summary["edges"], summary.get("graphs")) == (nodes, 2 * edges - loops, graphs)
+    assert name == "sr25" or max(summary["balance"].values()) < 1.1
+    assert name not in ("cora", "acm", "wn18rr") or summary["edge_cut"] < 0.25
 
 
 def test_original_files_build_as_they_are(real_data, tmp_path):
@@ -208,3 +229,9 @@ def test_original_files_build_as_they_are(real_data, tmp_path):
     edges = {"e": {"path": str(raw / "slashdot/soc-Slashdot0902.txt.gz")}}
     (links,) = Store(build(tmp_path, edges=edges, directed=True)).manifest.relations
     assert (links.count, links.self_loops) == (948_464, 78_303)
+    nodes = {"page": {"path": str(raw / "facebook_pages/facebook_target.csv"), "label": "page_type"}}
+    edges = {"likes": {"path": str(raw / "facebook_pages/facebook_edges.csv")}}
+    facebook = Store(build(tmp_path, nodes=nodes, edges=edges)).manifest
+    (pages,), (likes,) = facebook.node_types, facebook.relations
+    assert (pages.count, likes.count, likes.self_loops) == (22_470, 2 * 171_002 - 179, 179)
+    assert pages.classes == ["company", "government", "politician", "tvshow"]

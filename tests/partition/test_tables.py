@@ -47,6 +47,17 @@ def test_a_padded_id_after_many_integers_stays_text(tmp_path):
     assert ("007", "7") in stored.edges() and len(stored.nodes()["id"]) == 30_002
 
 
+def test_verbatim_keeps_numbers_as_they_are_written(tmp_path):
+    (tmp_path / "edges.csv").write_text("src,dst\n1706.02210,7\n")
+    assert Stored(build(tmp_path, dir=str(tmp_path), directed=True, verbatim=True)).edges() == [("1706.02210", "7")]
+
+
+def test_text_that_only_looks_like_an_integer_id_dangles(tmp_path):
+    src = ["7", "07", "-0", "x", "9223372036854775808", "-9223372036854775808"]
+    write(tmp_path / "tables", nodes={"id": [7, 0, -(2**63)]}, edges={"src": src, "dst": [0] * 6})
+    assert Stored(build(tmp_path, directed=True, dangling="drop")).edges() == [(-(2**63), 0), (7, 0)]
+
+
 def test_ids_match_across_numbers_and_text(tmp_path):
     write(tmp_path / "tables", nodes={"id": [1, 2]}, edges={"src": ["1"], "dst": [2.0]})
     assert Stored(build(tmp_path, directed=True)).edges() == [(1, 2)]
@@ -107,6 +118,7 @@ def test_missing_and_broken_files_are_named(tmp_path):
     [
         ("e.csv", "src,dst\n1,2\n3,1\n"),
         ("e.csv", "1,2\n3,1"),
+        ("e.csv", "edge_id,target,source\n0,2,1\n1,1,3\n"),
         ("e.csv", "\ufeff SRC , Dst\r\n1 , 2\r\n\r\n,\r\n3,1\r\n"),
         ("e.csv", "dst,note,src\n2,x,1\n1,,3\n"),
         ("e.csv", "id_1;id_2\n1;2\n3;1\n"),
@@ -124,13 +136,16 @@ def test_edge_lists_as_people_save_them(tmp_path, name, text):
     ("text", "message"),
     [
         ("alice,bob\nbob,carol\n", "set data.edges.e.header to true or false"),
-        ("edge_id,source,target\n0,1,2\n", "set data.edges.e.src"),
+        ("edge_id,citing,cited\n0,1,2\n", "set data.edges.e.src"),
+        ("src,dst\n1,2\nTotal,2\n", "row 2 has 'Total'; this seems to be a row of totals"),
         ("name,0,1\na,5,6\n", "set data.edges.e.header"),
         ("src,dst\n1,2\n3\n", "Expected 2 columns, got 1"),
         ("src,dst\n1,2\n3,\n", "row 2 has no value"),
         ('src,dst\n1,"2\n3,4\n', "quote"),
         ("src,dst,weight\n1,2,-1\n", "cannot be negative"),
         ('src,dst,weight\n1,2,"1,234"\n', "decimal point"),
+        ("src,dst\n1,2\n3,2.5\n", "row 2 has 2.5; ids are integers or text .data.verbatim=true"),
+        ("src,dst\n1,2\n3,1.23457E+11\n", "a spreadsheet seems to have rounded"),
         ("src,dst\né,b\n".encode("cp1252"), "not UTF-8"),
     ],
 )

@@ -60,17 +60,30 @@ def edge_dot(
 
 
 @njit(cache=True, nogil=True, error_model="numpy")
-def softmax(first: int, last: int, offsets: np.ndarray, scores: np.ndarray, out: np.ndarray) -> None:
+def shift(first: int, last: int, offsets: np.ndarray, scores: np.ndarray, out: np.ndarray) -> None:
+    """Takes each destination's highest score from its scores."""
     for i in range(first, last):
+        own, result = scores[offsets[i] : offsets[i + 1]], out[offsets[i] : offsets[i + 1]]
         for head in range(scores.shape[1]):
-            highest, total = scores.dtype.type(-np.inf), 0.0
-            for edge in range(offsets[i], offsets[i + 1]):
-                highest = max(highest, scores[edge, head])
-            for edge in range(offsets[i], offsets[i + 1]):
-                out[edge, head] = np.exp(scores[edge, head] - highest)
-                total += out[edge, head]
-            for edge in range(offsets[i], offsets[i + 1]):
-                out[edge, head] /= total
+            highest = scores.dtype.type(-np.inf)
+            for edge in range(len(own)):
+                highest = own[edge, head] if own[edge, head] > highest else highest
+            for edge in range(len(own)):
+                result[edge, head] = own[edge, head] - highest
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def normalize(first: int, last: int, offsets: np.ndarray, values: np.ndarray) -> None:
+    """Makes each destination's values add up to one."""
+    for i in range(first, last):
+        own = values[offsets[i] : offsets[i + 1]]
+        for head in range(values.shape[1]):
+            total = 0.0
+            for edge in range(len(own)):
+                total += own[edge, head]
+            factor = values.dtype.type(1 / total)
+            for edge in range(len(own)):
+                own[edge, head] *= factor
 
 
 @njit(cache=True, nogil=True)

@@ -104,7 +104,8 @@ class _Softmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, offsets: np.ndarray, scores: Tensor) -> Tensor:
         shares = scores.new_empty(scores.shape)
-        in_parallel(kernels.softmax, offsets, offsets, _array(scores), shares.numpy())
+        in_parallel(kernels.shift, offsets, offsets, _array(scores), shares.numpy())
+        in_parallel(kernels.normalize, offsets, offsets, shares.exp_().numpy())  # Torch's exp is vectorised.
         ctx.offsets = offsets
         ctx.save_for_backward(shares)
         return shares

@@ -1,0 +1,44 @@
+"""Cuts and balance, against KaMinPar and against graphs whose best cut is known."""
+
+import numpy as np
+import pytest
+
+from benchmarks.partition_cut import compare
+from partition.build import build_store
+from partition.config import DataConfig, PartitionConfig
+from partition.summary import summarize
+from tests.graphs import write
+
+
+def summary(folder, src, dst, **settings):
+    data = DataConfig(dir=str(write(folder / "tables", edges={"src": src, "dst": dst})))
+    return summarize(build_store(data, PartitionConfig(**settings), str(folder / "store")))
+
+
+@pytest.mark.parametrize("name", ["cora", "facebook_pages", "slashdot"])
+def test_streaming_cuts_about_what_kaminpar_does(real_data, tmp_path, name):
+    found = compare(real_data / name, tmp_path)
+    assert found["worst_ratio"] <= 1.15 and found["node_balance"] <= 1.03 and found["default_balance"] <= 1.1
+
+
+def test_a_grid_through_several_levels_and_a_thinned_graph(tmp_path, monkeypatch):
+    monkeypatch.setattr("partition.assign.placement._COARSE_NODES", 0)
+    monkeypatch.setattr("partition.assign.placement._COARSE_EDGES", 700)
+    ids = np.random.default_rng(0).permutation(200 * 200).reshape(200, 200)
+    src, dst = np.r_[ids[1:].flat, ids[:, 1:].flat], np.r_[ids[:-1].flat, ids[:, :-1].flat]
+    found = summary(tmp_path, src, dst, parts=4, method="streaming", balance=["nodes"])
+    assert found["edge_cut"] * len(src) < 1.75 * 400 and found["balance"]["nodes"] <= 1.03  # Two straight cuts: 400.
+
+
+@pytest.mark.parametrize("method", ["multilevel", "streaming", "hash"])
+def test_a_star_is_shared_out(tmp_path, method):
+    found = summary(tmp_path, np.zeros(100_000, int), np.arange(1, 100_001), method=method, balance=["nodes"])
+    assert found["balance"]["nodes"] <= 1.03
+
+
+@pytest.mark.parametrize("method", ["multilevel", "streaming", "hash"])
+def test_parallel_edges_count_in_the_balance(tmp_path, method):
+    rng = np.random.default_rng(0)
+    src, dst = rng.integers(500, size=(2, 20_000)) + 500 * rng.integers(8, size=20_000)
+    copies = np.where(src < 500, 12, 1)
+    assert max(summary(tmp_path, src.repeat(copies), dst.repeat(copies), method=method)["balance"].values()) <= 1.1
