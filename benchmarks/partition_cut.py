@@ -43,6 +43,11 @@ def library_cuts(folder: Path, scratch: Path) -> list[float]:
     return cuts
 
 
+def unevenness(summary: dict[str, Any], load: str) -> float:
+    """How far from an even share the fullest or the emptiest part is."""
+    return max(summary["balance"][load] - 1, 1 - summary["lightest"][load])
+
+
 def compare(folder: Path, scratch: Path) -> dict[str, Any]:
     def build(seed: int, **settings: Any) -> dict[str, Any]:
         config = PartitionConfig(parts=PARTS, method="streaming", **settings)
@@ -55,9 +60,9 @@ def compare(folder: Path, scratch: Path) -> dict[str, Any]:
         "kaminpar": library,
         "streaming": median(found["edge_cut"] for found in by_nodes),
         "worst_ratio": max(found["edge_cut"] for found in by_nodes) / library,
-        "node_balance": max(found["balance"]["nodes"] for found in by_nodes),
+        "uneven": max(unevenness(found, "nodes") for found in by_nodes),
         "default_cut": median(found["edge_cut"] for found in by_all),
-        "default_balance": max(max(found["balance"].values()) for found in by_all),
+        "default_uneven": max(unevenness(found, load) for found in by_all for load in found["balance"]),
     }
 
 

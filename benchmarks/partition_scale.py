@@ -65,7 +65,7 @@ def run(edges: int, folder: Path) -> dict[str, Any]:
     trained = measure([*UGNN, "train", *keys, f"run={folder / 'run'}", f"train.max_steps={STEPS}"], folder)
     losses = [json.loads(line)["loss"] for line in (folder / "run" / "history.jsonl").read_text().splitlines()]
     return {
-        **{key: summary[key] for key in ("nodes", "method", "edge_cut", "balance")},
+        **{key: summary[key] for key in ("nodes", "method", "edge_cut", "balance", "lightest")},
         "seconds": built.seconds,
         "ns_per_edge": 1e9 * built.seconds / edges,
         "peak_gb": built.peak_bytes / 1e9,

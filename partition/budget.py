@@ -46,13 +46,13 @@ class Size:
         """What the largest sort writes."""
         return max(2 * (8 * self.edges + self.edge_bytes), self.node_bytes + 8 * self.nodes)
 
-    def store_bytes(self, directed: bool) -> int:
-        return self.node_bytes + (2 - directed) * (4 * self.edges + self.edge_bytes) + 17 * self.relation_nodes
+    def store_bytes(self, both_ways: bool) -> int:
+        return self.node_bytes + (1 + both_ways) * (4 * self.edges + self.edge_bytes) + 17 * self.relation_nodes
 
-    def scratch_bytes(self, directed: bool) -> int:
+    def scratch_bytes(self, both_ways: bool) -> int:
         """The rows as read, a sort's runs, and its result."""
         read = self.node_bytes + 8 * self.edges + self.edge_bytes
-        return read + self.sorted_bytes + max(8 * self.edges, self.store_bytes(directed) - self.node_bytes)
+        return read + self.sorted_bytes + max(8 * self.edges, self.store_bytes(both_ways) - self.node_bytes)
 
 
 class Budget:

@@ -54,7 +54,7 @@ def _plan(work: Workspace, size: Size, data: DataConfig, config: PartitionConfig
     work.budget.plan(size)
     if config.method == "multilevel":  # Where edges are listed both ways, there are no more than the rows.
         require_library_memory(work.budget, size.nodes, size.edges)
-    scratch, store = size.scratch_bytes(data.directed), size.store_bytes(data.directed)
+    scratch, store = size.scratch_bytes(data.both_ways), size.store_bytes(data.both_ways)
     needs = {"scratch files": (work.folder, max(scratch - work.used_bytes(), 0))}
     require_disk(needs | ({"the store": (Path(root.path), store)} if root.is_local else {}))
     log.info(f"About {size.edges:,} edge rows; up to {amount(scratch)} of scratch files in {work.folder}")

@@ -73,6 +73,7 @@ class DataConfig(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     edges: dict[str, EdgeTableConfig] = {}
     graphs: GraphTableConfig | None = None
     directed: bool = False
+    reverse: bool = False
     dangling: Literal["error", "drop"] = "error"
     verbatim: bool = False
     fill: Fill | None = None
@@ -84,7 +85,13 @@ class DataConfig(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     def _one_source(self) -> Self:
         if self.dir is not None and (self.nodes or self.edges or self.graphs):
             raise ValueError("give either data.dir, or data.nodes and data.edges, not both")
+        if self.reverse and not self.directed:
+            raise ValueError("data.reverse keeps the out-edges of a directed graph; set data.directed=true as well")
         return self
+
+    @property
+    def both_ways(self) -> bool:
+        return self.reverse or not self.directed
 
 
 class PartitionConfig(BaseModel, extra="forbid", coerce_numbers_to_str=True):

@@ -35,6 +35,7 @@ def summarize(store: Store) -> dict[str, Any]:
         "method": manifest.method,
         "edge_cut": sum(relation.cut for relation in manifest.relations) / max(edges, 1),
         "balance": {name: float(load.max() / load.mean()) for name, load in loads.items() if load.any()},
+        "lightest": {name: float(load.min() / load.mean()) for name, load in loads.items() if load.any()},
         "sizes": {"total_bytes": sum(part_bytes), "largest_part_bytes": max(part_bytes)},
         "node_types": {
             node_type.name: {

@@ -16,7 +16,7 @@ from partition.spill import Spill
 from partition.workspace import Workspace
 
 CLUSTER_SIZE = 256
-TOLERANCE, JOINT_TOLERANCE = 0.03, 0.08  # for one load, and for each of several
+TOLERANCE, JOINT_TOLERANCE = 0.03, 0.08  # either way, for one load and for each of several
 
 _COARSE_SIZE = 0.03  # the most that a cluster holds, in parts
 _COARSE_NODES, _COARSE_NODES_PER_PART, _COARSE_EDGES = 1 << 16, 64, 1 << 22
@@ -51,12 +51,14 @@ def place(work: Workspace, graph: Graph, config: PartitionConfig, seed: int, inp
     loads = [given[name] for name in dict.fromkeys(config.balance) if given[name].any()] or [nodes]
     even = np.array([load.sum() / config.parts for load in loads])
     tolerance = TOLERANCE if len(loads) == 1 else JOINT_TOLERANCE
-    # Half a unit of load below the limit, so that rounding cannot carry a part past it.
-    caps = (np.maximum(np.floor(even * (1 + tolerance - 1e-6)), np.ceil(even)) + 0.25) / even
+    # Loads are whole numbers. The quarter keeps rounding from deciding on which side of a limit one lies.
+    least = np.minimum(np.ceil(even * (1 - tolerance + 1e-6)), np.floor(even)) - 0.25
+    most = np.maximum(np.floor(even * (1 + tolerance - 1e-6)), np.ceil(even)) + 0.25
+    limits = np.stack([least, most]) / even
     level = Level(work, simple, np.empty((len(nodes), len(loads)), np.float32))
     for kind, load in enumerate(loads):
         np.divide(load, even[kind], out=level.loads[:, kind], casting="unsafe")
-    partitioner = _Partitioner(config.parts, caps, seed % 2**61)
+    partitioner = _Partitioner(config.parts, limits, seed % 2**61)
     if graph.graphs is None:
         method, parts = partitioner.run(level, config.method)
         clusters = cluster(level, np.ones(len(level), np.float32), CLUSTER_SIZE, 3, partitioner.seed, parts)
@@ -72,7 +74,7 @@ def place(work: Workspace, graph: Graph, config: PartitionConfig, seed: int, inp
 @dataclass
 class _Partitioner:
     count: int
-    caps: np.ndarray
+    limits: np.ndarray
     seed: int
 
     def run(self, level: Level, method: str) -> tuple[str, np.ndarray]:
@@ -91,7 +93,7 @@ class _Partitioner:
         parts = np.resize(np.arange(self.count, dtype=np.int16), len(level))
         np.random.default_rng(self.seed).shuffle(parts)
         bare = replace(level, adjacency=collect(level.work, len(level), []))
-        Refinement(bare, parts, self.count, self.caps, self.seed).run(0)
+        Refinement(bare, parts, self.count, self.limits, self.seed).run(0)
         bare.remove()
         return parts
 
@@ -121,6 +123,6 @@ class _Partitioner:
         return self.refined(level, parts[clusters]).parts
 
     def refined(self, level: Level, parts: np.ndarray) -> Refinement:
-        refinement = Refinement(level, parts, self.count, self.caps, self.seed)
+        refinement = Refinement(level, parts, self.count, self.limits, self.seed)
         refinement.run(min(_CYCLES, _CYCLE_EDGES // (level.edges + 8 * len(level))))
         return refinement

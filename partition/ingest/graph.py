@@ -45,8 +45,8 @@ class GraphReader:
     def estimate(self) -> Size:
         """Nodes that only edges name are not counted."""
         tables = [*self._nodes.values(), *([self._graphs] if self._graphs else [])]
-        ends = [name for key in self._edges for name in key[2 * self.data.directed :: 2]]
-        ends = ends[:1] if len(self._edges) == len(set(ends)) == 1 else ends
+        ends = [name for key in self._edges for name in key[0 if self.data.both_ways else 2 :: 2]]
+        ends = ends[:1] if len(self._edges) == len(set(ends)) == 1 and not self.data.directed else ends
         return Size(
             nodes=sum(reader.count for reader in tables),
             node_bytes=sum(reader.count * reader.row_bytes() for reader in tables),
@@ -143,7 +143,7 @@ class GraphReader:
                     setattr(relation, end, self._renumbered(getattr(relation, end), new))
         if not graph.directed and len(graph.nodes) == len(edges) == 1:
             edges[0].mirrored = True
-        elif not graph.directed:
+        elif self.data.both_ways:
             edges += [_reverse(relation) for relation in edges]
         seen = set()
         for relation in edges:

@@ -18,7 +18,7 @@ def summary(folder, src, dst, **settings):
 @pytest.mark.parametrize("name", ["cora", "facebook_pages", "slashdot"])
 def test_streaming_cuts_about_what_kaminpar_does(real_data, tmp_path, name):
     found = compare(real_data / name, tmp_path)
-    assert found["worst_ratio"] <= 1.15 and found["node_balance"] <= 1.03 and found["default_balance"] <= 1.1
+    assert found["worst_ratio"] <= 1.15 and found["uneven"] <= 0.03 and found["default_uneven"] <= 0.1
 
 
 def test_a_grid_through_several_levels_and_a_thinned_graph(tmp_path, monkeypatch):
@@ -42,3 +42,10 @@ def test_parallel_edges_count_in_the_balance(tmp_path, method):
     src, dst = rng.integers(500, size=(2, 20_000)) + 500 * rng.integers(8, size=20_000)
     copies = np.where(src < 500, 12, 1)
     assert max(summary(tmp_path, src.repeat(copies), dst.repeat(copies), method=method)["balance"].values()) <= 1.1
+
+
+@pytest.mark.parametrize("method", ["multilevel", "streaming"])
+def test_the_slack_of_many_parts_drains_none(tmp_path, method):
+    rng = np.random.default_rng(0)
+    src, dst = rng.integers(105, size=(2, 40_000)) + 105 * rng.integers(38, size=40_000)  # 38 communities would fit.
+    assert min(summary(tmp_path, src, dst, parts=40, method=method)["lightest"].values()) >= 0.9

@@ -69,6 +69,12 @@ def test_a_typed_graph_gets_reverse_relations(tmp_path):
     assert stored.by_id("feat", "item") == {0: [1], 1: [2]}
 
 
+def test_a_directed_graph_can_keep_its_out_edges(tmp_path):
+    write(tmp_path / "tables", edges={"src": [0, 1], "dst": [1, 2]})
+    stored = Stored(build(tmp_path, directed=True, reverse=True))
+    assert stored.relations() == {"edge": [(0, 1), (1, 2)], "rev_edge": [(1, 0), (2, 1)]}
+
+
 def test_the_library_finds_communities_and_clusters_tile_the_parts(tables, store, tmp_path):
     hashed = build(tmp_path, 4, "hash", dir=str(tables))
     assert summarize(Store(store))["edge_cut"] < 0.2 < 0.6 < summarize(Store(hashed))["edge_cut"]
