@@ -29,6 +29,8 @@ def compare(edges: Adjacency, width: int, device: torch.device) -> dict[str, Any
         "aggregate": (ops.aggregate, [x]),
         "aggregate_weighted": (ops.aggregate, [x, scores]),
         "edge_score": (ops.edge_score, [random(edges.num_src, HEADS), random(edges.num_dst, HEADS)]),
+        "edge_dot": (ops.edge_dot, [x, random(edges.num_dst, HEADS, width // HEADS)]),
+        "maximum": (ops.maximum, [x]),
         "edge_softmax": (ops.edge_softmax, [scores]),
     }
     report = {}

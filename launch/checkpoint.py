@@ -32,7 +32,10 @@ class Meta(BaseModel):
     """The keys that decide the weights, with the layer's slots spelled out."""
     store: str
     """The fingerprint of the store that it was trained on."""
-    features: Features
+    features: dict[str, Features]
+    """By node type."""
+    relations: dict[str, Features | None]
+    """In the order of their weights, each with its features if the model reads them."""
     classes: Vocabulary
     standing: Standing = Standing()
 

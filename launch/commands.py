@@ -18,6 +18,7 @@ from partition.store import Store
 from partition.summary import summarize
 from sampling.ranks import MISTAKES, JobError, Ranks
 from unified import ZOO
+from unified.catalogue import describe
 
 
 def _generate(config: Config) -> dict[str, Any]:
@@ -39,7 +40,8 @@ def _inspect(config: Config) -> dict[str, Any]:
 
 
 def _models(config: Config) -> list[dict[str, Any]]:
-    return [{"name": a.name, "family": a.family, "paper": a.paper, "departure": a.departure} for a in ZOO.values()]
+    shown = ("name", "family", "paper", "runs_on", "needs")
+    return [found if config.format == "json" else {key: found[key] for key in shown} for found in map(describe, ZOO)]
 
 
 def run_alone(command: str, arguments: list[str]) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BaseModel, ByteSize, Field, PositiveInt, ValidationError
 
 from launch.errors import ConfigError
+from launch.models import load_plugins
 from launch.training.task import TaskConfig
 from partition.config import DataConfig, PartitionConfig
 from partition.generate import GraphShape
@@ -40,6 +41,7 @@ class Config(GraphShape, coerce_numbers_to_str=True):
     data: DataConfig = DataConfig()
     store: Path | None = None
     partition: PartitionConfig = PartitionConfig()
+    plugins: list[Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]] = Field(default_factory=list)
     model: ModelConfig = ModelConfig()
     backend: Backend = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -57,6 +59,7 @@ class Config(GraphShape, coerce_numbers_to_str=True):
     @classmethod
     def of(cls, settings: dict[str, Any]) -> "Config":
         try:
+            load_plugins(cls.model_validate({"plugins": settings.get("plugins", [])}).plugins)
             return cls.model_validate(settings)
         except ValidationError as error:
             # A misspelt key also makes the right one look missing, so it is reported first.

@@ -64,7 +64,7 @@ def watched(bars: Progress, description: str) -> Iterator[Callable[[float], None
     def tell(share: float) -> None:
         nonlocal said
         bars.update(bar, completed=100 * share)
-        if bars.disable and share and (now := time.monotonic()) - said > _SECONDS_BETWEEN_LINES:
+        if bars.disable and share > 0.01 and (now := time.monotonic()) - said > _SECONDS_BETWEEN_LINES:
             said = now
             _log.info(f"{description}: {share:.0%}, about {(now - start) * (1 - share) / share:,.0f} s left")
 

@@ -61,6 +61,8 @@ class Schema(BaseModel):
 
     columns: list[str] = []
     features: Features | None = None
+    dimensions: int = 0
+    """Of the positions."""
     label: Literal["class", "multi", "number"] | None = None
     classes: Vocabulary = []
     splits: list[str] = []

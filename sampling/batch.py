@@ -15,6 +15,7 @@ class Needs:
     in_place: bool = False
     """The outermost sources are only summed, so they may repeat, and their features are not copied."""
     source_degrees: bool = False
+    positions: bool = False
     global_support: bool = False
     edge_data: tuple[str, ...] = ("weight",)
     """The edge columns to carry, of those that the store has."""

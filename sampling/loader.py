@@ -20,7 +20,7 @@ from unified import LayerError
 from unified.ops.compiled import random_key
 
 Fanout = Annotated[int, Field(ge=ALL, lt=2**31)]
-_DEFAULT_FANOUTS = (15, 10, 5)
+_DEFAULT_FANOUTS = (15, 10, 5, 2)  # The last serves every further hop.
 _ORDER, _DRAWS = range(2)  # separate streams of randomness
 _AHEAD = 2
 
@@ -30,7 +30,7 @@ class SamplerConfig(BaseModel, extra="forbid"):
     fanouts: list[Fanout] | None = None
 
     def for_hops(self, hops: list[int]) -> list[int]:
-        """A fanout for each layer, from the seeds outwards, given how many hops each of them reads."""
+        """A fanout for each block, from the seeds outwards, given each layer's hops. 0 for one that has none."""
         depth = sum(hops)
         if self.name == "full":
             fanouts = [ALL] * depth
@@ -40,7 +40,7 @@ class SamplerConfig(BaseModel, extra="forbid"):
             raise LayerError(f"sampler.fanouts has {len(self.fanouts)} numbers, but the model reads {depth} hops")
         else:
             fanouts = list(self.fanouts)
-        return [fanouts.pop(0) if reads else 0 for reads in hops]
+        return [fanouts.pop(0) if reads else 0 for reads in hops for _ in range(max(reads, 1))]
 
 
 class NeighborLoader:
@@ -94,11 +94,7 @@ class FullLoader(NeighborLoader):
 
     def sample(self, step: int) -> Batch:
         name, needs = self.examples.node_type, self.sampler.needs
-        seeds = self.examples.on_host
-        if needs.global_support:
-            bounds = self.graph.manifest.node_type(name).bounds
-            seeds = np.concatenate([seeds[:0], *(np.arange(bounds[p], bounds[p + 1]) for p in self.graph.parts)])
-        seeds = self.graph.ranks.share(seeds)
+        seeds = self.graph.ranks.share(self.graph.on_host(name) if needs.global_support else self.examples.on_host)
         sampler = replace(self.sampler, needs=replace(needs, in_place=False))
         targets = torch.from_numpy(np.flatnonzero(np.isin(seeds, self.examples.on_host)))
         return replace(sampler.sample({name: seeds}, self.fanouts, 0), targets={name: targets}, size=len(self.examples))

@@ -42,13 +42,18 @@ class NeighborSampler:
         for name, nodes in examples.items():
             seeds[name], places = relabel(np.asarray(nodes, np.int64))
             targets[name] = torch.from_numpy(places)
+        return Batch(*self.expand(seeds, fanouts, key), seeds, targets)
+
+    def expand(
+        self, frontier: dict[str, np.ndarray], fanouts: Sequence[int], key: int
+    ) -> tuple[list[Graph], dict[str, np.ndarray]]:
+        """The blocks around these distinct nodes, outermost first, and that one's sources."""
         blocks: list[Graph] = []
-        frontier = seeds
         for hop, fanout in enumerate(fanouts):
             distinct = hop < len(fanouts) - 1 or not self.needs.in_place
             block, frontier = self.hop(frontier, fanout, random_key(key, hop), distinct)
             blocks.insert(0, block)
-        return Batch(blocks, frontier, seeds, targets)
+        return blocks, frontier
 
     def hop(
         self, frontier: dict[str, np.ndarray], fanout: int, key: int, distinct: bool
@@ -73,7 +78,12 @@ class NeighborSampler:
             for index, relation in enumerate(manifest.relations)
         }
         num_src, num_dst = ({name: len(nodes) for name, nodes in side.items()} for side in (sources, frontier))
-        return Graph(num_src, num_dst, relations), sources
+        block = Graph(num_src, num_dst, relations, undirected=not manifest.directed and len(relations) == 1)
+        if self.needs.positions:
+            block.pos = self.graph.fetch(self.graph.node_column(block.kind, "pos"), sources[block.kind], self.channel)[
+                :
+            ]
+        return block, sources
 
     def _draw(self, relation: int, nodes: np.ndarray, fanout: int, key: int) -> _Draw:
         if not self.graph.spans_hosts:

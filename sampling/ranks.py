@@ -49,6 +49,12 @@ class Channel:
         """The sum over ranks. Gradients flow back to every rank's term."""
         return _Sum.apply(values, self)
 
+    def stack(self, values: Tensor) -> Tensor:
+        """Every rank's values, in one all-reduce. Gradients flow back likewise."""
+        return self.sum(
+            torch.stack([values if rank == self.rank else torch.zeros_like(values) for rank in range(self.size)])
+        )
+
     def exchange(self, rows: np.ndarray, sending: np.ndarray, receiving: np.ndarray) -> np.ndarray:
         """Sends the next `sending[r]` rows to each rank r in turn, and returns those received, in rank order."""
         received = np.empty((int(receiving.sum()), *rows.shape[1:]), rows.dtype)

@@ -87,6 +87,10 @@ class ShardedGraph:
             columns.append(Column(self.manifest.node_type(relation.dst_type).bounds, pairs, (2,), np.dtype(np.int64)))
         return columns
 
+    def on_host(self, node_type: str) -> np.ndarray:
+        bounds = self.manifest.node_type(node_type).bounds
+        return np.concatenate([np.empty(0, np.int64), *(np.arange(bounds[p], bounds[p + 1]) for p in self.parts)])
+
     def user_ids(self, node_type: str, part: int) -> pa.Array:
         return self.store.table(part, "nodes", self._type_index[node_type])["id"]
 

@@ -48,7 +48,7 @@ def layer(name, p, x, a, counts=None, last=False):
         hidden = ((1 + p["ego.eps"]) * x + a @ x) @ p["update.first.weight"].T + p["update.inner.bias"]
         hidden = layer_norm(hidden, hidden.shape[1:], p["update.inner.norm.weight"], p["update.inner.norm.bias"])
         return closing(hidden.relu() @ p["update.second.weight"].T + p["update.outer.bias"])
-    sent, bias = x @ p["message.0.map.weight"].T, p["update.bias"]
+    sent, bias = x @ p["message.0.map.weight"].T, p["update.outer.bias"]
     if name == "gcn":
         return closing(_normalized(a, counts) @ sent + bias)
     if name == "sage":
@@ -68,13 +68,13 @@ def layer(name, p, x, a, counts=None, last=False):
         for q, k, v in zip(*(t.split(len(bias), 1) for t in (queries, keys, sent)), strict=True)
     ]
     total = 0.2 * sum(heads) / len(heads) + 0.8 * _normalized(a, counts) @ x @ p["message.1.map.weight"].T + x + bias
-    return closing(layer_norm(total, bias.shape, p["update.norm.weight"], p["update.norm.bias"]))
+    return closing(layer_norm(total, bias.shape, p["update.outer.norm.weight"], p["update.outer.norm.bias"]))
 
 
 def model(name, p, x, a, counts=None):
     """Embeddings and logits."""
-    if "encoder.map.weight" in p:
-        x = (x @ p["encoder.map.weight"].T + p["encoder.activation.bias"]).relu()
+    if "encoders.0.map.weight" in p:
+        x = (x @ p["encoders.0.map.weight"].T + p["encoders.0.activation.bias"]).relu()
     depth = len({key.split(".")[1] for key in p if key.startswith("stack.")})
     for i in range(depth):
         own = {key.removeprefix(f"stack.{i}."): value for key, value in p.items()}

@@ -1,20 +1,49 @@
 """The layer equation: its seven slots, the architectures that fill them, and the graph kernels beneath."""
 
+from unified.adjacency import Adjacency
+from unified.convert import as_graph, mark_degrees
 from unified.errors import LayerError
-from unified.graph import Adjacency, Graph, Population
+from unified.graph import Graph, Schema
 from unified.layer import UnifiedLayer
 from unified.model import Model, ModelConfig
+from unified.population import Population
+from unified.slots.channels import Channels
+from unified.slots.domain import Domain
+from unified.slots.ego import Ego
+from unified.slots.filling import Link, Shape, Site
+from unified.slots.message import EdgeMessage, Message
+from unified.slots.mix import Mix
+from unified.slots.propagation import Local, Propagation, Weights
+from unified.slots.registry import filling
+from unified.slots.update import Update
 from unified.spec import LayerSpec
 from unified.zoo import ZOO
 
 __all__ = [
     "ZOO",
     "Adjacency",
+    "Channels",
+    "Domain",
+    "EdgeMessage",
+    "Ego",
     "Graph",
     "LayerError",
     "LayerSpec",
+    "Link",
+    "Local",
+    "Message",
+    "Mix",
     "Model",
     "ModelConfig",
     "Population",
+    "Propagation",
+    "Schema",
+    "Shape",
+    "Site",
     "UnifiedLayer",
+    "Update",
+    "Weights",
+    "as_graph",
+    "filling",
+    "mark_degrees",
 ]

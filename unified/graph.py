@@ -1,87 +1,38 @@
-"""The one graph type that layers take: a whole graph, or one hop of a sample.
+"""The one graph type that layers take: a whole graph, a batch of small ones, or one hop of a sample.
 
 Edges run from source rows to destination rows. For each node type the destinations are the first sources, so
 a whole graph is simply the case in which every source is a destination.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from unified.adjacency import Adjacency, united
 from unified.errors import LayerError
+from unified.population import Population, Segments
 
 RelationKey = tuple[str, str, str]
 """Source type, relation, destination type."""
 
-
-@dataclass(eq=False)
-class Adjacency:
-    """One relation as compressed sparse columns: destination i hears `sources[offsets[i]:offsets[i + 1]]`."""
-
-    offsets: Tensor
-    sources: Tensor
-    num_src: int
-    in_degree: Tensor
-    """Weighted in-degree in the whole graph: of the destinations or, where a layer asks, of all sources."""
-    looped: Tensor
-    """Whether each of those nodes has a self-loop in the whole graph."""
-    boost: Tensor | None = None
-    """For each destination, one over the probability that an in-edge was drawn. None: all are here."""
-    data: dict[str, Tensor] = field(default_factory=dict)
-    """Aligned with `sources`: any of weight, feat, time and split."""
-    derived: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
-    """Where a backend keeps what it builds from the structure, such as the transpose."""
-
-    @property
-    def num_dst(self) -> int:
-        return len(self.offsets) - 1
-
-    @cached_property
-    def targets(self) -> Tensor:
-        """Each edge's destination."""
-        return torch.repeat_interleave(self.offsets.diff(), output_size=len(self.sources))
-
-    @cached_property
-    def with_loops(self) -> "Adjacency":
-        """The bare structure, with a self-loop added to each destination that has none in the whole graph."""
-        lacking = ~self.looped[: self.num_dst]
-        offsets = self.offsets + torch.nn.functional.pad(lacking.cumsum(0), (1, 0))
-        sources = torch.repeat_interleave(offsets.diff())  # Every edge starts out as a loop.
-        shift = (offsets - self.offsets)[self.targets]
-        sources[torch.arange(len(self.sources), device=shift.device) + shift] = self.sources
-        return Adjacency(offsets, sources, self.num_src, self.in_degree + ~self.looped, torch.ones_like(self.looped))
-
-    def to(self, device: torch.device) -> "Adjacency":
-        if self.offsets.device == device:
-            return self
-        tensors = {f.name: value for f in fields(self) if isinstance(value := getattr(self, f.name), Tensor)}
-        moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in tensors.items()}
-        return replace(self, **moved, data={name: tensor.to(device) for name, tensor in self.data.items()})
+NODE = "node"
+PLAIN: RelationKey = (NODE, "edge", NODE)
+REVERSE, EXPANDER = "rev_", "expander"
 
 
 @dataclass(frozen=True)
-class Population:
-    """The rows over which a filling's whole-graph sums run. By default, all the destinations.
+class Schema:
+    """What a layer must know of its graphs before it sees one."""
 
-    This is all that a layer knows of ranks: a trainer passes its seeds and an all-reduce, and inference passes
-    totals that it has gathered in an earlier pass.
-    """
-
-    rows: int | None = None
-    """How many of the leading destinations belong."""
-    combine: Callable[[Tensor], Tensor] | None = None
-    """Adds the sums of the members that are held elsewhere."""
-    totals: Mapping[Any, Tensor] = field(default_factory=dict)
-
-    def total(self, filling: Any, *states: Tensor) -> Tensor:
-        if filling in self.totals:
-            return self.totals[filling]
-        sums = filling.summarize(*(state[: self.rows] for state in states))
-        return sums if self.combine is None else self.combine(sums)
+    node_types: tuple[str, ...] = (NODE,)
+    relations: tuple[RelationKey, ...] = (PLAIN,)
+    edge_width: int = 0
+    """Of the edge features; 1 where there are only weights, which then serve."""
+    dimensions: int = 0
+    """Of the nodes' positions."""
 
 
 @dataclass(eq=False)
@@ -89,37 +40,144 @@ class Graph:
     num_src: dict[str, int]
     num_dst: dict[str, int]
     relations: dict[RelationKey, Adjacency]
-    population: Population = Population()
+    population: Population = field(default_factory=Population)
+    undirected: bool = False
+    """Every edge has a mirror image in its own relation."""
+    pos: Tensor | None = None
+    """The sources' positions."""
+    batch: dict[str, Segments] = field(default_factory=dict)
+    """In a batch of small graphs, how each type's rows divide among them."""
+    lifted: dict[str, Any] = field(default_factory=dict)
+    """What a domain's lifting made, apart from rows and relations."""
+    terms: Mapping[Any, Sequence[Tensor]] = field(default_factory=dict)
+    """The destinations' terms of each polynomial filter that has been applied ahead of time."""
 
     @classmethod
-    def from_edges(cls, src: Tensor, dst: Tensor, num_nodes: int, weight: Tensor | None = None) -> "Graph":
+    def from_edges(
+        cls,
+        src: Tensor,
+        dst: Tensor,
+        num_nodes: int,
+        weight: Tensor | None = None,
+        *,
+        feat: Tensor | None = None,
+        pos: Tensor | None = None,
+        batch: Tensor | None = None,
+    ) -> "Graph":
         """A whole plain graph. Messages flow from `src` to `dst`; no reverse edges are added.
+
+        `batch` gives each node's graph, in rising order.
 
         >>> Graph.from_edges(torch.tensor([0, 1]), torch.tensor([2, 2]), 3).edges.in_degree
         tensor([0., 0., 2.])
         """
-        if src.ndim != 1 or src.shape != dst.shape or (weight is not None and weight.shape != src.shape):
-            raise LayerError("src, dst and weight must be vectors of one length")
-        src, dst = src.long(), dst.long()
-        if any(((end < 0) | (end >= num_nodes)).any() for end in (src, dst)):
-            raise LayerError(f"an edge names a node outside 0 to {num_nodes - 1}")
-        order = dst.argsort(stable=True)
-        counts = torch.bincount(dst, minlength=num_nodes)
-        edges = Adjacency(
-            offsets=torch.nn.functional.pad(counts.cumsum(0), (1, 0)),
-            sources=src[order],
-            num_src=num_nodes,
-            in_degree=counts.float() if weight is None else weight.new_zeros(num_nodes).index_add(0, dst, weight),
-            looped=torch.bincount(dst[src == dst], minlength=num_nodes) > 0,
-            data={} if weight is None else {"weight": weight[order]},
+        edges = Adjacency.of(src, dst, num_nodes, num_nodes, weight=weight, feat=feat)
+        return cls.of({NODE: num_nodes}, {PLAIN: edges}, pos, None if batch is None else {NODE: batch})
+
+    @classmethod
+    def of(
+        cls,
+        counts: Mapping[str, int],
+        relations: Mapping[RelationKey, Adjacency],
+        pos: Tensor | None = None,
+        batch: Mapping[str, Tensor] | None = None,
+    ) -> "Graph":
+        """A whole graph of any types."""
+        if pos is not None and (pos.ndim != 2 or len(pos) != sum(counts.values())):
+            raise LayerError(f"positions have the shape {tuple(pos.shape)}, not ({sum(counts.values())}, dimensions)")
+        for kind, index in (batch or {}).items():
+            if len(index) != counts[kind] or (index.diff() < 0).any():
+                raise LayerError("`batch` gives each node's graph, and the nodes of a graph must be consecutive")
+        for (src_type, name, dst_type), edges in relations.items() if batch else []:
+            if batch and (batch[src_type][edges.sources] != batch[dst_type][edges.targets]).any():
+                raise LayerError(f"an edge of {name!r} joins two graphs of the batch")
+        graphs = max((int(index[-1]) + 1 for index in (batch or {}).values() if len(index)), default=1)
+        segments = {kind: Segments(torch.bincount(index, minlength=graphs)) for kind, index in (batch or {}).items()}
+        return cls(dict(counts), dict(counts), dict(relations), pos=pos, batch=segments)
+
+    @property
+    def schema(self) -> Schema:
+        data = next((edges.data for edges in self.relations.values()), {})
+        edge_width = data["feat"].shape[1:].numel() if "feat" in data else int("weight" in data)
+        return Schema(
+            tuple(self.num_src), tuple(self.relations), edge_width, 0 if self.pos is None else self.pos.shape[1]
         )
-        return cls({"node": num_nodes}, {"node": num_nodes}, {("node", "edge", "node"): edges})
+
+    @property
+    def kind(self) -> str:
+        """The node type of a plain graph."""
+        return next(iter(self.num_src))
 
     @property
     def edges(self) -> Adjacency:
-        """The one relation of a plain graph."""
-        (edges,) = self.relations.values()
-        return edges
+        """The relation of a plain graph."""
+        return next(iter(self.relations.values()))
+
+    @property
+    def is_whole(self) -> bool:
+        return self.num_src == self.num_dst and all(edges.boost is None for edges in self.relations.values())
+
+    def relation(self, key: RelationKey) -> Adjacency:
+        """One that is absent has no edges."""
+        if key in self.relations:
+            return self.relations[key]
+        if key[1] == EXPANDER:
+            raise LayerError(f"this layer needs the relation {EXPANDER!r} (see with_expander), and the graph has none")
+        none = self.edges.sources[:0]
+        return Adjacency.of(none, none, self.num_src[key[0]], self.num_dst[key[2]])
+
+    def segments(self, kind: str) -> Segments:
+        return self.batch.get(kind) or Segments()
+
+    def small_graphs(self, limit: int, what: str) -> Segments:
+        """The graphs of a whole plain graph or batch, for work that is quadratic in their sizes."""
+        sizes = self.segments(self.kind).sizes
+        sizes = torch.tensor([self.num_dst[self.kind]], device=self.edges.offsets.device) if sizes is None else sizes
+        if (largest := int(sizes.max())) > limit:
+            raise LayerError(f"{what} takes graphs of at most {limit:,} nodes, and one has {largest:,}")
+        return Segments(sizes)
+
+    @property
+    def reverse(self) -> Adjacency:
+        """The destinations' out-edges, as in-edges."""
+        src_type, name, dst_type = next(iter(self.relations))
+        if (stored := self.relations.get((dst_type, REVERSE + name, src_type))) is not None:
+            return stored
+        if not (self.undirected or self.is_whole):
+            raise LayerError(
+                f"this layer reads out-edges too, so a block of a directed graph needs the relation {REVERSE + name!r}"
+            )
+        return self.edges if self.undirected else self.edges.transposed
+
+    @property
+    def symmetrized(self) -> Adjacency:
+        """(A + A^T) / 2. `data["sign"]` is 1 on the in-edges and -1 on the out-edges."""
+        if self.undirected:
+            return self.edges
+
+        def build() -> Adjacency:
+            forth, back = self.edges, self.reverse
+            both, order = united([forth, back])
+            data = {
+                "weight": torch.cat([forth.weights(), back.weights()])[order] / 2,
+                "sign": 1 - 2 * (order >= len(forth.sources)),
+            }
+            return replace(both, in_degree=(forth.in_degree + back.in_degree) / 2, looped=forth.looped, data=data)
+
+        return self.edges.cached("symmetrized", build)
+
+    def mean(self, key: Any, kind: str, x: Tensor) -> Tensor:
+        """The mean of the destinations' [rows, width] over the population of each row's graph, in float64."""
+        segments = self.segments(kind)
+        sums = self.population.total(
+            key, kind, lambda rows: segments.sum(torch.nn.functional.pad(x[rows].double(), (0, 1), value=1))
+        )
+        return segments.spread(sums[:, :-1] / sums[:, -1:].clamp(min=1))
 
     def to(self, device: torch.device) -> "Graph":
-        return replace(self, relations={key: edges.to(device) for key, edges in self.relations.items()})
+        return replace(
+            self,
+            relations={key: edges.to(device) for key, edges in self.relations.items()},
+            pos=None if self.pos is None else self.pos.to(device),
+            batch={kind: Segments(None if s.sizes is None else s.sizes.to(device)) for kind, s in self.batch.items()},
+        )

@@ -1,91 +1,154 @@
 """The one layer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from unified.errors import LayerError, WidthError
-from unified.graph import Graph
-from unified.ops.rows import Rows
-from unified.plan import commutes, contribute
-from unified.slots.message import Message
-from unified.slots.propagation import Propagation, Shape
-from unified.slots.registry import build
+from unified.assembly import Assembly
+from unified.convert import as_graphs
+from unified.errors import LayerError
+from unified.graph import Graph, Schema
+from unified.plan import Group, commutes, pick
+from unified.slots.channels import Channels
+from unified.slots.domain import Domain
+from unified.slots.filling import Filling, Shape, Site, States
+from unified.slots.mix import Mix
+from unified.slots.propagation.polynomial import Polynomial
 from unified.spec import LayerSpec
+from unified.zoo import architecture
 
 
 class UnifiedLayer(nn.Module):
-    """H' = phi(B(H, H0), MIX over k in K of P_k Psi_k(H)), on the rows of X.
+    """H' = phi(B(H, H0), MIX over k in K of P_k Psi_k(H, E)), on the rows of X.
 
     From "Unifying Graph Neural Networks Through a Common Layer Equation" (arXiv 2608.16097). It maps states
-    [sources, in_width] to [destinations, width]. A model's `last` layer leaves out the closing activation.
+    [sources, in_width] to [destinations, self.width]; on a typed graph, mappings from node type to such states.
+    `schema` describes the graphs that it will see. A model's `last` layer leaves out the closing activation.
 
+    >>> import torch
     >>> layer = UnifiedLayer(LayerSpec.of(propagation="mean", ego="linear"), 8, 16)
-    >>> graph = Graph.from_edges(torch.tensor([0, 1]), torch.tensor([2, 2]), 3)
-    >>> layer(graph, torch.ones(3, 8)).shape
+    >>> layer(torch.tensor([[0, 1], [2, 2]]), torch.ones(3, 8)).shape
     torch.Size([3, 16])
     """
 
+    domain: Domain
+    channels: nn.ModuleList
+    propagation: nn.ModuleList
+    message: nn.ModuleList
+    mix: Mix
+    ego: nn.Module
+    update: nn.Module
+
     def __init__(
         self,
-        spec: LayerSpec,
+        spec: LayerSpec | str,
         in_width: int,
         width: int,
         *,
         heads: int = 4,
         dropout: float = 0.0,
+        schema: Schema = Schema(),  # noqa: B008  (frozen)
         initial_width: int | None = None,
+        depth: int = 0,
         last: bool = False,
     ) -> None:
         super().__init__()
-        self.domain = build("domain", spec.domain)
-        self.channels = [build("channels", channels, heads) for channels, _, _ in spec.groups()]
-        self.propagation, self.message = nn.ModuleList(), nn.ModuleList()
-        self.mix = build("mix", spec.mix)
-        shares = sum(group.count for group in self.channels) if self.mix.concatenates else 1
-        if width % shares:
-            raise LayerError(f"the width {width} (model.hidden) does not divide among {shares} channels (model.heads)")
-        for group, (_, propagation, message) in zip(self.channels, spec.groups(), strict=True):
-            self.message.append(sent := build("message", message, in_width, group.count, width // shares))
-            self.propagation.append(build("propagation", propagation, Shape(in_width, group.count, sent.width)))
-        if len(widths := {message.width for _, message in self.groups()}) > 1:
-            raise WidthError(f"the message slot gives the widths {sorted(widths)}, but the mix slot takes just one")
-        mixed = shares * widths.pop()
-        self.ego = build("ego", spec.ego, in_width, initial_width or in_width, mixed)
-        if self.ego.width != mixed:
-            raise WidthError(
-                f"the ego slot keeps width {self.ego.width}, but the mix slot gives {mixed}; use the ego `linear`"
+        self.spec, self.in_width = architecture(spec).layer if isinstance(spec, str) else spec, in_width
+        shape = Shape(in_width, width, initial_width or in_width, heads, dropout, depth, last, schema)
+        for slot, filling in Assembly(self.spec, shape).fillings().items():
+            setattr(self, slot, filling)
+        self.width: int = pick(self.update, 0).width
+
+    def forward(self, graph: Any, h: Any, h0: Any = None) -> Any:
+        """`graph` is whole, or is a block for each of the layer's hops, outermost first. `convert` has the forms."""
+        graphs = [self.domain(hop) for hop in self._hops(as_graphs(graph, h))]
+        states, initial = (
+            self._by_type(graphs[0], h),
+            h0 if h0 is None or isinstance(h0, Mapping) else {graphs[0].kind: h0},
+        )
+        result = {}
+        for kind in graphs[-1].num_dst:
+            site, own = Site(graphs, kind, states, initial), self._type_index(kind)
+            contributions = [group.contributions(site, self.mix.by_relation) for group in self.groups()]
+            mixed = self.mix(contributions, site)
+            result[kind] = pick(self.update, own)(pick(self.ego, own)(site), mixed)
+        return result if isinstance(h, Mapping) else result[graphs[0].kind]
+
+    def groups(self) -> Iterator[Group]:
+        for channels, propagation, message in zip(self.channels, self.propagation, self.message, strict=True):
+            assert isinstance(channels, Channels)
+            yield Group(self.domain.schema, channels, propagation, message)
+
+    def filters(self) -> list[Group]:
+        """The groups whose several hops can be applied one at a time, ahead of the layer: see `Graph.terms`."""
+        return [
+            group for group in self.groups() if isinstance(group.propagation, Polynomial) and group.propagation.hops > 1
+        ]
+
+    def _hops(self, graphs: list[Graph]) -> list[Graph]:
+        whole = graphs[0].is_whole
+        if not (whole or self.on_blocks):
+            raise LayerError("this layer works on whole small graphs, and takes no sampled blocks")
+        if (whole and len(graphs) == 1) or graphs[-1].terms:
+            return graphs[:1] * (self.blocks - len(graphs)) + graphs
+        if len(graphs) != self.blocks:
+            raise LayerError(
+                f"this layer takes {self.blocks} blocks, one for each hop that it reads, not {len(graphs)}"
             )
-        self.update = build("update", spec.update, mixed, width, dropout, last)
+        return graphs
 
-    def forward(self, graph: Graph, h: Tensor | Rows, h0: Tensor | Rows | None = None) -> Tensor:
-        graph = self.domain(graph)
-        groups = [contribute(propagation, message, graph, h) for propagation, message in self.groups()]
-        mixed = self.mix(torch.cat(groups, dim=1) if len(groups) > 1 else groups[0])
-        return self.update(self.ego(h, h0, len(mixed)), mixed)
+    def _by_type(self, graph: Graph, h: Any) -> States:
+        states = h if isinstance(h, Mapping) else {graph.kind: h}
+        for kind, count in graph.num_src.items():
+            if (shape := tuple(states[kind].shape) if kind in states else None) != (count, self.in_width):
+                raise LayerError(f"the states of {kind!r} have the shape {shape}, not ({count}, {self.in_width})")
+        return states
 
-    def summarize(self, h: Tensor) -> dict[Propagation, Tensor]:
-        """What these rows add to each whole-graph sum. Added up, the results make `Population.totals`."""
-        return {p: p.summarize(h, message(h)) for p, message in self.groups() if p.global_support}
+    def _type_index(self, kind: str) -> int:
+        return 0 if self.domain.shared else self.domain.schema.node_types.index(kind)
 
-    @property
+    def _fillings(self) -> Iterator[Filling]:
+        return (module for module in self.modules() if isinstance(module, Filling))
+
+    @cached_property
     def hops(self) -> int:
-        return max(propagation.hops for propagation, _ in self.groups())
+        return max(group.propagation.hops for group in self.groups())
 
-    @property
+    @cached_property
+    def blocks(self) -> int:
+        """How many blocks it takes. One that reads no edges takes one, for its destinations."""
+        return max(self.hops, 1)
+
+    @cached_property
+    def linear(self) -> bool:
+        return all(filling.linear for filling in self._fillings())
+
+    @cached_property
     def global_support(self) -> bool:
-        return any(propagation.global_support for propagation, _ in self.groups())
+        return any(filling.global_support for filling in self._fillings())
 
-    @property
-    def source_degrees(self) -> bool:
-        return any(propagation.source_degrees for propagation, _ in self.groups())
+    @cached_property
+    def needs(self) -> frozenset[str]:
+        return frozenset().union(*(filling.needs for filling in self._fillings()))
 
-    @property
+    @cached_property
+    def reads_initial(self) -> bool:
+        return pick(self.ego, 0).reads_initial
+
+    @cached_property
+    def on_blocks(self) -> bool:
+        return all(filling.on_blocks for filling in self._fillings())
+
+    @cached_property
+    def symmetry(self) -> str | None:
+        """The motions of the positions that it respects; None if it reads none."""
+        found = {filling.symmetry for filling in self._fillings() if "positions" in filling.needs}
+        return max(found, default=None)  # "translation", the weaker, sorts last.
+
+    @cached_property
     def reads_in_place(self) -> bool:
         """Whether it only ever sums its sources' rows, so that they need be neither distinct nor copied."""
-        return all(p.hops == 0 or commutes(p, message) for p, message in self.groups())
-
-    def groups(self) -> Iterator[tuple[Propagation, Message]]:
-        """P and Psi for each group of channels."""
-        return zip(self.propagation, self.message, strict=True)  # type: ignore[arg-type]
+        pairs = [(group.propagation, group.message) for group in self.groups()]
+        return "out_edges" not in self.needs and all(not p.hops or (p.edgewise and commutes(p, m)) for p, m in pairs)

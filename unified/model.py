@@ -1,24 +1,32 @@
-"""A stack of layers, and the readout Z = H^L W_out."""
+"""A stack of layers, and the readout Z = rho(H0, ..., HL) W_out."""
 
-from collections.abc import Collection, Sequence
-from typing import Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import BaseModel, Field, model_validator
 from torch import Tensor, nn
 
+from unified.convert import as_graphs
 from unified.errors import LayerError, WidthError
-from unified.graph import Graph, RelationKey
+from unified.graph import Graph, Schema
 from unified.layer import UnifiedLayer
+from unified.operations.between import Between, Norm
+from unified.operations.encodings import Encoding, Encodings
+from unified.operations.pooling import Jumping, Pool, Pooling, jump
 from unified.ops.rows import Rows, dense
 from unified.scaling import Scaler, Scaling
-from unified.slots.registry import Rate, glorot
-from unified.slots.update import Activation
+from unified.slots.filling import Shape, States
+from unified.slots.maps import glorot
+from unified.slots.registry import Rate, build
+from unified.slots.update.base import Closing
 from unified.spec import LayerSpec
-from unified.zoo import ZOO
+from unified.zoo import architecture
 
 
 class ModelConfig(BaseModel, extra="forbid"):
+    """An architecture may have defaults of its own for these keys. With a `name`, `layer` changes some of its slots."""
+
     name: str | None = None
     layer: LayerSpec | None = None
     hidden: int = Field(default=64, ge=1, le=65_536)
@@ -27,48 +35,107 @@ class ModelConfig(BaseModel, extra="forbid"):
     dropout: Rate = 0.5
     input_dropout: Rate = 0.0
     scaling: Scaling = "none"
+    encodings: list[Encoding] = []
+    encoder: Literal["auto", "linear", "dense"] = "auto"
+    norm: Norm = "none"
+    skip: bool = False
+    virtual_node: bool = False
+    jumping: Jumping = "last"
+    pooling: Pooling = "none"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_slots(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(given.get("name"), str) and isinstance(given.get("layer"), dict):
+            return given | {"layer": architecture(given["name"]).layer.model_dump() | given["layer"]}
+        return given
 
     @model_validator(mode="after")
-    def _one_architecture(self) -> Self:
-        if self.name is not None and self.layer is not None:
-            raise LayerError("give model.name or model.layer, not both (model.name=null unsets the name)")
-        if self.layer is None:
-            self.name = (self.name or "sage").lower()
-            if self.name not in ZOO:
-                raise LayerError(f"model.name is {self.name!r}; choose from {', '.join(ZOO)}")
+    def _named_defaults(self) -> Self:
+        if self.name is not None or self.layer is None:
+            named = architecture(self.name or "sage")
+            # Past pydantic, so that they do not count as given.
+            vars(self).update(
+                {k: v for k, v in named.defaults.items() if k not in self.model_fields_set}, name=named.name
+            )
         return self
 
     @property
     def spec(self) -> LayerSpec:
-        return self.layer or ZOO[str(self.name)].layer
+        return self.layer or architecture(str(self.name)).layer
 
 
 class Model(nn.Module):
-    """Takes one graph for each layer, outermost first, and the features of the first graph's sources.
+    """Takes a whole graph, or a block for each hop, outermost first; and the features of the first one's sources.
 
-    H0 is the features. Where the slots cannot change a state's width, it is a one-layer encoding of them.
-    The last layer has no closing activation, and its output is the embedding.
+    H0 is the features or, where the slots cannot change a state's width, a one-layer encoding of them. On a typed
+    graph, widths, features and results are mappings from node type. With `pooling`, results have a row for each graph.
+
+    >>> model = Model("gcn", 8, 3)
+    >>> model(torch.tensor([[0, 1], [2, 2]]), torch.ones(3, 8)).shape
+    torch.Size([3, 3])
     """
 
-    def __init__(self, config: ModelConfig, in_width: int, out_width: int) -> None:
+    def __init__(
+        self,
+        config: ModelConfig | str,
+        in_width: int | Mapping[str, int],
+        out_width: int,
+        schema: Schema = Schema(),  # noqa: B008  (frozen)
+    ) -> None:
         super().__init__()
-        self.config, hidden = config, config.hidden
-        self.scaler = None if config.scaling == "none" else Scaler(config.scaling, in_width)
-        self.encoder = _Encoder(in_width, hidden, config.dropout) if _needs_encoder(config) else None
-        self.initial_width = in_width if self.encoder is None else hidden
-        self.stack = nn.ModuleList(
-            UnifiedLayer(
-                config.spec,
-                hidden if depth else self.initial_width,
-                hidden,
-                heads=config.heads,
-                dropout=config.dropout,
-                initial_width=self.initial_width,
-                last=depth == config.layers - 1,
+        self.config = config = ModelConfig(name=config) if isinstance(config, str) else config
+        self.schema, hidden = schema, config.hidden
+        widths = dict(in_width) if isinstance(in_width, Mapping) else dict.fromkeys(schema.node_types, in_width)
+        if set(widths) != set(schema.node_types):
+            raise LayerError(
+                f"the widths are for the types {', '.join(widths)}, but the schema has {', '.join(schema.node_types)}"
             )
-            for depth in range(config.layers)
+        self.domain = domain = build("domain", config.spec.domain, Shape(hidden, hidden, hidden, schema=schema))
+        self.scalers = nn.ModuleList(
+            Scaler(config.scaling, widths[kind]) for kind in schema.node_types if config.scaling != "none"
         )
-        self.readout = glorot(hidden, out_width, bias=True)
+        self.encodings = Encodings(config.encodings, schema)
+        lifted = domain.input_widths({kind: widths[kind] + self.encodings.width for kind in schema.node_types})
+        encoded = config.encoder != "auto" or len(lifted) > 1 or self._needs_encoder()
+        self.encoders = nn.ModuleList(_Encoder(width, config) for width in lifted.values() if encoded)
+        self.widths = [domain.state_width(hidden) if encoded else sum(lifted.values())]
+        """Of H0, and of each layer's result."""
+        self.stack, self.between = nn.ModuleList(), nn.ModuleList()
+        for depth in range(config.layers):
+            self.stack.append(layer := self._layer(depth, self.widths[-1], self.widths[0]))
+            self.between.append(Between(layer, config.norm, config.skip, config.virtual_node))
+            self.widths.append(layer.width)
+        self.kept = [config.layers] if config.jumping == "last" else list(range(not encoded, config.layers + 1))
+        """Which states the readout takes."""
+        outputs = [domain.output_width(self.widths[depth], hidden) for depth in self.kept]
+        if config.jumping != "concat" and len(set(outputs)) > 1:
+            raise LayerError(f"model.jumping={config.jumping} needs states of one width, and these have {outputs}")
+        self.width: int = sum(outputs) if config.jumping == "concat" else outputs[0]
+        """Of an embedding."""
+        self.pool = None if config.pooling == "none" else Pool(config.pooling, self.width)
+        self.readout = glorot(self.width, out_width, bias=True)
+
+    def _layer(self, depth: int, in_width: int, initial_width: int) -> UnifiedLayer:
+        config, last = self.config, depth == self.config.layers - 1
+        settings = {
+            "heads": config.heads,
+            "dropout": config.dropout,
+            "schema": self.schema,
+            "initial_width": initial_width,
+        }
+        return UnifiedLayer(config.spec, in_width, config.hidden, **settings, depth=depth, last=last)  # type: ignore[arg-type]
+
+    def _needs_encoder(self) -> bool:
+        """Decided from the slots alone: features that happen to have the right width change nothing."""
+        other = 2 * self.config.hidden
+        try:
+            with torch.device("meta"), torch.random.fork_rng([]):
+                first = self._layer(0, other, other)
+                self._layer(1, first.width, other)
+        except WidthError:
+            return True
+        return self.config.skip and first.width != other
 
     @property
     def layers(self) -> list[UnifiedLayer]:
@@ -77,52 +144,89 @@ class Model(nn.Module):
     @property
     def encodes(self) -> bool:
         """Whether H0 is anything but the features as they are stored."""
-        return self.scaler is not None or self.encoder is not None
+        return bool(self.scalers or self.encoders or self.config.encodings)
 
     @property
     def reads_in_place(self) -> bool:
         """Whether training only ever sums the outermost hop's features."""
         return not self.encodes and not self.config.input_dropout and self.layers[0].reads_in_place
 
-    def check(self, node_types: Collection[str], relations: Collection[RelationKey]) -> None:
-        """Refuses a kind of graph that the layers' domain does not cover."""
-        for layer in self.layers:
-            layer.domain.check(node_types, relations)
+    @property
+    def global_support(self) -> bool:
+        return any(part.global_support for part in (*self.stack, *self.between))
 
-    def encode(self, features: Tensor | Rows) -> Tensor | Rows:
-        if self.scaler is not None:
-            features = self.scaler(dense(features))
+    @property
+    def on_blocks(self) -> bool:
+        return self.layers[0].on_blocks and not self.config.encodings and self.pool is None
+
+    def set_step(self, step: int) -> None:
+        """Tells the fillings that redraw random features which training step is next. Call it for every step."""
+        for module in self.stack.modules():
+            if hasattr(module, "set_step"):
+                module.set_step(step)  # type: ignore[operator]
+
+    def encode(self, graph: Graph, features: States) -> tuple[Graph, States]:
+        """The graph that the layers run on, and H0."""
+        x: dict[str, Any] = dict(features)
+        for kind, scaler in zip(self.schema.node_types, self.scalers, strict=False):
+            x |= {kind: scaler(dense(x[kind]))} if kind in x else {}
         if self.training and self.config.input_dropout:
-            features = nn.functional.dropout(dense(features), self.config.input_dropout)
-        return features if self.encoder is None else self.encoder(dense(features))
+            x = {kind: nn.functional.dropout(dense(rows), self.config.input_dropout) for kind, rows in x.items()}
+        graph, rows = self.domain.lift(graph, {kind: self.encodings(graph, rows) for kind, rows in x.items()})
+        if not self.encoders:
+            return graph, rows
+        kinds = self.domain.schema.node_types
+        encoders = {kind: self.encoders[kinds.index(kind) if len(kinds) > 1 else 0] for kind in rows}
+        return graph, {kind: self.domain.start(graph, encoders[kind](dense(own))) for kind, own in rows.items()}
 
-    def embed(self, graphs: Graph | Sequence[Graph], features: Tensor | Rows) -> Tensor:
-        h = h0 = self.encode(features)
-        graphs = [graphs] * len(self.stack) if isinstance(graphs, Graph) else graphs
-        for layer, graph in zip(self.stack, graphs, strict=True):
-            h = layer(graph, h, h0)
-        return dense(h)
+    def advance(self, depth: int, graphs: Sequence[Graph], h: States, h0: States | None) -> dict[str, Tensor]:
+        """One layer, and the operations that follow it."""
+        return self.between[depth](graphs[-1], h, self.stack[depth](graphs, h, h0))
 
-    def forward(self, graphs: Graph | Sequence[Graph], features: Tensor | Rows) -> Tensor:
-        return self.readout(self.embed(graphs, features))
+    def gather(self, graph: Graph, states: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        """The nodes' embeddings, from the destinations' rows of the `kept` states."""
+        lowered = [self.domain.lower(graph, dict(h)) for h in states]
+        return {kind: jump(self.config.jumping, [h[kind] for h in lowered]) for kind in lowered[0]}
+
+    def embed(self, graph: Any, features: Tensor | Rows | Mapping[str, Tensor | Rows]) -> Any:
+        given, counts = as_graphs(graph, features), [layer.blocks for layer in self.layers]
+        whole = len(given) == 1 and given[0].is_whole
+        if not (whole or self.on_blocks):
+            raise LayerError("this model works on whole graphs, and takes no sampled blocks")
+        if not whole and len(given) != sum(counts):
+            raise LayerError(f"this model takes {sum(counts)} blocks, one for each hop that it reads, not {len(given)}")
+        first, h0 = self.encode(given[0], features if isinstance(features, Mapping) else {given[0].kind: features})
+        graphs, states = [first] * sum(counts) if whole else given, [h0]
+        for depth, count in enumerate(counts):
+            start = sum(counts[:depth])
+            states.append(self.advance(depth, graphs[start : start + count], states[-1], h0))
+        own = [{kind: states[depth][kind][:count] for kind, count in graphs[-1].num_dst.items()} for depth in self.kept]
+        embeddings = self.gather(graphs[-1], own)
+        if self.pool is not None:
+            return sum(self.pool(rows, given[0].segments(kind)) for kind, rows in embeddings.items())
+        return embeddings if isinstance(features, Mapping) else embeddings[given[0].kind]
+
+    def forward(self, graph: Any, features: Tensor | Rows | Mapping[str, Tensor | Rows]) -> Any:
+        found = self.embed(graph, features)
+        return (
+            {kind: self.readout(rows) for kind, rows in found.items()}
+            if isinstance(found, dict)
+            else self.readout(found)
+        )
 
 
 class _Encoder(nn.Module):
-    def __init__(self, in_width: int, width: int, dropout: float) -> None:
+    """A type without features starts from the bias alone."""
+
+    def __init__(self, in_width: int, config: ModelConfig) -> None:
         super().__init__()
-        self.map, self.activation = glorot(in_width, width), Activation(width, width, dropout, False)
+        self.map = glorot(in_width, config.hidden) if in_width else None
+        self.activation = Closing(config.hidden, "relu", "none", config.dropout, last=config.encoder == "linear")
+        if not in_width:
+            nn.init.uniform_(self.activation.bias)
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.activation(None, self.map(features))
-
-
-def _needs_encoder(config: ModelConfig) -> bool:
-    """Decided from the slots alone: features that happen to have the right width change nothing."""
-    wider = config.hidden + 1
-    try:
-        with torch.device("meta"):
-            for in_width in (wider, config.hidden):
-                UnifiedLayer(config.spec, in_width, config.hidden, heads=config.heads, initial_width=wider)
-    except WidthError:
-        return True
-    return False
+        mapped = (
+            features.new_zeros(len(features), len(self.activation.bias)) if self.map is None else self.map(features)
+        )
+        return self.activation(None, mapped)

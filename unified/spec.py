@@ -44,10 +44,8 @@ class LayerSpec(BaseModel, extra="forbid", frozen=True, validate_default=True):
             raise LayerError(f"these slots list different numbers of groups: {lengths}")
         return self
 
-    def groups(self) -> list[tuple[Choice, Choice, Choice]]:
-        """Each group's channels, propagation and message."""
+    def by_group(self) -> list[dict[str, Choice]]:
+        """All seven fillings, for each group."""
         count = max(len(getattr(self, slot)) for slot in _PER_GROUP)
-        channels, propagation, message = (
-            entries * (count // len(entries)) for entries in (self.channels, self.propagation, self.message)
-        )
-        return list(zip(channels, propagation, message, strict=True))
+        listed = {slot: given if isinstance(given, list) else [given] for slot, given in self}
+        return [{slot: entries[group % len(entries)] for slot, entries in listed.items()} for group in range(count)]

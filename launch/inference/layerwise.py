@@ -1,130 +1,175 @@
-"""Exact inference: each layer runs over all nodes and all their neighbours before the next begins."""
+"""Exact inference: each layer runs over all nodes and all their neighbours before the next begins.
 
-from bisect import bisect_right
+A polynomial filter takes one more pass for each hop, and a sum over the whole graph one more to gather it.
+"""
+
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from launch.inference.chunks import Chunk, Chunker
 from launch.inference.states import States
-from sampling.batch import Needs
+from launch.models import needs_of
 from sampling.column import Column
 from sampling.neighbor import ALL, NeighborSampler
 from sampling.shards import ShardedGraph
-from unified import Model, Population, UnifiedLayer, ops
-from unified.ops.rows import Rows
+from unified import Graph, Model, Population, UnifiedLayer
+from unified.plan import Group
+from unified.population import Pending
 
-_MOST_CHUNK_BYTES = 1 << 28  # Larger chunks are no faster.
+Columns = dict[str, Column]
+"""One state of every node, by type."""
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """A run of one part's nodes."""
+@dataclass
+class _Step:
+    """What one layer is computed from."""
 
-    part: int = -1
-    first: int = 0
-    last: int = 0
+    depth: int
+    layer: UnifiedLayer
+    h: Columns
+    h0: Columns
+    terms: dict[Any, list[Column]] = field(default_factory=dict)
+    totals: dict[Any, Tensor] = field(default_factory=dict)
 
-    def among(self, nodes: np.ndarray | None) -> np.ndarray:
-        """Its nodes, or those of them that are in a sorted array."""
-        if nodes is None:
-            return np.arange(self.first, self.last)
-        return nodes[slice(*np.searchsorted(nodes, [self.first, self.last]))]
+    @property
+    def hops(self) -> int:
+        """Those that are left to read."""
+        return max(0 if group.propagation in self.terms else group.propagation.hops for group in self.layer.groups())
+
+    @property
+    def in_place(self) -> bool:
+        return self.layer.reads_in_place and all(column.element == np.float32 for column in self.h.values())
 
 
 class LayerwisePass:
-    def __init__(self, model: Model, graph: ShardedGraph, node_type: str, memory: int, device: torch.device) -> None:
+    def __init__(self, model: Model, graph: ShardedGraph, memory: int, device: torch.device) -> None:
         """`memory` is for each host, and sets the size of a chunk."""
-        self.model, self.graph, self.node_type, self.device = model, graph, node_type, device
-        self.channel, self.features = graph.ranks.main, graph.node_column(node_type, "feat")
-        self.chunk_bytes = min(memory // (4 * graph.ranks.local_size), _MOST_CHUNK_BYTES)
+        self.model, self.graph, self.device = model, graph, device
+        self.channel, self.chunker = graph.ranks.main, Chunker(graph, memory)
+        self.kinds = [nodes.name for nodes in graph.manifest.node_types]
 
     @torch.no_grad()
     def run(
-        self, watch: Callable[[float], None], only: np.ndarray | None = None
+        self, watch: Callable[[float], None], only: dict[str, np.ndarray] | None = None
     ) -> Iterator[tuple[Chunk, np.ndarray, Tensor]]:
-        """Yields this rank's nodes with their embeddings, a chunk at a time. Collective.
+        """Yields this rank's nodes with their embeddings, a chunk at a time, type after type. Collective.
 
         `only` is the sorted nodes of this host that are wanted. `watch` hears what share of the work is done.
         """
-        self.model.eval()
-        layers, width = self.model.layers, self.model.config.hidden
-        h = h0 = self._encoded() if self.model.encodes else self.features
+        model, layers = self.model.eval(), self.model.layers
+        h = h0 = {kind: self._initial(kind) for kind in self.kinds}
+        kept = [h0] * (0 in model.kept)
         for depth, layer in enumerate(layers):
-            states = States(self.graph, self.node_type, width) if depth < len(layers) - 1 else None
-            chunks = self._chunks(layer, h)
-            population = self._population(layer, h, chunks)
-            for done, chunk in enumerate(chunks, 1):
-                nodes = chunk.among(None if states else only)
-                result = self._apply(layer, nodes, h, h0, population)
-                if len(nodes) and states:
-                    states.write(chunk.part, chunk.first, result)
-                elif len(nodes):
-                    yield chunk, nodes, result
-                watch((depth + done / len(chunks)) / len(layers))
-            if states:
-                h = states.finish()
-
-    def _in_place(self, layer: UnifiedLayer, h: Column) -> bool:
-        return layer.reads_in_place and ops.reads_in_place(self.device) and h.element == np.float32
+            step, last, h = _Step(depth, layer, h, h0), depth == len(layers) - 1, {}
+            step.terms = {group.propagation: self._terms(step, group) for group in layer.filters()}
+            for kind in only if last and only else self.kinds:
+                chunks = self._chunks(step, kind)
+                self._gather_totals(step, kind, chunks)
+                states = None if last else States(self.graph, kind, (layer.width,))
+                for done, chunk in enumerate(chunks, 1):
+                    nodes = chunk.among(only[kind] if last and only else None)
+                    block, result = self._apply(step, kind, nodes, ALL)
+                    if states:
+                        states.write(chunk, result)
+                    elif len(nodes):
+                        earlier = [{kind: self._own(columns[kind], nodes)} for columns in kept]
+                        yield chunk, nodes, model.gather(block, [*earlier, {kind: result}])[kind]
+                    watch((depth + (self.kinds.index(kind) + done / len(chunks)) / len(self.kinds)) / len(layers))
+                h |= {kind: states.finish()} if states else {}
+            kept += [h] * (depth + 1 in model.kept)
 
     def _own(self, column: Column, nodes: np.ndarray) -> Tensor:
         return torch.from_numpy(column.take(nodes)).to(self.device).float()
 
-    def _encoded(self) -> Column:
-        states = States(self.graph, self.node_type, self.model.initial_width)
-        for chunk in self._chunks(self.model.layers[0], self.features):
-            if chunk.last:
-                states.write(chunk.part, chunk.first, self.model.encode(self._own(self.features, chunk.among(None)))[:])
+    def _blocks(
+        self, layer: UnifiedLayer, kind: str, nodes: np.ndarray, fanouts: list[int], in_place: bool = False
+    ) -> tuple[list[Graph], dict[str, np.ndarray]]:
+        """The last has destinations of this type alone."""
+        sampler = NeighborSampler(self.graph, needs_of(layer, in_place, self.device), self.channel)
+        blocks, sources = sampler.expand({kind: nodes}, fanouts, 0)
+        blocks[-1] = replace(blocks[-1], num_dst={kind: len(nodes)})
+        return [block.to(self.device) for block in blocks], sources
+
+    def _fetch(self, column: Column, nodes: np.ndarray) -> Tensor:
+        return self.graph.fetch(column, nodes, self.channel)[:].reshape(len(nodes), *column.shape).to(self.device)
+
+    def _store(self, kind: str, chunks: list[Chunk], compute: Callable[[np.ndarray], Tensor]) -> Column:
+        states = States(self.graph, kind, compute(Chunk().among(None)).shape[1:])
+        for chunk in chunks:
+            states.write(chunk, compute(chunk.among(None)))
         return states.finish()
 
-    def _population(self, layer: UnifiedLayer, h: Column, chunks: list[Chunk]) -> Population:
-        """One more pass, and one all-reduce, give each whole-graph sum exactly."""
-        totals: dict[Any, Tensor] = {}
-        for chunk in chunks if layer.global_support else []:
-            for filling, sums in layer.summarize(self._own(h, chunk.among(None))).items():
-                totals[filling] = sums.double() + totals.get(filling, 0)
-        return Population(totals={filling: self.channel.sum(sums) for filling, sums in totals.items()})
+    def _initial(self, kind: str) -> Column:
+        features = self.graph.node_column(kind, "feat")
 
-    def _apply(self, layer: UnifiedLayer, nodes: np.ndarray, h: Column, h0: Column, population: Population) -> Tensor:
-        in_place = self._in_place(layer, h)
-        sampler = NeighborSampler(self.graph, Needs(source_degrees=layer.source_degrees), self.channel)
-        block, sources = sampler.hop({self.node_type: nodes}, ALL if layer.hops else 0, 0, distinct=not in_place)
-        rows = self.graph.fetch(h, sources[self.node_type], self.channel)
-        inputs: Tensor | Rows = rows if in_place else rows[:].to(self.device)
-        initial = self._own(h0, nodes) if layer.ego.reads_initial else None
-        return layer(replace(block.to(self.device), population=population), inputs, initial)
+        def encoded(nodes: np.ndarray) -> Tensor:
+            (block,), _ = self._blocks(self.model.layers[0], kind, nodes, [0])
+            return self.model.encode(block, {kind: self._own(features, nodes)})[1][kind][:]
 
-    def _chunks(self, layer: UnifiedLayer, h: Column) -> list[Chunk]:
-        """This rank's chunks, padded with empty ones so that every rank makes the same collective calls."""
-        state = 4 * h.shape[0]
-        messages = 4 * sum(message.channels * message.width for _, message in layer.groups())
-        node_bytes = 4 * state + 8 * messages + 16 * self.model.config.hidden
+        if not self.model.encodes:
+            return features
+        return self._store(kind, self.chunker.cut(kind, 16 * (features.shape[0] + self.model.widths[0]), 0), encoded)
+
+    def _terms(self, step: _Step, group: Group) -> list[Column]:
+        ((kind, h),), terms = step.h.items(), list[Column]()
+
+        def term(k: int, nodes: np.ndarray) -> Tensor:
+            (block,), sources = self._blocks(step.layer, kind, nodes, [ALL if k else 0])
+            if not k:
+                return group.first_term(block, self._own(h, nodes))
+            before = self._own(terms[-2], nodes) if k > 1 else None
+            return group.propagation.step(k, block, self._fetch(terms[-1], sources[kind]), before)  # type: ignore[operator]
+
+        width = 4 * max(step.layer.in_width, group.message.channels * group.message.width)
+        chunks = self.chunker.cut(kind, 8 * width, 128 + width * (2 + 2 * self.graph.spans_hosts))
+        for k in range(group.propagation.hops + 1):
+            terms.append(self._store(kind, chunks, partial(term, k)))
+        return terms
+
+    def _gather_totals(self, step: _Step, kind: str, chunks: list[Chunk]) -> None:
+        """One pass, and one all-reduce, for each sum. An operator's own sums come first, and need no edges."""
+        edgeless = sum(group.propagation.global_support for group in step.layer.groups())
+
+        def pending(chunk: Chunk, fanout: int) -> Pending | None:
+            try:
+                self._apply(step, kind, chunk.among(None), fanout)
+            except Pending as found:
+                return found.with_traceback(None)
+            return None
+
+        while self.model.global_support and (first := pending(Chunk(), 0)):
+            total = first.summary.double()
+            for chunk in chunks:
+                found = pending(chunk, 0 if edgeless > 0 else ALL)
+                assert found is not None
+                both = torch.stack([total, found.summary.double()])
+                total = both.sum(0) if first.merge is None else first.merge(both)
+            step.totals[first.key] = Population(peers=self.channel).combined(total, first.merge)
+            edgeless -= 1
+
+    def _apply(self, step: _Step, kind: str, nodes: np.ndarray, fanout: int) -> tuple[Graph, Tensor]:
+        blocks, sources = self._blocks(step.layer, kind, nodes, [fanout] * step.hops or [0], step.in_place)
+        terms = {key: [self._own(column, nodes) for column in columns] for key, columns in step.terms.items()}
+        blocks[-1] = replace(blocks[-1], population=Population(totals=step.totals), terms=terms)
+        rows = {name: self.graph.fetch(step.h[name], found, self.channel) for name, found in sources.items()}
+        in_place = needs_of(step.layer, step.in_place, self.device).in_place
+        inputs = {name: own if in_place else own[:].to(self.device) for name, own in rows.items()}
+        initial = {kind: self._own(step.h0[kind], nodes)} if step.layer.reads_initial else None
+        return blocks[-1], self.model.advance(step.depth, blocks, inputs, initial)[kind]
+
+    def _chunks(self, step: _Step, kind: str) -> list[Chunk]:
+        layer = step.layer
+        state, messages = 4 * layer.in_width, 4 * sum(g.channels.count * g.message.width for g in layer.groups())
+        node_bytes = (4 + 2 * layer.hops) * state + (8 + 64 * layer.global_support) * messages + 16 * layer.width
         edge_bytes = 64 + 2 * state * self.graph.spans_hosts
-        if not self._in_place(layer, h):
-            edge_bytes += 2 * (state + messages)
-        (spans,), ranks = self.graph.spans, self.graph.ranks
-        chunks = []
-        for part, span in spans.pieces.items():
-            base = int(spans.bounds[part])
-            for first, last in _runs(span, node_bytes, edge_bytes * layer.hops, self.chunk_bytes):
-                chunks.append(Chunk(part, base + first, base + last))
-        own = chunks[ranks.local_rank :: ranks.local_size]
-        return own + [Chunk()] * (max(self.channel.gather_json(len(own))) - len(own))
-
-
-def _runs(spans: np.ndarray, node_bytes: int, edge_bytes: int, budget: int) -> Iterator[tuple[int, int]]:
-    """Cuts nodes into runs that fit the budget. A node that alone exceeds it is a run of its own."""
-
-    def bytes_through(node: int) -> int:
-        return (node + 1) * node_bytes + int(spans[node, 1]) * edge_bytes
-
-    first = 0
-    while first < len(spans):
-        spent = first * node_bytes + int(spans[first, 0]) * edge_bytes
-        last = bisect_right(range(len(spans)), spent + budget, first + 1, key=bytes_through)
-        yield first, last
-        first = last
+        if not needs_of(layer, step.in_place, self.device).in_place:
+            edge_bytes += 2 * (state + messages) + 4 * messages * any(g.message.per_edge for g in layer.groups())
+        manifest = self.graph.manifest
+        degree = 1 + sum(r.count for r in manifest.relations) // sum(nodes.count for nodes in manifest.node_types)
+        return self.chunker.cut(kind, node_bytes, edge_bytes * (4 * degree) ** (step.hops - 1) if step.hops else 0)

@@ -1,5 +1,6 @@
 """One layer's states for a host's nodes, in a temporary file that the host's ranks share."""
 
+import math
 import mmap
 import os
 import tempfile
@@ -7,6 +8,7 @@ import tempfile
 import numpy as np
 from torch import Tensor
 
+from launch.inference.chunks import Chunk
 from sampling.column import Column
 from sampling.shards import ShardedGraph, offsets_of
 
@@ -14,8 +16,8 @@ from sampling.shards import ShardedGraph, offsets_of
 class States:
     """The file loses its name as soon as every rank has opened it, so a kill leaves nothing behind."""
 
-    def __init__(self, graph: ShardedGraph, node_type: str, width: int) -> None:
-        self._ranks, self._width, self._row_bytes = graph.ranks, width, 4 * width
+    def __init__(self, graph: ShardedGraph, node_type: str, shape: tuple[int, ...]) -> None:
+        self._ranks, self._shape, self._row_bytes = graph.ranks, tuple(shape), 4 * math.prod(shape)
         self._bounds = graph.manifest.node_type(node_type).bounds
         sizes = np.diff(self._bounds)[graph.parts]
         self._first_rows = dict(zip(graph.parts, offsets_of(sizes).tolist(), strict=False))
@@ -34,10 +36,12 @@ class States:
             if path is not None:
                 os.unlink(path)
 
-    def write(self, part: int, first_node: int, rows: Tensor) -> None:
+    def write(self, chunk: Chunk, rows: Tensor) -> None:
+        if not len(rows):
+            return
         # Not through the mapping, where a full disk would be a SIGBUS and not an error.
         try:
-            self._file.seek((self._first_rows[part] + first_node - self._bounds[part]) * self._row_bytes)
+            self._file.seek((self._first_rows[chunk.part] + chunk.first - self._bounds[chunk.part]) * self._row_bytes)
             self._file.write(rows.float().cpu().contiguous().numpy().data)
             self._file.flush()
         except OSError as error:
@@ -51,8 +55,8 @@ class States:
         self._ranks.main.barrier()
         with self._file:
             mapped = mmap.mmap(self._file.fileno(), self._size, access=mmap.ACCESS_READ)
-        rows, bounds = np.frombuffer(mapped, np.float32).reshape(-1, self._width), self._bounds
+        rows, bounds = np.frombuffer(mapped, np.float32).reshape(-1, *self._shape), self._bounds
         pieces = {
             part: rows[first : first + bounds[part + 1] - bounds[part]] for part, first in self._first_rows.items()
         }
-        return Column(bounds, pieces, (self._width,), rows.dtype)
+        return Column(bounds, pieces, self._shape, rows.dtype)

@@ -79,9 +79,7 @@ class _Loop:
 
         def begin() -> None:
             config = trainer.config
-            hops = [
-                fanout for fanout, layer in zip(trainer.fanouts, trainer.model.layers[::-1], strict=True) if layer.hops
-            ]
+            hops = trainer.fanouts if trainer.model.layers[0].hops else []
             sampler = (
                 config.sampler if config.sampler.name == "full" else config.sampler.model_copy(update={"fanouts": hops})
             )

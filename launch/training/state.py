@@ -6,6 +6,7 @@ from torch import Tensor
 
 from launch.checkpoint import Checkpoint, Meta
 from launch.errors import ConfigError
+from launch.models import features_of, relations_of
 from launch.run import differences
 from launch.training.trainer import Trainer
 
@@ -13,7 +14,6 @@ from launch.training.trainer import Trainer
 class TrainingState:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, nodes, config = trainer, trainer.task.nodes, trainer.config
-        assert nodes.features is not None
         settings: dict[str, Any] = {
             "model": config.model.model_dump() | {"layer": config.model.spec.model_dump()},
             "sampler": {"name": config.sampler.name, "fanouts": trainer.fanouts},
@@ -22,8 +22,14 @@ class TrainingState:
             "train": config.train.model_dump(exclude={"epochs", "max_steps", "patience", "checkpoint_every"}),
             "seed": config.seed,
         }
-        fingerprint = trainer.graph.manifest.fingerprint
-        self.meta = Meta(settings=settings, store=fingerprint, features=nodes.features, classes=nodes.classes)
+        manifest = trainer.graph.manifest
+        self.meta = Meta(
+            settings=settings,
+            store=manifest.fingerprint,
+            features=features_of(manifest),
+            relations=relations_of(manifest, trainer.model),
+            classes=nodes.classes,
+        )
         self.standing = self.meta.standing
         self.best: dict[str, Tensor] = {}
 

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from launch.config import Config
-from launch.errors import ConfigError
 from launch.inference.layerwise import LayerwisePass
+from launch.models import build_model, features_of, needs_of
 from launch.training.task import NodeClassification
-from sampling.batch import Batch, Needs
+from sampling.batch import Batch
 from sampling.loader import LOADERS, NeighborLoader
 from sampling.ranks import Channel, JobError
 from sampling.shards import ShardedGraph
-from unified import Model, Population, ops
+from unified import Population
 from unified.ops.compiled import random_key
 from unified.scaling import Scaler
 
@@ -33,34 +33,31 @@ class Trainer:
         with self.ranks.together():
             task = config.task.resolved(manifest)
             nodes = manifest.node_type(str(task.node_type))
-            if nodes.features is None:
-                raise ConfigError(
-                    f"{nodes.name!r} has no features; set data.nodes.{nodes.name}.features and partition again"
-                )
             torch.manual_seed(config.seed)
-            self.model = Model(config.model, nodes.features.width, len(nodes.classes)).to(device)
-            self.model.check([t.name for t in manifest.node_types], [r.key for r in manifest.relations])
+            self.model = build_model(config.model, manifest, len(nodes.classes)).to(device)
             self.fanouts = config.sampler.for_hops([layer.hops for layer in reversed(self.model.layers)])
         self.task = NodeClassification(task, graph)
         if not len(self.task.examples["train"]):
             raise JobError(f"no labelled node is in the training split ({self.task.source})")
-        if self.model.scaler is not None:
-            self._fit(self.model.scaler)
-        self.needs = Needs(
-            in_place=self.model.reads_in_place and ops.reads_in_place(device) and nodes.features.dtype == "float32",
-            source_degrees=any(layer.source_degrees for layer in self.model.layers),
-            global_support=any(layer.global_support for layer in self.model.layers),
-        )
+        for kind, scaler in zip(self.model.schema.node_types, self.model.scalers, strict=False):
+            self._fit(kind, scaler)  # type: ignore[arg-type]
+        in_place = self.model.reads_in_place and all(f.dtype == "float32" for f in features_of(manifest).values())
+        self.needs = needs_of(self.model.layers[0], in_place, device, self.model.global_support)
         self.loader = self._loader("train", LOADERS[config.sampler.name], self.ranks.background)
-        self.parallel = DistributedDataParallel(self.model, process_group=self.ranks.gradient_group(device))
+        self.parallel = DistributedDataParallel(
+            self.model,
+            process_group=self.ranks.gradient_group(device),
+            find_unused_parameters=len(manifest.node_types) > 1,  # The last layer's, for the types without labels.
+        )
         self.optimizer = torch.optim.Adam(
             self.model.parameters(), config.train.lr, weight_decay=config.train.weight_decay
         )
 
-    def _fit(self, scaler: Scaler) -> None:
-        """On the training rows alone."""
-        features = self.graph.node_column(self.task.node_type, "feat")
-        nodes = self.ranks.share(self.task.examples["train"].on_host)
+    def _fit(self, kind: str, scaler: Scaler) -> None:
+        """On the training rows alone or, for a type without labels, on all."""
+        features = self.graph.node_column(kind, "feat")
+        nodes = self.task.examples["train"].on_host if kind == self.task.node_type else self.graph.on_host(kind)
+        nodes = self.ranks.share(nodes)
         chunks = np.array_split(nodes, 1 + len(nodes) * features.shape[0] // _FIT_VALUES)
         own = [scaler.summarize(torch.from_numpy(features.take(chunk))).numpy() for chunk in chunks]
         scaler.fit(torch.from_numpy(np.concatenate(self.ranks.main.gather(np.stack(own)))))
@@ -71,14 +68,14 @@ class Trainer:
 
     def _forward(self, model: nn.Module, batch: Batch) -> Tensor:
         # Whole-graph sums run over the global batch's seeds, which lead the rows of every block.
-        population = Population(len(batch.seeds[self.task.node_type]), self.ranks.main.sum)
+        population = Population({kind: len(seeds) for kind, seeds in batch.seeds.items()}, self.ranks.main)
         blocks = [replace(block, population=population) for block in batch.blocks]
-        return model(blocks, batch.features[self.task.node_type])
+        return model(blocks, batch.features)[self.task.node_type]
 
     def step(self, step: int, batch: Batch) -> float:
         """Trains on one batch, and returns the loss of the global batch."""
         torch.manual_seed(random_key(self.config.seed, step, self.ranks.rank))  # A resumed run repeats its dropout.
-        self.model.train()
+        self.model.train().set_step(step)
         batch = batch.to(self.device)
         share = self.task.loss(self._forward(self.parallel, batch), batch)
         self.optimizer.zero_grad()
@@ -122,8 +119,9 @@ class Trainer:
         if not members:
             return {}
         scores = {split: self.task.scores() for split in members}
-        exact = LayerwisePass(self.model, self.graph, self.task.node_type, self.config.infer.memory, self.device)
-        for chunk, nodes, embeddings in exact.run(watch, only=np.unique(np.concatenate(list(members.values())))):
+        exact = LayerwisePass(self.model, self.graph, self.config.infer.memory, self.device)
+        wanted = {self.task.node_type: np.unique(np.concatenate(list(members.values())))}
+        for chunk, nodes, embeddings in exact.run(watch, wanted):
             logits = self.model.readout(embeddings).cpu()
             for split, of_split in members.items():
                 rows = np.searchsorted(nodes, chunk.among(of_split))

@@ -234,6 +234,7 @@ class RowReader:
         """After `read`."""
         prefix = split_column("")
         about = Schema(columns=columns, splits=[c.removeprefix(prefix) for c in columns if c.startswith(prefix)])
+        about.dimensions = self.encoders["pos"].width if "pos" in columns else 0
         if isinstance(labels := self.encoders.get("label"), Labels) and labels.kind:
             about.label, about.classes = labels.kind, labels.classes
         features = [(e, self._features[name]) for name, e in self.encoders.items() if name in self._features]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -64,13 +65,9 @@ def test_a_mistake_gives_one_message_and_touches_nothing(tables, store, ranks, t
 
 def test_models_lists_names_and_families():
     listed = {model["name"]: model["family"] for model in json.loads(ugnn("models", "format=json").stdout)}
-    assert listed == {
-        "gcn": "spatial",
-        "sage": "spatial",
-        "gin": "spatial",
-        "gat": "attention",
-        "sgformer": "transformer",
-    }
+    counts = {"spatial": 20, "attention": 8, "spectral": 13, "transformer": 10}
+    assert Counter(listed.values()) == counts | dict.fromkeys(["heterogeneous", "higher_order", "geometric"], 7)
+    assert (listed["gcn"], listed["gat"], listed["sgformer"]) == ("spatial", "attention", "transformer")
 
 
 def test_cora_on_four_parts_and_two_ranks_reaches_80_5(real_data, tmp_path):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from launch.config import Config, keys
@@ -22,7 +24,8 @@ def test_numbers_columns_and_overrides(tmp_path):
     text += "    1: {path: a, id: no, label: '3', split: 4, features: [1..9, x]}\npartition: {memory: 2GB}\nmodel:\n"
     found = from_yaml(tmp_path, text, "train.batch_size=7", "sampler.fanouts=[3,-1]", "data.nodes.1.path=a: b #c")
     nodes = found.data.nodes["1"]
-    assert (nodes.path, nodes.id, nodes.label, nodes.split, nodes.features) == ("a: b #c", "no", "3", 4, ["1..9", "x"])
+    assert (nodes.path, nodes.id, nodes.label, nodes.split) == ("a: b #c", "no", ["3"], 4)
+    assert [feature.column for feature in nodes.features] == ["1..9", "x"]
     assert (found.train.lr, found.train.epochs, found.train.batch_size) == (0.001, 10, 7)
     assert (found.sampler.fanouts, found.data.directed, found.partition.memory) == ([3, -1], True, 2 * 10**9)
 
@@ -50,7 +53,7 @@ def test_slots_spelled_out_in_yaml(tmp_path):
         ("data.nodes.paper.pth=x", "did you mean 'data.nodes.paper.path'"),
         ("model.layer.propogation=mean", "did you mean 'model.layer.propagation'"),
         ("model.layer.mix=sum", "model.layer.propagation is not set"),
-        ("model.name=gnc", "model.name is 'gnc'; choose from gcn"),
+        ("model.name=gnc", "model.name is 'gnc'; did you mean .* lists all 72"),
         ("model=gcn", "model is a section and takes keys, not 'gcn'"),
         ("train.lr=fast", "train.lr is 'fast'"),
         ("train.lr=nan", "train.lr is 'nan'"),
@@ -92,5 +95,5 @@ def test_the_manual_has_every_key_and_filling():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     every = list(keys(Config, []))
     leaves = [key for key in every if not any(other.startswith(f"{key}.") for other in every)]
-    names = [key.split(".")[-1] if "<name>" in key or "layer." in key else key for key in leaves]
+    names = [key.split(".")[-1] if re.search(r"<name>|layer\.|graphs\.", key) else key for key in leaves]
     assert [name for name in names + [n for slot in FILLINGS.values() for n in slot] if f"`{name}`" not in manual] == []

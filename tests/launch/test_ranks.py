@@ -22,6 +22,8 @@ CASES = {
     "gat": ["model.name=gat", SAMPLED, "infer.memory=2MB"],
     "gin": ["model.name=gin", SAMPLED, "model.scaling=standardize"],
     "sgformer": ["model.name=sgformer", SAMPLED, "infer.memory=2MB"],
+    "performer": ["model.name=performer", "model.norm=batch", "model.virtual_node=true", "infer.memory=20MB"],
+    "chebnet": ["model.name=chebnet", "sampler.fanouts=[3,2,2,2]", "model.norm=graph", "infer.memory=2MB"],
     "sgformer-full": ["model.name=sgformer", "sampler.name=full"],
     "sage-full": ["model.name=sage", "sampler.name=full"],
     "fewer-seeds-than-ranks": ["model.name=sgformer", SAMPLED, "train.batch_size=2", "train.lr=0.001"],

@@ -80,7 +80,7 @@ def test_prefetch_works_ahead_and_finishes_what_it_started():
 
 
 def test_fanouts_follow_the_hops_that_layers_read():
-    assert SamplerConfig().for_hops([1, 1, 1, 1]) == [15, 10, 5, 5]
+    assert SamplerConfig().for_hops([1, 1, 1, 1]) == [15, 10, 5, 2]
     assert SamplerConfig(name="full", fanouts=[3]).for_hops([1, 1]) == [-1, -1]
     assert SamplerConfig(fanouts=[3, 3]).for_hops([0, 0]) == [0, 0]
     with pytest.raises(LayerError, match="has 3 numbers, but the model reads 2 hops"):

@@ -1,22 +1,20 @@
-"""Each architecture against its dense formula and its oracles, in outputs and gradients, on both backends."""
-
-import importlib.util
+"""The worked reductions in float32, on weighted graphs, and in both orders of sending and summing."""
 
 import pytest
 import torch
-import torch_geometric.nn as pyg
 from torch import nn
 from torch.func import functional_call
 from torch_geometric.nn.attention import SGFormerAttention
 
 from tests import dense
+from tests.unified.oracles import projections
+from tests.unified.samples import BACKENDS, Weights, needs_dgl
 from unified import ZOO, Graph, LayerSpec, UnifiedLayer, ops
 
 NODES, WIDTH, HEADS = 24, 8, 2
-needs_dgl = pytest.mark.skipif(not importlib.util.find_spec("dgl"), reason="DGL is not installed")
 
 
-@pytest.fixture(params=["native", pytest.param("dgl", marks=needs_dgl)], autouse=True)
+@pytest.fixture(params=BACKENDS, autouse=True)
 def backend(request):
     torch.manual_seed(0)
     with ops.use_backend(request.param):
@@ -64,58 +62,14 @@ def call(oracle, weights, *inputs):
     return functional_call(oracle, weights, inputs, strict=True)
 
 
-def gin_mlp(p):
-    mlp = nn.Sequential(
-        nn.Linear(p["update.first.weight"].shape[1], WIDTH), nn.LayerNorm(WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH)
-    )
-    names = {"0.weight": "first.weight", "0.bias": "inner.bias", "1.weight": "inner.norm.weight"}
-    names |= {"1.bias": "inner.norm.bias", "3.weight": "second.weight", "3.bias": "outer.bias"}
-    return mlp, {theirs: p[f"update.{ours}"] for theirs, ours in names.items()}
-
-
-def sgformer_attention(p, x):
-    weights = {"q.weight": p["propagation.0.query.weight"], "k.weight": p["propagation.0.key.weight"]}
-    return call(SGFormerAttention(WIDTH, HEADS, WIDTH), weights | {"v.weight": p["message.0.map.weight"]}, x[None])[0]
-
-
-def pyg_oracle(name, p, x, edges):
-    width, sent, bias = x.shape[1], p.get("message.0.map.weight"), p.get("update.bias")
-    if name == "gcn":
-        return call(pyg.GCNConv(width, WIDTH), {"lin.weight": sent, "bias": bias}, x, edges).relu()
-    if name == "sage":
-        weights = {"lin_l.weight": sent, "lin_l.bias": bias, "lin_r.weight": p["ego.map.weight"]}
-        return call(pyg.SAGEConv(width, WIDTH), weights, x, edges).relu()
-    if name == "gat":
-        weights = {f"att_{end}": p[f"propagation.0.{end}"][None] for end in ("src", "dst")}
-        oracle = pyg.GATConv(width, WIDTH // HEADS, HEADS)
-        return nn.functional.elu(call(oracle, weights | {"lin.weight": sent, "bias": bias}, x, edges))
-    if name == "gin":
-        mlp, weights = gin_mlp(p)
-        weights = {f"nn.{key}": value for key, value in weights.items()} | {"eps": p["ego.eps"][None]}
-        return call(pyg.GINConv(mlp, train_eps=True), weights, x, edges).relu()
-    local = call(pyg.GCNConv(WIDTH, WIDTH, bias=False), {"lin.weight": p["message.1.map.weight"]}, x, edges)
-    norm = {key: p[f"update.norm.{key}"] for key in ("weight", "bias")}
-    return call(nn.LayerNorm(WIDTH), norm, 0.2 * sgformer_attention(p, x) + 0.8 * local + x + bias).relu()
-
-
-@pytest.mark.parametrize("in_width", [5, 13])
-@pytest.mark.parametrize("name", dense.NAMES)
-def test_equals_torch_geometric(name, in_width):
-    (src, dst), (layer, x) = random_edges(), make(name, in_width)
-    expected = pyg_oracle(name, dict(layer.named_parameters()), x, torch.stack([src, dst]))
-    assert_same(layer(Graph.from_edges(src, dst, NODES), x), expected, layer, x)
-
-
 def test_attention_alone_equals_sgformer_attention_on_zero_rows_too():
-    update = {"name": "activation", "function": "none"}
+    propagation = {"name": "kernelized", "features": "sgformer"}
     layer, x = make(
-        "sgformer", WIDTH, LayerSpec.of(channels="heads", propagation="simple_attention", mix="mean", update=update)
+        "sgformer", WIDTH, LayerSpec.of(channels="heads", propagation=propagation, mix="mean", update="sum")
     )
     x.data[3] = 0
-    p = dict(layer.named_parameters())
-    assert_same(
-        layer(Graph.from_edges(*random_edges(), NODES), x), sgformer_attention(p, x) + p["update.bias"], layer, x
-    )
+    expected = call(SGFormerAttention(WIDTH, HEADS, WIDTH), projections(Weights(layer)), x[None])[0]
+    assert_same(layer(Graph.from_edges(*random_edges(), NODES), x), expected, layer, x)
 
 
 @needs_dgl
@@ -126,26 +80,7 @@ def test_sage_equals_dgl_sageconv():
     p = dict(layer.named_parameters())
     weights = {"fc_neigh.weight": p["message.0.map.weight"], "fc_self.weight": p["ego.map.weight"]}
     graph = dgl.graph((src, dst), num_nodes=NODES)
-    expected = call(dgl.nn.SAGEConv(5, WIDTH, "mean"), weights | {"fc_self.bias": p["update.bias"]}, graph, x).relu()
+    expected = call(
+        dgl.nn.SAGEConv(5, WIDTH, "mean"), weights | {"fc_self.bias": p["update.outer.bias"]}, graph, x
+    ).relu()
     assert_same(layer(Graph.from_edges(src, dst, NODES), x), expected, layer, x)
-
-
-@pytest.mark.parametrize("nodes", [0, 1, 3])
-@pytest.mark.parametrize("name", dense.NAMES)
-def test_every_parameter_gets_a_finite_gradient_without_edges(name, nodes):
-    # DDP waits for every gradient, even from a rank that has no seeds.
-    layer, x = make(name, 5)
-    none = torch.empty(0, dtype=torch.long)
-    out = layer(Graph.from_edges(none, none, nodes), x[:nodes])
-    out.sum().backward()
-    assert out.shape == (nodes, WIDTH) and out.isfinite().all()
-    assert all(parameter.grad.isfinite().all() for parameter in layer.parameters())
-
-
-@pytest.mark.parametrize("scale", [0, 1, 30])
-def test_kernelized_attention_is_finite_in_half_precision(scale):
-    layer = UnifiedLayer(LayerSpec.of(channels="heads", propagation="simple_attention", mix="mean"), 8, 8).half()
-    x, none = (scale * torch.randn(100_000, 8)).half().requires_grad_(), torch.empty(0, dtype=torch.long)
-    out = layer(Graph.from_edges(none, none, len(x)), x)
-    out.float().mean().backward()
-    assert all(t.isfinite().all() for t in [out, x.grad, *(p.grad for p in layer.parameters())])

@@ -1,15 +1,12 @@
-import importlib.util
-
 import numpy as np
 import pytest
 import torch
 
+from tests.unified.samples import needs_dgl
 from unified import Graph, LayerError, ops
 from unified.ops import portable
 from unified.ops.activation import relu_dropout
 from unified.ops.rows import Rows, row_addresses
-
-needs_dgl = pytest.mark.skipif(not importlib.util.find_spec("dgl"), reason="DGL is not installed")
 
 
 @pytest.fixture(params=["native", "portable", pytest.param("dgl", marks=needs_dgl)])
@@ -48,6 +45,19 @@ def test_softmax_of_scores_equals_torch_for_each_destination(backend):
     expected = torch.cat([run.softmax(0) for run in scores.split(edges.offsets.diff().tolist())])
     torch.testing.assert_close(attention(src, dst), expected)
     assert torch.autograd.gradcheck(attention, (src, dst))
+
+
+def test_dot_and_maximum_equal_loops_over_edges(backend):
+    edges = random_edges()
+    src, dst = (torch.randn(9, 2, 3, dtype=torch.double, requires_grad=True) for _ in range(2))
+    dots = [(src[j] * dst[i]).sum(1) for j, i in zip(edges.sources, edges.targets, strict=True)]
+    torch.testing.assert_close(backend.edge_dot(edges, src, dst), torch.stack(dots))
+    assert torch.autograd.gradcheck(lambda *ends: backend.edge_dot(edges, *ends), (src, dst))
+    x, runs = src.flatten(1), edges.sources.split(edges.offsets.diff().tolist())
+    torch.testing.assert_close(
+        backend.maximum(edges, x), torch.stack([x[r].amax(0) if len(r) else 0 * x[0] for r in runs])
+    )
+    assert torch.autograd.gradcheck(lambda x: backend.maximum(edges, x), (x,))
 
 
 @needs_dgl

@@ -2,7 +2,8 @@ import pytest
 import torch
 from pydantic import ValidationError
 
-from unified import ZOO, Graph, LayerError, LayerSpec, Model, ModelConfig, UnifiedLayer
+from tests.unified.samples import sample
+from unified import ZOO, Graph, LayerError, LayerSpec, Model, ModelConfig, Schema, UnifiedLayer
 
 
 @pytest.mark.parametrize(
@@ -22,25 +23,41 @@ def test_a_wrong_filling_is_named(slots, message):
 @pytest.mark.parametrize(
     ("slots", "message"),
     [
-        ({"ego": "identity"}, "the ego slot keeps width 5, but the mix slot gives 6"),
+        ({"ego": "identity"}, "the ego slot keeps width 5, but the update slot's `activation` needs width 6"),
+        ({"update": "gru"}, "the ego slot keeps nothing, but the update slot's `gru`"),
+        ({"channels": "hops"}, "the channels `hops` does not go with the propagation `mean`: it needs `polynomial`"),
+        ({"propagation": "polynomial"}, "the propagation `polynomial` does not go with the channels `one`"),
+        (
+            {"propagation": "kernelized", "message": "gated"},
+            "message `gated` .* propagation `kernelized`: .* each edge",
+        ),
+        ({"propagation": "symmetric", "channels": "relations"}, "propagation `symmetric` .* channels `relations`"),
+        ({"domain": "typed_nodes"}, "the channels `one` does not go with the domain `typed_nodes`"),
+        ({"domain": {"name": "points", "carry": "vectors"}}, "message `linear` .* domain `points`: .* hold vectors"),
+        ({"message": "scalar_vector"}, "message `scalar_vector` does not go with the domain `nodes`"),
+        ({"domain": "pairs", "message": "crystal"}, "message `crystal` .* domain `pairs`: it needs positions"),
+        ({"mix": "semantic_attention"}, "the mix `semantic_attention` does not go with the channels `one`"),
+        ({"message": "edge_network"}, "the message `edge_network` needs edge features"),
         ({"message": "identity"}, "update `activation` cannot change"),
         ({"channels": "heads", "mix": "concat"}, "6 .* does not divide among 4 channels"),
     ],
 )
-def test_slots_that_disagree_on_a_width_are_named(slots, message):
+def test_an_ill_formed_combination_is_refused_with_its_slots(slots, message):
     with pytest.raises(LayerError, match=message):
-        UnifiedLayer(LayerSpec.of(propagation="mean", **slots), 5, 6)
+        UnifiedLayer(LayerSpec.of(**{"propagation": "mean"} | slots), 5, 6, schema=Schema(dimensions=3))
 
 
 @pytest.mark.parametrize("name", ZOO)
 def test_an_architecture_is_nothing_but_its_slots(name):
-    def output(config):
-        torch.manual_seed(0)
-        model = Model(config, 5, 3).eval()
-        assert {type(layer) for layer in model.layers} == {UnifiedLayer}
-        return model(Graph.from_edges(*torch.randint(10, (2, 30)), 10), torch.randn(10, 5))
+    given = sample(name)
 
-    assert torch.equal(output(ModelConfig(name=name)), output(ModelConfig(layer=ZOO[name].layer.model_dump())))
+    def output(**settings):
+        torch.manual_seed(0)
+        model = Model(ModelConfig(**settings, hidden=8), 8, 3, given.graph().schema).double().eval()
+        assert {type(layer) for layer in model.layers} == {UnifiedLayer}
+        return given.run(model)
+
+    assert torch.equal(output(name=name), output(layer=ZOO[name].layer.model_dump(), **ZOO[name].defaults))
 
 
 def test_the_initial_state_reaches_every_layer():
@@ -52,7 +69,6 @@ def test_the_initial_state_reaches_every_layer():
         update=update,
     )
     model, x = Model(ModelConfig(layer=spec, hidden=4), 4, 2).eval(), torch.randn(2, 4)
-    assert model.encoder is not None
-    h0 = model.encode(x)
+    h0 = model.encoders[0](x)
     swapped = Graph.from_edges(torch.tensor([0, 1]), torch.tensor([1, 0]), 2)
     torch.testing.assert_close(model.embed(swapped, x), 0.5 * (0.5 * h0.flip(0) + 0.1 * h0).flip(0) + 0.1 * h0)

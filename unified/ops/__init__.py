@@ -12,8 +12,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from unified.adjacency import Adjacency
 from unified.errors import LayerError
-from unified.graph import Adjacency
 from unified.ops import native
 from unified.ops.rows import Rows, dense
 
@@ -33,8 +33,7 @@ def aggregate(
     `x` is [sources, ...] with `weight` [edges], or [sources, heads, width] with `weight` [edges, heads].
     Sums are taken in float32 or wider.
     """
-    if len(x) != edges.num_src:
-        raise LayerError(f"the graph has {edges.num_src} source nodes, but {len(x)} rows were given")
+    _check_sources(edges, x)
     # The kernels do not check bounds.
     expected: dict[str, tuple[Tensor | None, list[tuple[int, ...]]]] = {
         "weight": (weight, [(len(edges.sources),), (len(edges.sources), x.shape[1])][: len(x.shape) - 1]),
@@ -53,6 +52,29 @@ def aggregate(
 def edge_score(edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
     """src[j] + dst[i] for each edge from j to i."""
     return _backend(edges).edge_score(edges, src, dst)
+
+
+def edge_dot(edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
+    """src[j, k] . dst[i, k] for each edge from j to i, as [edges, heads], in float32 or wider."""
+    _check_sources(edges, src)
+    if src.ndim != 3 or dst.shape != (edges.num_dst, *src.shape[1:]):
+        raise LayerError(
+            f"the ends have the shapes {tuple(src.shape)} and {tuple(dst.shape)}, not (rows, heads, width)"
+        )
+    dtype = torch.promote_types(src.dtype, torch.float32)
+    return _backend(edges).edge_dot(edges, src.to(dtype), dst.to(dtype))
+
+
+def maximum(edges: Adjacency, x: Tensor) -> Tensor:
+    """For each destination, the greatest of its sources' values in each column; 0 where it has none."""
+    _check_sources(edges, x)
+    rows = x.flatten(1).to(torch.promote_types(x.dtype, torch.float32))
+    return _backend(edges).maximum(edges, rows).to(x.dtype).reshape(edges.num_dst, *x.shape[1:])
+
+
+def _check_sources(edges: Adjacency, x: Tensor | Rows) -> None:
+    if len(x) != edges.num_src:
+        raise LayerError(f"the graph has {edges.num_src} source nodes, but {len(x)} rows were given")
 
 
 def edge_softmax(edges: Adjacency, scores: Tensor) -> Tensor:

@@ -100,6 +100,21 @@ def softmax_backward(
 
 
 @njit(cache=True, nogil=True)
+def arg_max(
+    first: int, last: int, offsets: np.ndarray, sources: np.ndarray, x: np.ndarray, winners: np.ndarray
+) -> None:
+    """For each destination and column, the source with the greatest value. NaN wins, so that it passes through."""
+    best = np.empty(x.shape[1], x.dtype)
+    for i in range(first, last):
+        best[:], winners[i] = -np.inf, sources[offsets[i]] if offsets[i] < offsets[i + 1] else 0
+        for j in sources[offsets[i] : offsets[i + 1]]:
+            row, own = x[j], winners[i]
+            for column in range(len(best)):
+                better = (row[column] > best[column]) | (row[column] != row[column])
+                own[column], best[column] = j if better else own[column], row[column] if better else best[column]
+
+
+@njit(cache=True, nogil=True)
 def transpose(offsets: np.ndarray, sources: np.ndarray, num_src: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The reversed edges' offsets and sources, and where each came from."""
     new_offsets = np.zeros(num_src + 1, np.int64)

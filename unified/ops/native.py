@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from unified.graph import Adjacency
+from unified.adjacency import Adjacency
 from unified.ops import kernels, portable
 from unified.ops.compiled import in_parallel
 from unified.ops.portable import edge_score, scaled
 from unified.ops.rows import Rows, dense, row_addresses
 
-__all__ = ["aggregate", "edge_score", "edge_softmax"]
+__all__ = ["aggregate", "edge_dot", "edge_score", "edge_softmax", "maximum"]
 
 
 def aggregate(
@@ -38,6 +38,18 @@ def edge_softmax(edges: Adjacency, scores: Tensor) -> Tensor:
     if scores.device.type != "cpu":
         return portable.edge_softmax(edges, scores)
     return _Softmax.apply(_array(edges.offsets), scores)
+
+
+def edge_dot(edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
+    return _EdgeDot.apply(edges, src, dst) if src.device.type == "cpu" else portable.edge_dot(edges, src, dst)
+
+
+def maximum(edges: Adjacency, x: Tensor) -> Tensor:
+    if x.device.type != "cpu" or not len(x):
+        return portable.maximum(edges, x)
+    offsets, winners = _array(edges.offsets), torch.empty(edges.num_dst, x.shape[1], dtype=torch.int64)
+    in_parallel(kernels.arg_max, offsets, offsets, _array(edges.sources), _array(x), winners.numpy(), cost=4)
+    return portable.zero_if_unheard(edges, x.gather(0, winners))
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -67,6 +79,38 @@ def _sum(
     return out
 
 
+def _sum_back(
+    edges: Adjacency, x: Tensor, weight: Tensor | None, src_scale: Tensor | None, dst_scale: Tensor | None
+) -> Tensor:
+    """`_sum` from the destinations to the sources."""
+    structure = (_array(edges.offsets), _array(edges.sources), edges.num_src)
+    offsets, sources, origin = edges.cached("transpose", lambda: kernels.transpose(*structure))
+    weight = None if weight is None else weight.index_select(0, torch.from_numpy(origin))
+    return _sum(offsets, sources, x, weight, src_scale, dst_scale)
+
+
+def _dot(edges: Adjacency, src: Tensor, dst: Tensor, heads: int) -> Tensor:
+    out, offsets = src.new_empty(len(edges.sources), heads), _array(edges.offsets)
+    ends = _by_head(src, heads), _by_head(dst, heads)
+    in_parallel(kernels.edge_dot, offsets, offsets, _array(edges.sources), *ends, out.numpy(), cost=4)
+    return out
+
+
+class _EdgeDot(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
+        ctx.edges = edges
+        ctx.save_for_backward(src, dst)
+        return _dot(edges, src, dst, src.shape[1])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
+        edges, (src, dst) = ctx.edges, ctx.saved_tensors
+        forth = _sum(_array(edges.offsets), _array(edges.sources), src, grad, None, None)
+        return None, _sum_back(edges, dst, grad, None, None), forth
+
+
 class _Aggregate(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -85,18 +129,11 @@ class _Aggregate(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         edges, (x, weight, dst_scale, src_scale) = ctx.edges, ctx.saved_tensors
-        offsets, sources = _array(edges.offsets), _array(edges.sources)
         x_grad = weight_grad = None
         if ctx.needs_input_grad[1]:
-            if "transpose" not in edges.derived:
-                edges.derived["transpose"] = kernels.transpose(offsets, sources, edges.num_src)
-            back_offsets, back_sources, origin = edges.derived["transpose"]
-            back_weight = None if weight is None else weight.index_select(0, torch.from_numpy(origin))
-            x_grad = _sum(back_offsets, back_sources, grad, back_weight, src_scale, dst_scale)
+            x_grad = _sum_back(edges, grad, weight, src_scale, dst_scale)
         if ctx.needs_input_grad[2]:
-            weight_grad = weight.new_empty(weight.shape)
-            ends = (_by_head(end, weight.shape[1]) for end in (scaled(x, src_scale), scaled(grad, dst_scale)))
-            in_parallel(kernels.edge_dot, offsets, offsets, sources, *ends, weight_grad.numpy(), cost=4)
+            weight_grad = _dot(edges, scaled(x, src_scale), scaled(grad, dst_scale), weight.shape[1])
         return None, x_grad, weight_grad, None, None
 
 

@@ -4,17 +4,18 @@ import dgl
 import torch
 from torch import Tensor
 
-from unified.graph import Adjacency
-from unified.ops.portable import scaled
+from unified.adjacency import Adjacency
+from unified.ops.portable import scaled, zero_if_unheard
 from unified.ops.rows import Rows, dense
 
 
 def _block(edges: Adjacency) -> dgl.DGLGraph:
-    if "dgl" not in edges.derived:
+    def build() -> dgl.DGLGraph:
         in_order = torch.arange(len(edges.sources), device=edges.sources.device)  # Some kernels need explicit edge ids.
         structure = ("csc", (edges.offsets, edges.sources, in_order))
-        edges.derived["dgl"] = dgl.create_block(structure, edges.num_src, edges.num_dst, device=in_order.device)
-    return edges.derived["dgl"]
+        return dgl.create_block(structure, edges.num_src, edges.num_dst, device=in_order.device)
+
+    return edges.cached("dgl", build)
 
 
 def aggregate(
@@ -38,3 +39,11 @@ def edge_score(edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
 
 def edge_softmax(edges: Adjacency, scores: Tensor) -> Tensor:
     return dgl.ops.edge_softmax(_block(edges), scores.contiguous())
+
+
+def edge_dot(edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
+    return dgl.ops.u_dot_v(_block(edges), src.contiguous(), dst.contiguous()).squeeze(2)
+
+
+def maximum(edges: Adjacency, x: Tensor) -> Tensor:
+    return zero_if_unheard(edges, dgl.ops.copy_u_max(_block(edges), x.contiguous()))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from unified.graph import Adjacency
+from unified.adjacency import Adjacency
 
 
 def scaled(x: Tensor, factor: Tensor | None) -> Tensor:
@@ -32,3 +32,18 @@ def edge_softmax(edges: Adjacency, scores: Tensor) -> Tensor:
     highest.scatter_reduce_(0, index, scores.detach(), "amax")
     powers = (scores - highest.index_select(0, edges.targets)).exp()
     return powers / segment_sum(edges, powers).index_select(0, edges.targets)
+
+
+def edge_dot(edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
+    return (src.index_select(0, edges.sources) * dst.index_select(0, edges.targets)).sum(2)
+
+
+def maximum(edges: Adjacency, x: Tensor) -> Tensor:
+    index = edges.targets[:, None].expand(-1, x.shape[1])
+    # From below every value, since a starting value that ties would take a share of the gradient.
+    highest = x.new_full((edges.num_dst, x.shape[1]), -torch.inf)
+    return zero_if_unheard(edges, highest.scatter_reduce(0, index, x.index_select(0, edges.sources), "amax"))
+
+
+def zero_if_unheard(edges: Adjacency, x: Tensor) -> Tensor:
+    return x.masked_fill((edges.offsets.diff() == 0)[:, None], 0)

@@ -1,5 +1,5 @@
-"""The fillings, one module for each slot. Importing this package registers them."""
+"""The fillings, by slot. Importing this package registers them."""
 
-from unified.slots import channels, domain, ego, kernelized, message, mix, propagation, update
+from unified.slots import channels, domain, ego, message, mix, propagation, update
 
-__all__ = ["channels", "domain", "ego", "kernelized", "message", "mix", "propagation", "update"]
+__all__ = ["channels", "domain", "ego", "message", "mix", "propagation", "update"]

@@ -1,15 +1,16 @@
-"""B: what a row keeps of itself. Each is built from the widths of H, of H0 and of the mixed message."""
+"""B: what a row keeps of itself."""
 
 import torch
 from torch import Tensor, nn
 
-from unified.errors import LayerError
-from unified.ops.rows import Rows
-from unified.slots.registry import filling, glorot
+from unified.slots.filling import ANY_LAYOUT, Filling, Shape, Site
+from unified.slots.maps import glorot
+from unified.slots.registry import base_of, filling
 
 
-class Ego(nn.Module):
-    """Called with H, H0 and the number of destinations, which are their first rows."""
+@base_of("ego")
+class Ego(Filling):
+    """Maps a `Site` to [destinations, self.width]."""
 
     width: int
     reads_initial = False
@@ -17,11 +18,14 @@ class Ego(nn.Module):
 
 @filling("ego", "none")
 class Nothing(Ego):
-    def __init__(self, state: int, initial: int, mixed: int) -> None:
-        super().__init__()
-        self.width = mixed
+    """Nothing."""
 
-    def forward(self, h: Tensor | Rows, h0: Tensor | Rows | None, count: int) -> None:
+    width, linear, layouts = 0, True, ANY_LAYOUT
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+
+    def forward(self, site: Site) -> None:
         return None
 
 
@@ -29,49 +33,68 @@ class Nothing(Ego):
 class Identity(Ego):
     """H."""
 
-    def __init__(self, state: int, initial: int, mixed: int) -> None:
-        super().__init__()
-        self.width = state
+    linear, layouts = True, ANY_LAYOUT
 
-    def forward(self, h: Tensor | Rows, h0: Tensor | Rows | None, count: int) -> Tensor:
-        return h[:count]
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.width = shape.state
+
+    def forward(self, site: Site) -> Tensor:
+        return site.h
 
 
 @filling("ego", "linear")
 class Linear(Ego):
     """H W."""
 
-    def __init__(self, state: int, initial: int, mixed: int) -> None:
-        super().__init__()
-        self.width, self.map = mixed, glorot(state, mixed)
+    linear = True
 
-    def forward(self, h: Tensor | Rows, h0: Tensor | Rows | None, count: int) -> Tensor:
-        return self.map(h[:count])
+    def __init__(self, shape: Shape, *, bias: bool = False) -> None:
+        super().__init__()
+        self.width, self.map, self.linear = shape.width, glorot(shape.state, shape.width, bias), not bias
+
+    def forward(self, site: Site) -> Tensor:
+        return self.map(site.h)
 
 
 @filling("ego", "scaled")
 class Scaled(Ego):
     """(1 + eps) H."""
 
-    def __init__(self, state: int, initial: int, mixed: int, *, eps: float = 0.0, learn: bool = True) -> None:
-        super().__init__()
-        self.width, self.eps = state, nn.Parameter(torch.tensor(eps), requires_grad=learn)
+    linear = True
 
-    def forward(self, h: Tensor | Rows, h0: Tensor | Rows | None, count: int) -> Tensor:
-        return (1 + self.eps) * h[:count]
+    def __init__(self, shape: Shape, *, eps: float = 0.0, learn: bool = True) -> None:
+        super().__init__()
+        self.width, self.eps = shape.state, nn.Parameter(torch.tensor(eps), requires_grad=learn)
+
+    def forward(self, site: Site) -> Tensor:
+        return (1 + self.eps) * site.h
 
 
 @filling("ego", "initial")
 class Initial(Ego):
-    """weight * H0."""
+    """weight * H0 or, with `transform`, weight * H0 V."""
 
-    reads_initial = True
+    linear = reads_initial = True
 
-    def __init__(self, state: int, initial: int, mixed: int, *, weight: float = 1.0) -> None:
+    def __init__(self, shape: Shape, *, weight: float = 1.0, transform: bool = False) -> None:
         super().__init__()
-        self.width, self.weight = initial, weight
+        self.width, self.weight = shape.width if transform else shape.initial, weight
+        self.map = glorot(shape.initial, shape.width) if transform else nn.Identity()
 
-    def forward(self, h: Tensor | Rows, h0: Tensor | Rows | None, count: int) -> Tensor:
-        if h0 is None:
-            raise LayerError("the ego filling `initial` needs h0")
-        return self.weight * h0[:count]
+    def forward(self, site: Site) -> Tensor:
+        return self.weight * self.map(site.h0)
+
+
+@filling("ego", "modulated")
+class Modulated(Ego):
+    """relu(gamma(h) * W h + beta(h)): the message `modulated`, from a row to itself."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.width = shape.width
+        self.map, self.film = glorot(shape.state, shape.width), glorot(shape.state, 2 * shape.width)
+
+    def forward(self, site: Site) -> Tensor:
+        beta, gamma = self.film(site.h).chunk(2, 1)
+        return (gamma * self.map(site.h) + beta).relu()

@@ -1,7 +1,7 @@
 """Fillings by slot and name.
 
-A filling is a class. Its positional arguments come from the layer, and are the same for every filling of a
-slot. Its keyword-only arguments are its options, which YAML can set and which are checked against their types.
+A filling is a class. Its one positional argument is the layer's `Shape`. Its keyword-only arguments are its
+options, which YAML can set and which are checked against their types.
 """
 
 import inspect
@@ -10,21 +10,43 @@ from functools import cache
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
-from torch import nn
 
 from unified.errors import LayerError
+from unified.slots.filling import Filling, Shape
 
 SLOTS = ("domain", "channels", "propagation", "message", "mix", "ego", "update")
-FILLINGS: dict[str, dict[str, type]] = {slot: {} for slot in SLOTS}
+FILLINGS: dict[str, dict[str, Any]] = {slot: {} for slot in SLOTS}
 
 Choice = dict[str, Any]
 """A filling's `name`, and its options."""
 Rate = Annotated[float, Field(ge=0, lt=1)]
-_Class = TypeVar("_Class", bound=type)
+Count = Annotated[int, Field(ge=1, le=65_536)]
+Length = Annotated[float, Field(gt=0)]
+
+_Class = TypeVar("_Class", bound=type[Filling])
+_BASES: dict[str, type] = {}
+_COMMON: dict[str, dict[str, Any]] = {"propagation": {"share": (float | None, None), "learn_share": (bool, False)}}
+"""Options that every filling of a slot has. They go to its `configure`."""
+
+
+def base_of(slot: str) -> Callable[[_Class], _Class]:
+    def register(cls: _Class) -> _Class:
+        _BASES[slot] = cls
+        return cls
+
+    return register
 
 
 def filling(slot: str, name: str) -> Callable[[_Class], _Class]:
+    """A class decorator that makes `name` usable in this slot."""
+
     def register(cls: _Class) -> _Class:
+        if slot not in SLOTS:
+            raise LayerError(f"{slot!r} is not a slot; choose from {', '.join(SLOTS)}")
+        if not issubclass(cls, _BASES[slot]):
+            raise LayerError(f"a filling of {slot} is a subclass of unified.{_BASES[slot].__name__}")
+        if (taken := FILLINGS[slot].get(name, cls)).__module__ != cls.__module__:
+            raise LayerError(f"{taken.__module__} has already registered {name!r} for {slot}")
         FILLINGS[slot][name] = cls
         return cls
 
@@ -36,8 +58,9 @@ def resolve(slot: str, given: Any) -> Choice:
     options = dict(given) if isinstance(given, dict) else {"name": "none" if given is None else given}
     name = options.pop("name", None)
     if not isinstance(name, str) or name not in FILLINGS[slot]:
-        raise LayerError(f"{name!r} is not a filling of {slot}; choose from {', '.join(FILLINGS[slot])}")
-    schema = _options(FILLINGS[slot][name])
+        known = ", ".join(FILLINGS[slot])
+        raise LayerError(f"{name!r} is not a filling of {slot}; choose from {known}, or name its module in `plugins`")
+    schema = options_of(slot, FILLINGS[slot][name])
     try:
         return {"name": name, **schema.model_validate(options).model_dump()}
     except ValidationError as error:
@@ -48,24 +71,21 @@ def resolve(slot: str, given: Any) -> Choice:
         raise LayerError(f"option {first['loc'][0]!r} of {name}: {first['msg']}") from None
 
 
-def build(slot: str, choice: Choice, *context: Any) -> Any:
+def build(slot: str, choice: Choice, shape: Shape) -> Any:
     options = dict(choice)
-    return FILLINGS[slot][options.pop("name")](*context, **options)
+    common = {name: options.pop(name) for name in _COMMON.get(slot, {})}
+    built: Any = FILLINGS[slot][options.pop("name")](shape, **options)
+    if common:
+        built.configure(shape, **common)
+    return built
 
 
 @cache
-def _options(cls: type) -> type[BaseModel]:
+def options_of(slot: str, cls: Any) -> type[BaseModel]:
     options: dict[str, Any] = {
-        name: (parameter.annotation, ... if parameter.default is parameter.empty else parameter.default)
-        for name, parameter in inspect.signature(cls, eval_str=True).parameters.items()
-        if parameter.kind is parameter.KEYWORD_ONLY
+        name: (Any if p.annotation is p.empty else p.annotation, ... if p.default is p.empty else p.default)
+        for name, p in inspect.signature(cls, eval_str=True).parameters.items()
+        if p.kind is p.KEYWORD_ONLY
     }
-    return create_model(cls.__name__, __config__=ConfigDict(extra="forbid", allow_inf_nan=False), **options)
-
-
-def glorot(in_width: int, out_width: int, bias: bool = False) -> nn.Linear:
-    linear = nn.Linear(in_width, out_width, bias)
-    nn.init.xavier_uniform_(linear.weight)
-    if bias:
-        nn.init.zeros_(linear.bias)
-    return linear
+    config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    return create_model(cls.__name__, __config__=config, **options, **_COMMON.get(slot, {}))

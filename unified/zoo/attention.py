@@ -1,22 +1,104 @@
 """Local operators that depend on the state."""
 
-from unified.spec import LayerSpec
-from unified.zoo.architecture import Architecture
+from functools import partial
+
+from unified.zoo.entry import entry, of
+
+attention = partial(entry, "attention")
 
 ARCHITECTURES = [
-    Architecture(
+    attention(
         "gat",
-        "attention",
         "Velickovic et al., 2018",
-        LayerSpec.of(
-            domain="nodes",
-            channels="heads",
-            propagation="attention",
-            message="linear",
-            mix="concat",
-            ego="none",
-            update={"name": "activation", "function": "elu"},
-        ),
+        domain="nodes",
+        channels="heads",
+        propagation="attention",
+        message="linear",
+        mix="concat",
+        ego="none",
+        update=of("activation", function="elu"),
         departure="The last layer concatenates its heads too, and the readout combines them.",
+    ),
+    attention(
+        "gatv2",
+        "Brody, Alon and Yahav, 2022",
+        domain="nodes",
+        channels="heads",
+        propagation="dynamic_attention",
+        message="linear",
+        mix="concat",
+        ego="none",
+        update=of("activation", function="elu"),
+        departure="The maps inside the score have no bias.",
+    ),
+    attention(
+        "agnn",
+        "Thekumparampil et al., 2018",
+        domain="nodes",
+        channels="one",
+        propagation="cosine_attention",
+        message="identity",
+        mix="sum",
+        ego="none",
+        update="sum",
+        defaults={"encoder": "dense"},
+    ),
+    attention(
+        "unimp",
+        "Shi et al., 2021",
+        domain="nodes",
+        channels="heads",
+        propagation="dot_attention",
+        message=of("dense", function="none", edges=True),
+        mix="concat",
+        ego=of("linear", bias=True),
+        update="gated_residual",
+        departure="Labels are not fed in as features. Keys and values each have their own map of the edge features.",
+    ),
+    attention(
+        "fagcn",
+        "Bo et al., 2021",
+        domain="nodes",
+        channels="one",
+        propagation="signed_attention",
+        message="identity",
+        mix="sum",
+        ego=of("initial", weight=0.3),
+        update="sum",
+        defaults={"encoder": "dense"},
+    ),
+    attention(
+        "feast",
+        "Verma, Boyer and Verbeek, 2018",
+        domain="nodes",
+        channels="heads",
+        propagation="assignment",
+        message="linear",
+        mix="sum",
+        ego="none",
+        update="activation",
+    ),
+    attention(
+        "egat",
+        "Kaminski et al., 2022",
+        domain="nodes",
+        channels="heads",
+        propagation=of("dynamic_attention", edges=True, self_loops=False, slope=0.01),
+        message="linear",
+        mix="concat",
+        ego="none",
+        update=of("activation", function="elu"),
+        departure="Every layer reads the given edge features; none passes new ones on.",
+    ),
+    attention(
+        "gaan",
+        "Zhang et al., 2018",
+        domain="nodes",
+        channels="heads",
+        propagation="gated_attention",
+        message=of("dense", function="leaky_relu"),
+        mix="concat",
+        ego="linear",
+        update=of("linear", function="leaky_relu"),
     ),
 ]

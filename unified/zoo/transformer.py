@@ -1,23 +1,139 @@
-"""Operators over all pairs of nodes."""
+"""Attention over all pairs of nodes, over a sparse stand-in for them, or over a node's own tokens."""
 
-from unified.spec import LayerSpec
-from unified.zoo.architecture import Architecture
+from functools import partial
+
+from unified.zoo.entry import entry, of
+
+transformer = partial(entry, "transformer")
 
 ARCHITECTURES = [
-    Architecture(
+    transformer(
+        "linear_transformer",
+        "Katharopoulos et al., 2020",
+        domain="nodes",
+        channels="heads",
+        propagation=of("kernelized", features="elu"),
+        message="linear",
+        mix="concat",
+        ego="identity",
+        update="feed_forward",
+    ),
+    transformer(
+        "performer",
+        "Choromanski et al., 2021",
+        domain="nodes",
+        channels="heads",
+        propagation=of("kernelized", features="positive"),
+        message="linear",
+        mix="concat",
+        ego="identity",
+        update="feed_forward",
+    ),
+    transformer(
         "sgformer",
-        "transformer",
         "Wu et al., 2023",
-        LayerSpec.of(
-            domain="nodes",
-            channels=["heads", "one"],
-            propagation=[{"name": "simple_attention", "share": 0.2}, {"name": "symmetric", "share": 0.8}],
-            message="linear",
-            mix="sum",
-            ego="identity",
-            update={"name": "activation", "norm": "layer"},
-        ),
-        departure="Global attention and GCN are channels of every layer, not two towers joined at the end. "
-        "Queries and keys are normalised by row, as in torch-geometric, not as whole matrices.",
+        domain="nodes",
+        channels=["heads", "one"],
+        propagation=[of("kernelized", features="sgformer", share=0.2), of("symmetric", share=0.8)],
+        message="linear",
+        mix="sum",
+        ego="identity",
+        update=of("activation", norm="layer"),
+        departure="Global attention and GCN are channels of every layer, not two towers joined at the end. Queries "
+        "and keys are normalised by row, as in torch-geometric, not as whole matrices.",
+    ),
+    transformer(
+        "polynormer",
+        "Deng, Yue and Zhang, 2024",
+        domain="nodes",
+        channels="heads",
+        propagation=[of("attention", self_loops=False), of("kernelized", features="sigmoid")],
+        message="linear",
+        mix=of("concat", groups="add"),
+        ego=of("linear", bias=True),
+        update="product",
+        defaults={"skip": True},
+        departure="Local and global attention are channels of every layer, under the global layer's update; the paper"
+        " stacks local layers and then global ones.",
+    ),
+    transformer(
+        "nodeformer",
+        "Wu et al., 2022",
+        domain="nodes",
+        channels=["heads", "one"],
+        propagation=[
+            of("kernelized", features="gumbel"),
+            of("symmetric", self_loops=False, share=0.5, learn_share=True),
+        ],
+        message="linear",
+        mix=of("concat", groups="add"),
+        ego="identity",
+        update=of("linear", function="elu", norm="layer"),
+        departure="The relational bias has its own values and an unbounded weight. There is no loss on edges.",
+    ),
+    transformer(
+        "difformer",
+        "Wu et al., 2023",
+        domain="nodes",
+        channels=["heads", "one"],
+        propagation=[of("kernelized", features="difformer", share=0.5), of("symmetric", self_loops=False, share=0.5)],
+        message="linear",
+        mix="sum",
+        ego=of("scaled", eps=-0.5, learn=False),
+        update=of("activation", function="none", norm="layer"),
+        departure="The simple form. The graph's own channel has its own values.",
+    ),
+    transformer(
+        "gps",
+        "Rampasek et al., 2022",
+        domain="nodes",
+        channels=["one", "heads"],
+        propagation=["symmetric", of("kernelized", features="relu")],
+        message="linear",
+        mix=of("concat", groups="stack"),
+        ego="identity",
+        update="two_branches",
+        departure="The form with GCN and Performer, and with layer norm for batch norm. model.encodings adds its "
+        "encodings.",
+    ),
+    transformer(
+        "exphormer",
+        "Shirzad et al., 2023",
+        domain="nodes",
+        channels=of("relations", heads=True),
+        propagation="expander_attention",
+        message=of("linear", one_for_all_relations=True),
+        mix="concat",
+        ego="identity",
+        update="feed_forward",
+        departure="Its virtual node is model.virtual_node, outside the softmax. Edges are told apart by kind, not by "
+        "features.",
+    ),
+    transformer(
+        "nagphormer",
+        "Chen et al., 2023",
+        domain="nodes",
+        channels=of("hops", degree=4),
+        propagation="polynomial",
+        message=of("linear", tied=True),
+        mix="token_attention",
+        ego="none",
+        update=of("linear", function="none"),
+        defaults={"layers": 1},
+        departure="The Transformer over a node's tokens is the mix, so that slot holds residuals between tokens. No "
+        "eigenvectors are appended.",
+    ),
+    transformer(
+        "graphormer",
+        "Ying et al., 2021",
+        domain="nodes",
+        channels="heads",
+        propagation="biased_attention",
+        message=of("dense", function="none"),
+        mix="concat",
+        ego="identity",
+        update=of("feed_forward", function="gelu"),
+        defaults={"encodings": ["degree"], "encoder": "linear"},
+        departure="Norms follow the residuals. There is no encoding of the edges along a path, and no graph token.",
     ),
 ]

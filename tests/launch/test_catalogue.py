@@ -1,0 +1,132 @@
+"""The architectures for large graphs through the jobs: stored, sampled, trained, and embedded layer by layer."""
+
+import json
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from launch.inference.job import infer
+from launch.training.job import train
+from sampling.ranks import JobError
+from tests.graphs import build, write
+from tests.jobs import config, losses, ugnn, weights
+from tests.unified.samples import RELATIONS, sample
+from tests.unified.test_properties import SMALL
+from unified import ZOO, Graph, Model, Schema
+
+OPERATIONS = [
+    ("gcn", ["model.norm=batch", "model.jumping=concat"]),
+    ("sgformer", ["model.norm=graph", "model.virtual_node=true", "model.skip=true"]),
+    ("han", ["model.norm=pair", "model.scaling=standardize"]),
+]
+
+
+def stored(folder, name, directed=True):
+    """A sample, and a store of it in three parts."""
+    torch.manual_seed(0)
+    given = sample(name, 60, 240, width=5)
+    labelled = {"label": torch.randint(3, (60,)).numpy(), "split": np.resize(["train", "val", "test"], 60)}
+    if given.is_b is None:
+        nodes = {"id": range(60), "feat": given.x.tolist(), "pos": given.pos.tolist(), **labelled}
+        write(
+            folder / "tables",
+            nodes=nodes,
+            edges={"src": given.src.numpy(), "dst": given.dst.numpy(), "feat": given.feat.tolist()},
+        )
+        return given, build(folder, 3, directed=directed, reverse=directed)
+    a, b = ({"id": range(30), "feat": rows.tolist()} for rows in given.by_type(given.x).values())
+    edges = {
+        f"edges_{'__'.join(key)}": {"src": ends[0].numpy(), "dst": ends[1].numpy()}
+        for key, ends in given.typed_edges().items()
+    }
+    write(folder / "tables", nodes_a=a | {key: values[:30] for key, values in labelled.items()}, nodes_b=b, **edges)
+    return given, build(folder, 3, directed=True)
+
+
+def assert_embeds_as_in_memory(tmp_path, ranks, given, graph, arguments):
+    settings = config(
+        *arguments,
+        f"run={tmp_path / 'run'}",
+        "model.hidden=8",
+        "model.heads=2",
+        "train.max_steps=3",
+        "device=cpu",
+        "infer.memory=400kB",
+    )
+    train(settings, ranks)
+    infer(settings, ranks)
+    schema = graph.schema if given.is_b is None else Schema(("a", "b"), tuple(sorted(RELATIONS)))
+    model = Model(settings.model, 5, 3, schema).eval()
+    model.load_state_dict(weights(tmp_path / "run"))
+    expected = model.double().embed(graph, given.by_type(given.x))
+    for kind, rows in (expected if isinstance(expected, dict) else {"node": expected}).items():
+        table = pq.read_table(tmp_path / "run" / "embeddings" / kind).sort_by("id")
+        torch.testing.assert_close(torch.tensor(table["embedding"].to_pylist()), rows.float(), atol=1e-4, rtol=1e-4)
+        assert ("prediction" in table.column_names) == (kind != "b")
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"), [*((name, []) for name in ZOO if name not in {*SMALL, "exphormer"}), *OPERATIONS], ids=str
+)
+def test_jobs_embed_as_one_pass_in_memory_does(tmp_path, ranks, name, arguments):
+    given, store = stored(tmp_path, name)
+    assert_embeds_as_in_memory(
+        tmp_path, ranks, given, given.graph(), [f"store={store}", f"model.name={name}", *arguments]
+    )
+
+
+@pytest.mark.parametrize("name", ["dirgnn", "magnet", "chebnet"])
+def test_an_undirected_store_is_its_own_reverse(tmp_path, ranks, name):
+    given, store = stored(tmp_path, name, directed=False)
+    back = given.src != given.dst
+    graph = Graph.from_edges(torch.cat([given.src, given.dst[back]]), torch.cat([given.dst, given.src[back]]), 60)
+    assert_embeds_as_in_memory(tmp_path, ranks, given, graph, [f"store={store}", f"model.name={name}"])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("gine", "needs edge features"),
+        ("schnet", "needs the nodes' positions"),
+        ("dirgnn", "data.reverse=true"),
+        ("cin", "works on whole small graphs"),
+    ],
+)
+def test_what_a_store_cannot_give_a_model_is_named(tmp_path, tables, ranks, name, message):
+    store = build(tmp_path, dir=str(tables), directed=True)
+    with pytest.raises(JobError, match=message):
+        train(config(f"store={store}", f"run={tmp_path / 'run'}", f"model.name={name}"), ranks)
+
+
+PLUGIN = """
+import unified
+
+@unified.filling("message", "times")
+class Times(unified.Message):
+    def __init__(self, shape, *, factor: float = 1.0):
+        super().__init__(shape, tied=True)
+        self.width, self.factor = shape.state, factor
+
+    def transform(self, h, link):
+        return self.factor * h[:, None]
+"""
+
+
+def test_a_users_filling_is_named_in_yaml(tmp_path, store, ranks):
+    (tmp_path / "mine.py").write_text(PLUGIN)
+    (tmp_path / "c.yaml").write_text("plugins: [mine]\nmodel: {name: gin, layer: {message: {name: times, factor: 2}}}")
+    basics, env = (
+        [f"store={store}", "train.max_steps=3", "device=cpu", "model.dropout=0"],
+        {"PYTHONPATH": str(tmp_path)},
+    )
+    ugnn("train", f"config={tmp_path / 'c.yaml'}", f"run={tmp_path / 'own'}", *basics, **env)
+    assert json.loads(ugnn("infer", f"run={tmp_path / 'own'}", "format=json", **env).stdout)["nodes"] == 1500
+    train(
+        config(
+            *basics, f"run={tmp_path / 'same'}", "model.name=gin", "model.layer.propagation={name: adjacency, share: 2}"
+        ),
+        ranks,
+    )
+    assert losses(tmp_path / "own") == pytest.approx(losses(tmp_path / "same"), abs=1e-5)

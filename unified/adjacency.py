@@ -1,0 +1,149 @@
+"""One relation of a graph, and the relations that can be derived from it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from unified.errors import LayerError
+
+_Derived = TypeVar("_Derived")
+
+
+def offsets_of(counts: Tensor) -> Tensor:
+    return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+
+
+def expand_runs(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """For every member of every run of numbers: which run it is in, and the number."""
+    runs = torch.repeat_interleave(lengths)
+    return runs, torch.arange(len(runs), device=runs.device) + (starts - offsets_of(lengths)[:-1])[runs]
+
+
+@dataclass(eq=False)
+class Adjacency:
+    """Compressed sparse columns: destination i hears `sources[offsets[i]:offsets[i + 1]]`."""
+
+    offsets: Tensor
+    sources: Tensor
+    num_src: int
+    in_degree: Tensor
+    """Weighted in-degree in the whole graph: of the destinations or, where a layer asks, of all sources."""
+    looped: Tensor
+    """Whether each of those nodes has a self-loop in the whole graph."""
+    boost: Tensor | None = None
+    """For each destination, one over the probability that an in-edge was drawn. None: all are here."""
+    data: dict[str, Tensor] = field(default_factory=dict)
+    """Aligned with `sources`, such as weight and feat."""
+    derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+    """What has been built from it, such as its transpose."""
+
+    @classmethod
+    def of(cls, src: Tensor, dst: Tensor, num_src: int, num_dst: int, **data: Tensor | None) -> "Adjacency":
+        """From all the edges of a relation, in any order."""
+        given = {name: values for name, values in data.items() if values is not None}
+        if src.ndim != 1 or src.shape != dst.shape or any(values.shape[:1] != src.shape for values in given.values()):
+            raise LayerError("src, dst and the edges' data must have one row for each edge")
+        src, dst = src.long(), dst.long()
+        for end, count in ((src, num_src), (dst, num_dst)):
+            if ((end < 0) | (end >= count)).any():
+                raise LayerError(f"an edge names a node outside 0 to {count - 1}")
+        order, counts, weight = dst.argsort(stable=True), torch.bincount(dst, minlength=num_dst), given.get("weight")
+        return cls(
+            offsets=offsets_of(counts),
+            sources=src[order],
+            num_src=num_src,
+            in_degree=counts.float() if weight is None else weight.new_zeros(num_dst).index_add(0, dst, weight),
+            looped=torch.bincount(dst[src == dst], minlength=num_dst) > 0,
+            data={name: values[order] for name, values in given.items()},
+        )
+
+    @property
+    def num_dst(self) -> int:
+        return len(self.offsets) - 1
+
+    def cached(self, key: Any, build: Callable[[], _Derived]) -> _Derived:
+        if key not in self.derived:
+            self.derived[key] = build()
+        return self.derived[key]
+
+    @cached_property
+    def targets(self) -> Tensor:
+        """Each edge's destination."""
+        return torch.repeat_interleave(self.offsets.diff(), output_size=len(self.sources))
+
+    @cached_property
+    def counts(self) -> Tensor:
+        """How many in-edges each destination has in the whole graph, whatever their weights."""
+        return self.offsets.diff().float() if self.boost is None else (self.offsets.diff() * self.boost).round()
+
+    def source_degrees(self) -> Tensor:
+        if len(self.in_degree) != self.num_src:
+            raise LayerError(
+                "this layer needs its sources' degrees in the whole graph, and the block has none; "
+                "for DGL's blocks, call unified.mark_degrees(graph) before sampling"
+            )
+        return self.in_degree
+
+    def weights(self) -> Tensor:
+        """Each edge's weight, divided by the probability that it was drawn."""
+        weight = self.data.get("weight", self.in_degree.new_ones(len(self.sources)))
+        return weight if self.boost is None else weight * self.boost[self.targets]
+
+    @cached_property
+    def with_loops(self) -> "Adjacency":
+        """With a self-loop for each destination that has none in the whole graph. It weighs 1, and has zero data.
+
+        Added loops are not sampled, so the boost moves into the weights; `data["boost"]` has it alone.
+        """
+        lacking = ~self.looped[: self.num_dst]
+        offsets = self.offsets + offsets_of(lacking)
+        sources = torch.repeat_interleave(offsets.diff())  # Every edge starts out as a loop.
+        places = torch.arange(len(self.sources), device=sources.device) + (offsets - self.offsets)[self.targets]
+        sources[places] = self.sources
+        given = (
+            self.data
+            if self.boost is None
+            else self.data | {"weight": self.weights(), "boost": self.boost[self.targets]}
+        )
+        data = {
+            name: values.new_full((len(sources), *values.shape[1:]), name in ("weight", "boost")).index_put(
+                (places,), values
+            )
+            for name, values in given.items()
+        }
+        looped = torch.ones_like(self.looped)
+        return Adjacency(offsets, sources, self.num_src, self.in_degree + ~self.looped, looped, None, data)
+
+    @cached_property
+    def by_edge(self) -> "Adjacency":
+        """With the edges themselves as sources, to aggregate what is computed for each edge."""
+        numbers = torch.arange(len(self.sources), device=self.sources.device)
+        return replace(self, sources=numbers, num_src=len(numbers))
+
+    @cached_property
+    def transposed(self) -> "Adjacency":
+        return Adjacency.of(self.targets, self.sources, self.num_dst, self.num_src, **self.data)
+
+    def then(self, earlier: "Adjacency") -> tuple[Tensor, Tensor]:
+        """Every walk along an `earlier` edge and then one of these: the numbers of this edge and of that."""
+        return expand_runs(earlier.offsets[self.sources], earlier.offsets.diff()[self.sources])
+
+    def to(self, device: torch.device) -> "Adjacency":
+        if self.offsets.device == device:
+            return self
+        tensors = {f.name: value for f in fields(self) if isinstance(value := getattr(self, f.name), Tensor)}
+        moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in tensors.items()}
+        return replace(self, **moved, data={name: tensor.to(device) for name, tensor in self.data.items()})
+
+
+def united(relations: Sequence[Adjacency]) -> tuple[Adjacency, Tensor]:
+    """The bare structure of relations into the same destinations, and the order of their concatenated edges in it."""
+    order = torch.cat([edges.targets for edges in relations]).argsort(stable=True)
+    offsets, sources = torch.stack([e.offsets for e in relations]).sum(0), torch.cat([e.sources for e in relations])
+    count = len(offsets) - 1
+    degrees, looped = offsets.diff().float(), torch.zeros(count, dtype=torch.bool, device=offsets.device)
+    return Adjacency(offsets, sources[order], max(edges.num_src for edges in relations), degrees, looped), order

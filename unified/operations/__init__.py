@@ -1,0 +1,1 @@
+"""Modules that go with any family: encodings, rewiring, what stands between layers, and pooling."""

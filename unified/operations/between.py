@@ -1,0 +1,112 @@
+"""What may follow a layer: a norm, a virtual node and a skip. Their sums over a graph go through `Population`."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from unified.errors import LayerError
+from unified.graph import Graph
+from unified.slots.filling import States
+from unified.slots.maps import perceptron
+
+Norm = Literal["none", "layer", "batch", "graph", "pair"]
+
+_EPS, _MOMENTUM = 1e-5, 0.1
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor, graph: Graph, kind: str) -> Tensor:  # type: ignore[override]
+        return super().forward(x)
+
+
+class BatchNorm(nn.Module):
+    """Over the whole population, on all ranks. Where that is under two rows, the running statistics serve."""
+
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("variance", torch.ones(width))
+
+    def forward(self, x: Tensor, graph: Graph, kind: str) -> Tensor:
+        mean, variance = self.mean, self.variance
+        if self.training:
+            powers = torch.stack([torch.ones_like(x), x, x], 1).double().cumprod(1)
+            count, total, squares = graph.population.total(self, kind, lambda rows: powers[rows].sum(0))
+            if count[0] > 1:
+                mean, variance = total / count, (squares / count - (total / count) ** 2).clamp(min=0)
+                self.mean.lerp_(mean.detach().to(self.mean), _MOMENTUM)
+                self.variance.lerp_((variance * count / (count - 1)).detach().to(self.mean), _MOMENTUM)
+        return (x - mean.to(x)) * (variance.to(x) + _EPS).rsqrt() * self.weight + self.bias
+
+
+def _moments(key: Any, graph: Graph, kind: str, x: Tensor) -> tuple[Tensor, ...]:
+    return graph.mean(key, kind, torch.cat([x.double(), x.double() ** 2], 1)).chunk(2, 1)
+
+
+class GraphNorm(nn.Module):
+    """Takes a learned share of each graph's mean away, and divides by the root mean square of what is left."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+        self.share = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor, graph: Graph, kind: str) -> Tensor:
+        mean, square = _moments(self, graph, kind, x)
+        variance = (square - self.share * (2 - self.share) * mean**2).clamp(min=0)
+        return (x - (self.share * mean).to(x)) * (variance + _EPS).rsqrt().to(x) * self.weight + self.bias
+
+
+class PairNorm(nn.Module):
+    """Centres each graph's rows, and scales them to a mean squared length of 1."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+
+    def forward(self, x: Tensor, graph: Graph, kind: str) -> Tensor:
+        mean, square = _moments(self, graph, kind, x)
+        return (x - mean.to(x)) * ((square - mean**2).sum(1, keepdim=True).clamp(min=0) + _EPS).rsqrt().to(x)
+
+
+class VirtualNode(nn.Module):
+    """A node that hears the mean of its graph and answers with an MLP of it, for every row to add. It keeps no state."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.map = perceptron(width, width, width)
+
+    def forward(self, x: Tensor, graph: Graph, kind: str) -> Tensor:
+        return self.map(graph.mean(self, kind, x).to(x))
+
+
+_NORMS = {"layer": LayerNorm, "batch": BatchNorm, "graph": GraphNorm, "pair": PairNorm}
+
+
+class Between(nn.Module):
+    """norm(x) + virtual node(x) + the layer's input, where that has the width of x. Each type has its own modules.
+
+    The virtual node hears x before the norm, which may take the mean away.
+    """
+
+    def __init__(self, layer: Any, norm: Norm, skip: bool, virtual_node: bool) -> None:
+        super().__init__()
+        if (norm != "none" or skip or virtual_node) and (layout := layer.domain.layout) != "scalars":
+            raise LayerError(f"norms, skips and a virtual node would break the symmetry of states that hold {layout}")
+        self.kinds, self.skip = layer.domain.schema.node_types, skip and layer.in_width == layer.width
+        self.norms = nn.ModuleList(_NORMS[norm](layer.width) for _ in self.kinds if norm != "none")
+        self.virtual = nn.ModuleList(VirtualNode(layer.width) for _ in self.kinds if virtual_node)
+        self.global_support = virtual_node or norm in ("graph", "pair")
+
+    def forward(self, graph: Graph, before: States, after: dict[str, Tensor]) -> dict[str, Tensor]:
+        result = {}
+        for kind, x in after.items():
+            own = self.kinds.index(kind) if len(self.kinds) > 1 else 0
+            h = self.norms[own](x, graph, kind) if self.norms else x
+            h = h + self.virtual[own](x, graph, kind) if self.virtual else h
+            result[kind] = h + before[kind][: len(x)] if self.skip else h
+        return result

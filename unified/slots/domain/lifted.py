@@ -1,0 +1,228 @@
+"""Domains that lift a whole plain graph to other rows: pairs, rooted subgraphs, directed edges, and hyperedges."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unified import ops
+from unified.adjacency import Adjacency, expand_runs, offsets_of
+from unified.errors import LayerError
+from unified.graph import NODE, PLAIN, Graph, RelationKey, Schema
+from unified.ops.rows import dense
+from unified.population import Segments
+from unified.slots import bases
+from unified.slots.domain.nodes import Domain
+from unified.slots.filling import Shape, States
+from unified.slots.registry import Count, Length, filling
+
+MAX_PAIRED_NODES = 512
+MAX_ROWS = 20_000_000
+
+
+def require_few(count: int | Tensor, what: str) -> None:
+    if count > MAX_ROWS:
+        raise LayerError(f"lifting these graphs would make over {MAX_ROWS:,} {what}; it is meant for small graphs")
+
+
+def simple_edges(graph: Graph) -> Adjacency:
+    """The graph without directions, loops, parallel edges or data. Each node's neighbours are in rising order."""
+    edges, count = graph.edges, max(graph.edges.num_dst, 1)
+    u, v = edges.sources[edges.sources != edges.targets], edges.targets[edges.sources != edges.targets]
+    pairs = torch.cat([u * count + v, v * count + u]).unique()
+    return Adjacency.of(pairs % count, pairs // count, edges.num_dst, edges.num_dst)
+
+
+class Lifting(Domain):
+    """A subclass makes the rows. `lower` gives each node shares of the rows that hold it, so that sums are kept."""
+
+    lifts, on_blocks = True, False
+    outputs = 1
+
+    def __init__(self, shape: Shape) -> None:
+        self._require_plain(shape.schema)
+        super().__init__(shape)
+        self.edge_width, self.schema = shape.schema.edge_width, Schema(dimensions=shape.schema.dimensions)
+
+    def lift(self, graph: Graph, x: States | Tensor) -> tuple[Graph, States]:
+        self._require_plain(graph.schema)
+        if not graph.is_whole:
+            raise LayerError("this layer's domain lifts whole graphs, and takes no sampled blocks")
+        return self.rows(graph, x if isinstance(x, Tensor) else dense(x[graph.kind]))
+
+    def rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
+        raise NotImplementedError
+
+    def assemble(
+        self,
+        graph: Graph,
+        anchors: dict[str, Tensor],
+        relations: dict[RelationKey, Adjacency],
+        to_nodes: list[tuple[str, Tensor, Tensor, Tensor | None]],
+        **lifted: Any,
+    ) -> Graph:
+        """`anchors` has a node of each row's graph. `to_nodes` has, for each output, a type, rows, nodes and shares."""
+        counts, segments = {kind: len(nodes) for kind, nodes in anchors.items()}, graph.segments(graph.kind)
+        batch = {}
+        if segments.sizes is not None:
+            batch = {
+                k: Segments(torch.bincount(segments.index[n], minlength=len(segments.sizes)))
+                for k, n in anchors.items()
+            }
+        lowering = [
+            (kind, Adjacency.of(rows, nodes, counts[kind], graph.edges.num_dst, weight=shares))
+            for kind, rows, nodes, shares in to_nodes
+        ]
+        lifted |= {"by": type(self), "lowering": lowering, "kind": graph.kind}
+        return Graph(counts, counts, relations, batch=batch, lifted=lifted)
+
+    def output_width(self, state: int, width: int) -> int:
+        return self.outputs * state
+
+    def lower(self, graph: Graph, h: dict[str, Tensor]) -> dict[str, Tensor]:
+        parts = [ops.aggregate(edges, h[kind], edges.data.get("weight")) for kind, edges in graph.lifted["lowering"]]
+        return {graph.lifted["kind"]: torch.cat(parts, 1)}
+
+
+def _arange(like: Tensor, count: int | None = None) -> Tensor:
+    return torch.arange(len(like) if count is None else count, device=like.device)
+
+
+def _pair_numbers(segments: Segments, i: Tensor, j: Tensor) -> Tensor:
+    """The places of (i, j) among `segments.all_pairs()`."""
+    assert segments.sizes is not None
+    return offsets_of(segments.sizes[segments.index])[i] + j - offsets_of(segments.sizes)[segments.index[j]]
+
+
+@filling("domain", "ordered_pairs")
+class OrderedPairs(Lifting):
+    """Every (i, j) of a graph, starting from [x_i if i = j, whether i = j, the edges from j to i, their features]."""
+
+    outputs = 2
+
+    def input_widths(self, widths: dict[str, int]) -> dict[str, int]:
+        return {NODE: sum(widths.values()) + 2 + self.edge_width}
+
+    def rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
+        segments, edges = graph.small_graphs(MAX_PAIRED_NODES, "the domain `ordered_pairs`"), graph.edges
+        assert segments.sizes is not None
+        require_few(segments.sizes.square().sum(), "pairs")
+        (i, j), data = segments.all_pairs(), [x.new_ones(len(edges.sources), 1)]
+        if self.edge_width:
+            data.append(edges.data.get("feat", edges.weights()).reshape(len(edges.sources), self.edge_width).to(x))
+        linked = x.new_zeros(len(i), 1 + self.edge_width)
+        linked = linked.index_add(0, _pair_numbers(segments, edges.targets, edges.sources), torch.cat(data, 1))
+        same, rows = i == j, _arange(i)
+        start = torch.cat([torch.nn.functional.pad(x[i], (0, 1), value=1) * same[:, None], linked], 1)
+        to_nodes: list[Any] = [(NODE, rows[own], i[own], None) for own in (same, ~same)]
+        none = Adjacency.of(i[:0], i[:0], len(i), len(i))
+        return self.assemble(graph, {NODE: i}, {PLAIN: none}, to_nodes, sizes=segments.sizes.tolist()), {NODE: start}
+
+
+@filling("domain", "pairs")
+class Pairs(Lifting):
+    """Every {u, v} of a graph, starting from [x_u + x_v, x_u * x_v, whether they are joined].
+
+    {u, v} and {u, w} are neighbours where v and w are.
+    """
+
+    def input_widths(self, widths: dict[str, int]) -> dict[str, int]:
+        return {NODE: 2 * sum(widths.values()) + 1}
+
+    def rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
+        segments, edges = graph.small_graphs(MAX_PAIRED_NODES, "the domain `pairs`"), simple_edges(graph)
+        assert segments.sizes is not None
+        require_few((segments.sizes[segments.index] * (1 + edges.offsets.diff())).sum(), "links between pairs")
+        i, j = segments.all_pairs()
+        places = (i < j).cumsum(0) - 1
+
+        def row(u: Tensor, v: Tensor) -> Tensor:
+            return places[_pair_numbers(segments, u.minimum(v), u.maximum(v))]
+
+        pair, edge = expand_runs(edges.offsets[j], edges.offsets.diff()[j] * (i != j))
+        pair, other = pair[(keep := edges.sources[edge] != i[pair])], edges.sources[edge][keep]
+        u, v = i[i < j], j[i < j]
+        links = Adjacency.of(row(i[pair], other), row(i[pair], j[pair]), len(u), len(u))
+        joined = x.new_zeros(len(u), 1).index_fill(0, row(edges.sources, edges.targets), 1)
+        halves = (NODE, _arange(u).repeat(2), torch.cat([u, v]), x.new_full((2 * len(u),), 0.5))
+        return self.assemble(graph, {NODE: u}, {PLAIN: links}, [halves]), {
+            NODE: torch.cat([x[u] + x[v], x[u] * x[v], joined], 1)
+        }
+
+
+@filling("domain", "rooted_subgraphs")
+class RootedSubgraphs(Lifting):
+    """A copy of each node within `radius` of each root, joined as the nodes are, starting from [x, is the root]."""
+
+    def __init__(self, shape: Shape, *, radius: Count = 2) -> None:
+        super().__init__(shape)
+        self.radius, self.schema = radius, replace(self.schema, edge_width=self.edge_width)
+
+    def input_widths(self, widths: dict[str, int]) -> dict[str, int]:
+        return {NODE: sum(widths.values()) + 1}
+
+    def rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
+        edges, count = graph.edges, max(len(x), 1)
+
+        def heard(keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            """For each in-edge of each copy: the copy, the edge, and the key that its source's copy would have."""
+            require_few((lengths := edges.offsets.diff()[keys % count]).sum(), "edges of subgraphs")
+            copy, edge = expand_runs(edges.offsets[keys % count], lengths)
+            return copy, edge, keys[copy] // count * count + edges.sources[edge]
+
+        keys = _arange(x) * (count + 1)  # root * count + node
+        for _ in range(self.radius):
+            keys = torch.cat([keys, heard(keys)[2]]).unique()
+        (copy, edge, wanted), roots, nodes = heard(keys), keys // count, keys % count
+        inside = torch.isin(wanted, keys)
+        data = {name: values[edge[inside]] for name, values in edges.data.items()}
+        links = Adjacency.of(torch.searchsorted(keys, wanted[inside]), copy[inside], len(keys), len(keys), **data)
+        copies = Adjacency.of(_arange(keys), nodes, len(keys), len(x))
+        means = (NODE, _arange(keys), roots, 1 / torch.bincount(roots)[roots].to(x))  # A node gets its own subgraph's.
+        lifted = self.assemble(graph, {NODE: roots}, {PLAIN: links}, [means], copies=copies, edges=edges, nodes=nodes)
+        return lifted, {NODE: torch.cat([x[nodes], (roots == nodes)[:, None].to(x)], 1)}
+
+
+@filling("domain", "directed_edges")
+class DirectedEdges(Lifting):
+    """Every edge j -> i, starting from [x_i, x_j, sines of its length]. It hears each k -> j with k other than i.
+
+    A node gets its in-edges' sum, faded to nothing at the `cutoff`.
+    """
+
+    needs = frozenset({"positions"})
+
+    def __init__(self, shape: Shape, *, radial: Count = 6, cutoff: Length = 5.0) -> None:
+        super().__init__(shape)
+        self.radial, self.cutoff = radial, cutoff
+
+    def input_widths(self, widths: dict[str, int]) -> dict[str, int]:
+        return {NODE: 2 * sum(widths.values()) + self.radial}
+
+    def rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
+        if graph.pos is None:
+            raise LayerError("this layer needs the nodes' positions, and the graph has none")
+        edges = graph.edges
+        j, i = edges.sources, edges.targets
+        require_few(edges.offsets.diff()[j].sum(), "angles")
+        later, earlier = edges.then(edges)
+        turning = j[earlier] != i[later]
+        gaps = (graph.pos[i] - graph.pos[j]).to(x)
+        reach = bases.lengths(gaps) / self.cutoff
+        fade, links = bases.envelope(reach), Adjacency.of(earlier[turning], later[turning], len(j), len(j))
+        lifted = self.assemble(graph, {NODE: i}, {PLAIN: links}, [(NODE, _arange(i), i, fade)], gaps=gaps)
+        return lifted, {NODE: torch.cat([x[i], x[j], fade[:, None] * bases.sines(reach, self.radial, 1)], 1)}
+
+
+@filling("domain", "hyperedges")
+class Hyperedges(Domain):
+    """Nodes in hyperedges: those of `with_hyperedges` or, by default, each node together with its neighbours."""
+
+    lifts, on_blocks = True, False
+
+    def lift(self, graph: Graph, x: States) -> tuple[Graph, States]:
+        if not graph.is_whole:
+            raise LayerError("this layer's domain lifts whole graphs, and takes no sampled blocks")
+        members = graph.lifted.get("members") or simple_edges(graph).with_loops
+        return replace(graph, lifted={"by": type(self), "members": members}), x

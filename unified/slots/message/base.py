@@ -1,0 +1,39 @@
+"""What a message is: a value for each source, or for each edge."""
+
+from torch import Tensor
+
+from unified.slots.filling import Filling, Link, Shape
+from unified.slots.registry import base_of
+
+
+@base_of("message")
+class Message(Filling):
+    """Maps the sources' states to [sources, channels, self.width]. A subclass gives `transform`."""
+
+    per_edge = False
+    relational = False
+    """One of it serves all relations. Otherwise each relation has its own."""
+
+    def __init__(self, shape: Shape, tied: bool = False, full: bool = False) -> None:
+        """If `tied`, all channels send the same. If `full`, a channel has the layer's width and not just its share."""
+        super().__init__()
+        self.channels, self.width = 1 if tied else shape.channels, shape.width if full else shape.message
+
+    def transform(self, h: Tensor, link: Link) -> Tensor:
+        raise NotImplementedError
+
+    def channel(self, h: Tensor, link: Link, k: int) -> Tensor:
+        """Channel k alone, as [rows, 1, width]."""
+        return self.transform(h, link)[:, k : k + 1]
+
+    def forward(self, link: Link) -> Tensor:
+        return self.transform(link.src, link)
+
+
+class EdgeMessage(Message):
+    """Maps a `Link` to [edges, channels, self.width]. A subclass gives `forward`."""
+
+    per_edge = True
+
+    def split(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(1, (self.channels, self.width))

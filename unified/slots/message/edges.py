@@ -1,0 +1,128 @@
+"""Messages that depend on the edge, or on both its ends. Linear maps go on rows, before they are copied to edges."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from unified import ops
+from unified.slots.filling import Link, Shape, if_any_edge_features
+from unified.slots.maps import Heads, glorot, perceptron
+from unified.slots.message.base import EdgeMessage
+from unified.slots.registry import Count, filling
+
+Use = Literal["required", "if_any"]
+
+
+class Ends(nn.Module):
+    """W [h_i, h_j, e] + b for each edge from j to i, where e has `extra` columns."""
+
+    def __init__(self, state: int, extra: int, width: int) -> None:
+        super().__init__()
+        self.sizes, self.map = [state, state, extra], glorot(2 * state + extra, width, bias=True)
+
+    def forward(self, link: Link, extra: Tensor | None = None, difference: bool = False) -> Tensor:
+        """With `difference`, h_j - h_i stands for h_j. Only the states' leading columns are read."""
+        dst, src, edge = self.map.weight.split(self.sizes, 1)
+        own = nn.functional.linear(link.dst[:, : self.sizes[0]], dst - src if difference else dst, self.map.bias)
+        total = ops.edge_score(link.edges, link.src[:, : self.sizes[0]] @ src.T, own)
+        return total if extra is None else total + extra @ edge.T
+
+
+@filling("message", "edge_sum")
+class EdgeSum(EdgeMessage):
+    """relu(h_j + W e + b) + eps, or relu(h_j) + eps on a graph with no edge features, if that is allowed."""
+
+    def __init__(self, shape: Shape, *, edges: Use = "required", eps: float = 0.0) -> None:
+        super().__init__(shape, tied=True)
+        self.width, self.eps, self.per_edge = shape.state, eps, shape.schema.edge_width > 0
+        self.needs = frozenset({"edge_features"}) if edges == "required" else if_any_edge_features(shape)
+        if self.per_edge:
+            self.edge = glorot(shape.schema.edge_width, shape.state, bias=True)
+
+    def forward(self, link: Link) -> Tensor:
+        total = link.at_sources(link.src) + self.edge(link.edge_features()) if self.per_edge else link.src
+        return (total.relu() + self.eps)[:, None]
+
+
+@filling("message", "edge_network")
+class EdgeNetwork(EdgeMessage):
+    """h_j W(e), where W is a perceptron with `hidden` units. The matrices themselves are never formed."""
+
+    linear, needs = True, frozenset({"edge_features"})
+
+    def __init__(self, shape: Shape, *, hidden: Count = 16) -> None:
+        super().__init__(shape)
+        self.units = perceptron(shape.schema.edge_width, hidden, closed=True)
+        self.map = Heads(shape.state, hidden + 1, self.channels * self.width)
+
+    def forward(self, link: Link) -> Tensor:
+        units = nn.functional.pad(self.units(link.edge_features()), (0, 1), value=1)
+        return self.split((units[:, None] @ link.at_sources(self.map(link.src)))[:, 0])
+
+
+@filling("message", "gated")
+class Gated(EdgeMessage):
+    """sigmoid(W [h_i, h_j, e] + b) * (V h_j + c), with e where the graph has edge features."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.needs = if_any_edge_features(shape)
+        self.gate = Ends(shape.state, shape.schema.edge_width, self.channels * self.width)
+        self.map = glorot(shape.state, self.channels * self.width, bias=True)
+
+    def forward(self, link: Link) -> Tensor:
+        gates = self.gate(link, link.edge_features() if self.needs else None).sigmoid()
+        return self.split(gates * link.at_sources(self.map(link.src)))
+
+
+@filling("message", "pairwise")
+class Pairwise(EdgeMessage):
+    """A perceptron with `layers` layers of [h_i, h_j, e], or with `difference` of [h_i, h_j - h_i].
+
+    With `tied`, all channels send one message of the layer's width.
+    """
+
+    def __init__(self, shape: Shape, *, layers: Count = 2, difference: bool = False, tied: bool = False) -> None:
+        super().__init__(shape, tied=tied, full=tied)
+        width, self.difference = self.channels * self.width, difference
+        self.needs = if_any_edge_features(shape, not difference)
+        self.ends = Ends(shape.state, shape.schema.edge_width * bool(self.needs), width)
+        self.rest = nn.Sequential(nn.ReLU(), perceptron(*[width] * layers)) if layers > 1 else nn.Identity()
+
+    def forward(self, link: Link) -> Tensor:
+        extra = link.edge_features() if self.needs else None
+        return self.split(self.rest(self.ends(link, extra, self.difference)))
+
+
+@filling("message", "modulated")
+class Modulated(EdgeMessage):
+    """relu(gamma(h_i) * W h_j + beta(h_i))."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        width = self.channels * self.width
+        self.map, self.film = glorot(shape.state, width), glorot(shape.state, 2 * width, bias=True)
+
+    def forward(self, link: Link) -> Tensor:
+        beta, gamma = link.at_targets(self.film(link.dst)).chunk(2, 1)
+        return self.split(torch.addcmul(beta, gamma, link.at_sources(self.map(link.src))).relu())
+
+
+@filling("message", "coface")
+class Coface(EdgeMessage):
+    """relu(W [h_j, h_c] + b), where c is the cell of the next rank that both ends bound."""
+
+    only_with = {"domain": ("simplices", "cells"), "channels": ("relations",)}
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.kinds, width = shape.schema.node_types, self.channels * self.width
+        self.map, self.coface = glorot(shape.state, width, bias=True), glorot(shape.state, width)
+
+    def forward(self, link: Link) -> Tensor:
+        if "via" not in link.edges.data:  # A boundary's coface is the destination itself.
+            shared = link.at_targets(self.coface(link.dst))
+        else:
+            shared = self.coface(link.site.states[self.kinds[link.dst_type + 1]])[link.edges.data["via"]]
+        return self.split((link.at_sources(self.map(link.src)) + shared).relu())

@@ -1,0 +1,173 @@
+"""Messages that read the nodes' positions."""
+
+import math
+from functools import cache
+from itertools import product
+
+import torch
+from torch import Tensor, nn
+
+from unified.errors import LayerError
+from unified.slots import bases
+from unified.slots.filling import Link, Shape, if_any_edge_features
+from unified.slots.maps import glorot, perceptron
+from unified.slots.message.base import EdgeMessage
+from unified.slots.message.edges import Ends
+from unified.slots.registry import Count, Length, filling
+
+
+class Geometric(EdgeMessage):
+    needs = frozenset({"positions"})
+
+
+@filling("message", "continuous_filter")
+class ContinuousFilter(Geometric):
+    """W h_j * MLP(Gaussians of the edge's length)."""
+
+    linear = True
+
+    def __init__(self, shape: Shape, *, count: Count = 50, cutoff: Length = 5.0) -> None:
+        super().__init__(shape)
+        width, self.basis = self.channels * self.width, (count, cutoff)
+        self.map, self.filter = glorot(shape.state, width), perceptron(count, width, width, function="shifted_softplus")
+
+    def forward(self, link: Link) -> Tensor:
+        radial = bases.gaussians(bases.lengths(link.displacements()), *self.basis)
+        return self.split(link.at_sources(self.map(link.src)) * self.filter(radial))
+
+
+@filling("message", "crystal")
+class Crystal(Geometric):
+    """sigmoid(W z + b) * softplus(V z + c), where z = [h_i, h_j, Gaussians of the edge's length]."""
+
+    def __init__(self, shape: Shape, *, count: Count = 41, cutoff: Length = 8.0) -> None:
+        super().__init__(shape)
+        self.basis, self.ends = (count, cutoff), Ends(shape.state, count, 2 * self.channels * self.width)
+
+    def forward(self, link: Link) -> Tensor:
+        gate, core = self.ends(link, bases.gaussians(bases.lengths(link.displacements()), *self.basis)).chunk(2, 1)
+        return self.split(gate.sigmoid() * nn.functional.softplus(core))
+
+
+@filling("message", "relative_position")
+class RelativePosition(Geometric):
+    """MLP([h_j, x_j - x_i])."""
+
+    symmetry = "translation"
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.map = perceptron(shape.state + shape.schema.dimensions, shape.width, self.channels * self.width)
+
+    def forward(self, link: Link) -> Tensor:
+        return self.split(self.map(torch.cat([link.at_sources(link.src), link.displacements()], 1)))
+
+
+@filling("message", "coordinate")
+class Coordinate(Geometric):
+    """[m, MLP(m) (x_j - x_i) / |x_j - x_i|, 1], where m = MLP([h_i, h_j, |x_j - x_i|^2, e]) and x is in the state."""
+
+    layouts = frozenset({"coordinates"})
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape, tied=True)
+        width, self.width = shape.width, shape.width + shape.schema.dimensions + 1
+        self.needs |= if_any_edge_features(shape)
+        self.ends = Ends(width, 1 + shape.schema.edge_width, width)
+        self.rest = nn.Sequential(nn.SiLU(), glorot(width, width, bias=True), nn.SiLU())
+        self.step = nn.Sequential(glorot(width, width, bias=True), nn.SiLU(), glorot(width, 1))
+
+    def forward(self, link: Link) -> Tensor:
+        scalars, _, extra = self.ends.sizes
+        gap = link.at_sources(link.src[:, scalars:]) - link.at_targets(link.dst[:, scalars:])
+        square = gap.square().sum(1, keepdim=True)
+        sent = self.rest(self.ends(link, torch.cat([square, link.edge_features()], 1) if extra > 1 else square))
+        return torch.cat([sent, self.step(sent) * bases.directions(gap), torch.ones_like(square)], 1)[:, None]
+
+
+@filling("message", "scalar_vector")
+class ScalarVector(Geometric):
+    """[a, b v_j + c (x_j - x_i) / d], where [a, b, c] = MLP(s_j) * W sines(d), for scalars s and vectors v."""
+
+    layouts = frozenset({"vectors"})
+
+    def __init__(self, shape: Shape, *, count: Count = 20, cutoff: Length = 5.0) -> None:
+        super().__init__(shape, tied=True)
+        width, self.width, self.basis = shape.width, shape.state, (count, cutoff)
+        self.scalars, self.map = width, perceptron(width, width, 3 * width, function="silu")
+        self.filter = glorot(count, 3 * width, bias=True)
+
+    def forward(self, link: Link) -> Tensor:
+        gap, width = link.displacements(), self.scalars
+        filters = self.filter(bases.sines(bases.lengths(gap), *self.basis))
+        scalar, keep, along = (link.at_sources(self.map(link.src[:, :width])) * filters)[:, None].chunk(3, 2)
+        vectors = link.at_sources(link.src[:, width:]).unflatten(1, (gap.shape[1], width))
+        return torch.cat([scalar, keep * vectors + along * bases.directions(gap)[..., None]], 1).flatten(1)[:, None]
+
+
+PATHS = [(i, f, o) for i, f, o in product(range(3), repeat=3) if abs(i - f) <= o <= i + f and (i + f + o) % 2 == 0]
+"""The degrees of input, filter and output that couple and keep parity."""
+
+
+@cache
+def _coupling(path: tuple[int, int, int]) -> Tensor:
+    from e3nn import o3
+
+    return o3.wigner_3j(*path, dtype=torch.float64, device="cpu") * math.sqrt(2 * path[2] + 1)
+
+
+@filling("message", "tensor_product")
+class TensorProduct(Geometric):
+    """Clebsch-Gordan products of h_j with the edge's spherical harmonics, times MLP(Gaussians of its length)."""
+
+    linear, layouts = True, frozenset({"tensors"})
+    only_with = {"channels": ("tensor_components",), "mix": ("concat",)}
+
+    def __init__(self, shape: Shape, *, count: Count = 16, cutoff: Length = 5.0) -> None:
+        super().__init__(shape, full=True)
+        try:
+            from e3nn import o3
+        except ImportError as error:
+            raise LayerError("the message `tensor_product` needs e3nn: pip install 'unified-gnn[e3nn]'") from error
+        self.harmonics, self.basis = o3.spherical_harmonics, (count, cutoff)
+        self.filter = perceptron(count, shape.width, len(PATHS) * shape.width, function="silu")
+
+    def forward(self, link: Link) -> Tensor:
+        gap, sizes = link.displacements(), [1, 3, 5]
+        harmonics = self.harmonics([0, 1, 2], bases.directions(gap), False, "component").split(sizes, 1)
+        tensors = self.split(link.at_sources(link.src)).split(sizes, 1)
+        weights = self.filter(bases.gaussians(bases.lengths(gap), *self.basis)).split(self.width, 1)
+        sent = [torch.zeros_like(tensor) for tensor in tensors]
+        for (i, f, o), weight in zip(PATHS, weights, strict=True):
+            coupled = torch.einsum("ef,ifo->eoi", harmonics[f], _coupling((i, f, o)).to(gap))
+            sent[o] = sent[o] + weight[:, None] * (coupled @ tensors[i])
+        return torch.cat(sent, 1)
+
+
+@filling("message", "directional")
+class Directional(Geometric):
+    """From k -> j to j -> i: bilinear in silu(W h + b) * V sines(d), and in a basis of d and the angle."""
+
+    only_with = {"domain": ("directed_edges",), "propagation": ("adjacency", "mean", "max")}
+
+    def __init__(
+        self, shape: Shape, *, radial: Count = 6, spherical: Count = 7, bilinear: Count = 8, cutoff: Length = 5.0
+    ) -> None:
+        super().__init__(shape, tied=True, full=True)
+        if spherical > 12:
+            raise LayerError("the message `directional` takes at most 12 spherical degrees")
+        width, self.counts, self.cutoff = shape.width, (spherical, radial), cutoff
+        self.map, self.by_length = glorot(shape.state, width, bias=True), glorot(radial, width)
+        self.by_angle = glorot(spherical * radial, bilinear)
+        self.weight = nn.Parameter(torch.randn(width, bilinear, width) * 2 / width)
+
+    def forward(self, link: Link) -> Tensor:
+        gaps = link.graph.lifted["gaps"].to(link.dst.dtype)
+        reach, towards = bases.lengths(gaps) / self.cutoff, bases.directions(gaps)
+        fade = bases.envelope(reach)[:, None]
+        sent = nn.functional.silu(self.map(link.src)) * self.by_length(fade * bases.sines(reach, self.counts[1], 1))
+        # The envelope of the paper's code has a factor 1 / reach; a floor keeps it finite where nodes coincide.
+        modes = (fade / reach.clamp(min=1e-2)[:, None])[..., None] * bases.spherical_bessel(reach, *self.counts)
+        angular = bases.legendre((link.at_sources(towards) * link.at_targets(towards)).sum(1), self.counts[0])
+        basis = self.by_angle((link.at_sources(modes) * angular[..., None]).flatten(1))
+        return basis[:, None] @ link.at_sources(torch.einsum("nl,ibl->nbi", sent, self.weight))

@@ -1,0 +1,126 @@
+"""Messages that depend on the source alone."""
+
+import torch
+from torch import Tensor, nn
+
+from unified.errors import LayerError, WidthError
+from unified.slots.filling import ANY_LAYOUT, Link, Shape, if_any_edge_features
+from unified.slots.maps import FUNCTIONS, Function, Heads, matrices, perceptron
+from unified.slots.message.base import Message
+from unified.slots.registry import filling
+
+
+@filling("message", "identity")
+class Identity(Message):
+    """H, the same in every channel."""
+
+    linear, layouts = True, ANY_LAYOUT
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape, tied=True)
+        self.width = shape.state
+
+    def transform(self, h: Tensor, link: Link) -> Tensor:
+        return h[:, None]
+
+
+@filling("message", "linear")
+class Linear(Message):
+    """H W_k. With `tied` the channels share one W, and with `one_for_all_relations` so do the relations."""
+
+    linear = True
+
+    def __init__(self, shape: Shape, *, tied: bool = False, one_for_all_relations: bool = False) -> None:
+        super().__init__(shape, tied)
+        self.map, self.relational = Heads(shape.state, self.channels, self.width), one_for_all_relations
+
+    def transform(self, h: Tensor, link: Link) -> Tensor:
+        return self.map(h)
+
+    def channel(self, h: Tensor, link: Link, k: int) -> Tensor:
+        return (h @ self.map.weight[k * self.width : (k + 1) * self.width].T)[:, None]
+
+
+@filling("message", "dense")
+class Dense(Message):
+    """function(H W_k + b_k). With `edges`, the edge's features are mapped and added too, where the graph has any."""
+
+    def __init__(self, shape: Shape, *, function: Function = "relu", edges: bool = False) -> None:
+        super().__init__(shape)
+        self.map, self.function = Heads(shape.state, self.channels, self.width, bias=True), FUNCTIONS[function]()
+        self.needs = if_any_edge_features(shape, edges)
+        self.per_edge = bool(self.needs)
+        if self.per_edge:
+            self.edge = Heads(shape.schema.edge_width, self.channels, self.width)
+
+    def forward(self, link: Link) -> Tensor:
+        sent = self.map(link.src)
+        return self.function(link.at_sources(sent) + self.edge(link.edge_features()) if self.per_edge else sent)
+
+
+@filling("message", "mlp")
+class MLP(Message):
+    """Two linear maps of H, each followed by relu."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.map = perceptron(shape.state, shape.width, self.channels * self.width, closed=True)
+
+    def transform(self, h: Tensor, link: Link) -> Tensor:
+        return self.map(h).unflatten(1, (self.channels, self.width))
+
+
+@filling("message", "diagonal")
+class Diagonal(Message):
+    """H diag(a_k): each feature has its own filter."""
+
+    linear = True
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.width, self.scales = shape.state, nn.Parameter(torch.ones(self.channels, shape.state))
+
+    def transform(self, h: Tensor, link: Link) -> Tensor:
+        return h[:, None] * self.scales
+
+    def channel(self, h: Tensor, link: Link, k: int) -> Tensor:
+        return h[:, None] * self.scales[k]
+
+
+@filling("message", "stacked")
+class Stacked(Message):
+    """H W_k in a model's first layer. After it, channel k maps only its own share of H, so the stacks never meet."""
+
+    linear = True
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        if shape.depth and shape.state != self.channels * self.width:
+            raise WidthError("the message slot's `stacked` needs the mix slot's `concat`, so that each has a share")
+        self.reads = self.width if shape.depth else shape.state
+        self.weight = matrices(self.channels, self.reads, self.width)
+
+    def transform(self, h: Tensor, link: Link) -> Tensor:
+        return torch.einsum("nkc,kcd->nkd", h.unflatten(1, (h.shape[1] // self.reads, self.reads)), self.weight)
+
+
+@filling("message", "complex_linear")
+class ComplexLinear(Message):
+    """A real W_k on both parts of a complex state [real, imaginary]. A model's first layer takes H for both."""
+
+    linear = True
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.parts = 2 if shape.depth else 1
+        if self.width % 2 or shape.state % self.parts:
+            raise LayerError("a complex state has two halves, so model.hidden must be even")
+        self.map = Heads(shape.state // self.parts, self.channels, self.width // 2)
+
+    def transform(self, h: Tensor, link: Link) -> Tensor:
+        return (
+            self.map(h.unflatten(1, (self.parts, h.shape[1] // self.parts)))
+            .expand(-1, 2, -1, -1)
+            .transpose(1, 2)
+            .flatten(2)
+        )

@@ -1,0 +1,76 @@
+"""Messages whose relations or node types share weights."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from unified.errors import LayerError
+from unified.graph import REVERSE
+from unified.slots.filling import Link, Shape
+from unified.slots.maps import Heads, matrices
+from unified.slots.message.base import Message
+from unified.slots.registry import Count, filling
+
+
+class Typed(Message):
+    relational, only_with = True, {"channels": ("relations",)}
+
+
+@filling("message", "relation_linear")
+class RelationLinear(Typed):
+    """H W_r, where each W_r is free, a combination of shared `bases`, or made of `blocks` on its diagonal."""
+
+    linear = True
+
+    def __init__(self, shape: Shape, *, bases: Count | None = None, blocks: Count | None = None) -> None:
+        super().__init__(shape)
+        relations, width, self.blocks = len(shape.schema.relations), self.channels * self.width, blocks or 1
+        if shape.state % self.blocks or width % self.blocks:
+            raise LayerError(f"{self.blocks} blocks do not divide the widths {shape.state} and {width}")
+        self.weight = matrices(bases or relations, self.blocks, shape.state // self.blocks, width // self.blocks)
+        self.combination = matrices(relations, bases) if bases else None
+
+    def transform(self, h: Tensor, link: Link) -> Tensor:
+        if self.combination is None:
+            weight = self.weight[link.relation]
+        else:
+            weight = torch.tensordot(self.combination[link.relation], self.weight, 1)
+        sent = torch.einsum("nbc,bcd->nbd", h.unflatten(1, weight.shape[:2]), weight)
+        return sent.reshape(len(h), self.channels, self.width)
+
+
+@filling("message", "type_linear")
+class TypeLinear(Typed):
+    """H W_t + b_t for the source's type t and then, with `by_relation`, a matrix for each relation and head."""
+
+    def __init__(self, shape: Shape, *, by_relation: bool = False) -> None:
+        super().__init__(shape)
+        size = self.channels, self.width
+        self.maps = nn.ModuleList(Heads(shape.state, *size, bias=True) for _ in shape.schema.node_types)
+        self.relation = matrices(len(shape.schema.relations), *size, self.width) if by_relation else None
+
+    def transform(self, h: Tensor, link: Link) -> Tensor:
+        sent = self.maps[link.src_type](h)
+        return sent if self.relation is None else torch.einsum("nkc,kcd->nkd", sent, self.relation[link.relation])
+
+
+@filling("message", "composition")
+class Composition(Typed):
+    """W f(h_j, z_r), for the relation's embedding z_r, with one W for given relations and one for their reverses."""
+
+    def __init__(self, shape: Shape, *, operation: Literal["multiply", "subtract", "correlate"] = "multiply") -> None:
+        super().__init__(shape)
+        self.operation, self.linear = operation, operation != "subtract"
+        reverse = [name.startswith(REVERSE) for _, name, _ in shape.schema.relations]
+        self.directions = [sorted(set(reverse)).index(flag) for flag in reverse]
+        self.maps = nn.ModuleList(Heads(shape.state, self.channels, self.width) for _ in set(reverse))
+        self.embedding = nn.Parameter(torch.randn(len(reverse), shape.state))
+
+    def transform(self, h: Tensor, link: Link) -> Tensor:
+        z = self.embedding[link.relation]
+        if self.operation == "correlate":  # Circular, as a product with the Hankel matrix of z.
+            h = h @ torch.cat([z, z[:-1]]).unfold(0, len(z), 1)
+        else:
+            h = h * z if self.operation == "multiply" else h - z
+        return self.maps[self.directions[link.relation]](h)

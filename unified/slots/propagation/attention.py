@@ -1,0 +1,158 @@
+"""Local operators that depend on the states. Those that normalise by a softmax read no edge weights."""
+
+import torch
+from torch import Tensor, nn
+
+from unified import ops
+from unified.adjacency import Adjacency
+from unified.slots.filling import Link, Shape, if_any_edge_features
+from unified.slots.maps import Heads, glorot, matrices
+from unified.slots.propagation.base import Local, Weights, boosted, inverse
+from unified.slots.registry import Count, Rate, filling
+
+
+class Attending(Local):
+    """P_k[i, j] is the softmax over j of a score."""
+
+    def __init__(self, shape: Shape, self_loops: bool = False, dropout: float = 0.0) -> None:
+        super().__init__(shape)
+        self.self_loops, self.bipartite, self.dropout = self_loops, not self_loops, nn.Dropout(dropout)
+
+    def support(self, link: Link) -> Adjacency:
+        return link.edges.with_loops if self.self_loops else link.edges
+
+    def score(self, link: Link, values: Tensor) -> Tensor:
+        """[edges, channels]."""
+        raise NotImplementedError
+
+    def weigh(self, link: Link, values: Tensor) -> Weights:
+        return Weights(self.dropout(ops.edge_softmax(link.edges, self.score(link, values))))
+
+
+def projected(values: Tensor, vectors: Tensor) -> Tensor:
+    """Each channel of [rows, channels or 1, width] times its own vector: one thin product, and no large temporary."""
+    return values.flatten(1) @ (vectors if values.shape[1] == 1 else torch.block_diag(*vectors)).T
+
+
+@filling("propagation", "attention")
+class Additive(Attending):
+    """The score is leaky_relu(a_k . m_j + b_k . m_i), where m is the message."""
+
+    edgewise = False
+
+    def __init__(self, shape: Shape, *, self_loops: bool = True, slope: float = 0.2, dropout: Rate = 0.0) -> None:
+        super().__init__(shape, self_loops, dropout)
+        self.slope, self.bipartite = slope, False
+        self.src, self.dst = matrices(shape.channels, shape.message), matrices(shape.channels, shape.message)
+
+    def score(self, link: Link, values: Tensor) -> Tensor:
+        ends = projected(values, self.src), projected(values[: link.edges.num_dst], self.dst)
+        return nn.functional.leaky_relu(ops.edge_score(link.edges, *ends), self.slope)
+
+
+@filling("propagation", "dynamic_attention")
+class Dynamic(Attending):
+    """The score is a_k . leaky_relu(m_j + W h_i) or, with `edges`, a_k . leaky_relu(W [h_j, h_i, e] + b)."""
+
+    def __init__(
+        self, shape: Shape, *, self_loops: bool = True, edges: bool = False, slope: float = 0.2, dropout: Rate = 0.0
+    ) -> None:
+        super().__init__(shape, self_loops, dropout)
+        size = shape.channels, shape.message
+        self.slope, self.edgewise, self.needs = slope, edges, frozenset({"edge_features"} if edges else ())
+        self.dst, self.vectors = Heads(shape.state, *size), matrices(*size)
+        if edges and shape.schema.edge_width:
+            self.src, self.edge = Heads(shape.state, *size), Heads(shape.schema.edge_width, *size, bias=True)
+
+    def score(self, link: Link, values: Tensor) -> Tensor:
+        dst = self.dst(link.dst)
+        src = self.src(link.src) if self.edgewise else values.expand(-1, dst.shape[1], -1)
+        total = ops.edge_score(link.edges, src, dst)
+        total = total + self.edge(link.edge_features()) if self.edgewise else total
+        return projected(nn.functional.leaky_relu(total, self.slope), self.vectors)
+
+
+@filling("propagation", "cosine_attention")
+class Cosine(Attending):
+    """The score is beta_k cos(h_i, h_j)."""
+
+    def __init__(self, shape: Shape, *, self_loops: bool = True, dropout: Rate = 0.0) -> None:
+        super().__init__(shape, self_loops, dropout)
+        self.beta = nn.Parameter(torch.ones(shape.channels))
+
+    def score(self, link: Link, values: Tensor) -> Tensor:
+        src, dst = (nn.functional.normalize(h, dim=1)[:, None] for h in (link.src, link.dst))
+        return self.beta * ops.edge_dot(link.edges, src, dst)
+
+
+@filling("propagation", "dot_attention")
+class Dot(Attending):
+    """The score is q_i . k_j / sqrt(width). Edge features, where the graph has them, are added to the keys."""
+
+    def __init__(self, shape: Shape, *, self_loops: bool = False, edges: bool = True, dropout: Rate = 0.0) -> None:
+        super().__init__(shape, self_loops, dropout)
+        size, self.scale = (shape.channels, shape.message), shape.message**-0.5
+        self.query, self.key = Heads(shape.state, *size, bias=True), Heads(shape.state, *size)
+        self.needs = if_any_edge_features(shape, edges)
+        self.edge = Heads(shape.schema.edge_width, *size) if self.needs else None
+
+    def score(self, link: Link, values: Tensor) -> Tensor:
+        query = self.query(link.dst) * self.scale
+        scores = ops.edge_dot(link.edges, self.key(link.src), query)
+        if self.edge is None:
+            return scores
+        return scores + ops.edge_dot(link.edges.by_edge, self.edge(link.edge_features()), query)
+
+
+@filling("propagation", "gated_attention")
+class Gated(Dot):
+    """Softmax of q_i . k_j, times a gate for each head: sigmoid(W [h_i, max of W' h_j, mean of h_j] + b)."""
+
+    def __init__(self, shape: Shape, *, gate_width: Count = 64, dropout: Rate = 0.0) -> None:
+        super().__init__(shape, edges=False, dropout=dropout)
+        self.scale, self.pool = 1.0, glorot(shape.state, gate_width, bias=True)
+        self.gate = glorot(2 * shape.state + gate_width, shape.channels, bias=True)
+
+    def weigh(self, link: Link, values: Tensor) -> Weights:
+        edges = link.edges
+        mean = ops.aggregate(edges, link.src, None, inverse(edges.offsets.diff().float(), values))
+        gates = self.gate(torch.cat([link.dst, ops.maximum(edges, self.pool(link.src)), mean], 1)).sigmoid()
+        return Weights(super().weigh(link, values).edge * link.at_targets(gates))  # type: ignore[operator]
+
+
+@filling("propagation", "signed_attention")
+class Signed(Local):
+    """P_k[i, j] = tanh(a_k . h_j + b_k . h_i) A[i, j] / sqrt(d_i d_j)."""
+
+    bipartite, needs = False, frozenset({"source_degrees"})
+
+    def __init__(self, shape: Shape, *, dropout: Rate = 0.0) -> None:
+        super().__init__(shape)
+        self.src, self.dst = glorot(shape.state, shape.channels), glorot(shape.state, shape.channels)
+        self.dropout = nn.Dropout(dropout)
+
+    def weigh(self, link: Link, values: Tensor) -> Weights:
+        edges, scale = link.edges, inverse(link.edges.source_degrees(), values, 0.5)
+        signs = self.dropout(ops.edge_score(edges, self.src(link.src), self.dst(link.dst)).tanh())
+        signs = signs * edges.data["weight"][:, None] if "weight" in edges.data else signs
+        return Weights(signs, boosted(scale[: edges.num_dst], edges), scale)
+
+
+@filling("propagation", "assignment")
+class Assignment(Local):
+    """P_k[i, j] is the softmax over k of u_k . (h_j - h_i) + c_k, over the number of i's neighbours and itself."""
+
+    bipartite = False
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.map = glorot(shape.state, shape.channels, bias=True)
+
+    def support(self, link: Link) -> Adjacency:
+        return link.edges.with_loops
+
+    def weigh(self, link: Link, values: Tensor) -> Weights:
+        edges, whole = link.edges, link.graph.edges
+        shares = ops.edge_score(edges, self.map(link.src), self.map.bias - self.map(link.dst)).softmax(1)
+        shares = shares * edges.data["boost"][:, None] if "boost" in edges.data else shares
+        return Weights(shares, inverse(whole.counts + ~whole.looped[: whole.num_dst], values))

@@ -1,0 +1,99 @@
+"""What an operator is. It is applied to messages, and never built as a matrix."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from unified import ops
+from unified.adjacency import Adjacency
+from unified.ops.rows import Rows
+from unified.slots.filling import Filling, Link, Shape
+from unified.slots.registry import base_of
+
+
+@base_of("propagation")
+class Propagation(Filling):
+    """Applies P_k to messages [sources, channels, width], or [sources, 1, width] where all channels send the same.
+
+    With `share`, each P_k is multiplied by share / channels, so that together they weigh `share` in a sum.
+    """
+
+    hops = 1
+    fixed = False
+    """P depends on the graph alone and treats all columns alike, so it commutes with a linear message."""
+    separate = False
+    """`runs` yields each channel by itself."""
+    edgewise = False
+    """It takes messages that are computed for each edge."""
+    bipartite = False
+    """It works on a relation between two types."""
+    relational = False
+    """One of it serves all relations, through `across`. Otherwise each relation has its own."""
+    coefficient: float | Tensor | None
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+
+    def configure(self, shape: Shape, share: float | None, learn_share: bool) -> None:
+        value = (1.0 if share is None else share) / shape.channels
+        self.coefficient = nn.Parameter(torch.tensor(value)) if learn_share else None if share is None else value
+
+    def support(self, link: Link) -> Adjacency:
+        """The edges on which it is not zero."""
+        return link.edges
+
+    def propagate(self, link: Link, values: Tensor) -> Tensor:
+        """[destinations, channels or 1, width]."""
+        raise NotImplementedError
+
+    def runs(self, link: Link, values: Tensor) -> Iterable[Tensor]:
+        """The result in runs of channels."""
+        return [self.propagate(link, values)]
+
+    def across(self, links: Sequence[Link], values: Sequence[Tensor]) -> list[Tensor]:
+        """The result for each of the relations into one type."""
+        raise NotImplementedError
+
+    def scaled(self, result: Tensor) -> Tensor:
+        return result if self.coefficient is None else self.coefficient * result
+
+
+@dataclass
+class Weights:
+    """P[i, j] = dst[i] * edge[e] * src[j] on an edge e from j to i. `edge` may have a column for each channel."""
+
+    edge: Tensor | None = None
+    dst: Tensor | None = None
+    src: Tensor | None = None
+
+    def apply(self, edges: Adjacency, values: Tensor | Rows, per_edge: bool = False) -> Tensor:
+        if isinstance(values, Rows):
+            return ops.aggregate(edges, values, self.edge, self.dst, self.src)[:, None]
+        if self.edge is not None and self.edge.ndim == 2:
+            values = values.expand(-1, self.edge.shape[1], -1)
+        src = self.src[edges.sources] if per_edge and self.src is not None else self.src
+        return ops.aggregate(edges.by_edge if per_edge else edges, values, self.edge, self.dst, src)
+
+
+class Local(Propagation):
+    """A weighted sum over in-edges. A subclass gives the weights."""
+
+    edgewise = bipartite = True
+
+    def weigh(self, link: Link, values: Tensor) -> Weights:
+        raise NotImplementedError
+
+    def propagate(self, link: Link, values: Tensor) -> Tensor:
+        return self.weigh(link, values).apply(link.edges, values, link.message.per_edge)
+
+
+def inverse(degree: Tensor, like: Tensor | Rows, power: float = 1) -> Tensor:
+    """degree ** -power, at least as precise as `like`. Isolated nodes contribute 0."""
+    degree = degree.to(torch.promote_types(degree.dtype, like.dtype))
+    return (degree > 0) * torch.where(degree > 0, degree, 1) ** -power
+
+
+def boosted(scale: Tensor, edges: Adjacency) -> Tensor:
+    return scale if edges.boost is None else scale * edges.boost

@@ -1,0 +1,84 @@
+"""Operators with an entry for every pair of nodes of a small graph."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from unified import ops
+from unified.adjacency import Adjacency
+from unified.graph import Graph
+from unified.operations.spectra import MAX_NODES, laplacians, matrices
+from unified.slots.filling import Link, Shape
+from unified.slots.propagation.attention import Dot
+from unified.slots.propagation.base import Propagation, Weights
+from unified.slots.registry import Count, Rate, filling
+
+
+def _complete(graph: Graph, what: str) -> Adjacency:
+    dst, src = graph.small_graphs(MAX_NODES, what).all_pairs()
+    return Adjacency.of(src, dst, graph.edges.num_dst, graph.edges.num_dst)
+
+
+@filling("propagation", "biased_attention")
+class Biased(Dot):
+    """Softmax over all the graph's nodes of q_i . k_j / sqrt(width) + b_k[length of the shortest path from j to i].
+
+    Lengths above `farthest` share one bias, and pairs with no path another.
+    """
+
+    global_support, on_blocks = True, False
+
+    def __init__(self, shape: Shape, *, farthest: Count = 16, dropout: Rate = 0.0) -> None:
+        super().__init__(shape, edges=False, dropout=dropout)
+        self.edgewise = self.bipartite = False
+        self.bias = nn.Parameter(0.02 * torch.randn(farthest + 2, shape.channels))
+
+    def support(self, link: Link) -> Adjacency:
+        def build() -> Adjacency:
+            from scipy.sparse.csgraph import shortest_path
+
+            pairs, blocks = (
+                _complete(link.graph, "biased_attention"),
+                matrices(link.graph, link.edges, "biased_attention", weighted=False),
+            )
+            lengths = np.concatenate(
+                [shortest_path(block.cpu().numpy(), "D", unweighted=True).ravel() for block in blocks if len(block)]
+                or [[]]
+            )
+            return replace(pairs, data={"length": torch.from_numpy(lengths).nan_to_num(posinf=-1).to(pairs.sources)})
+
+        return link.edges.cached("paths", build)
+
+    def weigh(self, link: Link, values: Tensor) -> Weights:
+        bias = self.bias[link.edges.data["length"].clamp(max=len(self.bias) - 2)]
+        return Weights(self.dropout(ops.edge_softmax(link.edges, self.score(link, values) + bias)))
+
+
+@filling("propagation", "eigenbasis")
+class Eigenbasis(Propagation):
+    """P_k = U diag(B_k(lambda)) U^T, for the eigenvectors U of L_sym and evenly spaced cubic B-splines B on [0, 2]."""
+
+    linear, global_support, on_blocks = True, True, False
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.count = shape.channels
+
+    def propagate(self, link: Link, values: Tensor) -> Tensor:
+        sizes = link.graph.small_graphs(MAX_NODES, "eigenbasis").sizes
+        assert sizes is not None
+        spectra = link.edges.cached(
+            "spectra", lambda: [torch.linalg.eigh(block) for block in laplacians(link.graph, "eigenbasis")]
+        )
+        results = []
+        for (frequencies, vectors), own in zip(spectra, values.split(sizes.tolist()), strict=True):
+            # With fewer than four splines the knots stay at 0 and 2.
+            away = (
+                frequencies[:, None] * max(self.count - 3, 1) / 2 + 1 - torch.arange(self.count).to(frequencies)
+            ).abs()
+            response = ((2 - away).relu() ** 3 - 4 * (1 - away).relu() ** 3) / 6
+            filtered = response[..., None] * torch.einsum("nf,nkd->fkd", vectors, own.double())
+            results.append(torch.einsum("nf,fkd->nkd", vectors, filtered))
+        return torch.cat(results).to(values.dtype)

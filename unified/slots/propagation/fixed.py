@@ -1,0 +1,129 @@
+"""Operators that depend on the graph and its data, and not on the states."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from unified.adjacency import Adjacency
+from unified.ops.portable import scaled
+from unified.slots.bases import lengths
+from unified.slots.filling import ANY_LAYOUT, Link, Shape
+from unified.slots.propagation.base import Local, Propagation, Weights, boosted, inverse
+from unified.slots.registry import Length, filling
+
+Direction = Literal["in", "out"]
+
+
+@filling("propagation", "identity")
+class Identity(Propagation):
+    """P = I: no edges are read."""
+
+    hops, layouts = 0, ANY_LAYOUT
+    fixed = linear = True
+
+    def propagate(self, link: Link, values: Tensor) -> Tensor:
+        return values
+
+
+@filling("propagation", "adjacency")
+class Sum(Local):
+    """P = A or, with `direction: out`, its transpose."""
+
+    fixed = linear = True
+    layouts = ANY_LAYOUT
+
+    def __init__(self, shape: Shape, *, direction: Direction = "in") -> None:
+        super().__init__(shape)
+        if direction == "out":
+            self.needs, self.bipartite = frozenset({"out_edges"}), False
+
+    def support(self, link: Link) -> Adjacency:
+        return link.graph.reverse if "out_edges" in self.needs else link.edges
+
+    def weigh(self, link: Link, values: Tensor) -> Weights:
+        return Weights(link.edges.data.get("weight"), link.edges.boost)
+
+
+@filling("propagation", "mean")
+class Mean(Sum):
+    """P = D^-1 A or, with `direction: out`, the same of the transpose."""
+
+    def weigh(self, link: Link, values: Tensor) -> Weights:
+        edges = link.edges
+        return Weights(edges.data.get("weight"), boosted(inverse(edges.in_degree[: edges.num_dst], values), edges))
+
+
+def normalized(edges: Adjacency, values: Tensor, self_loops: bool, weight: Tensor | None = None) -> Tensor:
+    """D^-1/2 A D^-1/2 times the sources' values. Added loops are applied apart, so that no edge is copied."""
+    added, count = ~edges.looped & self_loops, edges.num_dst
+    scale = inverse(edges.source_degrees() + added, values, 0.5)
+    weight = edges.data.get("weight") if weight is None else weight
+    result = Weights(weight, boosted(scale[:count], edges), scale).apply(edges, values)
+    if not self_loops:
+        return result
+    return result + scaled(values[:count].reshape(result.shape), (added[:count] * scale[:count] ** 2).to(result.dtype))
+
+
+@filling("propagation", "symmetric")
+class Symmetric(Local):
+    """P = D^-1/2 A D^-1/2, with in-degrees on both sides, after adding the self-loops that are missing."""
+
+    fixed = linear = True
+    bipartite, needs = False, frozenset({"source_degrees"})
+
+    def __init__(self, shape: Shape, *, self_loops: bool = True) -> None:
+        super().__init__(shape)
+        self.self_loops = self_loops
+
+    def support(self, link: Link) -> Adjacency:
+        return link.edges.with_loops if self.self_loops and link.message.per_edge else link.edges
+
+    def weigh(self, link: Link, values: Tensor) -> Weights:
+        edges, scale = link.edges, inverse(link.edges.source_degrees(), values, 0.5)
+        return Weights(edges.data.get("weight"), boosted(scale[: edges.num_dst], edges), scale)
+
+    def propagate(self, link: Link, values: Tensor) -> Tensor:
+        if link.message.per_edge:
+            return super().propagate(link, values)
+        return normalized(link.edges, values, self.self_loops)
+
+
+@filling("propagation", "gaussian")
+class Gaussian(Local):
+    """P_k[i, j] = exp(-|(u - mu_k) / sigma_k|^2 / 2) / d_i, where u is (d_i^-1/2, d_j^-1/2) or the edge's features."""
+
+    linear = True
+
+    def __init__(self, shape: Shape, *, coordinates: Literal["degrees", "edge_features"] = "degrees") -> None:
+        super().__init__(shape)
+        self.bipartite = coordinates != "degrees"
+        self.needs = frozenset({"edge_features" if self.bipartite else "source_degrees"})
+        size = (shape.channels, shape.schema.edge_width if self.bipartite else 2)
+        self.mu, self.sigma = nn.Parameter(torch.rand(size)), nn.Parameter(torch.ones(size))
+
+    def weigh(self, link: Link, values: Tensor) -> Weights:
+        if "edge_features" in self.needs:
+            u = link.edge_features()
+        else:
+            scale = inverse(link.edges.source_degrees(), values, 0.5)
+            u = torch.stack([link.at_targets(scale), link.at_sources(scale)], 1)
+        closeness = (-0.5 * (u[:, None] - self.mu) ** 2 / (self.sigma**2 + 1e-15)).sum(2).exp()
+        return Weights(closeness, boosted(inverse(link.edges.counts, values), link.edges))
+
+
+@filling("propagation", "cutoff")
+class Cutoff(Local):
+    """P[i, j] = (cos(pi d / cutoff) + 1) / 2 for an edge of length d, and 0 beyond the cutoff."""
+
+    fixed = linear = True
+    bipartite, needs, layouts = False, frozenset({"positions"}), ANY_LAYOUT
+
+    def __init__(self, shape: Shape, *, cutoff: Length = 5.0) -> None:
+        super().__init__(shape)
+        self.cutoff = cutoff
+
+    def weigh(self, link: Link, values: Tensor) -> Weights:
+        reach = (lengths(link.displacements()) / self.cutoff).clamp(max=1)
+        return Weights(((math.pi * reach).cos() + 1) / 2, link.edges.boost)

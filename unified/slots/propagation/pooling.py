@@ -1,0 +1,80 @@
+"""Aggregations over in-edges that are not sums. They read no edge weights, and a sample of edges biases them."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from unified import ops
+from unified.adjacency import Adjacency
+from unified.slots.filling import Link, Shape
+from unified.slots.propagation.base import Propagation, inverse
+from unified.slots.registry import Length, filling
+
+_LEAST_VARIANCE = 1e-5
+
+
+class Pooling(Propagation):
+    edgewise = bipartite = True
+
+    @staticmethod
+    def pooled(link: Link) -> Adjacency:
+        """The structure whose sources are the messages' rows."""
+        return link.edges.by_edge if link.message.per_edge else link.edges
+
+
+@filling("propagation", "max")
+class Max(Pooling):
+    """The greatest of each feature; 0 where there are no in-edges."""
+
+    def __init__(self, shape: Shape, *, self_loops: bool = False) -> None:
+        super().__init__(shape)
+        self.self_loops, self.bipartite = self_loops, not self_loops
+
+    def support(self, link: Link) -> Adjacency:
+        return link.edges.with_loops if self.self_loops else link.edges
+
+    def propagate(self, link: Link, values: Tensor) -> Tensor:
+        return ops.maximum(self.pooled(link), values)
+
+
+@filling("propagation", "soft_max")
+class SoftMax(Pooling):
+    """Each feature's mean under a softmax of its own values, at a learned inverse temperature."""
+
+    def __init__(self, shape: Shape, *, sharpness: float = 1.0) -> None:
+        super().__init__(shape)
+        self.sharpness = nn.Parameter(torch.tensor(sharpness))
+
+    def propagate(self, link: Link, values: Tensor) -> Tensor:
+        values = values if link.message.per_edge else link.at_sources(values)
+        shares = ops.edge_softmax(link.edges, self.sharpness * values.flatten(1)).to(values.dtype)
+        return ops.aggregate(link.edges.by_edge, values * shares.view_as(values))
+
+
+@filling("propagation", "degree_scaled")
+class DegreeScaled(Pooling):
+    """The mean, least, greatest and deviation; then all four times s, and over s, where s = log(d + 1) / delta."""
+
+    separate, only_with = True, {"channels": ("aggregators",)}
+
+    def __init__(self, shape: Shape, *, delta: Length = 2.0) -> None:
+        super().__init__(shape)
+        self.delta = delta
+
+    def runs(self, link: Link, values: Tensor) -> Iterator[Tensor]:
+        edges, share = self.pooled(link), inverse(link.edges.offsets.diff().float(), values)
+        scale = (link.edges.counts.to(share).clamp(min=1).log1p() / self.delta).to(values.dtype)[:, None, None]
+        statistics = None
+        for power, own in zip((0, 1, -1), [values] * 3 if values.shape[1] == 1 else values.chunk(3, 1), strict=True):
+            if statistics is None or values.shape[1] > 1:
+                statistics = _statistics(edges, own.expand(-1, 4, -1), share)
+            yield from (statistics * scale**power).split(1, 1)
+
+
+def _statistics(edges: Adjacency, values: Tensor, share: Tensor) -> Tensor:
+    averaged, least, greatest, spread = values.split(1, 1)
+    variance = ops.aggregate(edges, spread**2, None, share) - ops.aggregate(edges, spread, None, share) ** 2
+    deviation = variance.clamp(min=_LEAST_VARIANCE).sqrt() * (variance > _LEAST_VARIANCE)
+    extremes = -ops.maximum(edges, -least), ops.maximum(edges, greatest)
+    return torch.cat([ops.aggregate(edges, averaged, None, share), *extremes, deviation], 1)

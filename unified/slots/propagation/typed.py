@@ -1,0 +1,110 @@
+"""Attention that knows of node types and relations."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from unified import ops
+from unified.adjacency import united
+from unified.graph import EXPANDER
+from unified.slots.filling import Link, Shape
+from unified.slots.maps import Heads, matrices
+from unified.slots.propagation.attention import Attending, projected
+from unified.slots.propagation.base import Weights
+from unified.slots.registry import Count, Rate, filling
+
+
+class AcrossRelations(Attending):
+    """If `joint`, one softmax runs over a row's in-edges of all relations."""
+
+    relational = joint = True
+    only_with = {"channels": ("relations",)}
+
+    def across(self, links: Sequence[Link], values: Sequence[Tensor]) -> list[Tensor]:
+        if not self.joint:
+            return list(map(self.propagate, links, values))
+        edges, order = united([link.edges for link in links])
+        shares = ops.edge_softmax(edges, torch.cat(list(map(self.score, links, values)))[order])
+        shares = self.dropout(shares.new_empty(shares.shape).index_put((order,), shares))
+        runs = shares.split([len(link.edges.sources) for link in links])
+        return [
+            Weights(run).apply(link.edges, sent, link.message.per_edge)
+            for run, link, sent in zip(runs, links, values, strict=True)
+        ]
+
+
+@filling("propagation", "typed_attention")
+class Additive(AcrossRelations):
+    """The score is leaky_relu(a . m_j + b . m_i + c . W e_r), where e_r has `relation_width` and may be left out.
+
+    With `joint`, the relations share a and b, and one softmax. Without, each has its own.
+    """
+
+    edgewise = False
+
+    def __init__(
+        self,
+        shape: Shape,
+        *,
+        joint: bool = True,
+        relation_width: Count | None = None,
+        slope: float = 0.2,
+        dropout: Rate = 0.0,
+    ) -> None:
+        super().__init__(shape, dropout=dropout)
+        relations, self.joint, self.slope = len(shape.schema.relations), joint, slope
+        self.src, self.dst = (matrices(1 if joint else relations, shape.channels, shape.message) for _ in range(2))
+        self.embedding = None if relation_width is None else matrices(relations, relation_width)
+        if relation_width is not None:
+            self.edge, self.vectors = (
+                Heads(relation_width, shape.channels, relation_width),
+                matrices(shape.channels, relation_width),
+            )
+
+    def score(self, link: Link, values: Tensor) -> Tensor:
+        own = 0 if self.joint else link.relation
+        dst = projected(link.message(replace(link, source=link.dst, src_type=link.dst_type)), self.dst[own])
+        if self.embedding is not None:
+            dst = dst + (self.edge(self.embedding[link.relation]) * self.vectors).sum(1)
+        return nn.functional.leaky_relu(ops.edge_score(link.edges, projected(values, self.src[own]), dst), self.slope)
+
+
+@filling("propagation", "typed_dot_attention")
+class Dot(AcrossRelations):
+    """The score is mu_r q_i . (k_j W_r) / sqrt(width), with the maps to q and k chosen by node type."""
+
+    def __init__(self, shape: Shape, *, dropout: Rate = 0.0) -> None:
+        super().__init__(shape, dropout=dropout)
+        size, relations = (shape.channels, shape.message), len(shape.schema.relations)
+        self.query, self.key = (
+            nn.ModuleList(Heads(shape.state, *size, bias=True) for _ in shape.schema.node_types) for _ in range(2)
+        )
+        self.relation, self.prior = (
+            matrices(relations, *size, shape.message),
+            nn.Parameter(torch.ones(relations, shape.channels)),
+        )
+
+    def score(self, link: Link, values: Tensor) -> Tensor:
+        # W_r goes on the queries, of which there are fewer.
+        query = torch.einsum("nkd,kcd->nkc", self.query[link.dst_type](link.dst), self.relation[link.relation])
+        scores = ops.edge_dot(link.edges, self.key[link.src_type](link.src), query)
+        return scores * self.prior[link.relation] / query.shape[2] ** 0.5
+
+
+@filling("propagation", "expander_attention")
+class Expander(AcrossRelations):
+    """The score is q_i . (k_j * e_r) / sqrt(width), over the graph's edges and those of an expander."""
+
+    needs = frozenset({EXPANDER})  # type: ignore[arg-type]
+
+    def __init__(self, shape: Shape, *, dropout: Rate = 0.0) -> None:
+        super().__init__(shape, dropout=dropout)
+        size = (shape.channels, shape.message)
+        self.query, self.key = Heads(shape.state, *size), Heads(shape.state, *size)
+        self.embedding = nn.Parameter(torch.ones(len(shape.schema.relations), *size))
+
+    def score(self, link: Link, values: Tensor) -> Tensor:
+        query = self.query(link.dst) * self.embedding[link.relation]
+        return ops.edge_dot(link.edges, self.key(link.src), query) / query.shape[2] ** 0.5

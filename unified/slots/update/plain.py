@@ -1,0 +1,155 @@
+"""Updates of the message-passing families."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from unified.errors import WidthError
+from unified.slots.filling import ANY_LAYOUT, Shape
+from unified.slots.maps import Function, glorot, perceptron
+from unified.slots.registry import Count, Length, filling
+from unified.slots.update.base import Closing, Norm, Update, added, between_layers, require_kept, require_mixed
+
+
+@filling("update", "sum")
+class Sum(Update):
+    """ego + mixed, at whatever width they have."""
+
+    linear, layouts = True, ANY_LAYOUT
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        require_kept(shape, shape.mixed, "sum", optional=True)
+        self.width = shape.mixed
+
+    def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
+        return added(ego, mixed)
+
+
+@filling("update", "activation")
+class Activation(Update):
+    """dropout(function(norm(ego + mixed + b))). A model's last layer has neither function nor dropout."""
+
+    def __init__(self, shape: Shape, *, function: Function = "relu", norm: Norm = "none") -> None:
+        require_kept(shape, shape.mixed, "activation", optional=True)
+        require_mixed(shape, shape.width, "activation")
+        super().__init__(shape)
+        self.outer = Closing(shape.width, function, norm, shape.dropout, shape.last)
+
+    def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
+        return self.outer(ego, mixed)
+
+
+@filling("update", "linear")
+class Linear(Update):
+    """`activation` of ego + W mixed or, with `of_sum`, of W (ego + mixed)."""
+
+    def __init__(self, shape: Shape, *, function: Function = "relu", norm: Norm = "none", of_sum: bool = False) -> None:
+        super().__init__(shape)
+        require_kept(shape, shape.mixed if of_sum else shape.width, "linear", optional=True)
+        self.map, self.of_sum = glorot(shape.mixed, shape.width), of_sum
+        self.outer = Closing(shape.width, function, norm, shape.dropout, shape.last)
+
+    def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
+        return self.outer(None, self.map(added(ego, mixed))) if self.of_sum else self.outer(ego, self.map(mixed))
+
+
+@filling("update", "mlp")
+class MLP(Update):
+    """Two linear maps, each followed by `activation`, of the `sum` or the `concat` of ego and mixed.
+
+    With `join: residual` it is ego + MLP(mixed), and nothing follows. The norm is that of the first map.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        *,
+        function: Function = "relu",
+        norm: Norm = "none",
+        join: Literal["sum", "concat", "residual"] = "sum",
+        expansion: Count = 1,
+    ) -> None:
+        super().__init__(shape)
+        require_kept(
+            shape, {"sum": shape.mixed, "concat": shape.kept, "residual": shape.width}[join], "mlp", optional=True
+        )
+        self.join, hidden = join, expansion * shape.width
+        self.first = glorot(shape.mixed + shape.kept * (join == "concat"), hidden)
+        self.second, self.inner = glorot(hidden, shape.width), Closing(hidden, function, norm)
+        self.outer = Closing(shape.width, "none" if join == "residual" else function, "none", shape.dropout, shape.last)
+
+    def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
+        if ego is not None and self.join != "residual":
+            mixed = ego + mixed if self.join == "sum" else torch.cat([ego, mixed], 1)
+            ego = None
+        return added(ego, self.outer(None, self.second(self.inner(None, self.first(mixed)))))
+
+
+@filling("update", "gru")
+class GRU(Update):
+    """A gated recurrent unit, with the mixed message as its input and the ego term as its state."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        require_kept(shape, shape.width, "gru")
+        self.cell, self.dropout = nn.GRUCell(shape.mixed, shape.width), between_layers(shape)
+
+    def forward(self, ego: Tensor, mixed: Tensor) -> Tensor:
+        return self.dropout(self.cell(mixed, ego))
+
+
+@filling("update", "identity_mapping")
+class IdentityMapping(Update):
+    """relu((ego + mixed) ((1 - beta) I + beta W)) with beta = log(theta / layer + 1), then dropout; in every layer."""
+
+    def __init__(self, shape: Shape, *, theta: Length = 0.5) -> None:
+        super().__init__(shape)
+        require_kept(shape, shape.mixed, "identity_mapping", optional=True)
+        require_mixed(shape, shape.width, "identity_mapping")
+        self.beta, self.map = math.log(theta / (shape.depth + 1) + 1), glorot(shape.width, shape.width)
+        self.dropout = nn.Dropout(shape.dropout)
+
+    def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
+        total = added(ego, mixed)
+        return self.dropout(torch.addmm(total, total, self.map.weight.T, beta=1 - self.beta, alpha=self.beta).relu())
+
+
+@filling("update", "complex_relu")
+class ComplexReLU(Update):
+    """Adds a real bias to both parts of a complex state, and keeps the entries whose real part is not negative."""
+
+    only_with = {"message": ("complex_linear",), "mix": ("sum", "mean")}
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        require_kept(shape, shape.mixed, "complex_relu", optional=True)
+        self.bias, self.dropout = nn.Parameter(torch.zeros(shape.width // 2)), between_layers(shape)
+
+    def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
+        parts = added(ego, mixed).unflatten(1, (2, len(self.bias))) + self.bias
+        return self.dropout((parts * (parts[:, :1] >= 0)).flatten(1))
+
+
+@filling("update", "towers")
+class Towers(Update):
+    """Each group's message, plus the ego term, has its own MLP; one more map and `activation` join the results."""
+
+    only_with = {"mix": ("concat",)}
+
+    def __init__(self, shape: Shape, *, function: Function = "relu") -> None:
+        super().__init__(shape)
+        width, count = shape.width, len(shape.groups)
+        require_kept(shape, width, "towers", optional=True)
+        if shape.mixed != count * width:
+            raise WidthError("the update slot's `towers` needs the mix slot's `concat` with `groups: stack`")
+        self.towers = nn.ModuleList(
+            perceptron(width, width, width, function=function, closed=True) for _ in range(count)
+        )
+        self.map, self.outer = glorot(count * width, width), Closing(width, function, "none", shape.dropout, shape.last)
+
+    def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
+        results = [tower(added(ego, own)) for tower, own in zip(self.towers, mixed.split(self.width, 1), strict=True)]
+        return self.outer(None, self.map(torch.cat(results, 1)))

@@ -1,0 +1,101 @@
+"""Messages and updates that respect motions of the nodes' positions. All run on the graph's own edges."""
+
+from functools import partial
+
+from unified.zoo.entry import entry, of
+
+geometric = partial(entry, "geometric")
+
+ARCHITECTURES = [
+    geometric(
+        "schnet",
+        "Schuett et al., 2017",
+        domain="points",
+        channels="one",
+        propagation="cutoff",
+        message="continuous_filter",
+        mix="sum",
+        ego="identity",
+        update=of("mlp", function="shifted_softplus", join="residual"),
+        defaults={"dropout": 0.0, "encoder": "linear"},
+    ),
+    geometric(
+        "egnn",
+        "Satorras, Hoogeboom and Welling, 2021",
+        domain=of("points", carry="coordinates"),
+        channels="one",
+        propagation="adjacency",
+        message="coordinate",
+        mix="sum",
+        ego="identity",
+        update="coordinate",
+        defaults={"dropout": 0.0, "encoder": "linear"},
+        departure="Steps are along unit vectors and are averaged, as in DGL.",
+    ),
+    geometric(
+        "pointnet",
+        "Qi et al., 2017",
+        domain="points",
+        channels="one",
+        propagation=of("max", self_loops=True),
+        message="relative_position",
+        mix="sum",
+        ego="none",
+        update="linear",
+        defaults={"dropout": 0.0},
+        departure="The set abstraction of PointNet++, without its sampling of points.",
+    ),
+    geometric(
+        "cgcnn",
+        "Xie and Grossman, 2018",
+        domain="points",
+        channels="one",
+        propagation="adjacency",
+        message="crystal",
+        mix="sum",
+        ego="identity",
+        update=of("activation", function="softplus"),
+        defaults={"dropout": 0.0, "encoder": "linear"},
+        departure="There is no batch norm, and no periodic boundary.",
+    ),
+    geometric(
+        "dimenet",
+        "Gasteiger, Gross and Guennemann, 2020",
+        domain="directed_edges",
+        channels="one",
+        propagation="adjacency",
+        message="directional",
+        mix="sum",
+        ego="identity",
+        update="residual_stack",
+        defaults={"dropout": 0.0, "encoder": "linear", "jumping": "sum"},
+        departure="The embedding is one linear map, frequencies are fixed, and the output blocks are a faded sum and "
+        "the readout.",
+    ),
+    geometric(
+        "painn",
+        "Schuett, Unke and Gastegger, 2021",
+        domain=of("points", carry="vectors"),
+        channels="one",
+        propagation="cutoff",
+        message="scalar_vector",
+        mix="sum",
+        ego="identity",
+        update="scalar_vector",
+        defaults={"dropout": 0.0, "encoder": "linear"},
+    ),
+    geometric(
+        "tfn",
+        "Thomas et al., 2018",
+        domain=of("points", carry="tensors"),
+        channels="tensor_components",
+        propagation="cutoff",
+        message="tensor_product",
+        mix="concat",
+        ego="identity",
+        update="tensor_gate",
+        defaults={"dropout": 0.0, "encoder": "linear"},
+        departure="Degrees 0 to 2, on the paths that keep parity, which are added. It has a residual, a cutoff and a "
+        "sigmoid gate.",
+    ),
+]
