@@ -7,7 +7,7 @@ import sys
 import torch
 
 from launch.errors import ConfigError
-from partition.manifest import Features, Manifest
+from partition.manifest import EXPANDER, Features, Manifest
 from sampling.batch import Needs
 from unified import Model, ModelConfig, Schema, UnifiedLayer, ops
 
@@ -35,7 +35,8 @@ def relations_of(manifest: Manifest, model: Model) -> dict[str, Features | None]
 
 
 def schema_of(manifest: Manifest) -> Schema:
-    widths = {r.features.width if r.features else int("weight" in r.columns) for r in manifest.relations}
+    given = [relation for relation in manifest.relations if relation.name != EXPANDER]
+    widths = {relation.features.width if relation.features else int("weight" in relation.columns) for relation in given}
     return Schema(
         tuple(nodes.name for nodes in manifest.node_types),
         tuple(relation.key for relation in manifest.relations),
@@ -51,7 +52,7 @@ def build_model(config: ModelConfig, manifest: Manifest, outputs: int) -> Model:
         raise ConfigError(f"{name} works on whole small graphs, which the Python API gives it; jobs feed it blocks")
     if manifest.graphs and model.global_support:
         raise ConfigError(f"{name} sums over a whole graph, and the batches of a job would mix the graphs of this set")
-    if "out_edges" in model.layers[0].needs and manifest.directed and len(manifest.relations) == 1:
+    if "out_edges" in model.layers[0].needs and manifest.directed and not manifest.has_reverses:
         raise ConfigError(f"{name} reads out-edges too; partition this directed graph with data.reverse=true")
     return model
 

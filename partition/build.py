@@ -7,6 +7,7 @@ from pathlib import Path
 from partition.assign import Placement, place, require_library_memory
 from partition.budget import Budget, Size, amount, require_disk
 from partition.config import DataConfig, PartitionConfig
+from partition.expander import expander, require_plain
 from partition.graph import Graph
 from partition.ingest import GraphReader, Sources, open_sources
 from partition.location import Location
@@ -41,10 +42,14 @@ def build_store(
         nodes = work.stage("nodes", inputs, Graph, reader.read_nodes)
         graph = work.stage("edges", inputs, Graph, lambda: reader.read_edges(nodes))
         work.budget.plan(graph.size)
+        if data.expander:
+            require_plain(graph)
         log.info(f"Read {sum(map(len, graph.nodes.values())):,} nodes and {graph.size.edges:,} edge rows")
         choices = [inputs, config.model_dump(exclude={"scratch"})]
         placement = work.stage("placement", choices, Placement, lambda: place(work, graph, config, seed, inputs))
         work.drop("adjacency")
+        if data.expander:  # After the placement, which random edges would only blur.
+            graph.edges.append(expander(work, graph, data.expander, seed))
         log.info(f"Writing {publication.root}")
         write_store(work, graph, placement, publication)
     return Store(store)

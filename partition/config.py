@@ -74,6 +74,7 @@ class DataConfig(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     graphs: GraphTableConfig | None = None
     directed: bool = False
     reverse: bool = False
+    expander: int = Field(default=0, ge=0, le=64)
     dangling: Literal["error", "drop"] = "error"
     verbatim: bool = False
     fill: Fill | None = None

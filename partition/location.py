@@ -14,6 +14,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from partition.errors import DataError
 
+_BLOCK_BYTES = 1 << 24  # What a remote file buffers. With S3's 10,000 parts, a file can have 160 GB.
+
 
 def cache_folder() -> Path:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ugnn"
@@ -65,7 +67,7 @@ class Location:
         return self.fs.cat_file(self.path)
 
     def open(self, mode: str = "rb", **options: Any) -> IO[Any]:
-        return self.fs.open(self.path, mode, **options)
+        return self.fs.open(self.path, mode, block_size=_BLOCK_BYTES, **options)
 
     @contextmanager
     def create(self) -> Iterator[IO[bytes]]:

@@ -15,6 +15,7 @@ KIND = "store"
 VERSION = 1
 SPLITS = {"train": 1, "val": 2, "test": 3}  # 0: in none of them
 UNLABELLED = -1
+EXPANDER = "expander"
 
 FileRole = Literal["nodes", "clusters", "offsets", "edges", "graphs"]
 Vocabulary = list[bool] | list[int] | list[str]
@@ -126,6 +127,11 @@ class Manifest(BaseModel):
         """Depends on content alone, so equal builds at different paths share it."""
         content = self.model_dump_json(exclude={"files"}) + "".join(f.model_dump_json() for f in self.files.values())
         return hashlib.sha256(content.encode()).hexdigest()[:32]
+
+    @property
+    def has_reverses(self) -> bool:
+        """Whether relations of their own hold the out-edges."""
+        return any(relation.reverse_of for relation in self.relations)
 
     def node_type(self, name: str) -> NodeType:
         return {node_type.name: node_type for node_type in self.node_types}[name]

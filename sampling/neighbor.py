@@ -78,7 +78,7 @@ class NeighborSampler:
             for index, relation in enumerate(manifest.relations)
         }
         num_src, num_dst = ({name: len(nodes) for name, nodes in side.items()} for side in (sources, frontier))
-        block = Graph(num_src, num_dst, relations, undirected=not manifest.directed and len(relations) == 1)
+        block = Graph(num_src, num_dst, relations, undirected=not (manifest.directed or manifest.has_reverses))
         if self.needs.positions:
             block.pos = self.graph.fetch(self.graph.node_column(block.kind, "pos"), sources[block.kind], self.channel)[
                 :

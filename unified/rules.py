@@ -63,7 +63,7 @@ def check_needs(slot: str, name: str, needs: frozenset[str], schema: Schema) -> 
         "positions": (not schema.dimensions, "the nodes' positions"),
         "expander": (
             all(key[1] != EXPANDER for key in schema.relations),
-            f"a relation {EXPANDER!r} (see with_expander)",
+            f"a relation {EXPANDER!r} (see data.expander and with_expander)",
         ),
     }
     for need in sorted(needs & lacking.keys()):

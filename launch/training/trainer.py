@@ -44,11 +44,7 @@ class Trainer:
         in_place = self.model.reads_in_place and all(f.dtype == "float32" for f in features_of(manifest).values())
         self.needs = needs_of(self.model.layers[0], in_place, device, self.model.global_support)
         self.loader = self._loader("train", LOADERS[config.sampler.name], self.ranks.background)
-        self.parallel = DistributedDataParallel(
-            self.model,
-            process_group=self.ranks.gradient_group(device),
-            find_unused_parameters=len(manifest.node_types) > 1,  # The last layer's, for the types without labels.
-        )
+        self.parallel = DistributedDataParallel(self.model, process_group=self.ranks.gradient_group(device))
         self.optimizer = torch.optim.Adam(
             self.model.parameters(), config.train.lr, weight_decay=config.train.weight_decay
         )
@@ -78,6 +74,8 @@ class Trainer:
         self.model.train().set_step(step)
         batch = batch.to(self.device)
         share = self.task.loss(self._forward(self.parallel, batch), batch)
+        if len(self.model.schema.node_types) > 1:  # DDP waits for every gradient, even of types that reach no label.
+            share = share + 0 * sum(parameter.sum() for parameter in self.model.parameters())
         self.optimizer.zero_grad()
         (share * self.ranks.size).backward()  # DDP takes the mean over ranks.
         loss = self.ranks.main.sum(share.detach().double()).item()

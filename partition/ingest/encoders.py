@@ -127,6 +127,17 @@ class Numbers(Feature):
         return Encoding(column=column, width=self.width, fill=None if self._values is None else self._values.tolist())
 
 
+class Positions(Numbers):
+    def __init__(self) -> None:
+        super().__init__(None)
+
+    def survey(self, *cells: Cells) -> None:
+        try:
+            super().survey(*cells)
+        except DataError:
+            raise DataError(f'{cells[0].where} does not hold positions; `pos: ""` ignores it') from None
+
+
 class Categories(Feature):
     """One-hot or multi-hot. A missing value, or one that `like` does not know, sets no feature."""
 

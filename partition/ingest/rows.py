@@ -12,7 +12,7 @@ from partition.budget import require_disk
 from partition.config import DataConfig, EdgeTableConfig, NodeTableConfig
 from partition.errors import DataError
 from partition.ingest.cells import Cells, is_list, simplified
-from partition.ingest.encoders import Encoder, Feature, Numbers, Plain, Relations, Times, feature_encoder
+from partition.ingest.encoders import Encoder, Feature, Plain, Positions, Relations, Times, feature_encoder
 from partition.ingest.feeds import Cursor, Npy
 from partition.ingest.labels import Labels
 from partition.ingest.sources import Pick, Source
@@ -73,7 +73,7 @@ class RowReader:
             fields["fold"] = [fold], partial(Plain, Cells.folds)
         if isinstance(config, NodeTableConfig):
             one("graph", "graph", "graph_id", ids)
-            one("pos", "pos", "pos", partial(Numbers, None))
+            one("pos", "pos", "pos", Positions)
         if labels := source.labels(table):
             fields["label"] = labels, partial(Labels, config.label_separator, self.like)
         one("time", "time", "time", Times)

@@ -8,13 +8,15 @@ import pytest
 import torch
 
 from launch.inference.job import infer
+from launch.models import schema_of
 from launch.training.job import train
+from partition.store import Store
 from sampling.ranks import JobError
-from tests.graphs import build, write
+from tests.graphs import Stored, build, write
 from tests.jobs import config, losses, ugnn, weights
-from tests.unified.samples import RELATIONS, sample
+from tests.unified.samples import sample
 from tests.unified.test_properties import SMALL
-from unified import ZOO, Graph, Model, Schema
+from unified import ZOO, Graph, Model
 
 OPERATIONS = [
     ("gcn", ["model.norm=batch", "model.jumping=concat"]),
@@ -35,7 +37,12 @@ def stored(folder, name, directed=True):
             nodes=nodes,
             edges={"src": given.src.numpy(), "dst": given.dst.numpy(), "feat": given.feat.tolist()},
         )
-        return given, build(folder, 3, directed=directed, reverse=directed)
+        store = build(
+            folder, 3, directed=directed, reverse=directed and name != "exphormer", expander=2 * (name == "exphormer")
+        )
+        if name == "exphormer":
+            given.expander = torch.tensor(Stored(store).relations()["expander"]).T
+        return given, store
     a, b = ({"id": range(30), "feat": rows.tolist()} for rows in given.by_type(given.x).values())
     edges = {
         f"edges_{'__'.join(key)}": {"src": ends[0].numpy(), "dst": ends[1].numpy()}
@@ -57,7 +64,7 @@ def assert_embeds_as_in_memory(tmp_path, ranks, given, graph, arguments):
     )
     train(settings, ranks)
     infer(settings, ranks)
-    schema = graph.schema if given.is_b is None else Schema(("a", "b"), tuple(sorted(RELATIONS)))
+    schema = schema_of(Store(settings.store).manifest)
     model = Model(settings.model, 5, 3, schema).eval()
     model.load_state_dict(weights(tmp_path / "run"))
     expected = model.double().embed(graph, given.by_type(given.x))
@@ -68,7 +75,7 @@ def assert_embeds_as_in_memory(tmp_path, ranks, given, graph, arguments):
 
 
 @pytest.mark.parametrize(
-    ("name", "arguments"), [*((name, []) for name in ZOO if name not in {*SMALL, "exphormer"}), *OPERATIONS], ids=str
+    ("name", "arguments"), [*((name, []) for name in ZOO if name not in SMALL), *OPERATIONS], ids=str
 )
 def test_jobs_embed_as_one_pass_in_memory_does(tmp_path, ranks, name, arguments):
     given, store = stored(tmp_path, name)
@@ -91,6 +98,7 @@ def test_an_undirected_store_is_its_own_reverse(tmp_path, ranks, name):
         ("gine", "needs edge features"),
         ("schnet", "needs the nodes' positions"),
         ("dirgnn", "data.reverse=true"),
+        ("exphormer", "data.expander"),
         ("cin", "works on whole small graphs"),
     ],
 )

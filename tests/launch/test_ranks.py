@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import psutil
+import pyarrow.parquet as pq
 import pytest
 
 from launch.inference.job import infer
@@ -13,6 +14,7 @@ from launch.training.job import train
 from tests import jobs
 from tests.graphs import awkward_graph, build, snapshot
 from tests.jobs import config, embeddings, history, losses, metrics
+from tests.launch.test_catalogue import stored
 
 BASICS = ["device=cpu", "model.hidden=16", "model.dropout=0", "train.max_steps=20", "train.batch_size=50"]
 SAMPLED = "sampler.fanouts=[4,3]"
@@ -91,6 +93,17 @@ def test_an_awkward_graph_on_two_hosts(ranks, tmp_path, parts):
     for name, arguments in zip(names, cases(tmp_path / "one", names), strict=True):
         on_one_rank(ranks, [*arguments, store])
         assert_same_run(tmp_path / "many" / name, tmp_path / "one" / name)
+
+
+def test_a_typed_graph_on_two_hosts(ranks, tmp_path):
+    given = [*BASICS, SAMPLED, f"store={stored(tmp_path, 'han')[1]}", "train.batch_size=4", "model.name=han"]
+    on_one_rank(ranks, [*given, f"run={tmp_path / 'one'}"])
+    for script in ("launch/train.py", "launch/infer.py"):
+        jobs.finish(*jobs.start_hosts(*[(1, [script, *given, f"run={tmp_path / 'two'}"])] * 2))
+    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), abs=1e-4)
+    for kind in "ab":
+        two, one = (pq.read_table(tmp_path / run / "embeddings" / kind).sort_by("id") for run in ("two", "one"))
+        np.testing.assert_allclose(two["embedding"].to_pylist(), one["embedding"].to_pylist(), atol=1e-3)
 
 
 def test_a_killed_rank_stops_every_host_and_the_run_resumes_on_other_ranks(store, ranks, tmp_path):

@@ -67,6 +67,7 @@ def test_a_fill_completes_vectors(tmp_path, fill, expected):
         ("id;x;y\na;0,5;1.234\nb;1;2\n", {"features": ["x", "y"]}, "both decimal commas and points"),
         ("id,label\na,cat\nb,Cat\n", {}, "has both 'Cat' and 'cat'; spell them alike .data.verbatim=true"),
         ("id,label\na,caf\xe9\nb,cafe\u0301\n", {}, "has both 'cafe.*' and 'caf.*'"),
+        ({"pos": ["noun", "verb", "noun"]}, {}, 'does not hold positions; `pos: ""`'),
         ({"label": [1.0, np.inf, 0.5]}, {}, "node 'b' has inf"),
         ({"label": [[0.5], [0.5, 1], None]}, {}, "neither numbers nor"),
     ],

@@ -75,6 +75,12 @@ def test_a_directed_graph_can_keep_its_out_edges(tmp_path):
     assert stored.relations() == {"edge": [(0, 1), (1, 2)], "rev_edge": [(1, 0), (2, 1)]}
 
 
+def test_an_expander_is_the_same_for_any_parts_and_moves_no_node(tables, store, tmp_path):
+    four, seven = (Stored(build(tmp_path / str(parts), parts, dir=str(tables), expander=2)) for parts in (4, 7))
+    assert four.relations() == seven.relations() and four.nodes()["id"] == Stored(store).nodes()["id"]
+    assert list(four.by_id("in_degree:1").values()).count(4) > 1490  # Two cycles may share an edge.
+
+
 def test_the_library_finds_communities_and_clusters_tile_the_parts(tables, store, tmp_path):
     hashed = build(tmp_path, 4, "hash", dir=str(tables))
     assert summarize(Store(store))["edge_cut"] < 0.2 < 0.6 < summarize(Store(hashed))["edge_cut"]

@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 import torch
 import torch_geometric.nn as pyg
+from scipy.optimize import brentq
+from scipy.special import spherical_jn
 from torch_geometric.data import Data
 from torch_geometric.transforms import AddRandomWalkPE
 
 from tests.unified.samples import RELATIONS, batched, model_for, randomized, sample
 from unified import Graph, LayerError, Model
 from unified.operations import between, encodings, pooling, rewiring
+from unified.slots.bases import spherical_bessel
 
 
 @pytest.fixture
@@ -152,15 +155,11 @@ def test_dense_operators_refuse_large_graphs(name, limit):
 
 
 def test_the_bessel_modes_are_scipys():
-    from scipy.special import spherical_jn
-
-    from unified.slots.bases import spherical_bessel
-
     x = torch.linspace(0, 1, 20_001, dtype=torch.double)
     modes = spherical_bessel(x, 7, 6)
     np.testing.assert_allclose(torch.trapezoid(modes**2 * x[:, None, None] ** 2, x, dim=0), 1, atol=1e-6)
     np.testing.assert_allclose(modes[-1], 0, atol=1e-9)
-    root = 10.512835408  # The first of j_6, from Abramowitz and Stegun's table 10.6.
+    root = brentq(lambda z: spherical_jn(6, z), 8, 12)
     np.testing.assert_allclose(
         modes[:, 6, 0], 2**0.5 * spherical_jn(6, root * x.numpy()) / spherical_jn(7, root), atol=1e-5
     )

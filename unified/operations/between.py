@@ -74,7 +74,7 @@ class PairNorm(nn.Module):
 
 
 class VirtualNode(nn.Module):
-    """A node that hears the mean of its graph and answers with an MLP of it, for every row to add. It keeps no state."""
+    """A node that hears the mean of its graph and gives every row an MLP of it to add. It keeps no state."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

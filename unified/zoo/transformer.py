@@ -106,8 +106,8 @@ ARCHITECTURES = [
         mix="concat",
         ego="identity",
         update="feed_forward",
-        departure="Its virtual node is model.virtual_node, outside the softmax. Edges are told apart by kind, not by "
-        "features.",
+        departure="Its virtual node is model.virtual_node, outside the softmax. Scores are not clamped. Edges are "
+        "told apart by kind, not by features.",
     ),
     transformer(
         "nagphormer",

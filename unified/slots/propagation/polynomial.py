@@ -29,7 +29,9 @@ class Polynomial(Propagation):
     """P_k = c_k B_k(M), for the basis B and the coefficients c.
 
     M is `renormalized` (A_hat, with self-loops), `normalized` (without) or `laplacian` (I - L_sym of the symmetrised
-    graph). Chebyshev's polynomials are taken of -M, which for the last is L_sym - I.
+    graph). Chebyshev's polynomials are taken of -M, which for the last is L_sym - I. The coefficients are fixed
+    (`ones`; the `last` alone; `alpha` and then their `mean`; `pagerank`) or learned (`learned`, from PageRank's; a
+    running `product` of tanh; `bernstein`; or values `interpolated` at Chebyshev's nodes). `a` and `b` are Jacobi's.
     """
 
     fixed = separate = linear = True
