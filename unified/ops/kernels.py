@@ -100,18 +100,32 @@ def softmax_backward(
 
 
 @njit(cache=True, nogil=True)
-def arg_max(
-    first: int, last: int, offsets: np.ndarray, sources: np.ndarray, x: np.ndarray, winners: np.ndarray
+def maximum(
+    first: int, last: int, offsets: np.ndarray, sources: np.ndarray, x: np.ndarray, out: np.ndarray, winners: np.ndarray
 ) -> None:
-    """For each destination and column, the source with the greatest value. NaN wins, so that it passes through."""
-    best = np.empty(x.shape[1], x.dtype)
+    """Each column's greatest value, and its source; 0 and -1 without in-edges. NaN wins, so that it passes through."""
     for i in range(first, last):
-        best[:], winners[i] = -np.inf, sources[offsets[i]] if offsets[i] < offsets[i + 1] else 0
-        for j in sources[offsets[i] : offsets[i + 1]]:
-            row, own = x[j], winners[i]
+        best, own = out[i], winners[i]
+        best[:], own[:] = -np.inf if offsets[i] < offsets[i + 1] else 0, -1
+        for edge in range(offsets[i], offsets[i + 1]):
+            prefetch_row(
+                np.int64(x.ctypes.data) + sources[min(edge + _AHEAD, len(sources) - 1)] * x.strides[0], x.strides[0]
+            )
+            j = np.int32(sources[edge])
+            row = x[j]
             for column in range(len(best)):
-                better = (row[column] > best[column]) | (row[column] != row[column])
-                own[column], best[column] = j if better else own[column], row[column] if better else best[column]
+                value, highest, winner = row[column], best[column], own[column]
+                better = (value > highest) | (value != value)
+                own[column], best[column] = j if better else winner, value if better else highest
+
+
+@njit(cache=True, nogil=True)
+def maximum_backward(first: int, last: int, winners: np.ndarray, grad: np.ndarray, out: np.ndarray) -> None:
+    """Threads divide the columns, so that no two add to one entry."""
+    for i in range(len(winners)):
+        for column in range(first, last):
+            if winners[i, column] >= 0:
+                out[winners[i, column], column] += grad[i, column]
 
 
 @njit(cache=True, nogil=True)

@@ -45,11 +45,7 @@ def edge_dot(edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
 
 
 def maximum(edges: Adjacency, x: Tensor) -> Tensor:
-    if x.device.type != "cpu" or not len(x):
-        return portable.maximum(edges, x)
-    offsets, winners = _array(edges.offsets), torch.empty(edges.num_dst, x.shape[1], dtype=torch.int64)
-    in_parallel(kernels.arg_max, offsets, offsets, _array(edges.sources), _array(x), winners.numpy(), cost=4)
-    return portable.zero_if_unheard(edges, x.gather(0, winners))
+    return _Maximum.apply(edges, x) if x.device.type == "cpu" else portable.maximum(edges, x)
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -152,4 +148,21 @@ class _Softmax(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
         (shares,), out = ctx.saved_tensors, grad.new_empty(grad.shape)
         in_parallel(kernels.softmax_backward, ctx.offsets, ctx.offsets, _array(shares), _array(grad), out.numpy())
+        return None, out
+
+
+class _Maximum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, edges: Adjacency, x: Tensor) -> Tensor:
+        out, offsets = x.new_empty(edges.num_dst, x.shape[1]), _array(edges.offsets)
+        ctx.winners, ctx.shape = np.empty(out.shape, np.int32), x.shape
+        arrays = (offsets, _array(edges.sources), _array(x), out.numpy(), ctx.winners)
+        in_parallel(kernels.maximum, offsets, *arrays, cost=1 + x.shape[1] // 16)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        out = grad.new_zeros(ctx.shape)
+        in_parallel(kernels.maximum_backward, grad.shape[1], ctx.winners, _array(grad), out.numpy(), cost=len(grad))
         return None, out
