@@ -44,11 +44,10 @@ def check_group(chosen: Chosen) -> None:
         raise _refusal(chosen, "propagation", "channels", "it does not work on one relation between two sets of rows")
     if domain.typed and propagation.hops and not channels.by_relation:
         raise _refusal(chosen, "channels", "domain", "edges between types are read through the channels `relations`")
-    if domain.lifts and (
-        needs := sorted((propagation.needs | message.needs) & {"positions", "expander"} - domain.needs)
-    ):
-        slot = "message" if needs[0] in message.needs else "propagation"
-        raise _refusal(chosen, slot, "domain", f"it needs {needs[0]}, which lifted rows do not have")
+    for slot, filling in (("propagation", propagation), ("message", message)):
+        needs = sorted(filling.needs & {"positions", "expander"})
+        if needs and domain.lifts and "domain" not in filling.only_with:
+            raise _refusal(chosen, slot, "domain", f"it needs {needs[0]}, which lifted rows do not have")
     if channels.relation is not None and channels.relation not in (
         names := [key[1] for key in domain.schema.relations]
     ):

@@ -154,6 +154,12 @@ def test_dense_operators_refuse_large_graphs(name, limit):
         Model(name, 2, 2)(torch.tensor([[0], [1]]), torch.ones(limit + 1, 2))
 
 
+def test_the_second_ring_of_a_huge_star_is_refused():
+    spokes = torch.stack([torch.zeros(20_000, dtype=torch.long), torch.arange(1, 20_001)])
+    with pytest.raises(LayerError, match="would list 400,020,000 walks"):
+        Model("h2gcn", 2, 2)(torch.cat([spokes, spokes.flip(0)], 1), torch.ones(20_001, 2))
+
+
 def test_the_bessel_modes_are_scipys():
     x = torch.linspace(0, 1, 20_001, dtype=torch.double)
     modes = spherical_bessel(x, 7, 6)

@@ -36,6 +36,7 @@ def test_a_wrong_filling_is_named(slots, message):
         ({"domain": {"name": "points", "carry": "vectors"}}, "message `linear` .* domain `points`: .* hold vectors"),
         ({"message": "scalar_vector"}, "message `scalar_vector` does not go with the domain `nodes`"),
         ({"domain": "pairs", "message": "crystal"}, "message `crystal` .* domain `pairs`: it needs positions"),
+        ({"domain": "directed_edges", "propagation": "cutoff"}, "propagation `cutoff` .* it needs positions"),
         ({"mix": "semantic_attention"}, "the mix `semantic_attention` does not go with the channels `one`"),
         ({"message": "edge_network"}, "the message `edge_network` needs edge features"),
         ({"message": "identity"}, "update `activation` cannot change"),

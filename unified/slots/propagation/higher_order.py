@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from unified.adjacency import Adjacency
+from unified.errors import LayerError
 from unified.slots.filling import Link, Shape
 from unified.slots.maps import perceptron
 from unified.slots.propagation.base import Propagation, Weights, inverse
 from unified.slots.registry import filling
+
+MAX_WALKS = 200_000_000
 
 
 def _mean(edges: Adjacency, values: Tensor) -> Tensor:
@@ -38,6 +41,10 @@ class Ring(Propagation):
                 near.targets * count + near.sources,
             )
             if self.hops == 2:
+                if (walks := int(far.offsets.diff()[near.sources].sum())) > MAX_WALKS:
+                    raise LayerError(
+                        f"the second `ring` would list {walks:,} walks at once; the limit is {MAX_WALKS:,}"
+                    )
                 last, first = near.then(far)
                 excluded, pairs = torch.cat([excluded, pairs]), near.targets[last] * count + far.sources[first]
             pairs = pairs.unique()
