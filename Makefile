@@ -18,7 +18,7 @@ demo: .venv/.base
 	@echo "Embeddings: build/demo/sage/embeddings/node/*.parquet"
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses=8
+	$(BIN)/python -m pytest -n auto --maxprocesses=8 --dist=worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

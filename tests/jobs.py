@@ -17,7 +17,7 @@ from launch.settings import read_arguments
 
 ROOT = Path(__file__).parent.parent
 UGNN = [str(Path(sys.executable).with_name("ugnn"))]
-TIMEOUT = 300
+TIMEOUT = 900  # Against hangs. Several ranks on two cores take minutes.
 
 
 def config(*arguments):

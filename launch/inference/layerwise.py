@@ -25,6 +25,8 @@ from unified.population import Pending
 Columns = dict[str, Column]
 """One state of every node, by type."""
 
+_FEATURE_MAP_BYTES = 6144  # a node's random features, with their temporaries, at the default sizes
+
 
 @dataclass
 class _Step:
@@ -166,7 +168,8 @@ class LayerwisePass:
     def _chunks(self, step: _Step, kind: str) -> list[Chunk]:
         layer = step.layer
         state, messages = 4 * layer.in_width, 4 * sum(g.channels.count * g.message.width for g in layer.groups())
-        node_bytes = (4 + 2 * layer.hops) * state + (8 + 64 * layer.global_support) * messages + 16 * layer.width
+        node_bytes = (4 + 2 * layer.hops) * state + 8 * messages + 16 * layer.width
+        node_bytes += (4 * messages + _FEATURE_MAP_BYTES) * layer.global_support
         edge_bytes = 64 + 2 * state * self.graph.spans_hosts
         if not needs_of(layer, step.in_place, self.device).in_place:
             edge_bytes += 2 * (state + messages) + 4 * messages * any(g.message.per_edge for g in layer.groups())

@@ -54,7 +54,8 @@ class GraphNorm(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
-        self.share = nn.Parameter(torch.ones(width))
+        # Not the paper's 1: a bias before it would then have no gradient but rounding error, which Adam magnifies.
+        self.share = nn.Parameter(torch.full((width,), 0.9))
 
     def forward(self, x: Tensor, graph: Graph, kind: str) -> Tensor:
         mean, square = _moments(self, graph, kind, x)
