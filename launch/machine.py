@@ -11,6 +11,7 @@ import torch
 
 from launch.config import Config
 from launch.errors import ConfigError
+from partition.budget import usable_cores
 from sampling.ranks import Ranks
 from unified import ops
 
@@ -31,8 +32,7 @@ def _threads(ranks: Ranks) -> int:
     # torchrun sets OMP_NUM_THREADS=1 whenever it starts several ranks, which would leave most cores idle.
     if ranks.local_size == 1 or os.environ.get("OMP_NUM_THREADS", "1") != "1":
         return torch.get_num_threads()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // ranks.local_size)
+    return max(1, usable_cores() // ranks.local_size)
 
 
 def _device(config: Config, ranks: Ranks) -> torch.device:

@@ -23,6 +23,10 @@ _MAX_RUNS = 1024  # Merging reads from every sorted run for every chunk.
 _LIBRARY_NODE_BYTES, _LIBRARY_EDGE_BYTES = 200, 64  # KaMinPar's peak, with a margin for graphs that coarsen badly
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def amount(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
@@ -57,11 +61,10 @@ class Size:
 
 class Budget:
     def __init__(self, memory: int, threads: int | None = None) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         machine = psutil.virtual_memory().total
         self.limit: int = min(memory, machine)
         self._named = "partition.memory is" if memory <= machine else "the machine has"
-        self._most_threads = threads or cores
+        self._most_threads = threads or usable_cores()
         self.size, self.threads, self.chunk_bytes = Size(), 1, _CHUNK_BYTES[0]
 
     @property

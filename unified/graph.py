@@ -117,6 +117,15 @@ class Graph:
     def is_whole(self) -> bool:
         return self.num_src == self.num_dst and all(edges.boost is None for edges in self.relations.values())
 
+    def require_whole(self, what: str) -> None:
+        if not self.is_whole:
+            raise LayerError(f"{what} works on whole graphs, and takes no sampled blocks")
+
+    def positions(self, what: str = "this layer") -> Tensor:
+        if self.pos is None:
+            raise LayerError(f"{what} needs the nodes' positions, and the graph has none")
+        return self.pos
+
     def relation(self, key: RelationKey) -> Adjacency:
         """One that is absent has no edges."""
         if key in self.relations:

@@ -15,8 +15,7 @@ from unified.operations.spectra import inverse_sums, matrices
 
 
 def _whole(graph: Graph) -> Graph:
-    if not graph.is_whole:
-        raise LayerError("rewiring takes whole graphs, and no sampled blocks")
+    graph.require_whole("rewiring")
     return graph
 
 
@@ -55,10 +54,9 @@ def diffusion(graph: Graph, alpha: float = 0.15, top: int = 32) -> Graph:
 
 def nearby(graph: Graph, radius: float = torch.inf, nearest: int | None = None) -> Graph:
     """Each node hears the others of its graph within the `radius`, or the `nearest` few of those."""
-    if (pos := _whole(graph).pos) is None:
-        raise LayerError("radius and nearest-neighbour graphs need the nodes' positions")
     from scipy.spatial import KDTree
 
+    pos = _whole(graph).positions("a radius or nearest-neighbour graph")
     points, sizes = pos.detach().cpu().double(), graph.segments(graph.kind).sizes
     if sizes is not None and len(points):  # One more dimension sets the graphs far apart.
         reach = float((points.amax(0) - points.amin(0)).norm()) + 1

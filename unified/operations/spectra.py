@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from unified.adjacency import Adjacency, offsets_of
-from unified.errors import LayerError
 from unified.graph import Graph
 
 MAX_NODES = 4096
@@ -14,8 +13,7 @@ MAX_NODES = 4096
 
 def matrices(graph: Graph, edges: Adjacency, what: str, weighted: bool = True) -> Iterator[Tensor]:
     """A[i, j] weighs the edges from j to i, in float64."""
-    if not graph.is_whole:
-        raise LayerError(f"{what} takes whole graphs, and no sampled blocks")
+    graph.require_whole(what)
     sizes = graph.small_graphs(MAX_NODES, what).sizes
     assert sizes is not None
     weights, starts = (

@@ -133,9 +133,8 @@ class Link:
 
     def displacements(self) -> Tensor:
         """From each edge's destination to its source."""
-        if self.graph.pos is None:
-            raise LayerError("this layer needs the nodes' positions, and the graph has none")
-        return (self.at_sources(self.graph.pos) - self.at_targets(self.graph.pos)).to(self.dst.dtype)
+        pos = self.graph.positions()
+        return (self.at_sources(pos) - self.at_targets(pos)).to(self.dst.dtype)
 
 
 def if_any_edge_features(shape: Shape, wanted: bool = True) -> frozenset[Need]:

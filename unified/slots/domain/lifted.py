@@ -47,8 +47,7 @@ class Lifting(Domain):
 
     def lift(self, graph: Graph, x: States | Tensor) -> tuple[Graph, States]:
         self._require_plain(graph.schema)
-        if not graph.is_whole:
-            raise LayerError("this layer's domain lifts whole graphs, and takes no sampled blocks")
+        graph.require_whole("this layer's domain")
         return self.rows(graph, x if isinstance(x, Tensor) else dense(x[graph.kind]))
 
     def rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
@@ -201,14 +200,12 @@ class DirectedEdges(Lifting):
         return {NODE: 2 * sum(widths.values()) + self.radial}
 
     def rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
-        if graph.pos is None:
-            raise LayerError("this layer needs the nodes' positions, and the graph has none")
-        edges = graph.edges
+        edges, pos = graph.edges, graph.positions()
         j, i = edges.sources, edges.targets
         require_few(edges.offsets.diff()[j].sum(), "angles")
         later, earlier = edges.then(edges)
         turning = j[earlier] != i[later]
-        gaps = (graph.pos[i] - graph.pos[j]).to(x)
+        gaps = (pos[i] - pos[j]).to(x)
         reach = bases.lengths(gaps) / self.cutoff
         fade, links = bases.envelope(reach), Adjacency.of(earlier[turning], later[turning], len(j), len(j))
         lifted = self.assemble(graph, {NODE: i}, {PLAIN: links}, [(NODE, _arange(i), i, fade)], gaps=gaps)
@@ -222,7 +219,6 @@ class Hyperedges(Domain):
     lifts, on_blocks = True, False
 
     def lift(self, graph: Graph, x: States) -> tuple[Graph, States]:
-        if not graph.is_whole:
-            raise LayerError("this layer's domain lifts whole graphs, and takes no sampled blocks")
+        graph.require_whole("this layer's domain")
         members = graph.lifted.get("members") or simple_edges(graph).with_loops
         return replace(graph, lifted={"by": type(self), "members": members}), x

@@ -111,9 +111,7 @@ class Points(Domain):
     def start(self, graph: Graph, h: Tensor) -> Tensor:
         if self.layout != "coordinates":
             return torch.nn.functional.pad(h, (0, self.state_width(self.scalars) - self.scalars))
-        if graph.pos is None:
-            raise LayerError("this layer needs the nodes' positions, and the graph has none")
-        return torch.cat([h, graph.pos.to(h)], 1)
+        return torch.cat([h, graph.positions().to(h)], 1)
 
     def output_width(self, state: int, width: int) -> int:
         return state if self.layout == "scalars" else width
