@@ -1,9 +1,10 @@
 PYTHON ?= python3
+DATA ?= $(or $(UGNN_DATA),data)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 TORCHRUN := $(BIN)/torchrun --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test lint docs bench reproduce
 
 demo: .venv/.base
 	rm -rf build/demo
@@ -32,6 +33,9 @@ docs: .venv/.dev
 bench: .venv/.base
 	$(BIN)/python -m benchmarks.sage_step
 	$(BIN)/python -m benchmarks.primitives
+
+reproduce: .venv/.base
+	$(BIN)/python -m benchmarks.reproduce $(DATA)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

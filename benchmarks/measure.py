@@ -1,6 +1,8 @@
 """Runs a command, and watches its time, memory and disk from outside."""
 
 import shutil
+import os
+import socket
 import subprocess
 import sys
 import time
@@ -54,3 +56,14 @@ def measure(command: list[str], folder: Path) -> Measured:
 
 def folder_bytes(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
+def on_hosts(count: int, arguments: list[str]) -> int:
+    """Runs one rank under each of `count` torchrun agents on loopback, and returns the worst exit status."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        options = [f"--nnodes={count}", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *options]
+    agents = [subprocess.Popen([*torchrun, f"--node-rank={host}", *arguments], env=env) for host in range(count)]
+    return max(abs(agent.wait()) for agent in agents)

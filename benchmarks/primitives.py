@@ -49,6 +49,6 @@ def compare(edges: Adjacency, width: int, device: torch.device) -> dict[str, Any
 
 if __name__ == "__main__":
     with trainer_for(sys.argv[1:]) as trainer:
-        blocks, device = trainer.loader.sample(0).blocks, trainer.device
+        blocks, device = trainer.loader.batch(0).blocks, trainer.device
         figures = compare(blocks[len(blocks) // 2].edges.to(device), trainer.config.model.hidden, device)
         console.report(figures, trainer.config.format)

@@ -7,7 +7,6 @@ allocator settings, on the same seeds, in alternating rounds. It takes `key=valu
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from dataclasses import replace
 from itertools import islice, pairwise
 from statistics import median
@@ -19,6 +18,7 @@ from torch import Tensor, nn
 from benchmarks.workload import dgl_graph, trainer_for, whole
 from launch import console
 from launch.training.trainer import Trainer
+from sampling.batch import Batch
 from sampling.loader import prefetch
 
 ROUNDS, WARM_UP, TIMED = 4, 3, 10
@@ -47,12 +47,12 @@ class Peer:
         self.graph = dgl_graph(trainer.graph)
         from dgl.dataloading import NeighborSampler
 
-        config, node_type = trainer.config, trainer.task.node_type
-        self.sampler = NeighborSampler(trainer.fanouts[::-1])  # DGL lists the outermost hop first.
+        config, node_type = trainer.config, trainer.graph.kinds[0]
+        self.sampler = NeighborSampler(trainer.loader.fanouts[::-1])  # DGL lists the outermost hop first.
         self.features = whole(trainer.graph.node_column(node_type, "feat"))
-        self.labels = whole(trainer.task.labels).long()
+        self.labels = whole(trainer.graph.node_column(node_type, "label")).long()
         widths = [self.features.shape[1], *[config.model.hidden] * config.model.layers]
-        self.model = PeerModel(widths, len(trainer.task.nodes.classes), config.model.dropout)
+        self.model = PeerModel(widths, trainer.task.target.width, config.model.dropout)
         self.optimizer = torch.optim.Adam(self.model.parameters(), config.train.lr)
 
     def sample(self, seeds: Tensor) -> tuple[Tensor, Tensor, list[Any]]:
@@ -77,25 +77,27 @@ def milliseconds(work: Iterator[Any]) -> list[float]:
 
 def compare(trainer: Trainer) -> dict[str, Any]:
     peer, loader, length = Peer(trainer), trainer.loader, WARM_UP + TIMED
-    relabelling = replace(loader.sampler, needs=replace(trainer.needs, in_place=False))
-    seeds = [torch.from_numpy(loader.sample(step).seeds[trainer.task.node_type]) for step in range(ROUNDS * length)]
+    relabelling, (kind,) = replace(loader, needs=replace(loader.needs, in_place=False)), trainer.graph.kinds
+    seeds = [torch.from_numpy(loader.plan(step).seeds[kind]) for step in range(ROUNDS * length)]
 
-    def relabelled(step: int) -> Any:
-        return relabelling.sample({trainer.task.node_type: seeds[step].numpy()}, trainer.fanouts, step)
+    def sampled(step: int) -> Batch:
+        return loader.sample(loader.plan(step), step)
 
-    def our_steps(steps: range) -> Iterator[float]:
+    def relabelled(step: int) -> Batch:
+        return relabelling.sample(loader.plan(step), step)
+
+    def our_steps(steps: range) -> Iterator[Any]:
         # The loader runs on past the round, so that the last timed steps pay for sampling like the others.
-        batches = prefetch(loader.batch, range(steps.start, steps.stop + length))
-        with closing(batches):
+        with prefetch(loader.batch, range(steps.start, steps.stop + length)) as batches:
             for step in steps:
                 yield trainer.step(step, next(batches))
 
-    ours = torch.tensor([[len(b.edges.sources) for b in loader.sample(step).blocks] for step in range(length)]).sum(0)
+    ours = torch.tensor([[len(b.edges.sources) for b in sampled(step).blocks] for step in range(length)]).sum(0)
     theirs = torch.tensor([[b.num_edges() for b in peer.sample(batch)[2]] for batch in seeds[:length]]).sum(0)
     if ((ours - theirs).abs() > 0.02 * theirs).any():
         sys.exit(f"the samplers do different work: {ours.tolist()} edges against DGL's {theirs.tolist()}")
     contenders: dict[str, Callable[[range], Iterator[Any]]] = {
-        "sample": lambda steps: map(loader.sample, steps),
+        "sample": lambda steps: map(sampled, steps),
         "relabelled": lambda steps: map(relabelled, steps),
         "dgl_sample": lambda steps: (peer.sample(seeds[step]) for step in steps),
         "step": our_steps,
@@ -112,7 +114,7 @@ def compare(trainer: Trainer) -> dict[str, Any]:
 
     return {
         "threads": torch.get_num_threads(),
-        "input_nodes": len(relabelled(0).inputs[trainer.task.node_type]),
+        "input_nodes": len(relabelled(0).inputs[kind]),
         "edges_per_batch": {"ours": (ours // length).tolist(), "dgl": (theirs // length).tolist()},
         "sample": row("sample", "dgl_sample"),
         "sample_fully_relabelled": row("relabelled", "dgl_sample"),

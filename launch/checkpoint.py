@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import safetensors.torch
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from partition.errors import DataError
 from partition.manifest import Features, Vocabulary
 
-VERSION = 1
+VERSION = 2
 
 
 class Standing(BaseModel):
@@ -24,6 +24,24 @@ class Standing(BaseModel):
     best_score: tuple[float, float] | None = None
     """The validation metric and, to break ties, the negated validation loss."""
     stale_epochs: int = 0
+    unvalidated: bool = False
+    """The step ends an epoch, whose validation is still to come."""
+
+
+class Target(BaseModel):
+    """What a task's head is built from."""
+
+    kind: Literal["class", "multi", "number", "link"]
+    classes: Vocabulary = []
+    width: int = 1
+    features: Features | None = None
+    """Those of the examples themselves, if they are edges or graphs."""
+    summed: int = 0
+    """How many sums of node features the baseline of a graph's label takes; 0 for no baseline."""
+    relations: int = 0
+    symmetric: bool = False
+    loops: bool = False
+    """Whether a node can be linked to itself."""
 
 
 class Meta(BaseModel):
@@ -32,12 +50,14 @@ class Meta(BaseModel):
     """The keys that decide the weights, with the layer's slots spelled out."""
     store: str
     """The fingerprint of the store that it was trained on."""
-    features: dict[str, Features]
+    features: dict[str, Features | None]
     """By node type."""
     relations: dict[str, Features | None]
     """In the order of their weights, each with its features if the model reads them."""
-    classes: Vocabulary
+    target: Target
     standing: Standing = Standing()
+    learnable: dict[str, dict[str, list[str]]] = {}
+    """For the groups `model` and `best`, and for each type, the files of its learnable embeddings."""
 
 
 @dataclass
@@ -60,12 +80,20 @@ class Checkpoint:
         try:
             tensors = safetensors.torch.load(content)
             raw = json.loads(tensors.pop("meta").numpy().tobytes())
-            if raw["version"] != VERSION:
-                raise DataError(f"{source} has format version {raw['version']}; this release reads version {VERSION}")
-            checkpoint = cls(Meta.model_validate(raw), {})
+            if raw["version"] not in (1, VERSION):
+                raise DataError(f"{source} has format version {raw['version']}; this release reads 1 to {VERSION}")
+            checkpoint = cls(Meta.model_validate(_from_version_1(raw) if raw["version"] == 1 else raw), {})
         except (SafetensorError, KeyError, ValueError) as error:
             raise DataError(f"{source} is truncated or damaged ({str(error).splitlines()[0]})") from error
         for key, tensor in tensors.items():
             group, _, name = key.partition("/")
             checkpoint.groups.setdefault(group, {})[name] = tensor
         return checkpoint
+
+
+def _from_version_1(raw: dict[str, Any]) -> dict[str, Any]:
+    """It knew node classification alone, and none of these keys."""
+    settings, classes = raw["settings"], raw["classes"]
+    settings["sampler"] |= {"weighted": False, "temporal": False}
+    settings["train"] |= {"optimizer": "adam", "schedule": "constant", "warmup_steps": 0, "precision": "float32"}
+    return raw | {"version": VERSION, "target": {"kind": "class", "classes": classes, "width": len(classes)}}

@@ -81,5 +81,5 @@ def run_on_ranks(command: str, arguments: list[str]) -> None:
             traceback.print_exc()
         # An orderly exit would wait for the loader, which may be waiting for another rank.
         sys.stderr.flush()
-        os._exit(1)
+        os._exit(error.status if isinstance(error, JobError) else 1)
     ranks.close()

@@ -4,34 +4,48 @@ import difflib
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ByteSize, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from launch.errors import ConfigError
 from launch.models import load_plugins
-from launch.training.task import TaskConfig
+from launch.tasks.config import TaskConfig
 from partition.config import DataConfig, PartitionConfig
 from partition.generate import GraphShape
-from sampling.loader import SamplerConfig
+from sampling.config import SamplerConfig
 from unified import ModelConfig
 from unified.ops import Backend
 
 Path = Annotated[str, Field(min_length=1)]
 
 
-class TrainConfig(BaseModel, extra="forbid", allow_inf_nan=False):
+class TrainConfig(BaseModel, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True):
     epochs: PositiveInt = 100
     max_steps: PositiveInt | None = None
     batch_size: int = Field(default=1024, ge=1, lt=2**31)
     lr: float = Field(default=0.01, ge=0)
     weight_decay: float = Field(default=0.0, ge=0)
+    optimizer: Literal["adam", "adamw"] = "adam"
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    decay_steps: PositiveInt | None = None
+    clip: PositiveFloat | None = None
+    precision: Literal["float32", "bfloat16"] = "float32"
+    init: Path | None = None
+    tensorboard: bool = True
     checkpoint_every: PositiveInt = 500
     patience: PositiveInt | None = 50
     validation: Literal["auto", "exact", "sampled"] = "auto"
 
 
+class LearnableConfig(BaseModel, extra="forbid", allow_inf_nan=False):
+    width: int | None = Field(default=None, ge=1, le=65_536)
+    lr: float | None = Field(default=None, ge=0)
+
+
 class InferConfig(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     output: Path | None = None
     memory: ByteSize = Field(default=ByteSize(4 * 10**9), ge=1000)
+    held_out: bool = False
 
 
 class Config(GraphShape, coerce_numbers_to_str=True):
@@ -43,6 +57,7 @@ class Config(GraphShape, coerce_numbers_to_str=True):
     partition: PartitionConfig = PartitionConfig()
     plugins: list[Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]] = Field(default_factory=list)
     model: ModelConfig = ModelConfig()
+    learnable: LearnableConfig = LearnableConfig()
     backend: Backend = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: int | None = Field(default=None, ge=1, le=1024)
@@ -69,6 +84,10 @@ class Config(GraphShape, coerce_numbers_to_str=True):
     def shape(self) -> GraphShape:
         return GraphShape(**self.model_dump(include=set(GraphShape.model_fields)))
 
+    @property
+    def learnable_width(self) -> int:
+        return self.learnable.width or self.model.hidden
+
     def path(self, key: Literal["out", "store", "run"]) -> str:
         if (path := getattr(self, key)) is None:
             raise ConfigError(f"`{key}` is not set; pass {key}=DIR or put it in the config")
@@ -87,7 +106,9 @@ def _explain(error: Any) -> str:
         close = [name for name in known if name.split(".")[-1] == path[-1]]
         close = difflib.get_close_matches(key, known, 1, 0.8) or close or difflib.get_close_matches(key, known, 1)
         return f"unknown key {key!r}" + (f"; did you mean {close[0]!r}?" if close else "")
-    key = ".".join(part for part in path if not part.isdigit() and part not in ("constrained-int", "str"))
+    key = ".".join(
+        p for p in path if not (p.isdigit() or p.startswith(("literal[", "dict[", "constrained-")) or p == "str")
+    )
     if error["type"] == "value_error":
         return f"{key}: {error['ctx']['error']}".removeprefix(": ")
     if error["type"] == "missing":

@@ -1,7 +1,7 @@
 """A run's folder. Only rank 0 touches it, so hosts need not share it."""
 
 import json
-import os
+from collections.abc import Callable
 from typing import Any
 
 import yaml
@@ -16,7 +16,7 @@ from partition.location import Location
 from sampling.ranks import Ranks
 
 CONFIG, METRICS = "config.yaml", "metrics.json"
-HISTORY, VALIDATION = "history.jsonl", "validation.jsonl"
+HISTORY, VALIDATION, BOARD = "history.jsonl", "validation.jsonl", "tensorboard"
 LAST, BEST = "last.safetensors", "best.safetensors"
 
 
@@ -28,14 +28,24 @@ class RunFolder:
         with ranks.together():
             self.root = Location.of(url)
 
-    def read_checkpoint(self, name: str) -> tuple[Checkpoint, bytes] | None:
-        file, content = self.root / name, b""
+    def on_first_rank(self, action: Callable[[], Any]) -> Any:
+        """Collective. The other ranks get None."""
+        result = None
         with self.ranks.together():
-            if self.ranks.rank == 0 and file.exists():
-                content = file.read()
-                Checkpoint.decode(content, str(file))
-        content = self.ranks.main.broadcast(content)
-        return (Checkpoint.decode(content, str(file)), content) if content else None
+            if self.ranks.rank == 0:
+                result = action()
+        return result
+
+    def read(self, name: str) -> bytes:
+        return self.ranks.main.broadcast(self.on_first_rank((self.root / name).read) or b"")
+
+    def read_checkpoint(self, name: str) -> tuple[Checkpoint, bytes] | None:
+        if not self.ranks.main.any(bool(self.on_first_rank((self.root / name).exists))):
+            return None
+        content = self.read(name)
+        with self.ranks.together():
+            checkpoint = Checkpoint.decode(content, str(self.root / name))
+        return checkpoint, content
 
     def read_config(self) -> Config | None:
         settings = None
@@ -56,40 +66,12 @@ class RunFolder:
         (self.root / CONFIG).write(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
 
 
-def differences(recorded: dict[str, Any], given: dict[str, Any]) -> str:
-    """The keys of `given` that contradict `recorded`, for a message."""
+def differences(recorded: dict[str, Any], given: dict[str, Any], exactly: bool = True) -> str:
+    """Where `given` contradicts `recorded` or, if it must agree `exactly`, leaves a key out. For a message."""
     there = dict(flatten(recorded))
-    found = [(key, there.get(key), value) for key, value in flatten(given) if there.get(key) != value]
+    here = dict.fromkeys(there) if exactly else {}
+    here |= flatten(given)
+    found = [(key, there.get(key), value) for key, value in here.items() if there.get(key) != value]
     if any(key == "model.name" for key, _, _ in found):
         found = [entry for entry in found if not entry[0].startswith("model.layer.")]
     return "; ".join(f"{key} is {json.dumps(old)} there and {json.dumps(new)} here" for key, old, new in found)
-
-
-class StepLog:
-    """A file of JSON lines, one for a step at most. Opening it drops those that a resumed run will write again."""
-
-    def __init__(self, file: Location, through_step: int) -> None:
-        self.file = file
-        lines = file.read().split(b"\n")[:-1] if file.exists() else []  # A kill can tear the last line.
-        file.write(b"".join(line + b"\n" for line in lines if _step_of(line) <= through_step))
-        self._waiting: list[bytes] = []
-
-    def add(self, record: dict[str, Any]) -> None:
-        self._waiting.append(json.dumps(record).encode() + b"\n")
-        if self.file.is_local:  # An object store rewrites the file to append, so there it waits for a checkpoint.
-            self.flush(durably=False)
-
-    def flush(self, durably: bool = True) -> None:
-        with self.file.open("ab") as stream:
-            stream.write(b"".join(self._waiting))
-            if durably and self.file.is_local:
-                stream.flush()
-                os.fsync(stream.fileno())
-        self._waiting.clear()
-
-
-def _step_of(line: bytes) -> float:
-    try:
-        return json.loads(line)["step"]
-    except (ValueError, KeyError, TypeError):
-        return float("inf")

@@ -133,8 +133,26 @@ class Manifest(BaseModel):
         """Whether relations of their own hold the out-edges."""
         return any(relation.reverse_of for relation in self.relations)
 
+    @property
+    def undirected(self) -> bool:
+        """Whether every edge has a mirror image in its own relation."""
+        return not (self.directed or self.has_reverses)
+
     def node_type(self, name: str) -> NodeType:
         return {node_type.name: node_type for node_type in self.node_types}[name]
+
+    def relations_named(self, name: str, key: str) -> list[int]:
+        """By a name, or by `<source type>__<name>__<target type>`. `key` is the config's, for the message."""
+        found = [i for i, relation in enumerate(self.relations) if name in (relation.name, "__".join(relation.key))]
+        if not found:
+            known = ", ".join(dict.fromkeys(relation.name for relation in self.relations))
+            raise DataError(f"{key} names {name!r}, but the store's relations are {known:.500}")
+        return found
+
+    def table(self, role: FileRole, index: int) -> NodeType | Relation:
+        if role == "graphs" and self.graphs:
+            return self.graphs
+        return self.relations[index] if role == "edges" else self.node_types[index]
 
     @classmethod
     def read(cls, root: Location) -> "Manifest":

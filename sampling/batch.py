@@ -1,11 +1,13 @@
 """The one batch type, and what a model may ask of it."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from sampling.draws import Limits
 from unified import Graph
 from unified.ops.rows import Rows, dense
 
@@ -22,29 +24,62 @@ class Needs:
 
 
 @dataclass
-class Batch:
-    """One rank's share of a global batch. Nodes go by their numbers in the store."""
+class Pairs:
+    """A run of a rank's edge examples, between two node types. Ends are rows among the seeds of all the ranks."""
 
-    blocks: list[Graph]
-    """One for each hop, outermost first. Each block's destinations are the next one's sources."""
-    inputs: dict[str, np.ndarray]
-    """The first block's sources, by node type."""
+    relations: Tensor
+    """Each one's place among the task's relations."""
+    ends: Tensor
+    """[2, examples]: the sources and the destinations."""
+    rivals: list[Tensor] = field(default_factory=list)
+    """For each end, the negatives to put in its place: [1, count] if the examples share them, or a row for each."""
+    known: list[Any] = field(default_factory=list)
+    """In scoring, for each end, a sparse [examples, count] matrix of the negatives that are in fact edges."""
+
+
+@dataclass
+class Batch:
+    """One rank's share of a global batch, filled in by stages: plan, sample and fetch. Nodes go by their numbers."""
+
+    examples: np.ndarray
+    """The numbers of the nodes, edges or graphs, which are the same on any ranks."""
     seeds: dict[str, np.ndarray]
-    """The last block's destinations. They are distinct, and lead every block's rows."""
-    targets: dict[str, Tensor]
-    """For each example, in the order given, its row among the seeds."""
+    """The nodes whose outputs are wanted, by type. They lead every block's rows."""
+    targets: Tensor | None = None
+    """For each example of a node task, its row among the seeds."""
+    pairs: list[Pairs] = field(default_factory=list)
+    shares: np.ndarray | None = None
+    """In an edge task, how many seeds each rank has."""
+    labels: Tensor | None = None
+    own_features: Tensor | None = None
+    """Those of the examples themselves, if they are edges or graphs."""
+    sums: Tensor | None = None
+    """If asked for, the sums of the features of each graph's nodes."""
+    weights: Tensor | None = None
+    """Each example's weight in the loss: one over its chance of being in the batch, over the number of examples."""
+    times: dict[str, np.ndarray] | None = None
+    """The latest time that each seed may see. A node may then be a seed several times."""
+    limits: Limits = field(default_factory=Limits)
+
+    blocks: list[Graph] = field(default_factory=list)
+    """One for each hop, outermost first, or one batch of whole graphs."""
+    inputs: dict[str, np.ndarray] = field(default_factory=dict)
+    """The first block's sources, by type."""
+    picks: dict[str, Tensor] | None = None
+    """In a batch of whole graphs, the seeds' rows."""
     features: dict[str, Tensor | Rows] = field(default_factory=dict)
-    labels: dict[str, Tensor] = field(default_factory=dict)
-    size: int = 0
-    """The number of examples over all ranks."""
+    costs: dict[str, float] = field(default_factory=dict)
+    """The seconds of `sampling` and of `exchange` that it took, and the `remote_rows` of features fetched."""
 
     def to(self, device: torch.device) -> "Batch":
-        if device.type == "cpu":
-            return self
-        return replace(
-            self,
-            blocks=[block.to(device) for block in self.blocks],
-            targets={name: rows.to(device) for name, rows in self.targets.items()},
-            features={name: dense(rows).to(device) for name, rows in self.features.items()},
-            labels={name: labels.to(device) for name, labels in self.labels.items()},
-        )
+        return self if device.type == "cpu" else _moved(self, device)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Batch | Pairs):
+        return replace(value, **{f.name: _moved(getattr(value, f.name), device) for f in fields(value)})
+    if isinstance(value, dict):
+        return {key: _moved(entry, device) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [_moved(entry, device) for entry in value]
+    return dense(value).to(device) if isinstance(value, Tensor | Rows | Graph) else value  # type: ignore[arg-type]

@@ -21,6 +21,10 @@ class Column:
         """`pieces` holds the rows of the parts that are on this host. `shape` is that of one row."""
         self.bounds, self.pieces = np.array(bounds, np.int64), pieces
         self.shape, self.element = shape, element
+        self.cache: tuple[np.ndarray, np.ndarray] | None = None
+        """The rising numbers of some rows of other hosts, and copies of those rows."""
+        self.fetched = 0
+        """How many rows this rank has asked other hosts for."""
         self._starts, self._strides = np.zeros((2, len(bounds) - 1), np.int64)
         for part, piece in pieces.items():
             # Kernels read these rows by address, so nothing may be left to trust.
@@ -35,12 +39,21 @@ class Column:
             raise DataError("the store is damaged: it refers to a node or an edge that it does not have")
         return Rows(addresses, int(np.prod(self.shape)), self.element, list(self.pieces.values()))
 
+    def starts(self, spans: np.ndarray) -> np.ndarray:
+        """The address of each span's first row. That of an empty span is not to be read."""
+        last = self.bounds[-1] - 1
+        return self.rows(np.minimum(spans[:, 0], last)).addresses if last >= 0 else np.zeros(len(spans), np.int64)
+
     def take(self, numbers: np.ndarray) -> np.ndarray:
         """A copy of these rows, which must all be on this host."""
         rows = self.rows(numbers)
         if not rows.addresses.all():
             raise DataError("the store is damaged: a part refers to rows that belong to another")
         return rows.copy().reshape(len(numbers), *self.shape)
+
+
+def part_of(bounds: Sequence[int] | np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    return np.searchsorted(bounds, numbers, side="right") - 1
 
 
 @njit(cache=True, nogil=True)

@@ -1,18 +1,38 @@
 """The sampler's compiled loops. Every random choice is a function of a key and a node."""
 
 import numpy as np
-from numba import njit
+from numba import carray, njit
 
 from unified.ops.compiled import pointer, prefetch, random_bits
 
 _AHEAD = 16
 _SLOTS_PER_ENTRY = 16
 _FEISTEL_ROUNDS = 12
+_LOW_BITS = 2**31 - 1
+
+
+@njit(cache=True, nogil=True)
+def _fraction(stream: int, draw: int) -> float:
+    return np.int64(random_bits(stream, draw) >> np.uint64(11)) * 2.0**-53
 
 
 @njit(cache=True, nogil=True)
 def _below(bound: int, stream: int, draw: int) -> int:
-    return int(np.int64(random_bits(stream, draw) >> np.uint64(11)) * 2.0**-53 * bound)
+    return int(_fraction(stream, draw) * bound)
+
+
+@njit(cache=True, nogil=True)
+def fractions(key: int, counters: np.ndarray) -> np.ndarray:
+    """For each counter, a number in [0, 1)."""
+    out = np.empty(len(counters))
+    for i in range(len(counters)):
+        out[i] = _fraction(key, counters[i])
+    return out
+
+
+def below(bound: int | np.ndarray, key: int, counters: np.ndarray) -> np.ndarray:
+    """For each counter, a whole number under the bound."""
+    return (fractions(key, counters.ravel()).reshape(counters.shape) * bound).astype(np.int64)
 
 
 @njit(cache=True, nogil=True)
@@ -63,13 +83,127 @@ def draw_edges(
                 edges[slot] += begin
 
 
+@njit(cache=True, nogil=True)
+def draw_by_chance(
+    first: int,
+    last: int,
+    nodes: np.ndarray,
+    spans: np.ndarray,
+    lists: np.ndarray,
+    weights: np.ndarray,
+    removed: np.ndarray,
+    fanout: int,
+    key: int,
+    by_source: bool,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Takes each edge with the chance min(1, c * weight), where c makes a node's chances add up to the fanout.
+
+    `weights` has the address of each node's weights, or is empty. If `by_source`, an edge's random number is its
+    source's, so nodes tend to choose the same neighbours. Otherwise the draw is systematic, and takes exactly the
+    fanout. Returns how many each node took, the edges, and one over their chances.
+    """
+    counts, taken = np.zeros(last - first, np.int64), 0
+    edges, boosts, own = np.empty(0, np.int64), np.empty(0, np.float32), np.empty(0, np.float32)
+    for i in range(first, last):
+        begin, degree = spans[i, 0], spans[i, 1] - spans[i, 0]
+        if len(own) < degree:
+            own = np.empty(2 * degree, np.float32)
+        if len(edges) < taken + degree:
+            edges = np.concatenate((edges, np.empty(taken + degree, np.int64)))
+            boosts = np.concatenate((boosts, np.empty(taken + degree, np.float32)))
+        given = pointer(weights[i] if len(weights) else 0, own)
+        for k in range(degree):
+            own[k] = given[k] if len(weights) else 1
+        for at in range(np.searchsorted(removed, begin), np.searchsorted(removed, begin + degree)):
+            own[removed[at] - begin] = 0
+        scale, sources = _scale(own[:degree], fanout), pointer(lists[i], np.empty(0, np.int32))
+        owed = _fraction(key, nodes[i])
+        for k in range(degree):
+            chance = min(1.0, scale * own[k])
+            owed += chance
+            if _fraction(key, sources[k]) < chance if by_source else owed >= 1:
+                edges[taken], boosts[taken] = begin + k, 1 / chance
+                owed, taken = owed - 1, taken + 1
+                counts[i - first] += 1
+    return counts, edges[:taken], boosts[:taken]
+
+
+@njit(cache=True, nogil=True)
+def _scale(weights: np.ndarray, fanout: int) -> float:
+    """Each round sets aside the edges that have become certain, and shares the rest of the fanout anew."""
+    scale, before = 0.0, -1
+    while True:
+        certain, others, rest = 0, 0, 0.0
+        for weight in weights:
+            sure = scale * weight >= 1
+            certain, others, rest = certain + sure, others + (weight > 0 and not sure), rest + weight * (not sure)
+        if certain + others <= fanout:
+            return 1e200
+        if certain <= before or certain >= fanout:
+            return scale
+        scale, before = (fanout - certain) / rest, certain
+
+
+@njit(cache=True, nogil=True)
+def count_up_to(lists: np.ndarray, spans: np.ndarray, values: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """How many entries of each rising list, of the type of `like`, are at most its value."""
+    counts = np.empty(len(lists), np.int64)
+    for i in range(len(lists)):
+        counts[i] = np.searchsorted(carray(pointer(lists[i], like), spans[i, 1] - spans[i, 0]), values[i], "right")
+    return counts
+
+
+@njit(cache=True, nogil=True)
+def sieve_of(members: np.ndarray) -> np.ndarray:
+    """Flags by hash, which turn away most of what is no member before any search."""
+    bits = _bits_for(8 * len(members))
+    sieve = np.zeros(1 << bits, np.bool_)
+    for member in members:
+        sieve[_slot(member, bits)] = True
+    return sieve
+
+
+@njit(cache=True, nogil=True)
+def edges_within(
+    first: int,
+    last: int,
+    tags: np.ndarray,
+    spans: np.ndarray,
+    lists: np.ndarray,
+    members: np.ndarray,
+    sieve: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each node's edges whose `tag << 32 | source` is among the rising `members`: how many, and which."""
+    counts, edges, taken, bits = np.zeros(last - first, np.int64), np.empty(0, np.int64), 0, _bits_for(len(sieve))
+    for i in range(first, last):
+        begin, tag, before = spans[i, 0], tags[i] << 32, taken
+        sources = carray(pointer(lists[i], np.empty(0, np.int32)), spans[i, 1] - begin)
+        own = members[np.searchsorted(members, tag) : np.searchsorted(members, tag | 0xFFFFFFFF)]
+        if len(edges) < taken + len(sources):
+            edges = np.concatenate((edges, np.empty(taken + len(sources), np.int64)))
+        if len(sources) > 32 * len(own):  # A hub: look the members up in its list.
+            for member in own:
+                k = np.searchsorted(sources, member - tag)
+                while k < len(sources) and sources[k] == member - tag:
+                    edges[taken], taken, k = begin + k, taken + 1, k + 1
+        else:
+            for k in range(len(sources)):
+                member = tag | sources[k]
+                if sieve[_slot(member, bits)] and own[np.searchsorted(own[:-1], member)] == member:
+                    edges[taken], taken = begin + k, taken + 1
+        counts[i - first] = taken - before
+    return counts, edges[:taken]
+
+
 def relabel(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct nodes in order of first appearance, and each entry's place among them.
 
     Time and memory follow the batch, not the graph: a slot for every node is used only where that is no worse.
     """
     bound = int(nodes.view(np.uint64).max(initial=0)) + 1  # Unsigned, so that a damaged store cannot index below 0.
-    return _relabel_directly(nodes, bound) if bound <= _SLOTS_PER_ENTRY * len(nodes) else _relabel_by_hash(nodes)
+    if bound <= _SLOTS_PER_ENTRY * len(nodes):
+        return _relabel_directly(nodes, bound)
+    return _relabel_by_hash(nodes, bound > _LOW_BITS)
 
 
 @njit(cache=True, nogil=True)
@@ -88,25 +222,31 @@ def _relabel_directly(nodes: np.ndarray, bound: int) -> tuple[np.ndarray, np.nda
 
 
 @njit(cache=True, nogil=True)
-def _relabel_by_hash(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """An entry of the table packs a node above its place."""
-    count, bits = len(nodes), 4
-    while (1 << bits) < count + count // 2:
-        bits += 1
+def _relabel_by_hash(nodes: np.ndarray, wide: bool) -> tuple[np.ndarray, np.ndarray]:
+    """An entry of the table packs a node's low bits above its place. Only if `wide` has it any others."""
+    count, bits = len(nodes), _bits_for(len(nodes) + len(nodes) // 2)
     table = np.full(1 << bits, -1, np.int64)
     mask, start = len(table) - 1, np.int64(table.ctypes.data)
     distinct, places, found = np.empty(count, np.int64), np.empty(count, np.int64), 0
     for i in range(count):
         prefetch(start + 8 * _slot(nodes[min(i + _AHEAD, count - 1)], bits))
-        node = nodes[i]
+        node, low = nodes[i], nodes[i] & _LOW_BITS
         slot = _slot(node, bits)
-        while table[slot] >= 0 and table[slot] >> 32 != node:
+        while table[slot] >= 0 and (table[slot] >> 32 != low or (wide and distinct[table[slot] & 0xFFFFFFFF] != node)):
             slot = (slot + 1) & mask
         new = table[slot] < 0
-        entry = (node << 32 | found) if new else table[slot]
+        entry = (low << 32 | found) if new else table[slot]
         table[slot], distinct[found], places[i] = entry, node, entry & 0xFFFFFFFF
         found += new
     return distinct[:found], places
+
+
+@njit(cache=True, nogil=True)
+def _bits_for(slots: int) -> int:
+    bits = 4
+    while (1 << bits) < slots:
+        bits += 1
+    return bits
 
 
 @njit(cache=True, nogil=True)

@@ -1,132 +1,144 @@
 """Batches by step number, prepared ahead of the model on a thread of their own."""
 
+import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import BaseModel, Field
 
 from sampling.batch import Batch, Needs
-from sampling.neighbor import ALL, NeighborSampler
-from sampling.ranks import Channel
-from sampling.seeds import NodeSet
+from sampling.blocks import BlockSampler, Fanout
+from sampling.column import Column
+from sampling.draws import Drawer
+from sampling.examples import Planning
+from sampling.ranks import JobError
+from sampling.schedules import DRAWS, PLANS, Schedule
 from sampling.shards import ShardedGraph
-from unified import LayerError
 from unified.ops.compiled import random_key
 
-Fanout = Annotated[int, Field(ge=ALL, lt=2**31)]
-_DEFAULT_FANOUTS = (15, 10, 5, 2)  # The last serves every further hop.
-_ORDER, _DRAWS = range(2)  # separate streams of randomness
 _AHEAD = 2
 
 
-class SamplerConfig(BaseModel, extra="forbid"):
-    name: Literal["neighbor", "full"] = "neighbor"
-    fanouts: list[Fanout] | None = None
+@dataclass
+class Loader:
+    """Every rank takes every step, even with no seeds. Steps count from 0 and run on through the epochs."""
 
-    def for_hops(self, hops: list[int]) -> list[int]:
-        """A fanout for each block, from the seeds outwards, given each layer's hops. 0 for one that has none."""
-        depth = sum(hops)
-        if self.name == "full":
-            fanouts = [ALL] * depth
-        elif self.fanouts is None:
-            fanouts = [_DEFAULT_FANOUTS[min(hop, len(_DEFAULT_FANOUTS) - 1)] for hop in range(depth)]
-        elif depth and len(self.fanouts) != depth:
-            raise LayerError(f"sampler.fanouts has {len(self.fanouts)} numbers, but the model reads {depth} hops")
-        else:
-            fanouts = list(self.fanouts)
-        return [fanouts.pop(0) if reads else 0 for reads in hops for _ in range(max(reads, 1))]
-
-
-class NeighborLoader:
-    """Steps count from 0 and run on through the epochs. Every rank takes every step, even with no seeds."""
-
-    def __init__(
-        self,
-        graph: ShardedGraph,
-        examples: NodeSet,
-        fanouts: list[int],
-        needs: Needs,
-        batch_size: int,
-        seed: int,
-        channel: Channel,
-    ) -> None:
-        self.graph, self.examples, self.fanouts, self.seed = graph, examples, fanouts, seed
-        self.sampler, self.batch_size = NeighborSampler(graph, needs, channel), batch_size
+    graph: ShardedGraph
+    """The view whose edges carry messages."""
+    schedule: Schedule
+    how: Planning
+    fanouts: Sequence[Fanout] = ()
+    """For each block, from the seeds outwards."""
+    needs: Needs = field(default_factory=Needs)
+    features: Mapping[str, Column] = field(default_factory=dict)
+    shadow: Sequence[Fanout] = ()
+    """The fanouts of the subgraph that each seed is to have of its own, if any."""
+    weighted: bool = False
+    by_source: bool = False
+    terms: Mapping[Any, Sequence[Column]] = field(default_factory=dict)
+    """Hop features, which stand in for the edges."""
+    constant: bool = False
+    """Every step has the same batch, which is therefore made once."""
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-len(self.examples) // self.batch_size)
+        return self.schedule.steps_per_epoch
 
-    def sample(self, step: int) -> Batch:
-        epoch, index = divmod(step, self.steps_per_epoch)
-        first, last = index * self.batch_size, min((index + 1) * self.batch_size, len(self.examples))
-        nodes = self.examples.share(first, last, random_key(self.seed, _ORDER, epoch))
-        batch = self.sampler.sample({self.examples.node_type: nodes}, self.fanouts, random_key(self.seed, _DRAWS, step))
-        return replace(batch, size=last - first)
+    def plan(self, step: int) -> Batch:
+        schedule = self.schedule
+        chosen = schedule.choose(step, self.how.channel)
+        batch = schedule.examples.plan(*chosen, random_key(schedule.seed, PLANS, step), self.how)
+        batch.weights = schedule.weights(batch.examples)
+        return batch
+
+    def sample(self, batch: Batch, step: int) -> Batch:
+        drawer = Drawer(self.graph, self.how.channel, batch.limits, self.needs.edge_data, self.weighted, self.by_source)
+        sampler, key = BlockSampler(drawer, self.needs), random_key(self.schedule.seed, DRAWS, step)
+        if self.how.whole:
+            self._whole(batch, sampler)
+        elif batch.times is not None:
+            batch.blocks, batch.inputs = sampler.in_time(batch.seeds, batch.times, self.fanouts, key)
+        elif self.shadow:
+            batch.blocks, batch.inputs = sampler.shadows(batch.seeds, self.shadow, self.fanouts, key)
+        elif self.fanouts:
+            batch.blocks, batch.inputs = sampler.expand(batch.seeds, self.fanouts, key)
+        return batch
+
+    def _whole(self, batch: Batch, sampler: BlockSampler) -> None:
+        """The graphs that are the examples, or that hold the seeds."""
+        graph, graphs = self.graph, batch.examples
+        if graph.manifest.graphs is None:
+            graphs = np.zeros(int(any(map(len, batch.seeds.values()))), np.int64)
+        elif batch.seeds:
+            graphs = np.unique(np.concatenate([graph.node_column(k, "graph").take(s) for k, s in batch.seeds.items()]))
+        block, batch.inputs = sampler.whole(graph.whole_runs(graphs))
+        batch.blocks = [block]
+        batch.picks = {k: torch.from_numpy(np.searchsorted(batch.inputs[k], own)) for k, own in batch.seeds.items()}
 
     def fetch(self, batch: Batch) -> Batch:
-        for node_type in self.graph.manifest.node_types:
-            name = node_type.name
-            if node_type.features:
-                rows = self.graph.fetch(self.graph.node_column(name, "feat"), batch.inputs[name], self.sampler.channel)
-                batch.features[name] = rows if self.sampler.needs.in_place else rows[:]
-            if node_type.label and name in batch.targets:
-                examples = batch.seeds[name][batch.targets[name].numpy()]
-                batch.labels[name] = torch.from_numpy(self.graph.node_column(name, "label").take(examples))
+        for kind, column in self.features.items():
+            rows = self.graph.fetch(column, batch.inputs[kind], self.how.channel)
+            batch.features[kind] = rows if self.needs.in_place else rows[:]
+        if self.terms:
+            (seeds,) = batch.inputs.values()
+            terms = {
+                key: [torch.from_numpy(term.take(seeds)).float() for term in own] for key, own in self.terms.items()
+            }
+            batch.blocks = [replace(batch.blocks[0], terms=terms, hop_features=True)]
         return batch
 
     def batch(self, step: int) -> Batch:
-        return self.fetch(self.sample(step))
+        return replace(self._only_batch, costs={}) if self.constant else self._make(step)
 
-
-class FullLoader(NeighborLoader):
-    """Every example with all its neighbours, one step an epoch. Whole-graph sums run over every node."""
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return 1
-
-    def sample(self, step: int) -> Batch:
-        name, needs = self.examples.node_type, self.sampler.needs
-        seeds = self.graph.ranks.share(self.graph.on_host(name) if needs.global_support else self.examples.on_host)
-        sampler = replace(self.sampler, needs=replace(needs, in_place=False))
-        targets = torch.from_numpy(np.flatnonzero(np.isin(seeds, self.examples.on_host)))
-        return replace(sampler.sample({name: seeds}, self.fanouts, 0), targets={name: targets}, size=len(self.examples))
+    def epoch(self, epoch: int = 0) -> Iterator[Batch]:
+        """Its batches, prepared ahead."""
+        steps = range(epoch * self.steps_per_epoch, (epoch + 1) * self.steps_per_epoch)
+        with prefetch(self.batch, steps) as batches:
+            yield from batches
 
     @cached_property
     def _only_batch(self) -> Batch:
-        return super().batch(0)
+        return self._make(0)
 
-    def batch(self, step: int) -> Batch:
-        return self._only_batch
+    def _make(self, step: int) -> Batch:
+        before = self._meters()
+        batch = self.fetch(self.sample(self.plan(step), step))
+        seconds, exchange, rows = (self._meters() - before).tolist()
+        batch.costs = {"sampling": seconds - exchange, "exchange": exchange, "remote_rows": int(rows)}
+        return batch
+
+    def _meters(self) -> np.ndarray:
+        return np.array([time.perf_counter(), self.how.channel.seconds, sum(c.fetched for c in self.features.values())])
 
 
-LOADERS = {"neighbor": NeighborLoader, "full": FullLoader}
-
-
-def prefetch(make: Callable[[int], Batch], steps: range) -> Generator[Batch, None, None]:
-    """Yields `make(step)` for each step, working ahead. Close it after the last step that is taken.
+@contextmanager
+def prefetch(make: Callable[[int], Batch], steps: range) -> Iterator[Iterator[Batch]]:
+    """Gives `make(step)` for each step, working ahead.
 
     The consumer alone decides which steps are started, so ranks that stop at one step have all started the same
-    ones, and closing finishes these without leaving a rank inside a collective.
+    ones, and these are finished without leaving a rank inside a collective. An error of one rank alone waits for none.
     """
     pool = ThreadPoolExecutor(1, thread_name_prefix="loader")
     started: deque[Future[Batch]] = deque(pool.submit(make, step) for step in steps[:_AHEAD])
-    try:
+
+    def batches() -> Iterator[Batch]:
         for index in range(len(steps)):
             batch = started.popleft().result()
             started.extend(pool.submit(make, step) for step in steps[index + _AHEAD : index + _AHEAD + 1])
             yield batch
-    except Exception:
-        pool.shutdown(wait=False, cancel_futures=True)
-        raise
-    except GeneratorExit:
+
+    try:
+        yield batches()
+    except (JobError, GeneratorExit):
         pool.shutdown()
+        raise
+    except BaseException:
+        pool.shutdown(wait=False, cancel_futures=True)
         raise
     pool.shutdown()

@@ -4,8 +4,10 @@ Messages are tensors or JSON. torch's object collectives are not used, because t
 """
 
 import json
+import math
 import os
 import socket
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -22,11 +24,17 @@ from unified import LayerError
 MISTAKES = (DataError, LayerError, OSError)
 """What is reported in one line, with no traceback."""
 
+Parcel = tuple[np.ndarray, np.ndarray]
+"""Rows, and how many of them in turn go to each rank, or came from it."""
+
 _TIMEOUT = timedelta(minutes=30)
 
 
 class JobError(Exception):
     """Raised by all ranks at once, with the same message, so that one for each host can report it."""
+
+    status = 1
+    """Of the process's exit."""
 
 
 class Channel:
@@ -35,12 +43,16 @@ class Channel:
     def __init__(self) -> None:
         self.group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.seconds = 0.0
+        """Spent in collectives so far, waiting for other ranks included."""
 
     def _call(self, collective: Callable[..., Any], *args: Any) -> None:
+        start = time.perf_counter()
         try:
             collective(*args, group=self.group)
         except RuntimeError as error:
             raise ConnectionError(f"lost contact with another rank, whose log has the cause ({error})") from error
+        self.seconds += time.perf_counter() - start
 
     def barrier(self) -> None:
         self._call(dist.barrier)
@@ -55,6 +67,13 @@ class Channel:
             torch.stack([values if rank == self.rank else torch.zeros_like(values) for rank in range(self.size)])
         )
 
+    def concat(self, rows: Tensor, counts: np.ndarray) -> Tensor:
+        """Every rank's rows, given how many each has. Gradients flow back likewise."""
+        return _Concat.apply(rows, counts, self)
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.sum(torch.tensor(int(flag))))
+
     def exchange(self, rows: np.ndarray, sending: np.ndarray, receiving: np.ndarray) -> np.ndarray:
         """Sends the next `sending[r]` rows to each rank r in turn, and returns those received, in rank order."""
         received = np.empty((int(receiving.sum()), *rows.shape[1:]), rows.dtype)
@@ -63,6 +82,18 @@ class Channel:
         sizes = ((counts * row_bytes).tolist() for counts in (receiving, sending))
         self._call(dist.all_to_all_single, *map(torch.from_numpy, buffers), *sizes)
         return received
+
+    def swap(self, parcels: list[Parcel]) -> list[Parcel]:
+        """An `exchange` of each array, however many there are, in two collectives."""
+        sending = np.stack([counts for _, counts in parcels], 1)
+        receiving = self.announce(sending)
+        widths = np.array([rows.itemsize * math.prod(rows.shape[1:]) for rows, _ in parcels])
+        received = [np.empty((n, *r.shape[1:]), r.dtype) for (r, _), n in zip(parcels, receiving.sum(0), strict=True)]
+        pieces = _pieces([np.ascontiguousarray(rows) for rows, _ in parcels], sending * widths)
+        payload = self.exchange(np.concatenate([np.empty(0, np.uint8), *pieces]), sending @ widths, receiving @ widths)
+        for piece in _pieces(received, receiving * widths):
+            piece[:], payload = payload[: len(piece)], payload[len(piece) :]
+        return list(zip(received, receiving.T, strict=True))
 
     def announce(self, sending: np.ndarray) -> np.ndarray:
         """Given how many rows this rank has for each rank, how many each rank has for this one."""
@@ -75,6 +106,17 @@ class Channel:
         receiving = self.announce(sending)
         return np.split(self.exchange(np.concatenate([rows] * self.size), sending, receiving), receiving.cumsum()[:-1])
 
+    def union(self, numbers: np.ndarray) -> np.ndarray:
+        """The distinct numbers of all ranks, in order."""
+        return np.unique(np.concatenate(self.gather(numbers)))
+
+    def send_to_first(self, content: bytes) -> list[bytes]:
+        """On rank 0, every rank's bytes."""
+        sending = np.where(np.arange(self.size), 0, len(content))
+        receiving = self.announce(sending)
+        received = self.exchange(np.frombuffer(content, np.uint8), sending, receiving)
+        return [piece.tobytes() for piece in np.split(received, receiving.cumsum()[:-1])]
+
     def gather_json(self, value: Any) -> list[Any]:
         return [json.loads(text.tobytes()) for text in self.gather(np.frombuffer(json.dumps(value).encode(), np.uint8))]
 
@@ -84,6 +126,12 @@ class Channel:
         buffer = np.frombuffer(content, np.uint8).copy() if self.rank == 0 else np.empty(size, np.uint8)
         self._call(dist.broadcast, torch.from_numpy(buffer), 0)
         return buffer.tobytes()
+
+
+def _pieces(arrays: list[np.ndarray], sizes: np.ndarray) -> list[np.ndarray]:
+    """The arrays' bytes for one rank after another, given how many each rank has of each."""
+    ends, flat = sizes.cumsum(0), [array.reshape(-1).view(np.uint8) for array in arrays]
+    return [flat[i][ends[rank, i] - sizes[rank, i] : ends[rank, i]] for rank, i in zip(*sizes.nonzero(), strict=True)]
 
 
 class _Sum(torch.autograd.Function):
@@ -99,6 +147,19 @@ class _Sum(torch.autograd.Function):
         return ctx.channel.sum(grad), None
 
 
+class _Concat(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, counts: np.ndarray, channel: Channel) -> Tensor:
+        ctx.channel, ctx.counts, ctx.own = channel, counts, np.full(channel.size, len(rows))
+        copies = np.concatenate([rows.detach().cpu().numpy()] * channel.size)
+        return torch.from_numpy(channel.exchange(copies, ctx.own, counts)).to(rows.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        terms = torch.from_numpy(ctx.channel.exchange(grad.cpu().numpy(), ctx.counts, ctx.own))
+        return terms.unflatten(0, (len(ctx.own), int(ctx.own[0]))).sum(0).to(grad.device), None, None
+
+
 class Ranks:
     """Joins the job that torchrun's variables describe. A host is a torchrun node."""
 
@@ -108,7 +169,8 @@ class Ranks:
             # A job on one host has no reason to listen on the network. Interface 1 is the loopback.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
         alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if world == "1" else {}
-        dist.init_process_group("gloo", timeout=_TIMEOUT, **alone)
+        if not dist.is_initialized():  # The user's own program may have joined already.
+            dist.init_process_group("gloo", timeout=_TIMEOUT, **alone)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.main, self.background = Channel(), Channel()
         """For the main thread, and for the loader's."""

@@ -1,5 +1,7 @@
 """A store spread over hosts. Each maps the parts that it owns and asks the owners for the rest."""
 
+import copy
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
@@ -7,13 +9,21 @@ import pyarrow as pa
 
 from partition.arrays import to_numpy
 from partition.errors import DataError
-from partition.manifest import FileRole
+from partition.manifest import FileRole, NodeType, Relation
 from partition.store import Store
-from sampling.column import Column
+from sampling.column import Column, part_of
 from sampling.kernels import relabel
 from sampling.ownership import assign_parts
 from sampling.ranks import Channel, Ranks
+from sampling.route import Route
+from sampling.runs import offsets_of
 from unified.ops.rows import Rows, row_addresses
+
+Table = tuple[FileRole, int]
+"""The nodes of one type, the edges of one relation, or the graphs of a set."""
+
+GRAPHS: Table = ("graphs", 0)
+NONE = np.empty(0, np.int64)
 
 
 class ShardedGraph:
@@ -24,27 +34,29 @@ class ShardedGraph:
         with ranks.together():
             self.store = Store(url)
             self.manifest = self.store.manifest
-            copy = {"fingerprint": self.manifest.fingerprint, "parts": self.store.parts_present()}
-        copies = ranks.main.gather_json(copy)
+            own = {"fingerprint": self.manifest.fingerprint, "parts": self.store.parts_present()}
+        copies = ranks.main.gather_json(own)
         with ranks.together():
-            if len({copy["fingerprint"] for copy in copies}) > 1:
+            if len({found["fingerprint"] for found in copies}) > 1:
                 raise DataError(f"the hosts' copies of the store {url} are of different builds")
-            owners = assign_parts(self.manifest.parts, [copies[host[0]]["parts"] for host in ranks.hosts])
-            self.parts = [part for part, host in enumerate(owners) if host == ranks.host]
-        for turn in (
-            ranks.local_rank == 0,
-            ranks.local_rank > 0,
-        ):  # A remote part is downloaded once for a host.
+            self.owners = np.array(assign_parts(self.manifest.parts, [copies[h[0]]["parts"] for h in ranks.hosts]))
+            """Each part's host."""
+            self.parts: list[int] = np.flatnonzero(self.owners == ranks.host).tolist()
+        for turn in (ranks.local_rank == 0, ranks.local_rank > 0):  # A remote part is downloaded once for a host.
             with ranks.together():
                 if turn:
                     self.store.map(self.parts)
-        self._peers = np.array([ranks.hosts[host][ranks.local_rank % len(ranks.hosts[host])] for host in owners])
-        self._type_index = {node_type.name: i for i, node_type in enumerate(self.manifest.node_types)}
+        self._peers = np.array([own[ranks.local_rank % len(own)] for own in ranks.hosts])[self.owners]
+        self.kinds = [nodes.name for nodes in self.manifest.node_types]
+        starts = offsets_of(np.array([nodes.count for nodes in self.manifest.node_types])).tolist()
+        self.first_of: dict[str, int] = dict(zip(self.kinds, starts, strict=False))
+        """Where each type begins, when the nodes of all types are numbered through."""
+        self.count: int = starts[-1]
         # A host with no parts has no file from which to learn a column's type, yet must ask for its rows.
         self._layouts = {
             key: value for found in ranks.main.gather_json(self._own_layouts()) for key, value in found.items()
         }
-        self._columns: dict[str, Column] = {}
+        self._columns: dict[tuple[Table, str], Column] = {}
 
     @property
     def spans_hosts(self) -> bool:
@@ -60,26 +72,34 @@ class ShardedGraph:
                     layouts[f"{file.role}/{file.index}/{name}"] = values.shape[1:], values.dtype.str
         return layouts
 
-    def _column(self, role: FileRole, index: int, name: str, bounds: list[int]) -> Column:
-        key = f"{role}/{index}/{name}"
-        if key not in self._columns:
-            pieces = {part: to_numpy(self.store.table(part, role, index)[name]) for part in self.parts}
-            shape, element = self._layouts[key]
-            self._columns[key] = Column(bounds, pieces, tuple(shape), np.dtype(element))
-        return self._columns[key]
+    def nodes(self, kind: str) -> Table:
+        return "nodes", self.kinds.index(kind)
 
-    def node_column(self, node_type: str, name: str) -> Column:
-        return self._column("nodes", self._type_index[node_type], name, self.manifest.node_type(node_type).bounds)
+    def edges(self, relation: int) -> Table:
+        return "edges", relation
+
+    def about(self, table: Table) -> NodeType | Relation:
+        return self.manifest.table(*table)
+
+    def column(self, table: Table, name: str) -> Column:
+        if (table, name) not in self._columns:
+            pieces = {part: to_numpy(self.store.table(part, *table)[name]) for part in self.parts}
+            shape, element = self._layouts[f"{table[0]}/{table[1]}/{name}"]
+            self._columns[table, name] = Column(self.about(table).bounds, pieces, tuple(shape), np.dtype(element))
+        return self._columns[table, name]
+
+    def node_column(self, kind: str, name: str) -> Column:
+        return self.column(self.nodes(kind), name)
 
     def edge_column(self, relation: int, name: str) -> Column:
-        return self._column("edges", relation, name, self.manifest.relations[relation].bounds)
+        return self.column(self.edges(relation), name)
 
     @cached_property
     def spans(self) -> list[Column]:
         """For each relation, and each destination, the numbers of its first edge and of the one after its last."""
         columns = []
         for index, relation in enumerate(self.manifest.relations):
-            offsets = {part: to_numpy(self.store.table(part, "offsets", index)["offset"]) for part in self.parts}
+            offsets = {part: self._offsets(index, part) for part in self.parts}
             for part, own in offsets.items():  # The sampler reads between them by address.
                 if own[[0, -1]].tolist() != relation.bounds[part : part + 2] or (own[1:] < own[:-1]).any():
                     raise DataError(f"part {part} of the store is damaged: its offsets do not match its edges")
@@ -87,61 +107,80 @@ class ShardedGraph:
             columns.append(Column(self.manifest.node_type(relation.dst_type).bounds, pairs, (2,), np.dtype(np.int64)))
         return columns
 
-    def on_host(self, node_type: str) -> np.ndarray:
-        bounds = self.manifest.node_type(node_type).bounds
-        return np.concatenate([np.empty(0, np.int64), *(np.arange(bounds[p], bounds[p + 1]) for p in self.parts)])
+    def _offsets(self, relation: int, part: int) -> np.ndarray:
+        return to_numpy(self.store.table(part, "offsets", relation)["offset"])
 
-    def user_ids(self, node_type: str, part: int) -> pa.Array:
-        return self.store.table(part, "nodes", self._type_index[node_type])["id"]
+    def replaced(self, columns: Mapping[tuple[Table, str], Column], spans: list[Column]) -> "ShardedGraph":
+        """A view of the same store, with these in place of its own."""
+        view = copy.copy(self)
+        view._columns, view.spans = self._columns | dict(columns), spans
+        return view
+
+    def ends(self, relation: int, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The sources and the destinations of some rising edges of this host."""
+        about = self.manifest.relations[relation]
+        firsts, cuts = self.manifest.node_type(about.dst_type).bounds, np.searchsorted(edges, about.bounds)
+        targets = [firsts[p] + part_of(self._offsets(relation, p), edges[cuts[p] : cuts[p + 1]]) for p in self.parts]
+        return self.edge_column(relation, "src").take(edges).astype(np.int64), np.concatenate([NONE, *targets])
+
+    def on_host(self, kind: str) -> np.ndarray:
+        bounds = self.manifest.node_type(kind).bounds
+        return np.concatenate([NONE, *(np.arange(bounds[p], bounds[p + 1]) for p in self.parts)])
+
+    def host_of(self, table: Table, numbers: np.ndarray) -> np.ndarray:
+        return self.owners[part_of(self.about(table).bounds, numbers)]
+
+    def here(self, table: Table, numbers: np.ndarray) -> np.ndarray:
+        """Those of the rows that are on this host."""
+        return numbers[self.host_of(table, numbers) == self.ranks.host]
+
+    def runs_of(self, kind: str, graphs: np.ndarray) -> np.ndarray:
+        """In a set, the first node and the one after the last, for each of some rising graphs of this host."""
+        column, cuts = self.node_column(kind, "graph"), np.searchsorted(graphs, self.about(GRAPHS).bounds)
+        both = np.stack([graphs, graphs + 1], 1).astype(column.element)
+        runs = [column.bounds[p] + np.searchsorted(column.pieces[p], both[cuts[p] : cuts[p + 1]]) for p in self.parts]
+        return np.concatenate([NONE.reshape(0, 2), *runs])
+
+    def whole_runs(self, graphs: np.ndarray) -> dict[str, np.ndarray]:
+        """Those runs for each type. A store that is no set is the graph 0. With no graphs there is one empty run."""
+        if self.manifest.graphs and len(graphs):
+            return {kind: self.runs_of(kind, graphs) for kind in self.kinds}
+        return {nodes.name: np.array([[0, nodes.count * len(graphs)]]) for nodes in self.manifest.node_types}
+
+    def user_ids(self, table: Table, rows: np.ndarray) -> pa.Array:
+        """Those of one or more rising rows of this host."""
+        bounds = self.about(table).bounds
+        cuts, parts = np.searchsorted(rows, bounds), np.unique(part_of(bounds, rows)).tolist()
+        return pa.concat_arrays(
+            [self.store.table(p, *table)["id"].take(rows[cuts[p] : cuts[p + 1]] - bounds[p]) for p in parts]
+        )
 
     def fetch(self, column: Column, nodes: np.ndarray, channel: Channel) -> Rows:
-        """Any nodes' rows. Local ones stay in place, and each remote one is sent once."""
+        """Any nodes' rows. Local and cached ones stay in place, and each of the others is sent once."""
         rows = column.rows(nodes)
-        if self.spans_hosts:
-            remote = np.flatnonzero(rows.addresses == 0)
-            wanted, places = relabel(nodes[remote])
-            route = self.route(column, wanted, channel)
-            received = route.reply(column.take(route.asked))
-            rows.addresses[remote] = row_addresses(received)[route.places[places]]
-            rows.owners.append(received)
+        if not self.spans_hosts:
+            return rows
+        remote = np.flatnonzero(rows.addresses == 0)
+        wanted, places = relabel(nodes[remote])
+        addresses = np.zeros(len(wanted), np.int64)
+        if column.cache is not None:
+            numbers, copies = column.cache
+            slots = np.searchsorted(numbers, wanted).clip(max=len(numbers) - 1)
+            addresses = np.where(numbers[slots] == wanted, copies.ctypes.data + slots * copies.strides[0], 0)
+            rows.owners.append(copies)
+        missing = np.flatnonzero(addresses == 0)
+        route = Route(wanted[missing], self.peers(column, wanted[missing]), channel)
+        received = route.reply(column.take(route.asked))
+        addresses[missing] = row_addresses(received)[route.places]
+        rows.addresses[remote] = addresses[places]
+        rows.owners.append(received)
+        column.fetched += len(missing)
         return rows
 
-    def route(self, column: Column, nodes: np.ndarray, channel: Channel) -> "Route":
-        return Route(nodes, self._peers[np.searchsorted(column.bounds, nodes, side="right") - 1], channel)
+    def read(self, column: Column, nodes: np.ndarray, channel: Channel) -> np.ndarray:
+        """A copy of any nodes' rows."""
+        return self.fetch(column, nodes, channel).copy().reshape(len(nodes), *column.shape)
 
-
-class Route:
-    """Puts a question about each node to a rank of the host that owns it."""
-
-    def __init__(self, nodes: np.ndarray, peers: np.ndarray, channel: Channel) -> None:
-        self._channel, order = channel, np.argsort(peers.astype(np.uint16), kind="stable")
-        self._sent = np.bincount(peers, minlength=channel.size)
-        self._received = channel.announce(self._sent)
-        self.asked = channel.exchange(nodes[order], self._sent, self._received)
-        """The nodes that this rank must answer for."""
-        self.places = np.empty_like(order)
-        """Where each node's answer will be in a reply."""
-        self.places[order] = np.arange(len(order))
-
-    def reply(self, answers: np.ndarray) -> np.ndarray:
-        return self._channel.exchange(answers, self._received, self._sent)
-
-    def reply_lists(
-        self, offsets: np.ndarray, lists: dict[str, np.ndarray]
-    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """Answers each asked node with a run of values. Returns the same for the nodes given, in their order."""
-        lengths = self.reply(np.diff(offsets))
-        arrived = offsets_of(lengths)
-        sending, receiving = (
-            np.diff(offsets[offsets_of(self._received)]),
-            np.diff(arrived[offsets_of(self._sent)]),
-        )
-        ordered = offsets_of(lengths[self.places])
-        gather = np.arange(ordered[-1]) + np.repeat(arrived[self.places] - ordered[:-1], np.diff(ordered))
-        return ordered, {name: self._channel.exchange(v, sending, receiving)[gather] for name, v in lists.items()}
-
-
-def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
-    return offsets
+    def peers(self, column: Column, nodes: np.ndarray) -> np.ndarray:
+        """For each node, the rank of its host that this rank asks."""
+        return self._peers[part_of(column.bounds, nodes)]

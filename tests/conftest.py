@@ -1,4 +1,5 @@
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ from partition.build import build_store
 from partition.config import DataConfig, PartitionConfig
 from partition.generate import GraphShape, generate
 from sampling.ranks import Ranks
+from tests.jobs import S3_KEYS
+from tests.stores import BUILDERS
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo", DGLBACKEND="pytorch")
 os.environ["OMP_NUM_THREADS"] = "1"  # The suite runs a process on every core already.
@@ -48,3 +51,28 @@ def store(tables, tmp_path_factory):
     folder = tmp_path_factory.mktemp("store")
     build_store(DataConfig(dir=str(tables)), PartitionConfig(parts=4), str(folder))
     return folder
+
+
+@pytest.fixture(scope="session")
+def stores(tmp_path_factory):
+    """A store of tests/stores.py by name, built on first use. Its tables lie beside it."""
+    return cache(lambda name: BUILDERS[name](tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def s3(tmp_path, monkeypatch):
+    """A mock server on loopback, with the bucket `graphs`."""
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = "http://{}:{}".format(*server.get_host_and_port())
+    for name, value in (
+        S3_KEYS | {"FSSPEC_S3_ENDPOINT_URL": endpoint, "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    ).items():
+        monkeypatch.setenv(name, value)
+    client = boto3.client("s3", "us-east-1", endpoint_url=endpoint)
+    client.create_bucket(Bucket="graphs")
+    yield client
+    server.stop()

@@ -17,6 +17,7 @@ from launch.settings import read_arguments
 
 ROOT = Path(__file__).parent.parent
 UGNN = [str(Path(sys.executable).with_name("ugnn"))]
+S3_KEYS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true"}
 TIMEOUT = 900  # Against hangs. Several ranks on two cores take minutes.
 
 
@@ -71,14 +72,19 @@ def torchrun(count, *arguments, ok=True, **env):
     return finish(start(on_one_host(count, *arguments), **env), ok=ok)[0]
 
 
-def start_hosts(*hosts):
+def start_hosts(*hosts, env=lambda host: {}):
     """One torchrun agent for each (number of ranks, arguments)."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         options = [f"--nnodes={len(hosts)}", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
     return [
-        start(_torchrun(count, *options, f"--node-rank={i}", *arguments)) for i, (count, arguments) in enumerate(hosts)
+        start(_torchrun(count, *options, f"--node-rank={i}", *arguments), **env(i))
+        for i, (count, arguments) in enumerate(hosts)
     ]
+
+
+def manifest(store):
+    return json.loads((Path(store) / "_manifest.json").read_text())
 
 
 def history(run, name="history"):

@@ -38,6 +38,10 @@ class Adjacency:
     """For each destination, one over the probability that an in-edge was drawn. None: all are here."""
     data: dict[str, Tensor] = field(default_factory=dict)
     """Aligned with `sources`, such as weight and feat."""
+    edge_boost: Tensor | None = None
+    """Where a destination's in-edges had unequal chances, a further factor for each edge."""
+    totals: Tensor | None = None
+    """The `counts`, where they do not follow from the boost."""
     derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
     """What has been built from it, such as its transpose."""
 
@@ -78,6 +82,8 @@ class Adjacency:
     @cached_property
     def counts(self) -> Tensor:
         """How many in-edges each destination has in the whole graph, whatever their weights."""
+        if self.totals is not None:
+            return self.totals
         return self.offsets.diff().float() if self.boost is None else (self.offsets.diff() * self.boost).round()
 
     def source_degrees(self) -> Tensor:
@@ -88,10 +94,14 @@ class Adjacency:
             )
         return self.in_degree
 
+    def boosts(self) -> Tensor:
+        """For each edge, one over the probability that it was drawn."""
+        found = self.in_degree.new_ones(len(self.sources)) if self.boost is None else self.boost[self.targets]
+        return found if self.edge_boost is None else found * self.edge_boost
+
     def weights(self) -> Tensor:
         """Each edge's weight, divided by the probability that it was drawn."""
-        weight = self.data.get("weight", self.in_degree.new_ones(len(self.sources)))
-        return weight if self.boost is None else weight * self.boost[self.targets]
+        return self.data.get("weight", 1) * self.boosts()
 
     @cached_property
     def with_loops(self) -> "Adjacency":
@@ -104,11 +114,7 @@ class Adjacency:
         sources = torch.repeat_interleave(offsets.diff())  # Every edge starts out as a loop.
         places = torch.arange(len(self.sources), device=sources.device) + (offsets - self.offsets)[self.targets]
         sources[places] = self.sources
-        given = (
-            self.data
-            if self.boost is None
-            else self.data | {"weight": self.weights(), "boost": self.boost[self.targets]}
-        )
+        given = self.data if self.boost is None else self.data | {"weight": self.weights(), "boost": self.boosts()}
         data = {
             name: values.new_full((len(sources), *values.shape[1:]), name in ("weight", "boost")).index_put(
                 (places,), values

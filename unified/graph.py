@@ -51,6 +51,8 @@ class Graph:
     """What a domain's lifting made, apart from rows and relations."""
     terms: Mapping[Any, Sequence[Tensor]] = field(default_factory=dict)
     """The destinations' terms of each polynomial filter that has been applied ahead of time."""
+    hop_features: bool = False
+    """Those terms are of the states themselves, even where it would be cheaper to send the messages first."""
 
     @classmethod
     def from_edges(
@@ -188,5 +190,6 @@ class Graph:
             self,
             relations={key: edges.to(device) for key, edges in self.relations.items()},
             pos=None if self.pos is None else self.pos.to(device),
+            terms={key: [term.to(device) for term in terms] for key, terms in self.terms.items()},
             batch={kind: Segments(None if s.sizes is None else s.sizes.to(device)) for kind, s in self.batch.items()},
         )

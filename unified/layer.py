@@ -87,6 +87,12 @@ class UnifiedLayer(nn.Module):
             group for group in self.groups() if isinstance(group.propagation, Polynomial) and group.propagation.hops > 1
         ]
 
+    def hop_filters(self) -> list[Group]:
+        """If all its edges are read by filters that can be applied to the states once and for all, those groups."""
+        reading = [group for group in self.groups() if group.propagation.hops]
+        fixed = all(isinstance(g.propagation, Polynomial) and commutes(g.propagation, g.message) for g in reading)
+        return reading if fixed else []
+
     def _hops(self, graphs: list[Graph]) -> list[Graph]:
         whole = graphs[0].is_whole
         if not (whole or self.on_blocks):

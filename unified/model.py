@@ -1,6 +1,7 @@
 """A stack of layers, and the readout Z = rho(H0, ..., HL) W_out."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any, Literal, Self
 
 import torch
@@ -14,6 +15,7 @@ from unified.layer import UnifiedLayer
 from unified.operations.between import Between, Norm
 from unified.operations.encodings import Encoding, Encodings
 from unified.operations.pooling import Jumping, Pool, Pooling, jump
+from unified.ops.activation import dropout
 from unified.ops.rows import Rows, dense
 from unified.scaling import Scaler, Scaling
 from unified.slots.filling import Shape, States
@@ -70,6 +72,7 @@ class Model(nn.Module):
 
     H0 is the features or, where the slots cannot change a state's width, a one-layer encoding of them. On a typed
     graph, widths, features and results are mappings from node type. With `pooling`, results have a row for each graph.
+    With no `out_width` there is no readout.
 
     >>> model = Model("gcn", 8, 3)
     >>> model(torch.tensor([[0, 1], [2, 2]]), torch.ones(3, 8)).shape
@@ -80,7 +83,7 @@ class Model(nn.Module):
         self,
         config: ModelConfig | str,
         in_width: int | Mapping[str, int],
-        out_width: int,
+        out_width: int | None,
         schema: Schema = Schema(),  # noqa: B008  (frozen)
     ) -> None:
         super().__init__()
@@ -114,7 +117,7 @@ class Model(nn.Module):
         self.width: int = sum(outputs) if config.jumping == "concat" else outputs[0]
         """Of an embedding."""
         self.pool = None if config.pooling == "none" else Pool(config.pooling, self.width)
-        self.readout = glorot(self.width, out_width, bias=True)
+        self.readout = nn.Identity() if out_width is None else glorot(self.width, out_width, bias=True)
 
     def _layer(self, depth: int, in_width: int, initial_width: int) -> UnifiedLayer:
         config, last = self.config, depth == self.config.layers - 1
@@ -159,6 +162,12 @@ class Model(nn.Module):
     def on_blocks(self) -> bool:
         return self.layers[0].on_blocks and not self.config.encodings and self.pool is None
 
+    @property
+    def has_hop_features(self) -> bool:
+        """Whether it reads edges only to filter the features, in a way that no training changes."""
+        plain = self.on_blocks and not self.encoders and not self.config.input_dropout
+        return plain and len(self.layers) == 1 and bool(self.layers[0].hop_filters())
+
     def set_step(self, step: int) -> None:
         """Tells the fillings that redraw random features which training step is next. Call it for every step."""
         for module in self.stack.modules():
@@ -171,7 +180,7 @@ class Model(nn.Module):
         for kind, scaler in zip(self.schema.node_types, self.scalers, strict=False):
             x |= {kind: scaler(dense(x[kind]))} if kind in x else {}
         if self.training and self.config.input_dropout:
-            x = {kind: nn.functional.dropout(dense(rows), self.config.input_dropout) for kind, rows in x.items()}
+            x = {kind: dropout(dense(rows), self.config.input_dropout) for kind, rows in x.items()}
         graph, rows = self.domain.lift(graph, {kind: self.encodings(graph, rows) for kind, rows in x.items()})
         if not self.encoders:
             return graph, rows
@@ -188,22 +197,31 @@ class Model(nn.Module):
         lowered = [self.domain.lower(graph, dict(h)) for h in states]
         return {kind: jump(self.config.jumping, [h[kind] for h in lowered]) for kind in lowered[0]}
 
-    def embed(self, graph: Any, features: Tensor | Rows | Mapping[str, Tensor | Rows]) -> Any:
-        given, counts = as_graphs(graph, features), [layer.blocks for layer in self.layers]
+    def embed_nodes(self, given: list[Graph], features: States) -> dict[str, Tensor]:
+        counts = [1 if given[0].hop_features else layer.blocks for layer in self.layers]
         whole = len(given) == 1 and given[0].is_whole
         if not (whole or self.on_blocks):
             raise LayerError("this model works on whole graphs, and takes no sampled blocks")
         if not whole and len(given) != sum(counts):
             raise LayerError(f"this model takes {sum(counts)} blocks, one for each hop that it reads, not {len(given)}")
-        first, h0 = self.encode(given[0], features if isinstance(features, Mapping) else {given[0].kind: features})
+        first, h0 = self.encode(given[0], features)
         graphs, states = [first] * sum(counts) if whole else given, [h0]
         for depth, count in enumerate(counts):
             start = sum(counts[:depth])
             states.append(self.advance(depth, graphs[start : start + count], states[-1], h0))
         own = [{kind: states[depth][kind][:count] for kind, count in graphs[-1].num_dst.items()} for depth in self.kept]
-        embeddings = self.gather(graphs[-1], own)
+        return self.gather(graphs[-1], own)
+
+    def pooled(self, graph: Graph, embeddings: Mapping[str, Tensor]) -> Tensor:
+        """The graphs' embeddings, from their nodes'."""
+        assert self.pool is not None
+        return reduce(torch.add, (self.pool(rows, graph.segments(kind)) for kind, rows in embeddings.items()))
+
+    def embed(self, graph: Any, features: Tensor | Rows | Mapping[str, Tensor | Rows]) -> Any:
+        given = as_graphs(graph, features)
+        embeddings = self.embed_nodes(given, features if isinstance(features, Mapping) else {given[0].kind: features})
         if self.pool is not None:
-            return sum(self.pool(rows, given[0].segments(kind)) for kind, rows in embeddings.items())
+            return self.pooled(given[0], embeddings)
         return embeddings if isinstance(features, Mapping) else embeddings[given[0].kind]
 
     def forward(self, graph: Any, features: Tensor | Rows | Mapping[str, Tensor | Rows]) -> Any:

@@ -29,8 +29,12 @@ def pick(filling: nn.Module, index: int) -> Any:
 
 def commutes(propagation: Propagation, message: Message) -> bool:
     """Whether P Psi(H) = Psi(P H), for a P that takes all its channels' input at once."""
+    return propagation.fixed and message.linear and not message.per_edge
+
+
+def _may_swap(graph: Graph, propagation: Propagation, message: Message) -> bool:
     tied_terms = propagation.separate and message.channels == 1  # Sending first serves every term.
-    return propagation.fixed and message.linear and not message.per_edge and not tied_terms
+    return commutes(propagation, message) and (graph.hop_features or not tied_terms)
 
 
 @dataclass
@@ -75,7 +79,7 @@ class Group:
     def first_term(self, graph: Graph, h: Tensor) -> Tensor:
         """What a polynomial filter is applied to, for the rows of a graph without other sources."""
         ((link, operator),) = self.links(Site([graph], graph.kind, {graph.kind: h}, None))
-        return h[:, None] if commutes(operator, link.message) else link.message(link)
+        return h[:, None] if _may_swap(graph, operator, link.message) else link.message(link)
 
     def contributions(self, site: Site, apart: bool) -> Iterator[Tensor]:
         """C_k = P_k Psi_k(H), in runs of [destinations, channels, width]. Unless kept `apart`, relations are added."""
@@ -92,16 +96,15 @@ class Group:
 
 
 def _runs(link: Link, propagation: Propagation) -> Iterator[Tensor]:
-    message = link.message
-    if not (commutes(propagation, message) and (propagation.separate or _cheaper_to_aggregate_first(link))):
+    message, swaps = link.message, _may_swap(link.graph, propagation, link.message)
+    if not (swaps and (propagation.separate or _cheaper_to_aggregate_first(link))):
         yield from map(propagation.scaled, propagation.runs(link, message(link)))
         return
     in_place = isinstance(link.source, Rows) and propagation.edgewise
     for k, run in enumerate(propagation.runs(link, link.source if in_place else link.src[:, None])):  # type: ignore[arg-type]
         states = run.squeeze(1)
-        yield propagation.scaled(
-            message.channel(states, link, k) if propagation.separate else message.transform(states, link)
-        )
+        own = propagation.separate and message.channels > 1
+        yield propagation.scaled(message.channel(states, link, k) if own else message.transform(states, link))
 
 
 def _cheaper_to_aggregate_first(link: Link) -> bool:

@@ -41,6 +41,8 @@ class Population:
     """For each type, how many of the leading destinations belong."""
     peers: Peers | None = None
     totals: Mapping[Any, Tensor] | None = None
+    apart: bool = False
+    """Each rank holds whole graphs, so a sum over a graph needs no peer."""
 
     def total(self, key: Any, kind: str, summarize: Callable[[slice], Tensor], merge: Merge | None = None) -> Tensor:
         """`summarize` is given the rows that belong. `key` tells this sum from the others of the model."""
@@ -49,7 +51,7 @@ class Population:
         summary = summarize(slice(None if self.rows is None else self.rows.get(kind, 0)))
         if self.totals is not None:
             raise Pending((key, kind), summary, merge)
-        return self.combined(summary, merge)
+        return summary if self.apart else self.combined(summary, merge)
 
     def combined(self, summary: Tensor, merge: Merge | None) -> Tensor:
         if self.peers is None:

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from launch.inference.chunks import Chunk, Chunker
-from launch.inference.states import States
 from launch.models import needs_of
+from sampling.blocks import BlockSampler
+from sampling.chunks import Chunk, Chunker, reach
 from sampling.column import Column
-from sampling.neighbor import ALL, NeighborSampler
-from sampling.shards import ShardedGraph
+from sampling.draws import ALL, Drawer
+from sampling.scratch import Scratch
+from sampling.shards import ShardedGraph, Table
 from unified import Graph, Model, Population, UnifiedLayer
 from unified.plan import Group
 from unified.population import Pending
@@ -50,16 +51,22 @@ class _Step:
 
 
 class LayerwisePass:
-    def __init__(self, model: Model, graph: ShardedGraph, memory: int, device: torch.device) -> None:
+    def __init__(self, model: Model, graph: ShardedGraph, features: Columns, memory: int, device: torch.device) -> None:
         """`memory` is for each host, and sets the size of a chunk."""
         self.model, self.graph, self.device = model, graph, device
         self.channel, self.chunker = graph.ranks.main, Chunker(graph, memory)
-        self.kinds = [nodes.name for nodes in graph.manifest.node_types]
+        self.kinds, self.features = graph.kinds, features
+
+    @torch.no_grad()
+    def hop_features(self) -> dict[Any, list[Column]]:
+        """The terms of the first layer's filters, for every node. Collective."""
+        layer, h = self.model.eval().layers[0], {kind: self._initial(kind) for kind in self.kinds}
+        return {group.propagation: self._terms(_Step(0, layer, h, h), group, True) for group in layer.hop_filters()}
 
     @torch.no_grad()
     def run(
         self, watch: Callable[[float], None], only: dict[str, np.ndarray] | None = None
-    ) -> Iterator[tuple[Chunk, np.ndarray, Tensor]]:
+    ) -> Iterator[tuple[Table, np.ndarray, Tensor]]:
         """Yields this rank's nodes with their embeddings, a chunk at a time, type after type. Collective.
 
         `only` is the sorted nodes of this host that are wanted. `watch` hears what share of the work is done.
@@ -73,15 +80,15 @@ class LayerwisePass:
             for kind in only if last and only else self.kinds:
                 chunks = self._chunks(step, kind)
                 self._gather_totals(step, kind, chunks)
-                states = None if last else States(self.graph, kind, (layer.width,))
+                states = None if last else self._scratch(kind, (layer.width,))
                 for done, chunk in enumerate(chunks, 1):
                     nodes = chunk.among(only[kind] if last and only else None)
                     block, result = self._apply(step, kind, nodes, ALL)
                     if states:
-                        states.write(chunk, result)
+                        states.write(chunk.first, result.cpu().numpy())
                     elif len(nodes):
                         earlier = [{kind: self._own(columns[kind], nodes)} for columns in kept]
-                        yield chunk, nodes, model.gather(block, [*earlier, {kind: result}])[kind]
+                        yield self.graph.nodes(kind), nodes, model.gather(block, [*earlier, {kind: result}])[kind]
                     watch((depth + (self.kinds.index(kind) + done / len(chunks)) / len(self.kinds)) / len(layers))
                 h |= {kind: states.finish()} if states else {}
             kept += [h] * (depth + 1 in model.kept)
@@ -93,22 +100,26 @@ class LayerwisePass:
         self, layer: UnifiedLayer, kind: str, nodes: np.ndarray, fanouts: list[int], in_place: bool = False
     ) -> tuple[list[Graph], dict[str, np.ndarray]]:
         """The last has destinations of this type alone."""
-        sampler = NeighborSampler(self.graph, needs_of(layer, in_place, self.device), self.channel)
-        blocks, sources = sampler.expand({kind: nodes}, fanouts, 0)
+        needs = needs_of(layer, in_place, self.device)
+        sampler = BlockSampler(Drawer(self.graph, self.channel, data=needs.edge_data), needs)
+        blocks, sources = sampler.expand({kind: nodes}, fanouts)
         blocks[-1] = replace(blocks[-1], num_dst={kind: len(nodes)})
         return [block.to(self.device) for block in blocks], sources
 
     def _fetch(self, column: Column, nodes: np.ndarray) -> Tensor:
         return self.graph.fetch(column, nodes, self.channel)[:].reshape(len(nodes), *column.shape).to(self.device)
 
+    def _scratch(self, kind: str, shape: tuple[int, ...]) -> Scratch:
+        return Scratch(self.graph, self.graph.manifest.node_type(kind).bounds, shape)
+
     def _store(self, kind: str, chunks: list[Chunk], compute: Callable[[np.ndarray], Tensor]) -> Column:
-        states = States(self.graph, kind, compute(Chunk().among(None)).shape[1:])
+        states = self._scratch(kind, compute(Chunk().among(None)).shape[1:])
         for chunk in chunks:
-            states.write(chunk, compute(chunk.among(None)))
+            states.write(chunk.first, compute(chunk.among(None)).cpu().numpy())
         return states.finish()
 
     def _initial(self, kind: str) -> Column:
-        features = self.graph.node_column(kind, "feat")
+        features = self.features[kind]
 
         def encoded(nodes: np.ndarray) -> Tensor:
             (block,), _ = self._blocks(self.model.layers[0], kind, nodes, [0])
@@ -118,13 +129,13 @@ class LayerwisePass:
             return features
         return self._store(kind, self.chunker.cut(kind, 16 * (features.shape[0] + self.model.widths[0]), 0), encoded)
 
-    def _terms(self, step: _Step, group: Group) -> list[Column]:
+    def _terms(self, step: _Step, group: Group, hop_features: bool = False) -> list[Column]:
         ((kind, h),), terms = step.h.items(), list[Column]()
 
         def term(k: int, nodes: np.ndarray) -> Tensor:
             (block,), sources = self._blocks(step.layer, kind, nodes, [ALL if k else 0])
             if not k:
-                return group.first_term(block, self._own(h, nodes))
+                return group.first_term(replace(block, hop_features=hop_features), self._own(h, nodes))
             before = self._own(terms[-2], nodes) if k > 1 else None
             return group.propagation.step(k, block, self._fetch(terms[-1], sources[kind]), before)  # type: ignore[operator]
 
@@ -173,6 +184,4 @@ class LayerwisePass:
         edge_bytes = 64 + 2 * state * self.graph.spans_hosts
         if not needs_of(layer, step.in_place, self.device).in_place:
             edge_bytes += 2 * (state + messages) + 4 * messages * any(g.message.per_edge for g in layer.groups())
-        manifest = self.graph.manifest
-        degree = 1 + sum(r.count for r in manifest.relations) // sum(nodes.count for nodes in manifest.node_types)
-        return self.chunker.cut(kind, node_bytes, edge_bytes * (4 * degree) ** (step.hops - 1) if step.hops else 0)
+        return self.chunker.cut(kind, node_bytes, edge_bytes * reach(self.graph, step.hops - 1) if step.hops else 0)

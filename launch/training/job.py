@@ -3,17 +3,22 @@
 import json
 import logging
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from rich.progress import Progress
+from torch import nn
 
 from launch import console, machine
+from launch.checkpoint import Checkpoint
 from launch.config import Config
-from launch.run import BEST, HISTORY, LAST, METRICS, VALIDATION, RunFolder, StepLog, differences
+from launch.run import HISTORY, LAST, METRICS, VALIDATION, RunFolder, differences
 from launch.settings import merged
-from launch.training.state import TrainingState
+from launch.training.logs import Logs
+from launch.training.scoring import Metrics, Scorer, Watch
+from launch.training.state import FREE_KEYS, TrainingState
+from launch.training.stopping import Stopped, Termination
 from launch.training.trainer import Trainer
 from sampling.loader import prefetch
 from sampling.ranks import JobError, Ranks
@@ -22,9 +27,10 @@ from sampling.shards import ShardedGraph
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 5
+_STAGES = ("sampling", "exchange", "compute")
 
 
-def train(config: Config, ranks: Ranks) -> dict[str, Any]:
+def train(config: Config, ranks: Ranks, module: nn.Module | None = None) -> dict[str, Any]:
     with ranks.together():
         url = config.path("run")
     run = RunFolder(url, ranks)
@@ -33,139 +39,164 @@ def train(config: Config, ranks: Ranks) -> dict[str, Any]:
             config = Config.of(merged(*(c.model_dump(mode="json", exclude_unset=True) for c in (saved, config))))
     with ranks.together():
         store = config.path("store")
+    if (last := run.read_checkpoint(LAST)) and config.sampler.name is None:
+        config = _with_sampler_of(last[0], config)
     with machine.prepared(config, ranks) as device, ExitStack() as held:
-        trainer = Trainer(config, ShardedGraph(store, ranks), device)
-        with ranks.together():
-            if ranks.rank == 0:
-                held.enter_context(run.root.locked())
+        trainer = Trainer(config, ShardedGraph(store, ranks), device, module)
+        run.on_first_rank(lambda: held.enter_context(run.root.locked()))
         return _Loop(trainer, run, held.enter_context(console.progress())).run()
+
+
+def _with_sampler_of(checkpoint: Checkpoint, config: Config) -> Config:
+    """A sampler that the config leaves open is chosen once for a run."""
+    settings = checkpoint.meta.settings
+    if settings["model"].get("name") != config.model.name:
+        return config
+    return config.model_copy(
+        update={"sampler": config.sampler.model_copy(update={"name": settings["sampler"]["name"]})}
+    )
 
 
 class _Loop:
     def __init__(self, trainer: Trainer, folder: RunFolder, bars: Progress) -> None:
         self.trainer, self.folder, self.bars, self.ranks = trainer, folder, bars, trainer.ranks
-        self.config, self.state = trainer.config.train, TrainingState(trainer)
-        self.epoch_steps = trainer.loader.steps_per_epoch
-        self.total = min(self.config.epochs * self.epoch_steps, self.config.max_steps or 2**62)
-        self.logs: dict[str, StepLog] = {}
-        self.last_line = 0.0
+        self.config, self.state, self.scorer = trainer.config.train, TrainingState(trainer, folder), Scorer(trainer)
+        self.epoch_steps, self.total = trainer.loader.steps_per_epoch, trainer.total
+        self.logs: Logs | None = None
+        self.termination, self.last_line = Termination(self.ranks.main), 0.0
 
     def run(self) -> dict[str, Any]:
         self._open()
-        if self._unfinished():
-            self._on_first_rank((self.folder.root / METRICS).remove)
-            self._steps()
+        standing, unfinished = self.state.standing, self._unfinished()
+        self.trainer.prepare((self.total - standing.step) * unfinished)
+        if unfinished or standing.unvalidated:
+            self.folder.on_first_rank((self.folder.root / METRICS).remove)
+            with self.termination.deferred():
+                try:
+                    self._steps()
+                except Stopped:
+                    self._save()
+                    raise Stopped(
+                        f"stopped by SIGTERM; the same command resumes after step {standing.step:,}"
+                    ) from None
         return self._finish()
-
-    def _on_first_rank(self, action: Callable[[], None]) -> None:
-        with self.ranks.together():
-            if self.ranks.rank == 0:
-                action()
 
     def _open(self) -> None:
         """Every refusal comes before the first write."""
         trainer, folder, state = self.trainer, self.folder, self.state
-        schedule = self.config.model_dump(include={"epochs", "max_steps", "patience", "checkpoint_every"})
-        first, *others = self.ranks.main.gather_json(merged(state.meta.settings, {"train": schedule}))
+        alike = {"train": self.config.model_dump(include=FREE_KEYS), "sampler": trainer.config.sampler.model_dump()}
+        first, *others = self.ranks.main.gather_json(merged(state.meta.settings, alike))
         if found := next(filter(None, (differences(first, other) for other in others)), None):
             raise JobError(f"the hosts were given different configs ({found})")
         if last := folder.read_checkpoint(LAST):
-            with self.ranks.together():
-                state.restore(last[0], str(folder.root))
+            state.restore(last[0])
             log.info(f"Resuming {folder.root} after step {state.standing.step:,}")
         else:
-            self._on_first_rank(folder.check_unused)
+            folder.on_first_rank(folder.check_unused)
+            if self.config.init:
+                state.start_from(self.config.init)
             self._save()
 
-        def begin() -> None:
-            config = trainer.config
-            hops = trainer.fanouts if trainer.model.layers[0].hops else []
-            sampler = (
-                config.sampler if config.sampler.name == "full" else config.sampler.model_copy(update={"fanouts": hops})
-            )
+        def begin() -> Logs:
             paths = {"store": str(trainer.graph.store.root), "run": str(folder.root)}
-            folder.write_config(config.model_copy(update={"task": trainer.task.config, "sampler": sampler, **paths}))
-            self.logs = {name: StepLog(folder.root / name, state.standing.step) for name in (HISTORY, VALIDATION)}
+            folder.write_config(trainer.config.model_copy(update=paths))
+            return Logs(folder.root, state.standing.step, self.config.tensorboard)
 
-        self._on_first_rank(begin)
-        counts = ", ".join(f"{len(nodes):,} {split}" for split, nodes in trainer.task.examples.items())
-        log.info(f"Model: {trainer.config.model.name or 'as spelled out'}; nodes: {counts}, from {trainer.task.source}")
-        if not len(trainer.task.examples["val"]):
-            log.warning("There are no validation nodes, so the last weights will count as the best")
+        self.logs, task, config = folder.on_first_rank(begin), trainer.task, trainer.config
+        counts = ", ".join(f"{len(examples):,} {split}" for split, examples in task.examples.items())
+        model = type(trainer.model).__name__ if trainer.own_module else config.model.name or "as spelled out"
+        log.info(
+            f"Model: {model}; sampler: {config.sampler.name}; {config.task.name}: {counts}, from {task.splits.source}"
+        )
+        if trainer.learned:
+            log.info(f"With no features, these have learnable embeddings: {', '.join(trainer.learned)}")
+        if not len(task.examples["val"]):
+            log.warning("There is nothing to validate on, so the last weights will count as the best")
 
     def _unfinished(self) -> bool:
         standing, patience = self.state.standing, self.config.patience
         return standing.step < self.total and (patience is None or standing.stale_epochs < patience)
 
     def _steps(self) -> None:
-        standing = self.state.standing
-        bar = self.bars.add_task("training", total=self.total, completed=standing.step)
-        batches = prefetch(self.trainer.loader.batch, range(standing.step, self.total))
-        clock = time.perf_counter()
-        while self._unfinished():
-            loss = self.trainer.step(standing.step, next(batches))
-            standing.step += 1
-            before, clock = clock, time.perf_counter()
-            self._record(HISTORY, {"step": standing.step, "loss": loss, "seconds": clock - before})
-            epoch = -(-standing.step // self.epoch_steps)
-            self.bars.update(bar, advance=1, description=f"epoch {epoch}, loss {loss:.4f}")
-            line = f"epoch {epoch}, step {standing.step:,} of {self.total:,}: loss {loss:.4f}"
-            if standing.step % self.epoch_steps == 0 and (metrics := self._validate()):
-                self._record(VALIDATION, {"step": standing.step, "epoch": epoch, **metrics})
-                self._say(f"{line}, validation " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
-            elif self.bars.disable:
-                self._say(line, 6 * _SECONDS_BETWEEN_LINES)
-            if standing.step % self.config.checkpoint_every == 0 or not self._unfinished():
-                self._save()
-        batches.close()
+        standing, spent = self.state.standing, dict.fromkeys(_STAGES, 0.0)
+        if standing.unvalidated:
+            self._end_epoch("resumed")
+            self._save()
+        bar, first = self.bars.add_task("training", total=self.total, completed=standing.step), standing.step
+        with prefetch(self.trainer.loader.batch, range(first, self.total)) as batches:
+            clock = time.perf_counter()
+            while self._unfinished():
+                record = self.trainer.step(standing.step, next(batches))
+                standing.step += 1
+                standing.unvalidated = standing.step % self.epoch_steps == 0
+                before, clock = clock, time.perf_counter()
+                self._record(HISTORY, {"loss": record["loss"], "seconds": clock - before} | record)
+                spent = {stage: seconds + record[stage] for stage, seconds in spent.items()}
+                self.bars.update(bar, advance=1, description=f"epoch {self._epoch}, loss {record['loss']:.4f}")
+                line = f"step {standing.step:,} of {self.total:,}: loss {record['loss']:.4f}"
+                self.termination.check()
+                if standing.unvalidated:
+                    self._end_epoch(line)
+                elif self.bars.disable:
+                    self._say(line, 6 * _SECONDS_BETWEEN_LINES)
+                if standing.step % self.config.checkpoint_every == 0 or not self._unfinished():
+                    self._save()
         self.bars.remove_task(bar)
+        if steps := standing.step - first:
+            log.info("A step took " + ", ".join(f"{1000 * s / steps:,.1f} ms of {stage}" for stage, s in spent.items()))
         if standing.step < self.total:
             log.info(f"Stopped early at step {standing.step:,}: no better in {standing.stale_epochs} epochs")
 
+    @property
+    def _epoch(self) -> int:
+        return -(-self.state.standing.step // self.epoch_steps)
+
+    def _end_epoch(self, line: str) -> None:
+        metrics = None
+        if len(self.trainer.task.examples["val"]):
+            with self._watched("validating") as watch:
+                metrics = self.scorer.validate(watch)
+            self._record(VALIDATION, {"epoch": self._epoch, **metrics})
+            line += ", validation " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+        self.state.consider(metrics)
+        self._say(line)
+
+    @contextmanager
+    def _watched(self, description: str) -> Iterator[Watch]:
+        """A long validation must not outlast the time that a SIGTERM allows."""
+        with console.watched(self.bars, description) as tell:
+
+            def watch(share: float) -> None:
+                tell(share)
+                self.termination.check()
+
+            yield watch
+
     def _say(self, line: str, pause: float = _SECONDS_BETWEEN_LINES) -> None:
         if time.monotonic() - self.last_line > pause:
-            log.info(line)
+            log.info(f"epoch {self._epoch}, {line}")
             self.last_line = time.monotonic()
 
     def _record(self, name: str, record: dict[str, Any]) -> None:
-        if self.ranks.rank == 0:
-            self.logs[name].add(record)
-
-    def _validate(self) -> dict[str, float] | None:
-        metrics = None
-        if len(self.trainer.task.examples["val"]):
-            with console.watched(self.bars, "validating") as watch:
-                metrics = self.trainer.validate(watch)
-        self.state.consider(metrics)
-        return metrics
+        if self.logs:
+            self.logs.add(name, {"step": self.state.standing.step, **record})
 
     def _save(self) -> None:
-        def write() -> None:
-            for step_log in self.logs.values():
-                step_log.flush()
-            (self.folder.root / LAST).write(self.state.last_checkpoint().encode())
-            if self.state.best:
-                (self.folder.root / BEST).write(self.state.best_checkpoint().encode())
-
-        self._on_first_rank(write)
+        self.folder.on_first_rank(lambda: self.logs.flush() if self.logs else None)
+        self.state.save()
 
     def _finish(self) -> dict[str, Any]:
-        state, root = self.state, self.folder.root
-        if state.standing.step % self.epoch_steps or not state.best:
-            # After the last save, so that a run that is later continued is the same as one never stopped.
-            self._validate()
-        self.trainer.model.load_state_dict(state.best)
+        state, root, scorer = self.state, self.folder.root, self.scorer
+        metrics: dict[str, Metrics] | None = None
         with console.watched(self.bars, "scoring") as watch:
-            metrics = self.trainer.score(["val", "test"], watch)
-
-        def write() -> None:
-            (root / BEST).write(state.best_checkpoint().encode())
-            (root / METRICS).write(json.dumps(metrics, indent=1).encode() + b"\n")
-
-        self._on_first_rank(write)
-        return {
-            "run": str(root),
-            "steps": state.standing.step,
-            "best_step": state.standing.best_step,
-            **metrics,
-        }
+            if state.standing.step % self.epoch_steps:
+                # After the last save, so that a run that is later continued is the same as one never stopped.
+                if scorer.validates_exactly or not (state.has_best and len(self.trainer.task.examples["val"])):
+                    metrics = scorer.score(["val", "test"], watch)
+                state.consider(scorer.validate(watch) if metrics is None else metrics.get("val"))
+            state.take_best()
+            if metrics is None or state.standing.best_step < state.standing.step:
+                metrics = scorer.score(["val", "test"], watch)
+        state.save_best()
+        self.folder.on_first_rank(lambda: (root / METRICS).write(json.dumps(metrics, indent=1).encode() + b"\n"))
+        return {"run": str(root), "steps": state.standing.step, "best_step": state.standing.best_step, **metrics}

@@ -1,70 +1,172 @@
 """All that a run must keep to go on: weights, optimiser, the best weights so far, and its standing."""
 
+import logging
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from launch.checkpoint import Checkpoint, Meta
 from launch.errors import ConfigError
+from launch.learned import load_rows, remove_unlisted, save_rows
 from launch.models import features_of, relations_of
-from launch.run import differences
+from launch.run import BEST, LAST, RunFolder, differences
 from launch.training.trainer import Trainer
+from sampling.config import DRAWING, for_blocks
+from sampling.ranks import JobError
+
+log = logging.getLogger(__name__)
+
+FREE_KEYS = {"epochs", "max_steps", "patience", "checkpoint_every", "tensorboard"}
+"""Those of `train` that say only when to stop and what to write."""
+_LOWER_IS_BETTER = ("rmse", "mae")
+
+
+def _settings(trainer: Trainer) -> dict[str, Any]:
+    """The keys that decide the weights."""
+    config, feed, name = trainer.config, trainer.feed, trainer.config.sampler.name
+    used = {"name", "weighted", "temporal", "relation_fanouts"}
+    used |= {"subgraph_nodes"} if name in ("cluster", "saint") else set()
+    used |= {"method", "walk_length", "coverage"} if name == "saint" else set()
+    fanouts: Any = config.sampler.fanouts if name in DRAWING else feed.everything
+    fanouts = for_blocks(fanouts, feed.traits.hops) if name in ("neighbor", "labor") else fanouts
+    model = config.model.model_dump() | {"layer": config.model.spec.model_dump()}
+    return {
+        "model": {"module": type(trainer.model).__qualname__, "width": trainer.width} if trainer.own_module else model,
+        "learnable": {"width": config.learnable_width, "lr": config.learnable.lr} if trainer.learned else {},
+        "sampler": config.sampler.model_dump(include=used) | {"fanouts": fanouts},
+        "task": config.task.model_dump(),
+        "train": config.train.model_dump(exclude=FREE_KEYS),
+        "seed": config.seed,
+    }
 
 
 class TrainingState:
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer, nodes, config = trainer, trainer.task.nodes, trainer.config
-        settings: dict[str, Any] = {
-            "model": config.model.model_dump() | {"layer": config.model.spec.model_dump()},
-            "sampler": {"name": config.sampler.name, "fanouts": trainer.fanouts},
-            "task": trainer.task.config.model_dump(),
-            # The other keys say only when to stop and when to save.
-            "train": config.train.model_dump(exclude={"epochs", "max_steps", "patience", "checkpoint_every"}),
-            "seed": config.seed,
-        }
-        manifest = trainer.graph.manifest
+    """Methods that read or write are collective."""
+
+    def __init__(self, trainer: Trainer, folder: RunFolder) -> None:
+        self.trainer, self.folder, manifest = trainer, folder, trainer.graph.manifest
         self.meta = Meta(
-            settings=settings,
+            settings=_settings(trainer),
             store=manifest.fingerprint,
             features=features_of(manifest),
-            relations=relations_of(manifest, trainer.model),
-            classes=nodes.classes,
+            relations=relations_of(manifest, trainer.feed.traits.needs),
+            target=trainer.task.target,
         )
-        self.standing = self.meta.standing
-        self.best: dict[str, Tensor] = {}
+        self.standing = self.meta.standing.model_copy()
+        self._modules: dict[str, nn.Module] = {"model": trainer.model, "head": trainer.network.head}
+        self._best: dict[str, dict[str, Tensor]] = {}
+        self._best_rows: dict[str, Tensor] = {}
+        self._best_files: dict[str, list[str]] = {}
 
-    def restore(self, checkpoint: Checkpoint, run: str) -> None:
+    @property
+    def has_best(self) -> bool:
+        return self.standing.best_step > 0
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        trainer, run, groups = self.trainer, self.folder.root, checkpoint.groups
         if checkpoint.meta.store != self.meta.store:
-            raise ConfigError(
-                f"the run at {run} was trained on another store than the one now at {self.trainer.graph.store.root}; "
+            raise JobError(
+                f"the run at {run} was trained on another store than the one now at {trainer.graph.store.root}; "
                 "choose another `run`"
             )
         if found := differences(checkpoint.meta.settings, self.meta.settings):
-            raise ConfigError(f"the config contradicts the run at {run} ({found}); choose another `run`")
-        self.standing, self.best = checkpoint.meta.standing, checkpoint.groups.get("best", {})
-        self.trainer.model.load_state_dict(checkpoint.groups["model"])
-        optimizer = self.trainer.optimizer.state_dict()
-        for key, tensor in checkpoint.groups.get("optimizer", {}).items():
-            parameter, _, name = key.partition(".")
-            optimizer["state"].setdefault(int(parameter), {})[name] = tensor
-        self.trainer.optimizer.load_state_dict(optimizer)
+            raise JobError(f"the config contradicts the run at {run} ({found}); choose another `run`")
+        self.standing = checkpoint.meta.standing
+        self._load(groups, f"the run at {run}")
+        self._best = {"model": groups.get("best", {}), "head": groups.get("best_head", {})}
+        trainer.optimizer.load_dense_state(groups.get("optimizer", {}))
+        self._best_files = checkpoint.meta.learnable.get("best", {})
+        for kind, rows in trainer.learned.items():
+            load_rows(self.folder, checkpoint.meta.learnable["model"][kind], rows, trainer.optimizer.rows_of(kind))
+            if self.has_best:
+                self._best_rows[kind] = torch.zeros_like(rows.weight)
+                load_rows(self.folder, self._best_files[kind], rows, {"embedding": self._best_rows[kind]})
+
+    def _load(self, groups: dict[str, dict[str, Tensor]], source: str) -> None:
+        with self.trainer.ranks.together():
+            try:
+                for name, module in self._modules.items():
+                    module.load_state_dict(groups.get(name, {}))
+            except RuntimeError as error:
+                raise ConfigError(
+                    f"the weights of {source} do not fit this model ({str(error).splitlines()[1].strip():.300})"
+                ) from error
+
+    def start_from(self, url: str) -> None:
+        """Takes another run's best weights. What maps them to its targets is taken only if the targets are the same."""
+        trainer, other = self.trainer, RunFolder(url, self.trainer.ranks)
+        if (found := other.read_checkpoint(BEST)) is None:
+            raise JobError(f"train.init: there is no trained model at {other.root} ({BEST} is missing)")
+        meta, groups = found[0].meta, found[0].groups
+        for (kind, ours), theirs in zip(self.meta.features.items(), meta.features.values(), strict=False):
+            if difference := (ours.difference(theirs) if ours and theirs else ours != theirs and "one has none"):
+                raise JobError(
+                    f"train.init: the features of {kind!r} are not those that {other.root} had: {difference}"
+                )
+        task = ("name", "decoder", "relations")
+        if meta.target != self.meta.target or any(
+            meta.settings["task"].get(k) != self.meta.settings["task"][k] for k in task
+        ):
+            fresh = {name: own for name, own in trainer.model.state_dict().items() if name.startswith("readout.")}
+            kept = {name: own for name, own in groups.get("model", {}).items() if not name.startswith("readout.")}
+            groups = {"model": kept | fresh, "head": trainer.network.head.state_dict()}
+            log.info(f"{other.root} had other targets, so the readout starts afresh")
+        self._load(groups, f"train.init ({other.root})")
+        for kind, names in meta.learnable.get("model", {}).items():
+            if rows := trainer.learned.get(kind):
+                load_rows(other, names, rows, {"embedding": rows.weight})
 
     def consider(self, metrics: dict[str, float] | None) -> None:
         """Keeps the current weights if they validate best so far. With nothing to validate on, the latest win."""
-        standing = self.standing
-        score = None if metrics is None else (metrics[self.trainer.task.config.metric], -metrics["loss"])
+        standing, metric = self.standing, str(self.trainer.config.task.metric)
+        sign = -1 if metric in _LOWER_IS_BETTER else 1
+        score = None if metrics is None else (sign * metrics[metric], -metrics["loss"])
         if score is None or standing.best_score is None or score > standing.best_score:
-            self.best = {name: tensor.clone() for name, tensor in self.trainer.model.state_dict().items()}
+            self._best = {n: {k: v.clone() for k, v in m.state_dict().items()} for n, m in self._modules.items()}
+            self._best_rows = {kind: rows.weight.detach().clone() for kind, rows in self.trainer.learned.items()}
+            self._best_files = {}
             standing.best_step, standing.best_score, standing.stale_epochs = standing.step, score, 0
         else:
             standing.stale_epochs += 1
+        standing.unvalidated = False
 
-    def last_checkpoint(self) -> Checkpoint:
-        moments = self.trainer.optimizer.state_dict()["state"]
-        optimizer = {f"{i}.{name}": tensor for i, state in moments.items() for name, tensor in state.items()}
-        groups = {"model": self.trainer.model.state_dict(), "optimizer": optimizer, "best": self.best}
-        return Checkpoint(self.meta.model_copy(update={"standing": self.standing}), groups)
+    def take_best(self) -> None:
+        self._load(self._best, "the best epoch")
+        for kind, rows in self._best_rows.items():
+            self.trainer.learned[kind].weight.data.copy_(rows)
 
-    def best_checkpoint(self) -> Checkpoint:
-        standing = self.standing.model_copy(update={"step": self.standing.best_step, "stale_epochs": 0})
-        return Checkpoint(self.meta.model_copy(update={"standing": standing}), {"model": self.best})
+    def save(self) -> None:
+        """A checkpoint lists its files of embeddings, and so is written after them."""
+        trainer, groups = self.trainer, {name: module.state_dict() for name, module in self._modules.items()}
+        weights = [*trainer.network.parameters(), *(rows.weight for rows in trainer.learned.values())]
+        if trainer.ranks.main.any(not all(bool(weight.isfinite().all()) for weight in weights)):
+            raise JobError(f"the weights are not finite after step {self.standing.step}; a lower train.lr may help")
+        files = {
+            kind: save_rows(self.folder, own, trainer.optimizer.rows_of(kind)) for kind, own in trainer.learned.items()
+        }
+        groups |= {"best": self._best.get("model", {}), "best_head": self._best.get("head", {})}
+        learnable = {"model": files, "best": self._saved_best_rows()}
+        meta = self.meta.model_copy(update={"standing": self.standing, "learnable": learnable})
+        self._write(LAST, Checkpoint(meta, groups | {"optimizer": trainer.optimizer.dense_state()}))
+        self.save_best()
+
+    def save_best(self) -> None:
+        if self.has_best:
+            standing = self.standing.model_copy(
+                update={"step": self.standing.best_step, "stale_epochs": 0, "unvalidated": False}
+            )
+            meta = self.meta.model_copy(update={"standing": standing, "learnable": {"model": self._saved_best_rows()}})
+            self._write(BEST, Checkpoint(meta, self._best))
+        if self.trainer.learned:
+            self.folder.on_first_rank(lambda: remove_unlisted(self.folder))
+
+    def _saved_best_rows(self) -> dict[str, list[str]]:
+        self._best_files = self._best_files or {
+            kind: save_rows(self.folder, self.trainer.learned[kind], {"embedding": rows})
+            for kind, rows in self._best_rows.items()
+        }
+        return self._best_files
+
+    def _write(self, name: str, checkpoint: Checkpoint) -> None:
+        self.folder.on_first_rank(lambda: (self.folder.root / name).write(checkpoint.encode()))

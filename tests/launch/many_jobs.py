@@ -3,16 +3,11 @@
 import json
 import sys
 
-from launch.config import Config
-from launch.inference.job import infer
-from launch.settings import read_arguments
-from launch.training.job import train
-from sampling.ranks import Ranks
+from launch.api import Job
 
 if __name__ == "__main__":
-    ranks = Ranks()
     for arguments in json.loads(sys.argv[1]):
-        config = Config.of(read_arguments([*arguments, *sys.argv[2:]]))
-        train(config, ranks)
-        infer(config, ranks)
-    ranks.close()
+        job = Job(*arguments, *(word for word in sys.argv[2:] if word != "no-infer"))
+        job.train()
+        if "no-infer" not in sys.argv:
+            job.infer()

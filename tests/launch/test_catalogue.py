@@ -99,13 +99,51 @@ def test_an_undirected_store_is_its_own_reverse(tmp_path, ranks, name):
         ("schnet", "needs the nodes' positions"),
         ("dirgnn", "data.reverse=true"),
         ("exphormer", "data.expander"),
-        ("cin", "works on whole small graphs"),
     ],
 )
 def test_what_a_store_cannot_give_a_model_is_named(tmp_path, tables, ranks, name, message):
     store = build(tmp_path, dir=str(tables), directed=True)
     with pytest.raises(JobError, match=message):
         train(config(f"store={store}", f"run={tmp_path / 'run'}", f"model.name={name}"), ranks)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_set_is_embedded_graph_by_graph(tmp_path, stores, ranks, name):
+    store, run = stores("graphs-number"), tmp_path / "run"
+    given = f"model.name={name} model.hidden=8 model.heads=2 task.name=graph_regression train.batch_size=7"
+    settings = config(
+        f"store={store}", f"run={run}", *given.split(), "train.max_steps=2", "train.lr=1e-4", "device=cpu"
+    )
+    train(settings, ranks)
+    infer(settings, ranks)
+    nodes, edges = (
+        pq.read_table(store.parent / "tables" / f"{table}.parquet").to_pydict() for table in ("nodes", "edges")
+    )
+    graph = Graph.from_edges(
+        torch.tensor(edges["src"] + edges["dst"]),
+        torch.tensor(edges["dst"] + edges["src"]),
+        len(nodes["id"]),
+        feat=torch.tensor(edges["feat"] * 2),
+        pos=torch.tensor(nodes["pos"]),
+        batch=torch.tensor(nodes["graph_id"]),
+    )
+    model = Model(settings.model.model_copy(update={"pooling": "sum"}), 3, 1, graph.schema).eval()
+    model.load_state_dict(weights(run))
+    found = pq.read_table(run / "embeddings" / "graph").sort_by("id")["embedding"].to_pylist()
+    torch.testing.assert_close(
+        torch.tensor(found), model.embed(graph, torch.tensor(nodes["feat"])), atol=1e-4, rtol=1e-4
+    )
+    assert pq.read_table(run / "embeddings" / "node").num_rows == len(nodes["id"])
+
+
+@pytest.mark.parametrize("name", [name for name in ZOO if name not in SMALL])
+def test_bfloat16_is_close_to_float32(tmp_path, ranks, name):
+    given = f"store={stored(tmp_path, name)[1]} model.name={name} model.hidden=8 model.heads=2 model.dropout=0"
+    for precision in ("float32", "bfloat16"):
+        own = [f"train.precision={precision}", f"run={tmp_path / precision}", "train.max_steps=2", "train.lr=1e-3"]
+        train(config(*given.split(), *own, "device=cpu"), ranks)
+    assert losses(tmp_path / "bfloat16") == pytest.approx(losses(tmp_path / "float32"), rel=0.05)
+    assert losses(tmp_path / "bfloat16") != losses(tmp_path / "float32")
 
 
 PLUGIN = """

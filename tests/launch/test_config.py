@@ -85,10 +85,10 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
         from_yaml(tmp_path, text)
 
 
-@pytest.mark.parametrize("file", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda file: file.name)
+@pytest.mark.parametrize("file", sorted((ROOT / "configs").rglob("*.yaml")), ids=lambda file: file.name)
 def test_shipped_configs_load(file):
     found = config(f"config={file}")
-    assert found.store and found.run and found.sampler.for_hops([1] * found.model.layers)
+    assert found.store and found.run and (found.data.dir or file.name == "demo_no_edges.yaml")
 
 
 def test_the_manual_has_every_key_and_filling():

@@ -1,36 +1,21 @@
-"""The cluster does not change the answer, and a kill loses nothing. Real torchrun agents, on loopback."""
+"""The cluster does not change the answer. Real torchrun agents, on loopback."""
 
 import json
 import shutil
-import time
 
 import numpy as np
-import psutil
 import pyarrow.parquet as pq
 import pytest
 
 from launch.inference.job import infer
 from launch.training.job import train
 from tests import jobs
-from tests.graphs import awkward_graph, build, snapshot
-from tests.jobs import config, embeddings, history, losses, metrics
+from tests.graphs import awkward_graph, build, snapshot, write
+from tests.jobs import config, history, losses, metrics
+from tests.launch.cases import BASICS, CASES, DRAWN, arguments
 from tests.launch.test_catalogue import stored
-
-BASICS = ["device=cpu", "model.hidden=16", "model.dropout=0", "train.max_steps=20", "train.batch_size=50"]
-SAMPLED = "sampler.fanouts=[4,3]"
-CASES = {
-    "gcn": ["model.name=gcn", SAMPLED, "infer.memory=2MB"],
-    "sage": ["model.name=sage", SAMPLED, "train.validation=sampled"],
-    "gat": ["model.name=gat", SAMPLED, "infer.memory=2MB"],
-    "gin": ["model.name=gin", SAMPLED, "model.scaling=standardize"],
-    "sgformer": ["model.name=sgformer", SAMPLED, "infer.memory=8MB"],
-    "performer": ["model.name=performer", "model.norm=batch", "model.virtual_node=true", "infer.memory=20MB"],
-    "chebnet": ["model.name=chebnet", "sampler.fanouts=[3,2,2,2]", "model.norm=graph", "infer.memory=8MB"],
-    "sgformer-full": ["model.name=sgformer", "sampler.name=full"],
-    "sage-full": ["model.name=sage", "sampler.name=full"],
-    "fewer-seeds-than-ranks": ["model.name=sgformer", SAMPLED, "train.batch_size=2", "train.lr=0.001"],
-    "early-stop": ["model.name=gcn", SAMPLED, "train.patience=1", "train.lr=0"],
-}
+from tests.unified.test_properties import SMALL
+from unified import ZOO
 
 
 def copy_with(store, target, parts):
@@ -41,101 +26,136 @@ def copy_with(store, target, parts):
     return target
 
 
-def cases(folder, names=CASES):
-    return [[*BASICS, *CASES[name], f"run={folder / name}"] for name in names]
-
-
 def on_one_rank(ranks, arguments):
     train(config(*arguments), ranks)
     infer(config(*arguments), ranks)
+
+
+def many(listed, *common):
+    return ["tests/launch/many_jobs.py", json.dumps(listed), *common]
 
 
 def assert_same_run(run, reference):
     assert losses(run) == pytest.approx(losses(reference), abs=1e-4), run.name
     for split, expected in metrics(reference).items():
         assert metrics(run)[split] == pytest.approx(expected, abs=1e-4), run.name
-    ours, theirs = (embeddings(folder / "embeddings").to_pydict() for folder in (run, reference))
-    assert ours["id"] == theirs["id"]
-    np.testing.assert_allclose(ours["embedding"], theirs["embedding"], atol=1e-3, err_msg=run.name)
+    for folder in filter(lambda path: path.is_dir(), (reference / "embeddings").iterdir()):
+        ours, theirs = (pq.read_table(own / "embeddings" / folder.name).sort_by("id") for own in (run, reference))
+        assert ours["id"] == theirs["id"]
+        np.testing.assert_allclose(*(t["embedding"].to_pylist() for t in (ours, theirs)), atol=1e-3, err_msg=run.name)
+
+
+@pytest.fixture(scope="module")
+def reference(stores, ranks, tmp_path_factory):
+    """A case's run on one rank."""
+    folder = tmp_path_factory.mktemp("one")
+
+    def run(name):
+        if not (folder / name).exists():
+            on_one_rank(ranks, arguments(name, stores(CASES[name][0]), folder))
+        return folder / name
+
+    return run
 
 
 def test_two_hosts_that_lack_each_others_parts_equal_one_rank(store, ranks, tmp_path):
-    on_one_rank(ranks, [*BASICS, SAMPLED, f"store={store}", f"run={tmp_path / 'one'}"])
+    on_one_rank(ranks, [*BASICS, DRAWN, f"store={store}", f"run={tmp_path / 'one'}"])
     copies = [copy_with(store, tmp_path / name, parts) for name, parts in (("a", [0, 1]), ("b", [2, 3]))]
     for script in ("launch/train.py", "launch/infer.py"):
         # The second host has no view of the first one's run folder either.
         runs = [f"run={tmp_path / 'two'}", f"run={tmp_path / 'unused'}"]
-        hosts = [(1, [script, *BASICS, SAMPLED, f"store={copy}", run]) for copy, run in zip(copies, runs, strict=True)]
+        hosts = [(1, [script, *BASICS, DRAWN, f"store={copy}", run]) for copy, run in zip(copies, runs, strict=True)]
         assert "hosts: 2" in jobs.finish(*jobs.start_hosts(*hosts))[0].stderr
     assert len(losses(tmp_path / "two")) == 20 and not (tmp_path / "unused").exists()
     assert_same_run(tmp_path / "two", tmp_path / "one")
 
 
-@pytest.mark.parametrize("hosts", [[(3, [0, 1, 2, 3])], [(2, [1]), (1, [0, 2, 3])]], ids=["3 ranks", "2+1 ranks"])
-def test_every_layer_and_sampler_equals_one_rank(store, ranks, tmp_path, hosts):
-    script = ["tests/launch/many_jobs.py", json.dumps(cases(tmp_path / "many"))]
-    copies = [copy_with(store, tmp_path / f"copy{i}", parts) for i, (_, parts) in enumerate(hosts)]
-    jobs.finish(
-        *jobs.start_hosts(*((n, [*script, f"store={copy}"]) for (n, _), copy in zip(hosts, copies, strict=True)))
-    )
-    for name, arguments in zip(CASES, cases(tmp_path / "one"), strict=True):
-        on_one_rank(ranks, [*arguments, f"store={store}"])
-        assert_same_run(tmp_path / "many" / name, tmp_path / "one" / name)
-    assert len(losses(tmp_path / "many" / "early-stop")) < 20
+CLUSTERS = {
+    "2 ranks": ([(2, [0, 1, 2, 3])], 0),
+    "3 ranks": ([(3, [0, 1, 2, 3])], 0),
+    "2 hosts without a cache": ([(1, [0, 1]), (1, [2, 3])], 0),
+    "2 uneven hosts with a cache": ([(2, [1]), (1, [0, 2, 3])], 0.3),
+}
+
+
+@pytest.mark.parametrize("cluster", CLUSTERS)
+def test_every_sampler_and_task_equals_one_rank(stores, reference, tmp_path, cluster):
+    (hosts, cache), commands = CLUSTERS[cluster], []
+    for host, (count, parts) in enumerate(hosts):
+        used = {store for store, _ in CASES.values()}
+        copies = {store: copy_with(stores(store), tmp_path / f"{store}-{host}", parts) for store in used}
+        listed = [arguments(name, copies[store], tmp_path / "runs") for name, (store, _) in CASES.items()]
+        commands.append((count, many(listed, f"sampler.cache={cache}")))
+    jobs.finish(*jobs.start_hosts(*commands))
+    for name in CASES:
+        assert_same_run(tmp_path / "runs" / name, reference(name))
+        assert len(losses(reference(name))) == 20 or name == "early-stop"
+    assert len(losses(tmp_path / "runs" / "early-stop")) < 20
+
+
+def test_a_cache_saves_fetches_within_its_budget(store, tmp_path):
+    budgets = {"off": "cache=0", "few": "cache_memory=2800", "some": "cache=0.2", "all": "cache=5"}
+    listed = [[*BASICS, DRAWN, f"sampler.{budget}", f"run={tmp_path / name}"] for name, budget in budgets.items()]
+    log = jobs.finish(*jobs.start_hosts(*[(1, many(listed, f"store={store}", "format=json"))] * 2))[0].stderr
+    off, few, some, most = (sum(line["remote_rows"] for line in history(tmp_path / name)) for name in budgets)
+    assert off > few > some > most and losses(tmp_path / "all") == losses(tmp_path / "off")
+    own = jobs.manifest(store)["node_types"][0]["bounds"][2]
+    assert "caches 50 rows" in log and f"caches {own // 5} rows" in log  # 12 floats and a number make 56 bytes.
+    assert all(line["exchange"] > 0 and line["sampling"] > 0 for line in history(tmp_path / "off"))
+
+
+def test_every_architecture_trains_on_two_ranks(stores, ranks, tmp_path):
+    listed = {}
+    for name in ZOO:
+        # Those for small graphs get one graph a step, so that one rank has none.
+        own = [f"store={stores('graphs')}", "task.name=graph_classification", "train.batch_size=1"]
+        own = own if name in SMALL else [f"store={stored(tmp_path / name, name)[1]}", "train.batch_size=8"]
+        listed[name] = [*BASICS, *own, f"model.name={name}", "train.max_steps=2", "train.lr=1e-3"]
+    jobs.torchrun(2, *many([[*own, f"run={tmp_path / name / 'two'}"] for name, own in listed.items()], "no-infer"))
+    for name, own in listed.items():
+        train(config(*own, f"run={tmp_path / name / 'one'}"), ranks)
+        tolerance = 0.3 if name == "nodeformer" else 1e-4  # Each rank draws its own Gumbel noise.
+        assert losses(tmp_path / name / "two") == pytest.approx(losses(tmp_path / name / "one"), rel=tolerance), name
 
 
 @pytest.mark.parametrize("parts", [1, 5], ids=["a host with no parts", "weights and loops cross hosts"])
 def test_an_awkward_graph_on_two_hosts(ranks, tmp_path, parts):
     awkward_graph(tmp_path / "tables")
-    names, store = ["gcn", "sage", "gat", "sgformer-full"], f"store={build(tmp_path, parts, directed=True)}"
-    script = ["tests/launch/many_jobs.py", json.dumps(cases(tmp_path / "many", names)), store]
+    names, store = ["gcn", "labor", "cluster", "kernelized-full", "links"], build(tmp_path, parts, directed=True)
+    script = many([arguments(name, store, tmp_path / "many") for name in names])
     jobs.finish(*jobs.start_hosts((1, script), (1, script)))
-    for name, arguments in zip(names, cases(tmp_path / "one", names), strict=True):
-        on_one_rank(ranks, [*arguments, store])
+    for name in names:
+        on_one_rank(ranks, arguments(name, store, tmp_path / "one"))
         assert_same_run(tmp_path / "many" / name, tmp_path / "one" / name)
 
 
-def test_a_typed_graph_on_two_hosts(ranks, tmp_path):
-    given = [*BASICS, SAMPLED, f"store={stored(tmp_path, 'han')[1]}", "train.batch_size=4", "model.name=han"]
-    on_one_rank(ranks, [*given, f"run={tmp_path / 'one'}"])
-    for script in ("launch/train.py", "launch/infer.py"):
-        jobs.finish(*jobs.start_hosts(*[(1, [script, *given, f"run={tmp_path / 'two'}"])] * 2))
-    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), abs=1e-4)
-    for kind in "ab":
-        two, one = (pq.read_table(tmp_path / run / "embeddings" / kind).sort_by("id") for run in ("two", "one"))
-        np.testing.assert_allclose(two["embedding"].to_pylist(), one["embedding"].to_pylist(), atol=1e-3)
+def test_each_example_counts_once_on_any_ranks(ranks, tmp_path):
+    """With no learning, an epoch's losses add up to the loss of all its seeds at once."""
+    rng, listed = np.random.default_rng(0), {}
+    for seeds in (4097, 2):
+        x = np.r_[rng.normal(size=seeds), np.ones(10)]
+        labels = np.r_[np.arange(seeds) % 2, [0] * 7, [1] * 3]
+        nodes = {"id": range(len(x)), "feat": x, "label": labels, "split": ["train"] * seeds + ["test"] * 10}
+        write(tmp_path / str(seeds) / "tables", nodes=nodes, edges={"src": [0], "dst": [1]})
+        listed[seeds] = [f"store={build(tmp_path / str(seeds), 4)}", *BASICS, "train.epochs=1", "train.lr=0"]
+    for count in (3, 4):
+        runs = [[*own, f"run={tmp_path / f'{n}-{count}'}", "train.batch_size=1024"] for n, own in listed.items()]
+        jobs.torchrun(count, *many(runs, "no-infer"))
+    for seeds, own in listed.items():
+        whole = train(config(*own, f"run={tmp_path / f'{seeds}-1'}", "sampler.name=full"), ranks)
+        # The ten test nodes are alike, so all get one class: seven are right, or the other three.
+        assert whole["test"]["accuracy"] in (0.7, 0.3)
+        for run in (tmp_path / f"{seeds}-{count}" for count in (3, 4)):
+            sizes = [1024] * 4 + [1] if seeds > 2 else [2]
+            assert np.average(losses(run), weights=sizes) == pytest.approx(losses(tmp_path / f"{seeds}-1")[0], abs=1e-6)
+            assert metrics(run)["test"]["accuracy"] == whole["test"]["accuracy"]
 
 
-def test_a_killed_rank_stops_every_host_and_the_run_resumes_on_other_ranks(store, ranks, tmp_path):
-    run, straight = tmp_path / "run", tmp_path / "straight"
-    arguments = [
-        *BASICS,
-        SAMPLED,
-        f"store={store}",
-        "train.checkpoint_every=7",
-        "train.patience=null",
-        "train.lr=0.001",
-    ]
-    endless = ["launch/train.py", *arguments, f"run={run}", "train.max_steps=null", "train.epochs=100000"]
-    agents = jobs.start_hosts((1, endless), (1, endless))
-    try:
-        deadline, file = time.monotonic() + jobs.TIMEOUT, run / "history.jsonl"
-        while not (file.exists() and file.read_text().count("\n") > 9):
-            assert time.monotonic() < deadline and all(agent.poll() is None for agent in agents)
-            time.sleep(0.01)
-        workers = [worker for agent in agents for worker in psutil.Process(agent.pid).children()]
-        workers[-1].kill()
-        jobs.finish(*agents, ok=False)
-    finally:
-        for agent in agents:
-            if agent.poll() is None:
-                jobs.kill(agent)
-    assert not any(worker.is_running() for worker in workers)
-    steps = file.read_text().count("\n") + 10
-    for folder in (run, straight):
-        train(config(*arguments, f"run={folder}", f"train.max_steps={steps}"), ranks)
-    assert [line["step"] for line in history(run)] == list(range(1, steps + 1))
-    assert losses(run) == pytest.approx(losses(straight), abs=1e-4)
+def test_a_relation_that_one_rank_sees_leaves_the_weights_equal(stores, tmp_path):
+    jobs.torchrun(2, "tests/launch/own_module.py", f"store={stores('typed')}", f"run={tmp_path / 'run'}", tmp_path)
+    first, second = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in (0, 1))
+    assert first["weights"] == second["weights"] and first["weights"]["rare"] != first["start"]["rare"]
+    assert sorted([first["saw_rare"], second["saw_rare"]]) == [False, True]
 
 
 def test_one_hosts_truncated_part_is_reported_once_on_each(store, tmp_path):

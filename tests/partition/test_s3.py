@@ -3,27 +3,8 @@
 import json
 import socket
 
-import boto3
-import pytest
-from moto.server import ThreadedMotoServer
-
 from tests.graphs import fingerprint
-from tests.jobs import ugnn
-
-KEYS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true"}
-
-
-@pytest.fixture
-def s3(tmp_path, monkeypatch):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = "http://{}:{}".format(*server.get_host_and_port())
-    for name, value in (KEYS | {"FSSPEC_S3_ENDPOINT_URL": endpoint, "XDG_CACHE_HOME": str(tmp_path / "cache")}).items():
-        monkeypatch.setenv(name, value)
-    client = boto3.client("s3", "us-east-1", endpoint_url=endpoint)
-    client.create_bucket(Bucket="graphs")
-    yield client
-    server.stop()
+from tests.jobs import S3_KEYS, ugnn
 
 
 def test_tables_in_s3_become_a_store_in_s3(s3, tables, store, tmp_path):
@@ -53,6 +34,9 @@ def test_tables_in_s3_become_a_store_in_s3(s3, tables, store, tmp_path):
 def test_an_unreachable_server_is_one_message():
     with socket.socket() as closed:  # Bound, so that the port is ours, but not listening.
         closed.bind(("127.0.0.1", 0))
-        env = KEYS | {"FSSPEC_S3_ENDPOINT_URL": f"http://127.0.0.1:{closed.getsockname()[1]}", "AWS_MAX_ATTEMPTS": "1"}
+        env = S3_KEYS | {
+            "FSSPEC_S3_ENDPOINT_URL": f"http://127.0.0.1:{closed.getsockname()[1]}",
+            "AWS_MAX_ATTEMPTS": "1",
+        }
         result = ugnn("inspect", "store=s3://graphs/out", ok=False, **env)
     assert result.stderr.startswith("error: cannot open s3://graphs/out") and len(result.stderr.splitlines()) == 1

@@ -1,26 +1,23 @@
 import shutil
 import threading
+from collections import Counter
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from partition.errors import DataError
-from sampling.batch import Needs
+from sampling.config import SamplerConfig, for_blocks
 from sampling.kernels import shuffled
-from sampling.loader import FullLoader, NeighborLoader, SamplerConfig, prefetch
+from sampling.loader import prefetch
 from sampling.ownership import assign_parts
-from sampling.seeds import NodeSet
-from sampling.shards import ShardedGraph
-from tests.graphs import Stored
+from tests.graphs import Stored, build, write
+from tests.sampling.sampled import feed_for
 from unified import LayerError
 
 
-def loader(store, ranks, kind=NeighborLoader, fanouts=(3,), seed=0, **needs):
-    graph = ShardedGraph(str(store), ranks)
-    splits = graph.node_column("node", "split:split")
-    examples = NodeSet(graph, "node", lambda part: splits.pieces[part] == 3)
-    return kind(graph, examples, list(fanouts), Needs(**needs), 100, seed, ranks.main)
+def loader(store, ranks, *arguments):
+    return feed_for(store, ranks, "train.batch_size=100", "model.name=gat", *arguments).loader("test", ranks.main)
 
 
 def test_an_epoch_has_each_example_once_in_mixed_batches(store, ranks):
@@ -31,21 +28,21 @@ def test_an_epoch_has_each_example_once_in_mixed_batches(store, ranks):
     ]
     for epoch in epochs:
         assert sorted(np.concatenate([batch.seeds["node"] for batch in epoch])) == expected.tolist()
-        assert [batch.size for batch in epoch] == [len(batch.seeds["node"]) for batch in epoch]
+        assert {len(batch.seeds["node"]) for batch in epoch[:-1]} == {100}
     first = epochs[0][0]
     # A part is a community, and so nearly a class: a batch taken in order would have one label.
-    assert np.bincount(first.labels["node"]).max() < 45
-    assert first.labels["node"].tolist() == [nodes["label"][node] for node in first.seeds["node"]]
+    assert np.bincount(first.labels).max() < 45
+    assert first.labels.tolist() == [nodes["label"][node] for node in first.seeds["node"]]
     assert first.features["node"].tolist() == [nodes["feat"][node] for node in first.inputs["node"]]
-    for other in (epochs[1][0], loader(store, ranks, seed=1).batch(0)):
+    for other in (epochs[1][0], loader(store, ranks, "seed=1").batch(0)):
         assert len(set(first.seeds["node"]) & set(other.seeds["node"])) < 25
 
 
 def test_the_full_loader_sums_over_every_node_but_trains_on_examples(store, ranks):
-    batches = loader(store, ranks, FullLoader, [-1], global_support=True)
+    batches = loader(store, ranks, "sampler.name=full", "model.name=sgformer")
     batch = batches.batch(5)
     assert len(batch.seeds["node"]) == 1500 and len(batch.blocks[0].edges.sources) == 18_000
-    assert batch.seeds["node"][batch.targets["node"].numpy()].tolist() == batches.examples.on_host.tolist()
+    assert batch.seeds["node"][batch.targets.numpy()].tolist() == batches.schedule.examples.members.on_host.tolist()
 
 
 @pytest.mark.parametrize("count", [1, 2, 63, 64, 65, 4097])
@@ -70,21 +67,44 @@ def test_prefetch_works_ahead_and_finishes_what_it_started():
             ahead.set()
         return step
 
-    batches = prefetch(make, range(10, 100))
-    assert next(batches) == 10 and ahead.wait(60)
-    assert next(batches) == 11
-    batches.close()
+    with prefetch(make, range(10, 100)) as batches:
+        assert next(batches) == 10 and ahead.wait(60)
+        assert next(batches) == 11
     assert made == [10, 11, 12, 13]
-    with pytest.raises(ZeroDivisionError):
-        list(prefetch(lambda step: 1 / step, range(-2, 5)))
+    with pytest.raises(ZeroDivisionError), prefetch(lambda step: 1 / step, range(-2, 5)) as batches:
+        list(batches)
 
 
 def test_fanouts_follow_the_hops_that_layers_read():
-    assert SamplerConfig().for_hops([1, 1, 1, 1]) == [15, 10, 5, 2]
-    assert SamplerConfig(name="full", fanouts=[3]).for_hops([1, 1]) == [-1, -1]
-    assert SamplerConfig(fanouts=[3, 3]).for_hops([0, 0]) == [0, 0]
+    assert SamplerConfig().for_depth(5) == [15, 10, 5, 2, 2]
+    assert for_blocks([3, 4, 5], [1, 0, 2]) == [3, 0, 4, 5]
     with pytest.raises(LayerError, match="has 3 numbers, but the model reads 2 hops"):
-        SamplerConfig(fanouts=[3, 3, 3]).for_hops([1, 1])
+        SamplerConfig(fanouts=[3, 3, 3]).for_depth(2)
+
+
+def test_seeds_sorted_by_class_come_in_mixed_batches(tmp_path, ranks):
+    nodes = {"id": range(2000), "feat": np.ones(2000), "label": np.arange(2000) // 500, "split": ["train"] * 2000}
+    write(tmp_path / "tables", nodes=nodes, edges={"src": range(1999), "dst": range(1, 2000)})
+    for batch in feed_for(build(tmp_path, 1), ranks, "train.batch_size=200").train.epoch():
+        assert 25 < np.bincount(batch.labels, minlength=4).min() <= np.bincount(batch.labels).max() < 75
+
+
+def test_a_batch_of_graphs_holds_each_whole(stores, ranks):
+    stored, seen = Stored(stores("graphs")), []
+    nodes, edges = stored.nodes(), Counter(stored.edges())
+    graph_of = dict(zip(nodes["id"], nodes["graph"], strict=True))
+    for batch in feed_for(
+        stores("graphs"), ranks, "task.name=graph_classification", "train.batch_size=7"
+    ).train.epoch():
+        (block,), ids = batch.blocks, np.array(nodes["id"])[batch.inputs["node"]]
+        assert (
+            block.is_whole and [graph_of[node] for node in ids] == batch.examples[block.segments("node").index].tolist()
+        )
+        found = Counter(zip(ids[block.edges.sources].tolist(), ids[block.edges.targets].tolist(), strict=True))
+        assert found == {pair: count for pair, count in edges.items() if graph_of[pair[0]] in batch.examples}
+        seen += batch.examples.tolist()
+    splits = pa.concat_tables(stored.files("graphs"))["split:split"].to_numpy()
+    assert sorted(seen) == np.flatnonzero(splits == 1).tolist()
 
 
 def test_parts_go_to_hosts_that_have_them():
@@ -103,4 +123,4 @@ def test_numbers_out_of_range_in_a_store_are_an_error_and_not_a_crash(store, ran
     values = pa.ipc.open_file(content).get_batch(0)[0].to_numpy()
     file.write_bytes(content.replace(values.tobytes(), np.full_like(values, value).tobytes()))
     with pytest.raises(DataError, match="damaged"):
-        loader(tmp_path / "store", ranks, fanouts=(3, 3)).batch(0)
+        loader(tmp_path / "store", ranks).batch(0)

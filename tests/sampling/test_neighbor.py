@@ -4,41 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from sampling.batch import Needs
+from launch.models import schema_of
+from sampling.config import SamplerConfig
 from sampling.kernels import relabel
-from sampling.neighbor import NeighborSampler
-from sampling.shards import ShardedGraph
 from tests import dense
-from tests.graphs import Stored, awkward_graph, build, write
+from tests.graphs import awkward_graph, build, write
+from tests.sampling.sampled import Sampled, directed
 from unified import LayerSpec, Model, ModelConfig, UnifiedLayer
-
-
-class Sampled:
-    """Samples a store by the user's ids."""
-
-    def __init__(self, root, ranks, **needs):
-        self.stored, self.graph = Stored(root), ShardedGraph(str(root), ranks)
-        self.ids = {name: np.array(self.stored.nodes(name)["id"]) for name in self.stored.types}
-        self.sampler = NeighborSampler(self.graph, Needs(**needs), ranks.main)
-
-    def sample(self, seeds, fanouts, key=0, node_type="node"):
-        number = {node: i for i, node in enumerate(self.ids[node_type].tolist())}
-        return self.sampler.sample({node_type: np.array([number[seed] for seed in seeds], int)}, fanouts, key)
-
-    def heard(self, batch, hop=0, relation=("node", "edge", "node")):
-        """For each destination of a block, its sampled sources."""
-        edges = batch.blocks[-1 - hop].relations[relation]
-        src, dst = (self.ids[name][batch.inputs[name]] for name in relation[::2])
-        runs = np.split(src[edges.sources.numpy()], edges.offsets[1:-1].numpy())
-        return {node: sorted(run.tolist()) for node, run in zip(dst[: edges.num_dst].tolist(), runs, strict=False)}
-
-    def features(self, batch):
-        return self.graph.fetch(self.graph.node_column("node", "feat"), batch.inputs["node"], self.sampler.channel)
-
-
-def directed(tmp_path, ranks, src, dst, **needs):
-    write(tmp_path / "tables", edges={"src": src, "dst": dst})
-    return Sampled(build(tmp_path, 3, "hash", directed=True), ranks, **needs)
 
 
 def test_the_first_fanout_is_the_seeds(tmp_path, ranks):
@@ -84,7 +56,7 @@ def test_a_draw_depends_on_the_key_and_hop_but_not_on_batch_mates_or_threads(tmp
 def test_repeated_seeds_give_a_row_each_in_order(tmp_path, ranks):
     graph = directed(tmp_path, ranks, np.arange(9), np.arange(1, 10))
     batch = graph.sample([8, 3, 8], [1])
-    assert graph.ids["node"][batch.seeds["node"][batch.targets["node"].numpy()]].tolist() == [8, 3, 8]
+    assert graph.ids["node"][batch.seeds["node"][batch.targets.numpy()]].tolist() == [8, 3, 8]
     assert len(batch.seeds["node"]) == 2
 
 
@@ -101,10 +73,13 @@ def test_all_neighbours_equal_the_whole_graph_formula(tmp_path, ranks, name, in_
         torch.testing.assert_close(model(batch.blocks, graph.features(batch)), expected[rows], atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize(
+    "drawing", [{}, {"weighted": True}, {"by_source": True}, {"weighted": True, "by_source": True}], ids=str
+)
 @pytest.mark.parametrize("propagation", ["adjacency", "mean", "symmetric"])
-def test_sampled_sums_are_unbiased(tmp_path, ranks, propagation):
+def test_sampled_sums_are_unbiased(tmp_path, ranks, propagation, drawing):
     nodes = dense.from_tables(awkward_graph(tmp_path / "tables"), directed=True)[0]
-    graph = Sampled(build(tmp_path, directed=True), ranks, source_degrees=True)
+    graph = Sampled(build(tmp_path, directed=True), ranks, drawing, source_degrees=True)
     layer = UnifiedLayer(LayerSpec.of(propagation=propagation, message="identity"), 6, 6, last=True)
 
     def output(fanout, key):
@@ -134,9 +109,58 @@ def test_typed_blocks_carry_each_relation_and_its_edge_data(tmp_path, ranks):
     assert dict(zip(users, edges.data["time"].tolist(), strict=True)) == {"u": 1, "v": 2}
 
 
-@pytest.mark.parametrize("bound", [50, 10**6, 2**31 - 1])  # a direct table, then hashing
+@pytest.mark.parametrize("bound", [50, 10**6, 2**31 - 1, 2**62])  # a direct table, then hashing
 def test_relabel_keeps_first_appearances(bound):
     rng = np.random.default_rng(0)
     nodes = rng.choice(rng.integers(bound, size=3000), 10_000)
+    nodes[::2] |= (bound > 2**31) << 61  # the same low bits, in another copy
     distinct, places = relabel(nodes)
     assert distinct.tolist() == list(dict.fromkeys(nodes.tolist())) and (distinct[places] == nodes).all()
+
+
+def test_each_relation_may_have_its_own_fanouts(tmp_path, ranks):
+    ends = {"src": np.arange(1, 21), "dst": np.zeros(20, int)}
+    write(tmp_path / "tables", edges_node__a__node=ends, edges_node__b__node=ends)
+    graph = Sampled(build(tmp_path, directed=True), ranks)
+    config = SamplerConfig(name="neighbor", fanouts=[3, 4], relation_fanouts={"b": [-1, 0]})
+    batch = graph.sample([0], config.by_relation(config.fanouts, graph.graph.manifest))
+    counts = [[len(graph.heard(batch, hop, ("node", name, "node"))[0]) for hop in (0, 1)] for name in "ab"]
+    assert counts == [[3, 4], [20, 0]]
+
+
+def test_a_weighted_draw_follows_the_weights_and_takes_the_fanout_exactly(tmp_path, ranks):
+    weights, stars = [0, 1, 1, 2, 4, 100], 6000
+    edges = {
+        "src": np.tile(np.arange(6), stars),
+        "dst": np.repeat(np.arange(6, 6 + stars), 6),
+        "weight": weights * stars,
+    }
+    write(tmp_path / "tables", edges=edges)
+    graph = Sampled(build(tmp_path, directed=True), ranks, {"weighted": True})
+    heard = list(graph.heard(graph.sample(range(6, 6 + stars), [2])).values())
+    assert all(len(set(draw)) == 2 for draw in heard)
+    # The heaviest is certain, and the others share the one place that is left.
+    assert np.bincount(np.ravel(heard)) / stars == pytest.approx([0, 1 / 8, 1 / 8, 2 / 8, 4 / 8, 1], abs=0.02)
+
+
+def test_labor_reaches_fewer_nodes_with_as_many_edges(tmp_path, ranks):
+    uniform = directed(tmp_path, ranks, *np.random.default_rng(0).integers([[5000], [200]], size=(2, 40_000)))
+    labor = Sampled(tmp_path / "store", ranks, {"by_source": True})
+    ours, theirs = ([graph.sample(range(200), [10], key).blocks[0] for key in range(20)] for graph in (labor, uniform))
+    assert np.mean([len(block.edges.sources) for block in ours]) == pytest.approx(2000, rel=0.05)
+    assert np.mean([block.edges.num_src for block in ours]) < np.mean([block.edges.num_src for block in theirs]) / 2
+
+
+def test_a_relation_absent_from_the_batch_changes_no_row(stores, ranks):
+    graph = Sampled(stores("typed"), ranks)
+    torch.manual_seed(0)
+    model = Model(ModelConfig(name="hgt", hidden=8), 3, 2, schema_of(graph.graph.manifest)).eval()
+
+    def row(seeds):
+        batch = graph.sample(seeds, [-1, -1], node_type="item")
+        x = {kind: torch.tensor(nodes[:, None] * [0.1, 0.2, 0.3]).sin().float() for kind, nodes in batch.inputs.items()}
+        return model(batch.blocks, x)["item"][0], len(batch.blocks[-1].relations["item", "rare", "item"].sources)
+
+    (alone, without), (together, with_it) = row([50]), row([50, 1])
+    assert (without, with_it) == (0, 1) and alone.isfinite().all()
+    torch.testing.assert_close(alone, together)

@@ -1,5 +1,6 @@
 """What may follow a layer: a norm, a virtual node and a skip. Their sums over a graph go through `Population`."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -35,13 +36,17 @@ class BatchNorm(nn.Module):
     def forward(self, x: Tensor, graph: Graph, kind: str) -> Tensor:
         mean, variance = self.mean, self.variance
         if self.training:
-            powers = torch.stack([torch.ones_like(x), x, x], 1).double().cumprod(1)
-            count, total, squares = graph.population.total(self, kind, lambda rows: powers[rows].sum(0))
+            everyone = replace(graph.population, apart=False)
+            count, total, squares = everyone.total(self, kind, lambda rows: _power_sums(x[rows].double()))
             if count[0] > 1:
                 mean, variance = total / count, (squares / count - (total / count) ** 2).clamp(min=0)
                 self.mean.lerp_(mean.detach().to(self.mean), _MOMENTUM)
                 self.variance.lerp_((variance * count / (count - 1)).detach().to(self.mean), _MOMENTUM)
-        return (x - mean.to(x)) * (variance.to(x) + _EPS).rsqrt() * self.weight + self.bias
+        return torch.addcmul(self.bias, x - mean.to(x), (variance.to(x) + _EPS).rsqrt() * self.weight)
+
+
+def _power_sums(x: Tensor) -> Tensor:
+    return torch.stack([x.new_full(x.shape[1:], len(x)), x.sum(0), (x * x).sum(0)])
 
 
 def _moments(key: Any, graph: Graph, kind: str, x: Tensor) -> tuple[Tensor, ...]:

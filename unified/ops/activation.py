@@ -20,6 +20,13 @@ def relu_dropout(x: Tensor, other: Tensor | None, bias: Tensor, rate: float) -> 
     return _ReluDropout.apply(x, other, bias, min(round(rate * _LEVELS), _LEVELS - 1))
 
 
+def dropout(x: Tensor, rate: float) -> Tensor:
+    """Of a matrix. On a CPU, torch takes several times as long to draw the mask."""
+    if not rate or x.device.type != "cpu" or x.dtype != torch.float32:
+        return torch.nn.functional.dropout(x, rate)
+    return x * relu_dropout(torch.ones_like(x), None, x.new_zeros(x.shape[1]), rate)
+
+
 class _ReluDropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, other: Tensor | None, bias: Tensor, dropped: int) -> Tensor:

@@ -7,7 +7,7 @@ from unified import ops
 from unified.adjacency import Adjacency
 from unified.slots.filling import Link, Shape, if_any_edge_features
 from unified.slots.maps import Heads, glorot, matrices
-from unified.slots.propagation.base import Local, Weights, boosted, inverse
+from unified.slots.propagation.base import Local, Weights, inverse
 from unified.slots.registry import Count, Rate, filling
 
 
@@ -135,7 +135,7 @@ class Signed(Local):
         edges, scale = link.edges, inverse(link.edges.source_degrees(), values, 0.5)
         signs = self.dropout(ops.edge_score(edges, self.src(link.src), self.dst(link.dst)).tanh())
         signs = signs * edges.data["weight"][:, None] if "weight" in edges.data else signs
-        return Weights(signs, boosted(scale[: edges.num_dst], edges), scale)
+        return Weights(signs, scale[: edges.num_dst], scale, unbiased=True)
 
 
 @filling("propagation", "assignment")

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from unified import ops
 from unified.adjacency import Adjacency
+from unified.ops.portable import scaled
 from unified.ops.rows import Rows
 from unified.slots.filling import Filling, Link, Shape
 from unified.slots.registry import base_of
@@ -67,14 +68,23 @@ class Weights:
     edge: Tensor | None = None
     dst: Tensor | None = None
     src: Tensor | None = None
+    unbiased: bool = False
+    """In a sampled block, each edge is also divided by its chance of being drawn."""
 
     def apply(self, edges: Adjacency, values: Tensor | Rows, per_edge: bool = False) -> Tensor:
+        edge, dst = self.edge, self.dst
+        if self.unbiased:
+            edge, dst = _product(edge, edges.edge_boost), _product(dst, edges.boost)
         if isinstance(values, Rows):
-            return ops.aggregate(edges, values, self.edge, self.dst, self.src)[:, None]
-        if self.edge is not None and self.edge.ndim == 2:
-            values = values.expand(-1, self.edge.shape[1], -1)
+            return ops.aggregate(edges, values, edge, dst, self.src)[:, None]
+        if edge is not None and edge.ndim == 2:
+            values = values.expand(-1, edge.shape[1], -1)
         src = self.src[edges.sources] if per_edge and self.src is not None else self.src
-        return ops.aggregate(edges.by_edge if per_edge else edges, values, self.edge, self.dst, src)
+        return ops.aggregate(edges.by_edge if per_edge else edges, values, edge, dst, src)
+
+
+def _product(x: Tensor | None, factor: Tensor | None) -> Tensor | None:
+    return factor if x is None else scaled(x, factor)
 
 
 class Local(Propagation):
@@ -93,7 +103,3 @@ def inverse(degree: Tensor, like: Tensor | Rows, power: float = 1) -> Tensor:
     """degree ** -power, at least as precise as `like`. Isolated nodes contribute 0."""
     degree = degree.to(torch.promote_types(degree.dtype, like.dtype))
     return (degree > 0) * torch.where(degree > 0, degree, 1) ** -power
-
-
-def boosted(scale: Tensor, edges: Adjacency) -> Tensor:
-    return scale if edges.boost is None else scale * edges.boost

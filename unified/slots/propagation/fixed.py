@@ -10,7 +10,7 @@ from unified.adjacency import Adjacency
 from unified.ops.portable import scaled
 from unified.slots.bases import lengths
 from unified.slots.filling import ANY_LAYOUT, Link, Shape
-from unified.slots.propagation.base import Local, Propagation, Weights, boosted, inverse
+from unified.slots.propagation.base import Local, Propagation, Weights, inverse
 from unified.slots.registry import Length, filling
 
 Direction = Literal["in", "out"]
@@ -43,7 +43,7 @@ class Sum(Local):
         return link.graph.reverse if "out_edges" in self.needs else link.edges
 
     def weigh(self, link: Link, values: Tensor) -> Weights:
-        return Weights(link.edges.data.get("weight"), link.edges.boost)
+        return Weights(link.edges.data.get("weight"), unbiased=True)
 
 
 @filling("propagation", "mean")
@@ -52,7 +52,7 @@ class Mean(Sum):
 
     def weigh(self, link: Link, values: Tensor) -> Weights:
         edges = link.edges
-        return Weights(edges.data.get("weight"), boosted(inverse(edges.in_degree[: edges.num_dst], values), edges))
+        return Weights(edges.data.get("weight"), inverse(edges.in_degree[: edges.num_dst], values), unbiased=True)
 
 
 def normalized(edges: Adjacency, values: Tensor, self_loops: bool, weight: Tensor | None = None) -> Tensor:
@@ -60,7 +60,7 @@ def normalized(edges: Adjacency, values: Tensor, self_loops: bool, weight: Tenso
     added, count = ~edges.looped & self_loops, edges.num_dst
     scale = inverse(edges.source_degrees() + added, values, 0.5)
     weight = edges.data.get("weight") if weight is None else weight
-    result = Weights(weight, boosted(scale[:count], edges), scale).apply(edges, values)
+    result = Weights(weight, scale[:count], scale, unbiased=True).apply(edges, values)
     if not self_loops:
         return result
     return result + scaled(values[:count].reshape(result.shape), (added[:count] * scale[:count] ** 2).to(result.dtype))
@@ -82,7 +82,7 @@ class Symmetric(Local):
 
     def weigh(self, link: Link, values: Tensor) -> Weights:
         edges, scale = link.edges, inverse(link.edges.source_degrees(), values, 0.5)
-        return Weights(edges.data.get("weight"), boosted(scale[: edges.num_dst], edges), scale)
+        return Weights(edges.data.get("weight"), scale[: edges.num_dst], scale, unbiased=True)
 
     def propagate(self, link: Link, values: Tensor) -> Tensor:
         if link.message.per_edge:
@@ -110,7 +110,7 @@ class Gaussian(Local):
             scale = inverse(link.edges.source_degrees(), values, 0.5)
             u = torch.stack([link.at_targets(scale), link.at_sources(scale)], 1)
         closeness = (-0.5 * (u[:, None] - self.mu) ** 2 / (self.sigma**2 + 1e-15)).sum(2).exp()
-        return Weights(closeness, boosted(inverse(link.edges.counts, values), link.edges))
+        return Weights(closeness, inverse(link.edges.counts, values), unbiased=True)
 
 
 @filling("propagation", "cutoff")
@@ -126,4 +126,4 @@ class Cutoff(Local):
 
     def weigh(self, link: Link, values: Tensor) -> Weights:
         reach = (lengths(link.displacements()) / self.cutoff).clamp(max=1)
-        return Weights(((math.pi * reach).cos() + 1) / 2, link.edges.boost)
+        return Weights(((math.pi * reach).cos() + 1) / 2, unbiased=True)

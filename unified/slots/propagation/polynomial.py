@@ -10,7 +10,7 @@ from numpy.polynomial import chebyshev
 from pydantic import Field
 from torch import Tensor, nn
 
-from unified.adjacency import Adjacency
+from unified.adjacency import Adjacency, united
 from unified.errors import LayerError
 from unified.graph import Graph
 from unified.slots.filling import Link, Shape
@@ -154,7 +154,7 @@ class Magnetic(Polynomial):
 def _net_flow(graph: Graph, edges: Adjacency) -> Tensor:
     """A[i, j] - A[j, i] for each edge of the symmetrised graph, as far as the block holds both."""
     pairs, index = (edges.targets * edges.num_src + edges.sources).unique(return_inverse=True)
-    boosts = [e.in_degree.new_ones(e.num_dst) if e.boost is None else e.boost for e in (graph.edges, graph.reverse)]
-    boost = torch.where(edges.data["sign"] > 0, boosts[0][edges.targets], boosts[1][edges.targets])
+    both = [graph.edges, graph.reverse]
+    boost = torch.cat([one.boosts() for one in both])[united(both)[1]]
     flow = 2 * edges.data["sign"] * edges.data["weight"].double() / boost
     return flow.new_zeros(len(pairs)).index_add(0, index, flow)[index]

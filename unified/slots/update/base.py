@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from unified.errors import WidthError
-from unified.ops.activation import relu_dropout
+from unified.ops.activation import dropout, relu_dropout
 from unified.slots.filling import Filling, Shape
 from unified.slots.maps import FUNCTIONS, Function
 from unified.slots.registry import base_of
@@ -59,7 +59,7 @@ class Closing(nn.Module):
         rate = self.rate if self.training else 0.0
         if self.fused:
             return relu_dropout(x, ego, self.bias, rate)
-        return nn.functional.dropout(self.function(self.norm(added(ego, x) + self.bias)), rate)
+        return dropout(self.function(self.norm(added(ego, x) + self.bias)), rate)
 
 
 def between_layers(shape: Shape) -> nn.Dropout:

@@ -10,6 +10,11 @@ from unified.slots.registry import Count, filling
 from unified.slots.update.base import Closing, Update, between_layers, require_kept, require_mixed
 
 
+def _between(start: Tensor, end: Tensor, share: Tensor) -> Tensor:
+    """Under autocast the three may differ in type, which `lerp` does not allow."""
+    return torch.lerp(start, end.to(start.dtype), share.to(start.dtype))
+
+
 @filling("update", "feed_forward")
 class FeedForward(Update):
     """x = norm(ego + W mixed + b), and then norm(x + MLP(x))."""
@@ -65,7 +70,7 @@ class GatedResidual(Update):
         )
 
     def forward(self, ego: Tensor, mixed: Tensor) -> Tensor:
-        return self.outer(None, torch.lerp(mixed, ego, self.gate(torch.cat([mixed, ego, mixed - ego], 1)).sigmoid()))
+        return self.outer(None, _between(mixed, ego, self.gate(torch.cat([mixed, ego, mixed - ego], 1)).sigmoid()))
 
 
 @filling("update", "skip_gate")
@@ -79,7 +84,7 @@ class SkipGate(Update):
         self.dropout = nn.Dropout(shape.dropout)
 
     def forward(self, ego: Tensor, mixed: Tensor) -> Tensor:
-        return torch.lerp(ego, self.dropout(self.out(nn.functional.gelu(mixed))), self.skip.sigmoid())
+        return _between(ego, self.dropout(self.out(nn.functional.gelu(mixed))), self.skip.sigmoid())
 
 
 @filling("update", "product")

@@ -27,6 +27,12 @@ class Chunk:
         return nodes[slice(*np.searchsorted(nodes, [self.first, self.last]))]
 
 
+def reach(graph: ShardedGraph, hops: int) -> int:
+    """A guess at how many edges lie within these hops of a node. Its neighbours have more than the mean."""
+    degree = 1 + sum(relation.count for relation in graph.manifest.relations) // graph.count
+    return (4 * degree) ** hops
+
+
 class Chunker:
     def __init__(self, graph: ShardedGraph, memory: int) -> None:
         self.graph, self.budget = graph, min(memory // (4 * graph.ranks.local_size), _MOST_CHUNK_BYTES)

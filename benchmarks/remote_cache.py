@@ -1,0 +1,48 @@
+"""The remote rows that two hosts fetch, with no cache, with ours, and with the best: `python -m benchmarks.remote_cache`.
+
+It makes all the batches of the reference run, on two torchrun agents on loopback. The best fixed cache is chosen with
+hindsight: it holds the rows that those very batches needed most. It takes `key=value` overrides.
+"""
+
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+from benchmarks.measure import on_hosts
+from benchmarks.workload import prepare, trainer_for
+from launch import console
+from launch.training.trainer import Trainer
+
+
+def count(trainer: Trainer) -> dict[str, Any]:
+    loader, ((kind, features),) = trainer.loader, trainer.feed.features.items()
+    trainer.prepare(trainer.total)
+    needed, fetched = np.zeros(trainer.graph.count, np.int64), 0
+    for batch in map(loader.batch, range(trainer.total)):
+        needed[batch.inputs[kind][features.rows(batch.inputs[kind]).addresses == 0]] += 1
+        fetched += batch.costs["remote_rows"]  # type: ignore[assignment]
+    cached = len(features.cache[0]) if features.cache else 0
+    own = [len(trainer.graph.on_host(kind)), cached, needed.sum(), fetched, np.sort(needed)[::-1][cached:].sum()]
+    rows, cached, without, ours, best = np.sum(trainer.ranks.main.gather_json(list(map(int, own))), 0).tolist()
+    return {
+        "steps": trainer.total,
+        "cached_share_of_own_rows": cached / rows,
+        "rows_fetched_a_step": {
+            "no_cache": without // trainer.total,
+            "ours": ours // trainer.total,
+            "best": best // trainer.total,
+        },
+        "share_left": {"ours": ours / without, "best": best / without},
+    }
+
+
+if __name__ == "__main__":
+    if "RANK" not in os.environ:
+        prepare(sys.argv[1:])
+        sys.exit(on_hosts(2, ["-m", "benchmarks.remote_cache", *sys.argv[1:]]))
+    with trainer_for(sys.argv[1:]) as trainer:
+        found = count(trainer)
+        if trainer.ranks.rank == 0:
+            console.report(found, trainer.config.format)

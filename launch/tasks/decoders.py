@@ -1,0 +1,51 @@
+"""From the embeddings of an edge's two ends to its outputs. Their leading dimensions broadcast."""
+
+import torch
+from torch import Tensor, nn
+
+from launch.checkpoint import Target
+from unified.slots.maps import glorot
+
+
+class Dot(nn.Module):
+    """u . v"""
+
+    cost = 1
+    """The values that it holds for each pair that it scores."""
+
+    def __init__(self, width: int, target: Target) -> None:
+        super().__init__()
+
+    def forward(self, src: Tensor, dst: Tensor, relations: Tensor, own: Tensor | None = None) -> Tensor:
+        return torch.einsum("...d,...d->...", src, dst)[..., None]
+
+
+class DistMult(Dot):
+    """The sum of u * r * v, with a vector r for each relation and output."""
+
+    def __init__(self, width: int, target: Target) -> None:
+        super().__init__(width, target)
+        self.vectors = nn.Parameter(torch.randn(target.relations, target.width, width))
+
+    def forward(self, src: Tensor, dst: Tensor, relations: Tensor, own: Tensor | None = None) -> Tensor:
+        # The relation goes with the end that has its shape, so that scoring against negatives is one matrix product.
+        near, far = (src, dst) if src.shape[:-1] == relations.shape else (dst, src)
+        return torch.einsum("...kd,...d->...k", near[..., None, :] * self.vectors[relations], far)
+
+
+class MLP(Dot):
+    """W relu(A u + B v + C (u * v) + D e + b_r), for the edge's own features e. On undirected edges, A = B."""
+
+    def __init__(self, width: int, target: Target) -> None:
+        super().__init__(width, target)
+        self.ends = nn.ModuleList(glorot(width, width) for _ in range(1 if target.symmetric else 2))
+        self.product, self.out = glorot(width, width), glorot(width, target.width, bias=True)
+        self.own = glorot(target.features.width, width) if target.features else None
+        self.bias, self.cost = nn.Parameter(torch.zeros(target.relations, width)), 4 * width
+
+    def forward(self, src: Tensor, dst: Tensor, relations: Tensor, own: Tensor | None = None) -> Tensor:
+        hidden = self.ends[0](src) + self.ends[-1](dst) + self.product(src * dst) + self.bias[relations]
+        return self.out((hidden if self.own is None or own is None else hidden + self.own(own)).relu())
+
+
+DECODERS: dict[str, type[Dot]] = {"dot": Dot, "distmult": DistMult, "mlp": MLP}

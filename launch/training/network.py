@@ -1,0 +1,64 @@
+"""All that has dense weights: the model, or the user's module, and the task's head."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from launch.errors import ConfigError
+from launch.tasks.heads import Head
+from sampling.batch import Batch
+from sampling.learnable import LearnedRows, Lookup
+from sampling.ranks import Channel
+from unified import Graph, Population
+
+
+def call(model: nn.Module, blocks: list[Graph], features: Mapping[str, Any]) -> Any:
+    """On a plain graph, the features are one matrix."""
+    return model(blocks, dict(features) if len(features) > 1 else next(iter(features.values())))
+
+
+def with_learned(batch: Batch, learned: Mapping[str, LearnedRows], device: torch.device) -> tuple[Batch, list[Lookup]]:
+    """The batch on the device, with the learnable embeddings, as they now are, among its features. Collective."""
+    lookups = [rows.look_up(batch.inputs[kind], device) for kind, rows in learned.items()]
+    batch = batch.to(device)
+    found = {kind: own.rows.index_select(0, own.places) for kind, own in zip(learned, lookups, strict=True)}
+    return replace(batch, features=batch.features | found), lookups
+
+
+def outputs_of(model: nn.Module, batch: Batch, channel: Channel) -> Tensor:
+    """A row for each seed, type after type; or for each graph. Collective."""
+    # Whole-graph sums run over the global batch's seeds, which lead the rows of every block.
+    rows = {kind: len(seeds) for kind, seeds in batch.seeds.items()}
+    population = Population(rows, channel) if batch.picks is None else Population(None, channel, apart=True)
+    found = call(model, [replace(block, population=population) for block in batch.blocks], batch.features)
+    if not batch.seeds:
+        return found.float()
+    block = batch.blocks[-1]
+    found = found if isinstance(found, Mapping) else {next(iter(batch.seeds)): found}
+    for kind in batch.seeds:
+        if kind not in found or found[kind].ndim != 2 or len(found[kind]) != block.num_dst[kind]:
+            raise ConfigError(f"the module must give a row for each {kind!r} destination of the last block")
+    return torch.cat([found[k] if batch.picks is None else found[k][batch.picks[k]] for k in batch.seeds]).float()
+
+
+def shared(outputs: Tensor, batch: Batch, channel: Channel) -> Tensor:
+    """In an edge task, the rows of all the ranks."""
+    return outputs if batch.shares is None else channel.concat(outputs, batch.shares)
+
+
+class Network(nn.Module):
+    def __init__(self, model: nn.Module, head: Head, channel: Channel, half: bool) -> None:
+        super().__init__()
+        self.model, self.head, self.channel, self.in_half = model, head, channel, half
+
+    def forward(self, batch: Batch, device: torch.device) -> tuple[Tensor, Tensor | None]:
+        """As `Head.loss`."""
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.in_half):
+            outputs = outputs_of(self.model, batch, self.channel)
+        loss, weight = self.head.loss(shared(outputs, batch, self.channel), batch)
+        # DDP waits for every gradient, even of a type or a relation that this rank does not see.
+        unseen = [parameter.reshape(-1)[:0] for parameter in self.parameters() if parameter.requires_grad]
+        return loss + torch.cat([outputs.new_empty(0), *unseen]).sum(), weight

@@ -1,0 +1,58 @@
+"""Each host keeps the feature rows of other hosts that its batches are likeliest to need. No result depends on it."""
+
+import math
+
+import numpy as np
+
+from sampling.column import Column
+from sampling.loader import Loader
+from sampling.scratch import HostFile, counters
+from sampling.shards import ShardedGraph
+
+_SIGHTINGS = 50  # for each place in the cache, after which more trial batches change little
+_TRIAL_STEPS = 1 << 40  # From here on, no step is ever trained on.
+_BYTES_AT_ONCE = 1 << 26
+
+
+def fill_cache(loader: Loader, share: float, memory: int, most_trials: int) -> int:
+    """Samples trial batches, and caches the remote rows that most of them needed. Returns how many. Collective.
+
+    A host caches at most `share` of the number of its own rows, and `memory` bytes.
+    """
+    graph, ranks, features = loader.graph, loader.graph.ranks, loader.features
+    if not (graph.spans_hosts and features and share and memory) or loader.constant or loader.terms:
+        return 0
+    own = sum(len(piece) for column in features.values() for piece in column.pieces.values())
+    room = min(int(share * own), memory // max(8 + _row_bytes(column) for column in features.values()))
+    # Two ranks may add to a counter at once, and lose a sighting. They all read the same counts afterwards.
+    counts, seen = counters(ranks, graph.count), 0
+    for step in range(_TRIAL_STEPS, _TRIAL_STEPS + most_trials):
+        inputs = loader.sample(loader.plan(step), step).inputs
+        for kind, column in features.items():
+            remote = np.unique(inputs[kind][column.rows(inputs[kind]).addresses == 0])
+            counts[graph.first_of[kind] + remote] += 1
+            seen += len(remote)
+        if not ranks.main.any(0 < seen * ranks.local_size < _SIGHTINGS * room):
+            break
+    ranks.main.barrier()
+    sighted = np.flatnonzero(counts)
+    chosen = np.sort(sighted[np.argsort(counts[sighted], kind="stable")[::-1][:room]])
+    for kind, column in features.items():
+        first = graph.first_of[kind]
+        _keep(graph, column, chosen[slice(*np.searchsorted(chosen, [first, first + column.bounds[-1]]))] - first)
+    return len(chosen)
+
+
+def _row_bytes(column: Column) -> int:
+    return column.element.itemsize * math.prod(column.shape)
+
+
+def _keep(graph: ShardedGraph, column: Column, nodes: np.ndarray) -> None:
+    ranks, file, own = graph.ranks, HostFile(graph.ranks), graph.ranks.share(np.arange(len(nodes)))
+    rounds = 1 + max(ranks.main.gather_json(len(own))) * _row_bytes(column) // _BYTES_AT_ONCE
+    for places in np.array_split(own, rounds):
+        rows = graph.read(column, nodes[places], ranks.main)
+        if len(places):
+            file.write(int(places[0]) * _row_bytes(column), rows)
+    copies = file.finish(column.element).reshape(len(nodes), *column.shape)
+    column.cache = (nodes, copies) if len(nodes) else None

@@ -1,0 +1,51 @@
+"""Every sampler and every kind of task, as (store, arguments)."""
+
+BASICS = [
+    "device=cpu",
+    "model.hidden=8",
+    "model.heads=2",
+    "model.dropout=0",
+    "train.max_steps=20",
+    "train.batch_size=50",
+]
+DRAWN = "sampler.fanouts=[4,3]"
+LINKS = "task.name=link_prediction task.negative_count=8 train.batch_size=100"
+GRAPHS = "train.batch_size=8 task.name=graph_"
+
+CASES = {
+    "gcn": ("plain", f"model.name=gcn {DRAWN} infer.memory=2MB"),
+    "sampled-validation": ("plain", f"model.name=sage {DRAWN} train.validation=sampled model.scaling=standardize"),
+    "weighted": ("plain", f"model.name=gcn {DRAWN} sampler.weighted=true task.class_weights=balanced"),
+    "temporal": ("plain", f"model.name=gcn {DRAWN} sampler.temporal=true"),
+    "labor": ("plain", f"model.name=gat {DRAWN} sampler.name=labor train.clip=0.1 task.metric=macro_f1"),
+    "shadow": ("plain", "model.name=gcn model.layers=3 sampler.name=shadow sampler.fanouts=[3,2]"),
+    "cluster": ("plain", "model.name=gcn sampler.name=cluster"),
+    "saint-node": ("plain", "model.name=gcn sampler.name=saint sampler.method=node sampler.coverage=3"),
+    "saint-edge": ("plain-multi", "sampler.name=saint sampler.method=edge sampler.coverage=3 task.metric=roc_auc"),
+    "saint-walk": ("typed", "model.name=rgcn sampler.name=saint sampler.coverage=3 train.batch_size=25"),
+    "precomputed": ("plain-number", "model.name=sign model.scaling=minmax train.schedule=cosine train.warmup_steps=3"),
+    "kernelized": ("plain", f"model.name=sgformer {DRAWN} infer.memory=8MB"),
+    "kernelized-full": ("plain", "model.name=sgformer sampler.name=full"),
+    "norms": ("plain", "model.name=performer model.norm=batch model.virtual_node=true train.lr=0.003"),
+    "filter": ("plain", "model.name=chebnet sampler.fanouts=[3,2,2,2] model.norm=graph train.batch_size=100"),
+    "fewer-seeds-than-ranks": ("plain", f"model.name=sgformer {DRAWN} train.batch_size=2 train.lr=0.001"),
+    "early-stop": ("plain", f"model.name=gcn {DRAWN} train.patience=1 train.lr=0"),
+    "typed": ("typed", f"model.name=han {DRAWN} sampler.relation_fanouts.knows=[1,0] train.batch_size=20"),
+    "edge-classes": ("plain", f"task.name=edge_classification {DRAWN} task.metric=roc_auc"),
+    "edge-numbers": ("plain-number", "task.name=edge_regression task.decoder=distmult sampler.name=cluster"),
+    "links": ("plain", f"{LINKS} model.name=gcn {DRAWN} task.metric=roc_auc"),
+    "links-full": ("plain", f"{LINKS} model.name=sgformer sampler.name=full task.candidates=50"),
+    "links-temporal": ("plain", f"{LINKS} model.name=gcn model.layers=1 sampler.temporal=true task.candidates=5"),
+    "links-learnable": ("bare", f"{LINKS} {DRAWN} task.negatives=degree task.decoder=mlp train.clip=1"),
+    "links-typed": ("typed", f"{LINKS} model.name=rgcn sampler.name=labor task.relations=buys task.negatives=in_batch"),
+    "links-saint": ("bare", f"{LINKS} sampler.name=saint sampler.subgraph_nodes=60 sampler.coverage=2"),
+    "graph-classes": ("graphs", f"{GRAPHS}classification model.name=gine model.norm=graph"),
+    "graph-batch-norm": ("graphs", f"{GRAPHS}classification model.name=gcnii model.norm=batch model.pooling=max"),
+    "graph-flags": ("graphs-multi", f"{GRAPHS}classification model.name=ppgn train.batch_size=4 train.lr=0.001"),
+    "graph-numbers": ("graphs-number", f"{GRAPHS}regression model.name=gps task.metric=mae train.lr=0.003"),
+    "nodes-of-graphs": ("graphs", "model.name=graphormer train.batch_size=8 train.lr=0.003"),
+}
+
+
+def arguments(name, store, folder):
+    return [*BASICS, *CASES[name][1].split(), f"store={store}", f"run={folder / name}"]

@@ -1,0 +1,137 @@
+"""Link prediction's batches: nothing that is to be predicted may be seen."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from sampling.ranks import JobError
+from tests.graphs import Stored, build, write
+from tests.sampling.sampled import dense_of, feed_for, matrix, pairs_of
+
+LINKS = ["task.name=link_prediction", "model.name=gcn", "train.batch_size=200"]
+SAMPLERS = [
+    "sampler.fanouts=[3,3]",
+    "sampler.fanouts=[-1,-1]",
+    "sampler.weighted=true",
+    "sampler.name=labor",
+    "sampler.name=shadow",
+    "sampler.name=full",
+    "sampler.name=cluster",
+    "sampler.name=saint sampler.coverage=2 sampler.subgraph_nodes=300",
+]
+
+
+def nodes_at(batch, rows):
+    return np.concatenate(list(batch.seeds.values()))[rows.numpy()]
+
+
+def targets_of(batches):
+    return [
+        tuple(pair) for batch in batches for pairs in batch.pairs for pair in nodes_at(batch, pairs.ends).T.tolist()
+    ]
+
+
+def of_split(feed, split):
+    loader = feed.plans(split)
+    return targets_of(map(loader.plan, range(loader.steps_per_epoch)))
+
+
+def both_ways(pairs):
+    return {*pairs, *(pair[::-1] for pair in pairs)}
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_no_hop_and_no_degree_holds_a_target_or_a_held_out_edge(stores, ranks, sampler):
+    feed, (src, dst, weight) = (
+        feed_for(stores("plain"), ranks, *LINKS, *sampler.split()),
+        matrix(stores("plain"), "weight"),
+    )
+    held_out = both_ways(of_split(feed, "val") + of_split(feed, "test"))
+    for batch in map(feed.train.batch, range(3)):
+        hidden = held_out | both_ways(targets := targets_of([batch]))
+        seen = np.array([pair not in hidden for pair in zip(src, dst, strict=True)])
+        if "cluster" in sampler:
+            seen &= np.isin(src, batch.limits.scope.members["node"])
+        visible, nodes = dense_of(src[seen], dst[seen], weight[seen], 600), batch.inputs["node"]
+        for block in batch.blocks:
+            found, edges = pairs_of(batch, block), block.edges
+            assert targets and found and not hidden & set(found)
+            np.testing.assert_allclose(edges.in_degree, visible.sum(1)[nodes[: edges.num_src]], atol=1e-4)
+            assert edges.looped.tolist() == (visible.diagonal() > 0)[nodes[: edges.num_src]].tolist()
+            if "-1" in sampler or "full" in sampler:
+                into = seen & np.isin(dst, nodes[: edges.num_dst])
+                assert Counter(found) == Counter(zip(src[into], dst[into], strict=True))
+
+
+def test_the_edges_that_are_left_are_drawn_alike(tmp_path, ranks):
+    edges = {"src": [1, 2, 3, 3, 4, 5], "dst": [0] * 6, "split": ["train", "test", "train", "train", "train", "train"]}
+    write(tmp_path / "tables", edges=edges)
+    store = build(tmp_path, 1, directed=True)
+    given = ["model.name=gat", "model.layers=1", "sampler.fanouts=[1]", "train.batch_size=1"]
+    loader, ids, drawn = feed_for(store, ranks, *LINKS, *given).train, Stored(store).nodes()["id"], Counter()
+    for batch in map(loader.batch, range(1500)):
+        if ids[targets_of([batch])[0][0]] == 3:
+            drawn[ids[pairs_of(batch, batch.blocks[0])[0][0]]] += 1
+    assert drawn.keys() == {1, 4, 5} and all(abs(count - 200) < 45 for count in drawn.values())
+
+
+def test_a_typed_target_leaves_its_reverse_relation_too(stores, ranks):
+    feed = feed_for(stores("typed"), ranks, *LINKS, "model.name=rgcn", "sampler.fanouts=[-1,-1]")
+    users, items, splits = matrix(
+        stores("typed"), "split:split", relation=feed.graph.manifest.relations_named("buys", "")[0]
+    )
+    assert feed.task.config.relations == ["user__buys__item"]
+    assert sorted(of_split(feed, "test")) == sorted(zip(users[splits == 3], items[splits == 3], strict=True))
+    batch = feed.train.batch(0)
+    left = set(zip(users[splits == 1], items[splits == 1], strict=True)) - set(targets_of([batch]))
+    for block in batch.blocks:
+        forth, back = (pairs_of(batch, block, key) for key in [("user", "buys", "item"), ("item", "rev_buys", "user")])
+        assert forth and back and {*forth, *(pair[::-1] for pair in back)} <= left
+
+
+def test_a_random_split_is_of_unordered_pairs(stores, ranks):
+    feed, (src, dst) = feed_for(stores("plain"), ranks, *LINKS), matrix(stores("plain"))
+    splits = [of_split(feed, split) for split in ("train", "val", "test")]
+    assert sorted(pair for pairs in splits for pair in pairs) == sorted(
+        zip(src[src <= dst], dst[src <= dst], strict=True)
+    )
+    assert sum(len(both_ways(pairs)) for pairs in splits) == len(set(zip(src, dst, strict=True)))
+    assert [len(pairs) / (src <= dst).sum() for pairs in splits] == pytest.approx([0.85, 0.05, 0.1], abs=0.02)
+    assert sorted(targets_of(feed.train.epoch())) == sorted(splits[0])
+
+
+def test_a_pair_in_two_splits_is_an_error_unless_its_directions_differ(tmp_path, ranks):
+    write(tmp_path / "tables", edges={"src": list("abb"), "dst": list("bac"), "split": ["train", "test", "train"]})
+    with pytest.raises(JobError, match=r"between '[ab]' and '[ab]' is in two splits, train and test.*data.directed"):
+        feed_for(build(tmp_path), ranks, *LINKS)
+    assert len(feed_for(build(tmp_path, directed=True), ranks, *LINKS).task.examples["test"]) == 1
+
+
+def test_a_reverse_relation_without_the_split_is_an_error(tmp_path, ranks):
+    forth = {"src": [0, 1], "dst": [0, 1], "split": ["train", "test"]}
+    write(tmp_path / "tables", edges_a__to__b=forth, edges_b__rev_to__a={"src": [0, 1], "dst": [0, 1]})
+    with pytest.raises(JobError, match="'rev_to' has no column 'split'"):
+        feed_for(build(tmp_path, directed=True), ranks, *LINKS, "model.name=rgcn")
+
+
+def test_in_time_a_link_sees_only_what_came_before(tmp_path, ranks):
+    edges = {"src": [0] * 4, "dst": [1] * 4, "time": [1, 2, 2, 3], "split": ["train"] * 3 + ["test"]}
+    write(tmp_path / "tables", edges=edges | {"weight": [1, 10, 10, 100]})
+    feed = feed_for(build(tmp_path), ranks, *LINKS, "sampler.temporal=true")
+    for split, expected in (("train", [0, 1, 1]), ("test", [21])):
+        batch = feed.loader(split, ranks.main).batch(0)
+        assert sorted(batch.blocks[-1].edges.in_degree[batch.pairs[0].ends[0]].tolist()) == expected
+
+
+@pytest.mark.parametrize("how", ["uniform", "degree", "in_batch"])
+def test_negatives_follow_their_distribution(tmp_path, ranks, how):
+    write(tmp_path / "tables", edges={"src": [0] * 9, "dst": range(1, 10), "split": ["train"] * 8 + ["test"]})
+    store = build(tmp_path)
+    given = [f"task.negatives={how}", "task.negative_count=4", "train.batch_size=2"]
+    loader, ids, drawn = feed_for(store, ranks, *LINKS, *given).train, np.array(Stored(store).nodes()["id"]), []
+    for batch in map(loader.plan, range(500)):
+        drawn += [ids[nodes_at(batch, rivals)].ravel() for rivals in batch.pairs[0].rivals]
+        assert how != "in_batch" or set(drawn[-1]) == set(ids[nodes_at(batch, batch.pairs[0].ends)].ravel())
+    expected = [0.1] * 10 if how == "uniform" else [1 / 2, *[1 / 16] * 8, 0]
+    assert np.bincount(np.ravel(drawn), minlength=10) / 4000 == pytest.approx(expected, abs=0.03)
