@@ -1,7 +1,7 @@
 """Runs a command, and watches its time, memory and disk from outside."""
 
-import shutil
 import os
+import shutil
 import socket
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""The remote rows that two hosts fetch, with no cache, with ours, and with the best: `python -m benchmarks.remote_cache`.
+"""The rows that two hosts fetch, with no cache, with ours, and with the best: `python -m benchmarks.remote_cache`.
 
 It makes all the batches of the reference run, on two torchrun agents on loopback. The best fixed cache is chosen with
 hindsight: it holds the rows that those very batches needed most. It takes `key=value` overrides.

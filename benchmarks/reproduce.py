@@ -59,16 +59,15 @@ class Row:
 _SPLIT, _FOLD = "task.split=split_{}", "task.fold={}"
 _SUBGRAPHS = "sampler.subgraph_nodes=1400 train.epochs=100"
 ROWS = [
-    Row("cora_gcn", None, "81.5", 5, variant="full", arguments="sampler.name=full"),
-    Row("cora_gcn", None, runs=5, variant="neighbor"),
-    Row("cora_gcn", None, runs=5, variant="labor", arguments="sampler.name=labor"),
-    Row("cora_gcn", None, runs=5, variant="shadow", arguments="sampler.name=shadow"),
-    Row("cora_gcn", None, runs=5, variant="cluster", arguments=f"sampler.name=cluster {_SUBGRAPHS}"),
+    Row("cora_gcn", None, "81.5", variant="full", arguments="sampler.name=full"),
+    Row("cora_gcn", None, variant="neighbor"),
+    Row("cora_gcn", None, variant="labor", arguments="sampler.name=labor"),
+    Row("cora_gcn", None, variant="shadow", arguments="sampler.name=shadow"),
+    Row("cora_gcn", None, variant="cluster", arguments=f"sampler.name=cluster {_SUBGRAPHS}"),
     *(
         Row(
             "cora_gcn",
             None,
-            runs=5,
             variant=f"saint {method}",
             arguments=f"sampler.name=saint sampler.method={method} {_SUBGRAPHS}",
         )

@@ -13,12 +13,13 @@ usage: ugnn COMMAND [config=FILE] [key=value ...]
   inspect     describe a store, and check it       store=DIR verify=true
   train       train a model, or resume a run       store=DIR run=DIR model.name=sage
   infer       write embeddings and predictions     run=DIR
+  serve       serve those over HTTP                run=DIR serve.port=8000
   models      list the architectures
 
 On many ranks: torchrun --nproc-per-node=N launch/train.py ..., and launch/infer.py likewise.
 format=json prints a report as JSON. overwrite=true replaces a store or an output. docs/config.md has every key.
 """
-_ALONE = ("generate", "partition", "inspect", "models")
+_ALONE = ("generate", "partition", "inspect", "serve", "models")
 _ON_RANKS = ("train", "infer")
 
 

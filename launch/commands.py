@@ -9,6 +9,7 @@ from typing import Any
 
 from launch import console
 from launch.config import Config
+from launch.errors import ConfigError
 from launch.inference.job import infer
 from launch.settings import read_arguments
 from launch.training.job import train
@@ -39,6 +40,14 @@ def _inspect(config: Config) -> dict[str, Any]:
     return summarize(store) | {"verified": config.verify}
 
 
+def _serve(config: Config) -> None:
+    try:
+        from launch.serving.server import serve
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"serving needs {error.name}: pip install 'unified-gnn[serve]'") from error
+    serve(config)
+
+
 def _models(config: Config) -> list[dict[str, Any]]:
     shown = ("name", "family", "paper", "runs_on", "needs")
     return [found if config.format == "json" else {key: found[key] for key in shown} for found in map(describe, ZOO)]
@@ -49,12 +58,14 @@ def run_alone(command: str, arguments: list[str]) -> None:
         "generate": _generate,
         "partition": _partition,
         "inspect": _inspect,
+        "serve": _serve,
         "models": _models,
     }
     console.start_logging(True)
     try:
         config = Config.of(read_arguments(arguments))
-        console.report(commands[command](config), config.format)
+        if (result := commands[command](config)) is not None:
+            console.report(result, config.format)
     except MISTAKES as error:
         console.show_error(error)
         sys.exit(1)

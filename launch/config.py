@@ -4,12 +4,21 @@ import difflib
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 
 from launch.errors import ConfigError
 from launch.models import load_plugins
 from launch.tasks.config import TaskConfig
-from partition.config import DataConfig, PartitionConfig
+from partition.config import DataConfig, EdgeTableConfig, NodeTableConfig, PartitionConfig
 from partition.generate import GraphShape
 from sampling.config import SamplerConfig
 from unified import ModelConfig
@@ -42,10 +51,27 @@ class LearnableConfig(BaseModel, extra="forbid", allow_inf_nan=False):
     lr: float | None = Field(default=None, ge=0)
 
 
+def _as_table(given: Any) -> Any:
+    return {"path": given} if isinstance(given, str | int) else given
+
+
 class InferConfig(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     output: Path | None = None
     memory: ByteSize = Field(default=ByteSize(4 * 10**9), ge=1000)
     held_out: bool = False
+    probabilities: bool = True
+    nodes: Annotated[NodeTableConfig | None, BeforeValidator(_as_table)] = None
+    node_type: str | None = None
+    pairs: Annotated[EdgeTableConfig | None, BeforeValidator(_as_table)] = None
+
+
+class ServeConfig(BaseModel, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False):
+    host: str = Field(default="127.0.0.1", min_length=1)
+    port: int = Field(default=8000, ge=0, le=65_535)
+    metric: Literal["cosine", "dot", "euclidean"] | None = "cosine"
+    max_ids: PositiveInt = 10_000
+    max_body: ByteSize = ByteSize(4 * 10**6)
+    poll: PositiveFloat = 2.0
 
 
 class Config(GraphShape, coerce_numbers_to_str=True):
@@ -65,6 +91,7 @@ class Config(GraphShape, coerce_numbers_to_str=True):
     task: TaskConfig = TaskConfig()
     train: TrainConfig = TrainConfig()
     infer: InferConfig = InferConfig()
+    serve: ServeConfig = ServeConfig()
     seed: int = Field(default=0, ge=0, lt=2**63)
     run: Path | None = None
     overwrite: bool = False

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from launch.checkpoint import Checkpoint
 from launch.run import BEST, LAST, RunFolder
-from partition.arrays import to_arrow, to_numpy
+from partition.arrays import common_type, to_arrow, to_numpy
 from partition.errors import DataError
 from sampling.learnable import LearnedRows, Run
 
@@ -69,8 +69,7 @@ def load_rows(folder: RunFolder, names: list[str], rows: LearnedRows, matrices: 
 
 class _Index:
     def __init__(self, ids: pa.ChunkedArray, other: pa.DataType) -> None:
-        """Ids of different types are compared as text: a text file's may be integers one day, and not the next."""
-        self._type = other if ids.type == other else pa.large_string()
+        self._type = common_type(ids.type, other)
         values = ids.cast(self._type).to_numpy()
         self._order = values.argsort()
         self._sorted = values[self._order]

@@ -9,6 +9,11 @@ def to_arrow(values: np.ndarray) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(flat, values.shape[1]) if values.ndim == 2 else flat
 
 
+def common_type(*types: pa.DataType) -> pa.DataType:
+    """Ids of different types are compared as text: a text file's may be integers one day, and not the next."""
+    return types[0] if len(set(types)) == 1 else pa.large_string()
+
+
 def to_numpy(column: pa.Array) -> np.ndarray:
     if pa.types.is_fixed_size_list(column.type):
         return column.flatten().to_numpy().reshape(len(column), column.type.list_size)

@@ -57,6 +57,11 @@ class Location:
     def parent(self) -> "Location":
         return Location(self.fs, posixpath.dirname(self.path))
 
+    @property
+    def draft(self) -> "Location":
+        """Where `write` puts the content first. One name, so that the next write clears up after a kill."""
+        return self.parent / f".{self.name}.draft"
+
     def exists(self) -> bool:
         return self.fs.exists(self.path)
 
@@ -91,7 +96,7 @@ class Location:
 
     def write(self, content: bytes) -> None:
         """Replaces the file in one step: a reader, or a kill, finds the old content or the new."""
-        draft = self.parent / f".{self.name}.draft"  # One name, so that the next write clears up after a kill.
+        draft = self.draft
         try:
             with draft.create() as file:
                 file.write(content)
@@ -112,7 +117,7 @@ class Location:
             self.fs.rm_file(self.path)
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, wait: bool = False) -> Iterator[None]:
         """Creates this folder and keeps other writers on this machine out. The lock dies with the process."""
         if not self.is_local:
             yield
@@ -121,7 +126,7 @@ class Location:
         folder = os.open(self.path, os.O_RDONLY)
         try:
             try:
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(folder, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             except BlockingIOError:
                 raise DataError(f"another job is writing to {self}") from None
             except OSError:

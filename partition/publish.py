@@ -19,6 +19,7 @@ from partition.location import Location
 MANIFEST = "_manifest.json"  # Parquet readers pass over names that start with "_" or ".".
 STAGING = ".staging"
 _JOURNAL = f"{STAGING}/journal.json"
+_NOTE = ".done"
 
 
 def read_manifest(root: Location, kind: str) -> dict[str, Any] | None:
@@ -61,19 +62,35 @@ class Publication:
         return self.root / STAGING / f"{name}.tmp"
 
     @contextmanager
-    def writing(self, names: list[str]) -> Iterator[None]:
-        """Inside, write each of `names` to `staged(name)` and then `commit`."""
+    def writing(self, names: list[str], resumable: bool = False) -> Iterator[bool]:
+        """Inside, write each of `names` to `staged(name)` and then `commit`.
+
+        If `resumable`, the files and notes of a writer that fails are kept for the next with the same names, which is
+        told so.
+        """
         with self.root.locked():
-            old = self.check()
-            self._clear_up()
-            for name in sorted(set(names) - set(old)):
-                if (self.root / name).exists():
-                    raise DataError(f"{self.root / name} exists and was not written by ugnn; it is left as it is")
-            (self.root / _JOURNAL).write(json.dumps([*names, *old]).encode())
-            try:
-                yield
-            finally:
+            old, journal = self.check(), self.root / _JOURNAL
+            listing = json.dumps([*names, *old]).encode()
+            if not (resumed := resumable and journal.exists() and journal.read() == listing):
                 self._clear_up()
+                for name in sorted(set(names) - set(old)):
+                    if (self.root / name).exists():
+                        raise DataError(f"{self.root / name} exists and was not written by ugnn; it is left as it is")
+                journal.write(listing)
+            try:
+                yield resumed
+                resumable = False
+            finally:
+                if not resumable:
+                    self._clear_up()
+
+    def note(self, name: str, value: Any) -> None:
+        """Leaves word, for a writer that resumes, that this file is whole."""
+        self.staged(name + _NOTE).write(json.dumps(value).encode())
+
+    def note_on(self, name: str) -> Any:
+        note = self.staged(name + _NOTE)
+        return json.loads(note.read()) if note.exists() else None
 
     def is_writing(self, names: list[str]) -> bool:
         """Lets another process check that it sees the folder in which `writing(names)` has begun."""
@@ -82,8 +99,10 @@ class Publication:
         return journal.exists() and set(names) <= set(json.loads(journal.read()))
 
     def commit(self, manifest: dict[str, Any]) -> None:
+        self.root.fs.invalidate_cache()
         for name in manifest["files"]:
-            self.staged(name).move(self.root / name)
+            if self.staged(name).exists() or not (self.root / name).exists():  # A killed commit may have moved it.
+                self.staged(name).move(self.root / name)
         (self.root / MANIFEST).write(json.dumps({**manifest, "kind": self.kind}, indent=1).encode())
 
     def _clear_up(self) -> None:
@@ -94,7 +113,9 @@ class Publication:
         names = json.loads(journal.read())
         _check_inside(names, journal)
         kept = (read_manifest(self.root, self.kind) or {}).get("files", {})
-        litter = [self.staged(name) for name in names] + [self.root / n for n in names if n not in kept]
+        notes = [self.staged(name + _NOTE) for name in names if name.endswith(".parquet")]
+        litter = [*notes, *(note.draft for note in notes), *map(self.staged, names)]  # No note outlasts its file.
+        litter += [self.root / name for name in names if name not in kept]
         for file in [*litter, journal]:
             file.remove()
         if self.root.is_local:

@@ -1,5 +1,6 @@
 """Each host keeps the feature rows of other hosts that its batches are likeliest to need. No result depends on it."""
 
+import copy
 import math
 
 import numpy as np
@@ -39,7 +40,8 @@ def fill_cache(loader: Loader, share: float, memory: int, most_trials: int) -> i
     chosen = np.sort(sighted[np.argsort(counts[sighted], kind="stable")[::-1][:room]])
     for kind, column in features.items():
         first = graph.first_of[kind]
-        _keep(graph, column, chosen[slice(*np.searchsorted(chosen, [first, first + column.bounds[-1]]))] - first)
+        nodes = chosen[slice(*np.searchsorted(chosen, [first, first + column.bounds[-1]]))] - first
+        column.cache = with_copies(graph, column, nodes, _BYTES_AT_ONCE).cache
     return len(chosen)
 
 
@@ -47,12 +49,12 @@ def _row_bytes(column: Column) -> int:
     return column.element.itemsize * math.prod(column.shape)
 
 
-def _keep(graph: ShardedGraph, column: Column, nodes: np.ndarray) -> None:
-    ranks, file, own = graph.ranks, HostFile(graph.ranks), graph.ranks.share(np.arange(len(nodes)))
-    rounds = 1 + max(ranks.main.gather_json(len(own))) * _row_bytes(column) // _BYTES_AT_ONCE
-    for places in np.array_split(own, rounds):
-        rows = graph.read(column, nodes[places], ranks.main)
-        if len(places):
-            file.write(int(places[0]) * _row_bytes(column), rows)
-    copies = file.finish(column.element).reshape(len(nodes), *column.shape)
-    column.cache = (nodes, copies) if len(nodes) else None
+def with_copies(graph: ShardedGraph, column: Column, nodes: np.ndarray, budget: int) -> Column:
+    """The column, with a cache of these rising remote rows, which the host's ranks fetch together. Collective."""
+    ranks, file, size = graph.ranks, HostFile(graph.ranks), max(1, budget // (64 + 3 * _row_bytes(column)))
+    first, last = (len(nodes) * (ranks.local_rank + more) // ranks.local_size for more in (0, 1))
+    for at in range(first, first + size * max(ranks.main.gather_json(len(range(first, last, size)))), size):
+        file.write(at * _row_bytes(column), graph.read(column, nodes[at : min(at + size, last)], ranks.main))
+    copies, result = file.finish(column.element).reshape(len(nodes), *column.shape), copy.copy(column)
+    result.cache = (nodes, copies) if len(nodes) else None
+    return result

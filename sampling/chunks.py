@@ -8,17 +8,17 @@ import numpy as np
 
 from sampling.shards import ShardedGraph
 
-_MOST_CHUNK_BYTES = 1 << 28  # Larger chunks are no faster.
+_MOST_CHUNK_BYTES = 1 << 27  # Larger chunks are no faster.
 
 
 @dataclass(frozen=True)
 class Chunk:
     """A run of one part's nodes of one type."""
 
-    kind: str = ""
-    part: int = -1
     first: int = 0
     last: int = 0
+    piece: int = 0
+    """If it is one node with more in-edges than fit, how many do."""
 
     def among(self, nodes: np.ndarray | None) -> np.ndarray:
         """Its nodes, or those of them that are in a sorted array."""
@@ -37,29 +37,34 @@ class Chunker:
     def __init__(self, graph: ShardedGraph, memory: int) -> None:
         self.graph, self.budget = graph, min(memory // (4 * graph.ranks.local_size), _MOST_CHUNK_BYTES)
 
-    def cut(self, kind: str, node_bytes: int, edge_bytes: int) -> list[Chunk]:
-        """This rank's chunks, padded with empty ones so that every rank makes the same collective calls."""
-        graph, ranks, chunks = self.graph, self.graph.ranks, []
-        bounds = graph.manifest.node_type(kind).bounds
-        into = [
-            spans
-            for spans, relation in zip(graph.spans, graph.manifest.relations, strict=True)
-            if relation.dst_type == kind
+    def cut(self, kind: str, node_bytes: int, edge_bytes: int, runs: list[range] | None = None) -> list[Chunk]:
+        """This rank's chunks, padded with empty ones so that every rank makes the same collective calls.
+
+        Given some `runs` of this host's nodes, it cuts only those, and all the chunks of a run go to one rank.
+        """
+        graph, ranks, bounds = self.graph, self.graph.ranks, self.graph.manifest.node_type(kind).bounds
+        turns = slice(ranks.local_rank, None, ranks.local_size)
+        whole = [range(bounds[part], bounds[part + 1]) for part in graph.parts]
+        own = [
+            c for run in (whole if runs is None else runs[turns]) for c in self._cut(kind, run, node_bytes, edge_bytes)
         ]
-        for part in graph.parts:
-            runs = self._runs(bounds[part + 1] - bounds[part], [s.pieces[part] for s in into], node_bytes, edge_bytes)
-            chunks += [Chunk(kind, part, bounds[part] + first, bounds[part] + last) for first, last in runs]
-        own = chunks[ranks.local_rank :: ranks.local_size]
+        own = own[turns] if runs is None else own
         return own + [Chunk()] * (max(ranks.main.gather_json(len(own))) - len(own))
 
-    def _runs(self, count: int, spans: list[np.ndarray], node_bytes: int, edge_bytes: int) -> Iterator[tuple[int, int]]:
-        """A node that alone exceeds the budget is a run of its own."""
+    def _cut(self, kind: str, run: range, node_bytes: int, edge_bytes: int) -> Iterator[Chunk]:
+        """A node that alone exceeds the budget is a chunk of its own."""
+        graph, bounds = self.graph, self.graph.manifest.node_type(kind).bounds
+        part, first = bisect_right(bounds, run.start) - 1, run.start
+        into = [i for i, relation in enumerate(graph.manifest.relations) if relation.dst_type == kind and len(run)]
 
-        def bytes_to(node: int, end: int = 1) -> int:
-            return (node + end) * node_bytes + sum(int(span[node, end]) for span in spans) * edge_bytes
+        def edges_to(node: int, end: int = 1) -> int:
+            return sum(int(graph.spans[i].pieces[part][node - bounds[part], end]) for i in into)
 
-        first = 0
-        while first < count:
-            last = bisect_right(range(count), bytes_to(first, 0) + self.budget, first + 1, key=bytes_to)
-            yield first, last
+        while first < run.stop:
+            limit = first * node_bytes + edges_to(first, 0) * edge_bytes + self.budget
+            last = bisect_right(
+                range(run.stop), limit, first + 1, key=lambda v: (v + 1) * node_bytes + edges_to(v) * edge_bytes
+            )
+            fits = (edges_to(first) - edges_to(first, 0)) * edge_bytes <= self.budget
+            yield Chunk(first, last, 0 if fits else max(1, self.budget // edge_bytes))
             first = last

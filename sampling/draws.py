@@ -47,6 +47,8 @@ class Limits:
     scope: Scope | None = None
     timed: bool = False
     """A node's tag is the latest time that it may see, in a view that is ordered by time."""
+    window: tuple[int, int] | None = None
+    """Only the edges from this range of sources are listed, as one piece of all of them."""
 
     @property
     def alter_degrees(self) -> bool:
@@ -91,7 +93,7 @@ class Drawer:
             return self._here(*asks[place]._replace(nodes=nodes, tags=tags[0] if tags else None))
 
         rows = [ask.nodes[:, None] if ask.tags is None else np.stack([ask.nodes, ask.tags], 1) for ask in asks]
-        peers = [graph.peers(graph.spans[ask.relation], ask.nodes) for ask in asks]
+        peers = [graph.peers(graph.spans[ask.relation].bounds, ask.nodes) for ask in asks]
         return [Draw(*found) for found in ask_for_lists(list(zip(rows, peers, strict=True)), answer, self.channel)]
 
     def _here(self, relation: int, nodes: np.ndarray, fanout: int, key: int, tags: np.ndarray | None) -> Draw:
@@ -109,6 +111,9 @@ class Drawer:
         if limits.scope is not None:
             taken, edges, found = self._within(relation, nodes, spans, tags, limits.scope, about)
             taken, edges, found = (taken, edges, found) if fanout else (0 * taken, NONE, {})
+        elif limits.window is not None:
+            spans = _from_sources(graph, relation, spans, *(np.full(len(spans), end) for end in limits.window))
+            taken, edges, found, about["boost"] = lengths_of(spans), members_of(spans), {}, np.ones(len(nodes), "f4")
         elif fanout > 0 and (weighted or self.by_source):
             lists = graph.edge_column(relation, "src").starts(spans)
             weights = graph.edge_column(relation, "weight").starts(spans) if weighted else NONE
@@ -198,10 +203,18 @@ def induced(
 def edges_between(graph: ShardedGraph, relation: int, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
     """All this host's edges from `src[i]` to `dst[i]`, in rising order."""
     nodes = graph.nodes(graph.manifest.relations[relation].dst_type)
-    here, stored = graph.host_of(nodes, dst) == graph.ranks.host, graph.edge_column(relation, "src")
-    spans, like = graph.spans[relation].take(dst[here]), np.empty(0, stored.element)
-    runs = [spans[:, 0] + count_up_to(stored.starts(spans), spans, src[here] - less, like) for less in (1, 0)]
-    return np.unique(members_of(np.stack(runs, 1)))
+    here = graph.host_of(nodes, dst) == graph.ranks.host
+    spans = _from_sources(graph, relation, graph.spans[relation].take(dst[here]), src[here], src[here] + 1)
+    return np.unique(members_of(spans))
+
+
+def _from_sources(
+    graph: ShardedGraph, relation: int, spans: np.ndarray, first: np.ndarray, last: np.ndarray
+) -> np.ndarray:
+    """Each span, narrowed to the edges from the sources `first` up to `last`."""
+    stored = graph.edge_column(relation, "src")
+    lists, like = stored.starts(spans), np.empty(0, stored.element)
+    return spans[:, :1] + np.stack([count_up_to(lists, spans, end - 1, like) for end in (first, last)], 1)
 
 
 def _joined(results: list[tuple[np.ndarray, ...]]) -> tuple[np.ndarray, ...]:

@@ -154,6 +154,14 @@ def count_up_to(lists: np.ndarray, spans: np.ndarray, values: np.ndarray, like: 
 
 
 @njit(cache=True, nogil=True)
+def mark_sources(lists: np.ndarray, spans: np.ndarray, marks: np.ndarray) -> None:
+    for i in range(len(lists)):
+        for source in carray(pointer(lists[i], np.empty(0, np.int32)), spans[i, 1] - spans[i, 0]):
+            if 0 <= source < len(marks) and not marks[source]:
+                marks[source] = 1
+
+
+@njit(cache=True, nogil=True)
 def sieve_of(members: np.ndarray) -> np.ndarray:
     """Flags by hash, which turn away most of what is no member before any search."""
     bits = _bits_for(8 * len(members))

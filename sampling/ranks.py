@@ -45,6 +45,8 @@ class Channel:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.seconds = 0.0
         """Spent in collectives so far, waiting for other ranks included."""
+        self.received = 0
+        """The bytes that exchanges have brought from other ranks so far."""
 
     def _call(self, collective: Callable[..., Any], *args: Any) -> None:
         start = time.perf_counter()
@@ -81,6 +83,7 @@ class Channel:
         buffers = (np.require(a, requirements=["C", "W"]).reshape(-1).view(np.uint8) for a in (received, rows))
         sizes = ((counts * row_bytes).tolist() for counts in (receiving, sending))
         self._call(dist.all_to_all_single, *map(torch.from_numpy, buffers), *sizes)
+        self.received += received.nbytes - int(receiving[self.rank]) * row_bytes
         return received
 
     def swap(self, parcels: list[Parcel]) -> list[Parcel]:

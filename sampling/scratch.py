@@ -96,5 +96,13 @@ class Scratch:
             offset = int(self._rows.places(np.array(first))) * self._row_bytes
             self._file.write(offset, rows.astype(self._element, copy=False))
 
+    def scatter(self, numbers: np.ndarray, rows: np.ndarray) -> None:
+        """Some rising rows, between which no rank writes any other."""
+        places = self._rows.places(numbers)
+        if len(rows) and places[-1] - places[0] >= len(rows):
+            rows, given = np.zeros((places[-1] - places[0] + 1, *self._shape), self._element), rows
+            rows[places - places[0]] = given
+        self.write(int(numbers[0]) if len(rows) else 0, rows)
+
     def finish(self) -> Column:
         return self._rows.column(self._file.finish(self._element).reshape(self._rows.count, *self._shape))

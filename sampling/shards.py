@@ -1,7 +1,7 @@
 """A store spread over hosts. Each maps the parts that it owns and asks the owners for the rest."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -30,7 +30,7 @@ class ShardedGraph:
     """Opening it, and every method that takes a channel, is collective."""
 
     def __init__(self, url: str, ranks: Ranks) -> None:
-        self.ranks = ranks
+        self.ranks, self.spans_hosts = ranks, len(ranks.hosts) > 1
         with ranks.together():
             self.store = Store(url)
             self.manifest = self.store.manifest
@@ -57,10 +57,6 @@ class ShardedGraph:
             key: value for found in ranks.main.gather_json(self._own_layouts()) for key, value in found.items()
         }
         self._columns: dict[tuple[Table, str], Column] = {}
-
-    @property
-    def spans_hosts(self) -> bool:
-        return len(self.ranks.hosts) > 1
 
     def _own_layouts(self) -> dict[str, tuple[tuple[int, ...], str]]:
         layouts = {}
@@ -116,6 +112,12 @@ class ShardedGraph:
         view._columns, view.spans = self._columns | dict(columns), spans
         return view
 
+    def alone(self) -> "ShardedGraph":
+        """A view that asks no other host, and so has no collective. Any remote row must be in its column's cache."""
+        view = self.replaced({}, self.spans)
+        view.spans_hosts = False
+        return view
+
     def ends(self, relation: int, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The sources and the destinations of some rising edges of this host."""
         about = self.manifest.relations[relation]
@@ -158,7 +160,7 @@ class ShardedGraph:
     def fetch(self, column: Column, nodes: np.ndarray, channel: Channel) -> Rows:
         """Any nodes' rows. Local and cached ones stay in place, and each of the others is sent once."""
         rows = column.rows(nodes)
-        if not self.spans_hosts:
+        if len(self.ranks.hosts) == 1:
             return rows
         remote = np.flatnonzero(rows.addresses == 0)
         wanted, places = relabel(nodes[remote])
@@ -169,18 +171,20 @@ class ShardedGraph:
             addresses = np.where(numbers[slots] == wanted, copies.ctypes.data + slots * copies.strides[0], 0)
             rows.owners.append(copies)
         missing = np.flatnonzero(addresses == 0)
-        route = Route(wanted[missing], self.peers(column, wanted[missing]), channel)
-        received = route.reply(column.take(route.asked))
-        addresses[missing] = row_addresses(received)[route.places]
+        if self.spans_hosts:
+            route = Route(wanted[missing], self.peers(column.bounds, wanted[missing]), channel)
+            rows.owners.append(received := route.reply(column.take(route.asked)))
+            addresses[missing] = row_addresses(received)[route.places]
+            column.fetched += len(missing)
+        elif len(missing):
+            raise RuntimeError("a row of another host is needed, and was not copied ahead")
         rows.addresses[remote] = addresses[places]
-        rows.owners.append(received)
-        column.fetched += len(missing)
         return rows
 
     def read(self, column: Column, nodes: np.ndarray, channel: Channel) -> np.ndarray:
         """A copy of any nodes' rows."""
         return self.fetch(column, nodes, channel).copy().reshape(len(nodes), *column.shape)
 
-    def peers(self, column: Column, nodes: np.ndarray) -> np.ndarray:
+    def peers(self, bounds: Sequence[int] | np.ndarray, nodes: np.ndarray) -> np.ndarray:
         """For each node, the rank of its host that this rank asks."""
-        return self._peers[part_of(column.bounds, nodes)]
+        return self._peers[part_of(bounds, nodes)]

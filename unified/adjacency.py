@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from unified.errors import LayerError
+from unified.pieces import current_piece
 
 _Derived = TypeVar("_Derived")
 
@@ -86,6 +87,11 @@ class Adjacency:
             return self.totals
         return self.offsets.diff().float() if self.boost is None else (self.offsets.diff() * self.boost).round()
 
+    @property
+    def heard(self) -> Tensor:
+        """How many edges each destination has in this block, or in all the pieces of which it is one."""
+        return self.counts if current_piece() else self.offsets.diff().float()
+
     def source_degrees(self) -> Tensor:
         if len(self.in_degree) != self.num_src:
             raise LayerError(
@@ -109,7 +115,8 @@ class Adjacency:
 
         Added loops are not sampled, so the boost moves into the weights; `data["boost"]` has it alone.
         """
-        lacking = ~self.looped[: self.num_dst]
+        piece = current_piece()
+        lacking = ~self.looped[: self.num_dst] & (piece is None or piece.index == 0)
         offsets = self.offsets + offsets_of(lacking)
         sources = torch.repeat_interleave(offsets.diff())  # Every edge starts out as a loop.
         places = torch.arange(len(self.sources), device=sources.device) + (offsets - self.offsets)[self.targets]

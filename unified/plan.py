@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from unified.errors import LayerError
 from unified.graph import Graph, Schema
 from unified.ops.rows import Rows
+from unified.pieces import current_piece
 from unified.slots.channels import Channels
 from unified.slots.filling import Link, Site
 from unified.slots.message import Message
@@ -108,7 +109,7 @@ def _runs(link: Link, propagation: Propagation) -> Iterator[Tensor]:
 
 
 def _cheaper_to_aggregate_first(link: Link) -> bool:
-    if isinstance(link.source, Rows):
+    if isinstance(link.source, Rows) or current_piece():  # All the pieces must choose alike.
         return True
     edges, (rows, before), after = link.edges, link.source.shape, link.message.channels * link.message.width
     sparse = _SPARSE_COST * len(edges.sources)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -10,8 +9,11 @@ from torch import Tensor
 
 from sampling.batch import Needs
 from sampling.blocks import BlockSampler
+from sampling.chunks import Chunk
 from sampling.column import Column
+from sampling.coverage import Nodes
 from sampling.draws import Drawer
+from sampling.runs import among
 from sampling.shards import GRAPHS, NONE, ShardedGraph, Table
 from unified import Model
 
@@ -25,32 +27,41 @@ class GraphwisePass:
     size: int
     """How many graphs at a time."""
     device: torch.device
+    only: Nodes | None = None
 
     @torch.no_grad()
-    def run(self, watch: Callable[[float], None]) -> Iterator[tuple[Table, np.ndarray, Tensor]]:
-        """Yields rising rows of this host with their embeddings; with pooling, the graphs' too. Collective."""
-        graph, channel, own = self.graph, self.graph.ranks.main, self._batches()
-        sampler, count = BlockSampler(Drawer(graph, channel, data=self.needs.edge_data), self.needs), len(own)
-        turns = max(channel.gather_json(count))
-        for done, graphs in zip_longest(range(1, turns + 1), own, fillvalue=NONE):
-            block, nodes = sampler.whole(graph.whole_runs(np.asarray(graphs)))
+    def run(
+        self, watch: Callable[[float], None], runs: list[range] | None = None
+    ) -> Iterator[tuple[Table, np.ndarray, Tensor]]:
+        """Yields rising rows of this host with their embeddings; with pooling, the graphs' too. Collective.
+
+        One rank yields all of each of the `runs` of this host's graphs.
+        """
+        graph, channel, own = self.graph, self.graph.ranks.main, self._batches(runs)
+        sampler = BlockSampler(Drawer(graph, channel, data=self.needs.edge_data), self.needs)
+        turns = max(channel.gather_json(len(own)))
+        for done, graphs in enumerate([*own, *[NONE] * (turns - len(own))], 1):
+            block, nodes = sampler.whole(graph.whole_runs(graphs))
             rows = {k: graph.fetch(self.features[k], nodes[k], channel)[:].to(self.device) for k in graph.kinds}
-            if done <= count:
+            if len(graphs):
                 embeddings = self.model.embed_nodes([block := block.to(self.device)], rows)
                 for kind, found in embeddings.items():
-                    here = graph.host_of(graph.nodes(kind), nodes[kind]) == graph.ranks.host
-                    yield graph.nodes(kind), nodes[kind][here], found[torch.from_numpy(here)]
+                    kept = graph.host_of(graph.nodes(kind), nodes[kind]) == graph.ranks.host
+                    kept &= self.only is None or among(nodes[kind], self.only.get(kind, NONE))
+                    yield graph.nodes(kind), nodes[kind][kept], found[torch.from_numpy(kept)]
                 if self.model.pool is not None:
-                    yield GRAPHS, np.asarray(graphs), self.model.pooled(block, embeddings)
-            watch(float(done) / turns)
+                    yield GRAPHS, graphs, self.model.pooled(block, embeddings)
+            watch(done / turns)
 
-    def _batches(self) -> list[np.ndarray]:
+    def _batches(self, runs: list[range] | None) -> list[np.ndarray]:
         """This rank's. Where the store is one graph, a rank of each host computes it, and keeps the host's nodes."""
-        graph, ranks, batches = self.graph, self.graph.ranks, [np.zeros(1, np.int64)]
-        if graph.manifest.graphs:
-            bounds = graph.manifest.graphs.bounds
-            starts = [
-                (first, bounds[p + 1]) for p in graph.parts for first in range(bounds[p], bounds[p + 1], self.size)
-            ]
-            batches = [np.arange(first, min(first + self.size, last)) for first, last in starts]
-        return batches[ranks.local_rank :: ranks.local_size]
+        graph, ranks, wanted = self.graph, self.graph.ranks, None
+        if graph.manifest.graphs is None:
+            return [np.zeros(1, np.int64)] * (ranks.local_rank == 0)
+        if self.only is not None:
+            wanted = np.unique(
+                np.concatenate([graph.node_column(k, "graph").take(own) for k, own in self.only.items()])
+            )
+        runs = [range(*graph.manifest.graphs.bounds[p : p + 2]) for p in graph.parts] if runs is None else runs
+        own = [Chunk(run.start, run.stop).among(wanted) for run in runs[ranks.local_rank :: ranks.local_size]]
+        return [graphs[first : first + self.size] for graphs in own for first in range(0, len(graphs), self.size)]

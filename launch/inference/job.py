@@ -1,30 +1,25 @@
-"""Writes every node's embedding and prediction to Parquet, under the user's ids and labels."""
+"""Applies a run's best weights to a store, and writes Parquet: for every node, for some nodes, or for some pairs."""
 
 import hashlib
-import secrets
-from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from launch import console, machine
+from launch.checkpoint import Meta
 from launch.config import Config
 from launch.errors import ConfigError
+from launch.inference.embeddings import Embeddings
+from launch.inference.output import KIND, Output
+from launch.inference.pairs import PairScores
+from launch.inference.requests import numbers_of, read_request
 from launch.inference.trained import Trained
 from launch.run import BEST, RunFolder, differences
-from launch.tasks.heads import LabelHead
-from partition.arrays import to_arrow
 from partition.location import Location
 from partition.publish import Publication
-from sampling.batch import Batch
-from sampling.examples import feature_sums
 from sampling.ranks import JobError, Ranks
-from sampling.shards import GRAPHS, ShardedGraph, Table
+from sampling.shards import ShardedGraph
 
 
 def infer(config: Config, ranks: Ranks, module: nn.Module | None = None) -> dict[str, Any]:
@@ -35,82 +30,56 @@ def infer(config: Config, ranks: Ranks, module: nn.Module | None = None) -> dict
     if saved is None or best is None:
         raise JobError(f"there is no trained model at {run.root} ({BEST if saved else 'config.yaml'} is missing)")
     checkpoint, content = best
-    saved.infer = saved.infer.model_copy(update=config.infer.model_dump(exclude_unset=True))
+    settings = saved.infer = saved.infer.model_copy(
+        update={k: v for k, v in config.infer if k in config.infer.model_fields_set}
+    )
     with ranks.together():
-        built = "module" not in checkpoint.meta.settings["model"]
-        given = config.model.model_dump(include=config.model.model_fields_set if built else set())
-        given = {"model": {key: value for key, value in given.items() if value is not None}}
-        if found := differences(checkpoint.meta.settings, given, exactly=False):
-            raise ConfigError(f"the config contradicts the run at {run.root} ({found})")
-        output = str(Location.of(saved.infer.output) if saved.infer.output else run.root / "embeddings")
-    output = ranks.main.gather_json(output)[0]
+        _check_model(config, checkpoint.meta, run)
+        if settings.nodes and settings.pairs:
+            raise ConfigError("give either infer.nodes or infer.pairs, not both")
+        default = run.root / ("scores" if settings.pairs else "selected" if settings.nodes else KIND)
+        root = str(Location.of(settings.output) if settings.output else default)
+    root = ranks.main.gather_json(root)[0]
+    with ranks.together():
+        publication = Publication(Location.of(root), KIND, config.overwrite)
     with machine.prepared(config, ranks) as device:
-        graph = ShardedGraph(config.store or saved.path("store"), ranks)
+        graph, before = ShardedGraph(config.store or saved.path("store"), ranks), ranks.main.received
         trained = Trained(run, checkpoint, saved, graph, device, module)
-        with ranks.together():
-            publication = Publication(Location.of(output), "embeddings", config.overwrite)
         origin = {"store": graph.manifest.fingerprint, "checkpoint": hashlib.sha256(content).hexdigest()[:32]}
-        folders = {graph.nodes(kind): kind for kind in graph.kinds}
-        if trained.task.level == "graph":
-            folders[GRAPHS] = max(graph.kinds, key=len) + "s" if "graph" in graph.kinds else "graph"
-        with console.progress() as bars, console.watched(bars, "embedding") as watch:
-            tables = (
-                (table, _table(trained, table, rows, found))
-                for table, rows, found in trained.embeddings(watch)
-                if len(rows)
-            )
-            _publish(publication, ranks, folders, tables, origin)
-    return {"output": output, "nodes": graph.count, "width": trained.width, **origin}
+        work, counts, request = _work(trained)
+        options = settings.model_dump(include={"held_out", "probabilities"}) | {
+            "request": request,
+            "holds": next(iter(counts)),
+        }
+        output = Output(publication, ranks, origin | options, work.shards)
+        with output.writing(), console.progress() as bars, console.watched(bars, "embedding") as watch:
+            work.write(output, watch)
+    exchanged = sum(ranks.main.gather_json(ranks.main.received - before))
+    return {"output": root, **counts, "width": trained.width, "exchanged_bytes": exchanged, **origin}
 
 
-@torch.no_grad()
-def _table(trained: Trained, table: Table, rows: np.ndarray, embeddings: Tensor) -> pa.Table:
-    graph, task, head = trained.graph, trained.task, trained.head
-    ids = graph.user_ids(table, rows)
-    columns = {
-        "id": ids.cast(pa.string()) if pa.types.is_large_string(ids.type) else ids,
-        "embedding": to_arrow(embeddings.cpu().contiguous().numpy()),
-    }
-    labelled = task.level == "node" and (len(graph.kinds) == 1 or graph.about(table).name == task.node_type)
-    if isinstance(head, LabelHead) and (labelled or table == GRAPHS):
-        own = torch.from_numpy(graph.column(table, "feat").take(rows)) if head.own else None
-        batch = Batch(rows, {}, own_features=own, sums=feature_sums(graph, rows) if head.baseline else None)
-        columns |= head.predictions(trained.readout(embeddings), batch.to(trained.device))
-    return pa.table(columns)
+def _check_model(config: Config, meta: Meta, run: RunFolder) -> None:
+    keys = set() if "module" in meta.settings["model"] else config.model.model_fields_set
+    given = {key: value for key, value in config.model.model_dump(include=keys).items() if value is not None}
+    if given.get("pooling") == "none":  # A graph task has filled that in.
+        del given["pooling"]
+    if found := differences(meta.settings, {"model": given}, exactly=False):
+        raise ConfigError(f"the config contradicts the run at {run.root} ({found})")
 
 
-def _publish(
-    publication: Publication,
-    ranks: Ranks,
-    folders: dict[Table, str],
-    tables: Iterator[tuple[Table, pa.Table]],
-    origin: dict[str, str],
-) -> None:
-    """Each rank writes one file in each folder, and rank 0 commits them once all are whole."""
-    build = ranks.main.gather_json(secrets.token_hex(4))[0]
-    names = [[f"{folder}/{rank:05d}-{build}.parquet" for folder in folders.values()] for rank in range(ranks.size)]
-    own = dict(zip(folders, names[ranks.rank], strict=True))
-    with ExitStack() as held:
-        with ranks.together():
-            if ranks.rank == 0:
-                held.enter_context(publication.writing([name for of_rank in names for name in of_rank]))
-        with ranks.together():
-            if not publication.is_writing(names[ranks.rank]):
-                raise ConfigError(
-                    f"not every host can see {publication.root}; set infer.output to a shared path or URL"
-                )
-        files: dict[str, dict[str, int]] = {}
-        writers: dict[str, pq.ParquetWriter] = {}
-        with ExitStack() as opened:
-            for table, rows in tables:
-                if (name := own[table]) not in writers:
-                    sink, files[name] = opened.enter_context(publication.staged(name).create()), {"rows": 0}
-                    writers[name] = opened.enter_context(
-                        pq.ParquetWriter(sink, rows.schema, use_dictionary=["prediction"])
-                    )
-                writers[name].write_table(rows)
-                files[name]["rows"] += len(rows)
-        written = {name: file for found in ranks.main.gather_json(files) for name, file in found.items()}
-        with ranks.together():
-            if ranks.rank == 0:
-                publication.commit({**origin, "files": written})
+def _work(trained: Trained) -> tuple[Embeddings | PairScores, dict[str, int], str | None]:
+    """What to write, how much that is, and the digest of the user's table."""
+    settings, graph = trained.config.infer, trained.graph
+    if settings.pairs:
+        features = trained.meta.target.features if trained.task.on_edges else None
+        table, digest = read_request("infer.pairs", settings.pairs, features, graph.ranks)
+        pairs = PairScores(trained, table, settings.pairs)
+        return pairs, {"pairs": len(table)}, f"{digest} {settings.pairs.src_type} {settings.pairs.dst_type}"
+    if not settings.nodes:
+        return Embeddings(trained, None), {"nodes": graph.count}, None
+    kind = settings.node_type or (graph.kinds[0] if len(graph.kinds) == 1 else trained.task.node_type)
+    if kind is None or kind not in graph.kinds:
+        raise JobError(f"set infer.node_type to the type of infer.nodes: one of {', '.join(graph.kinds)}")
+    table, digest = read_request("infer.nodes", settings.nodes, None, graph.ranks)
+    nodes = np.unique(numbers_of(graph, kind, table["id"], settings.nodes.path))
+    return Embeddings(trained, {kind: graph.here(graph.nodes(kind), nodes)}), {"nodes": len(nodes)}, digest

@@ -1,9 +1,9 @@
-"""Exact inference: each layer runs over all nodes and all their neighbours before the next begins.
+"""Exact inference: each layer runs over all the nodes that are needed, with all their neighbours, before the next.
 
 A polynomial filter takes one more pass for each hop, and a sum over the whole graph one more to gather it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,19 +12,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from launch.inference.hosted import Hosted
 from launch.models import needs_of
-from sampling.blocks import BlockSampler
+from sampling.batch import Needs
 from sampling.chunks import Chunk, Chunker, reach
 from sampling.column import Column
-from sampling.draws import ALL, Drawer
+from sampling.coverage import Coverage, Nodes
+from sampling.draws import Limits
 from sampling.scratch import Scratch
-from sampling.shards import ShardedGraph, Table
+from sampling.shards import NONE, ShardedGraph, Table
 from unified import Graph, Model, Population, UnifiedLayer
 from unified.plan import Group
 from unified.population import Pending
 
 Columns = dict[str, Column]
 """One state of every node, by type."""
+Runs = Mapping[str, list[range]]
+"""By type, the runs of this host's nodes to be yielded. One rank yields all of a run, in order."""
 
 _FEATURE_MAP_BYTES = 6144  # a node's random features, with their temporaries, at the default sizes
 
@@ -35,8 +39,11 @@ class _Step:
 
     depth: int
     layer: UnifiedLayer
+    level: int
+    """That of the nodes which need its result: see `Coverage`."""
     h: Columns
     h0: Columns
+    needs: Needs
     terms: dict[Any, list[Column]] = field(default_factory=dict)
     totals: dict[Any, Tensor] = field(default_factory=dict)
 
@@ -46,142 +53,167 @@ class _Step:
         return max(0 if group.propagation in self.terms else group.propagation.hops for group in self.layer.groups())
 
     @property
-    def in_place(self) -> bool:
-        return self.layer.reads_in_place and all(column.element == np.float32 for column in self.h.values())
+    def divisible(self) -> bool:
+        return all(group.propagation.divisible or not group.propagation.hops for group in self.layer.groups())
 
 
 class LayerwisePass:
-    def __init__(self, model: Model, graph: ShardedGraph, features: Columns, memory: int, device: torch.device) -> None:
-        """`memory` is for each host, and sets the size of a chunk."""
-        self.model, self.graph, self.device = model, graph, device
+    """Building it, and every public method, is collective."""
+
+    def __init__(
+        self,
+        model: Model,
+        graph: ShardedGraph,
+        features: Mapping[str, Column],
+        memory: int,
+        device: torch.device,
+        only: Nodes | None = None,
+    ) -> None:
+        """`memory` is for each host. `only` is the nodes of this host that are wanted."""
+        self.model, self.graph, self.features, self.device, self.only = model.eval(), graph, features, device, only
         self.channel, self.chunker = graph.ranks.main, Chunker(graph, memory)
-        self.kinds, self.features = graph.kinds, features
+        self.coverage = Coverage(graph, None if model.global_support else only)
+        self.hops = [layer.hops for layer in model.layers]
+        needs = needs_of(model.layers[0], False, device)
+        self.hosted = Hosted(graph, self.coverage, needs, sum(self.hops), self.chunker.budget)
 
     @torch.no_grad()
     def hop_features(self) -> dict[Any, list[Column]]:
-        """The terms of the first layer's filters, for every node. Collective."""
-        layer, h = self.model.eval().layers[0], {kind: self._initial(kind) for kind in self.kinds}
-        return {group.propagation: self._terms(_Step(0, layer, h, h), group, True) for group in layer.hop_filters()}
+        """The terms of the first layer's filters."""
+        h = {kind: self._initial(kind) for kind in self.graph.kinds}
+        step = self._step(0, h, h)
+        return {group.propagation: self._terms(step, group, True) for group in step.layer.hop_filters()}
 
     @torch.no_grad()
     def run(
-        self, watch: Callable[[float], None], only: dict[str, np.ndarray] | None = None
+        self, watch: Callable[[float], None], runs: Runs | None = None
     ) -> Iterator[tuple[Table, np.ndarray, Tensor]]:
-        """Yields this rank's nodes with their embeddings, a chunk at a time, type after type. Collective.
-
-        `only` is the sorted nodes of this host that are wanted. `watch` hears what share of the work is done.
-        """
-        model, layers = self.model.eval(), self.model.layers
-        h = h0 = {kind: self._initial(kind) for kind in self.kinds}
+        """Yields this rank's nodes with their embeddings, a chunk at a time. `watch` hears what share is done."""
+        model, graph, count = self.model, self.graph, len(self.hops)
+        h = h0 = {kind: self._initial(kind) for kind in graph.kinds}
         kept = [h0] * (0 in model.kept)
-        for depth, layer in enumerate(layers):
-            step, last, h = _Step(depth, layer, h, h0), depth == len(layers) - 1, {}
-            step.terms = {group.propagation: self._terms(step, group) for group in layer.filters()}
-            for kind in only if last and only else self.kinds:
-                chunks = self._chunks(step, kind)
-                self._gather_totals(step, kind, chunks)
-                states = None if last else self._scratch(kind, (layer.width,))
+        for depth in range(count):
+            step, last, h = self._step(depth, h, h0), depth == count - 1, {}
+            step.terms = {group.propagation: self._terms(step, group) for group in step.layer.filters()}
+            if step.hops:
+                level = step.level + step.hops - 1
+                step.h = {kind: self.hosted.copied(column, kind, level) for kind, column in step.h.items()}
+            kinds = [kind for kind in graph.kinds if not last or self.only is None or kind in self.only]
+            for place, kind in enumerate(kinds):
+                self._gather_totals(step, kind)
+                wanted = self.only[kind] if last and self.only else self.coverage.nodes(step.level, kind)
+                chunks = self._chunks(step, kind, step.hops, runs[kind] if runs and last else None)
+                states = None if last else self._scratch(kind, (step.layer.width,))
                 for done, chunk in enumerate(chunks, 1):
-                    nodes = chunk.among(only[kind] if last and only else None)
-                    block, result = self._apply(step, kind, nodes, ALL)
-                    if states:
-                        states.write(chunk.first, result.cpu().numpy())
-                    elif len(nodes):
-                        earlier = [{kind: self._own(columns[kind], nodes)} for columns in kept]
-                        yield self.graph.nodes(kind), nodes, model.gather(block, [*earlier, {kind: result}])[kind]
-                    watch((depth + (self.kinds.index(kind) + done / len(chunks)) / len(self.kinds)) / len(layers))
+                    if len(nodes := chunk.among(wanted)) or step.hops > 1:
+                        block, result = self._apply(step, kind, nodes, step.hops, chunk.piece)
+                        if states:
+                            states.scatter(nodes, result.cpu().numpy())
+                        elif len(nodes):
+                            earlier = [{kind: self._own(columns[kind], nodes)} for columns in kept]
+                            yield graph.nodes(kind), nodes, model.gather(block, [*earlier, {kind: result}])[kind]
+                    watch((depth + (place + done / len(chunks)) / len(kinds)) / count)
                 h |= {kind: states.finish()} if states else {}
             kept += [h] * (depth + 1 in model.kept)
+
+    def _step(self, depth: int, h: Columns, h0: Columns) -> _Step:
+        layer = self.model.layers[depth]
+        in_place = layer.reads_in_place and all(column.element == np.float32 for column in h.values())
+        return _Step(depth, layer, sum(self.hops[depth + 1 :]), h, h0, needs_of(layer, in_place, self.device))
 
     def _own(self, column: Column, nodes: np.ndarray) -> Tensor:
         return torch.from_numpy(column.take(nodes)).to(self.device).float()
 
-    def _blocks(
-        self, layer: UnifiedLayer, kind: str, nodes: np.ndarray, fanouts: list[int], in_place: bool = False
-    ) -> tuple[list[Graph], dict[str, np.ndarray]]:
-        """The last has destinations of this type alone."""
-        needs = needs_of(layer, in_place, self.device)
-        sampler = BlockSampler(Drawer(self.graph, self.channel, data=needs.edge_data), needs)
-        blocks, sources = sampler.expand({kind: nodes}, fanouts)
-        blocks[-1] = replace(blocks[-1], num_dst={kind: len(nodes)})
-        return [block.to(self.device) for block in blocks], sources
-
-    def _fetch(self, column: Column, nodes: np.ndarray) -> Tensor:
-        return self.graph.fetch(column, nodes, self.channel)[:].reshape(len(nodes), *column.shape).to(self.device)
-
     def _scratch(self, kind: str, shape: tuple[int, ...]) -> Scratch:
         return Scratch(self.graph, self.graph.manifest.node_type(kind).bounds, shape)
 
-    def _store(self, kind: str, chunks: list[Chunk], compute: Callable[[np.ndarray], Tensor]) -> Column:
-        states = self._scratch(kind, compute(Chunk().among(None)).shape[1:])
+    def _divided(self, kind: str, nodes: np.ndarray, piece: int, compute: Callable[[Limits | None], Any]) -> Any:
+        return self.hosted.streamed(kind, nodes, piece, compute) if piece else compute(None)
+
+    def _store(self, kind: str, level: int, chunks: list[Chunk], compute: Callable[..., Tensor]) -> Column:
+        """`compute` takes some nodes, and any limits on their edges."""
+        states, wanted = self._scratch(kind, compute(NONE, None).shape[1:]), self.coverage.nodes(level, kind)
         for chunk in chunks:
-            states.write(chunk.first, compute(chunk.among(None)).cpu().numpy())
+            if len(nodes := chunk.among(wanted)):
+                states.scatter(nodes, self._divided(kind, nodes, chunk.piece, partial(compute, nodes)).cpu().numpy())
         return states.finish()
 
     def _initial(self, kind: str) -> Column:
-        features = self.features[kind]
+        features, needs = self.features[kind], needs_of(self.model.layers[0], False, self.device)
 
-        def encoded(nodes: np.ndarray) -> Tensor:
-            (block,), _ = self._blocks(self.model.layers[0], kind, nodes, [0])
+        def encoded(nodes: np.ndarray, _: None) -> Tensor:
+            block = self.hosted.blocks(kind, nodes, 0, needs, self.device)[0][0]
             return self.model.encode(block, {kind: self._own(features, nodes)})[1][kind][:]
 
         if not self.model.encodes:
             return features
-        return self._store(kind, self.chunker.cut(kind, 16 * (features.shape[0] + self.model.widths[0]), 0), encoded)
+        chunks = self.chunker.cut(kind, 16 * (features.shape[0] + self.model.widths[0]), 0)
+        return self._store(kind, sum(self.hops), chunks, encoded)
 
     def _terms(self, step: _Step, group: Group, hop_features: bool = False) -> list[Column]:
-        ((kind, h),), terms = step.h.items(), list[Column]()
+        ((kind, h),), needs, terms = step.h.items(), replace(step.needs, in_place=False), list[Column]()
 
-        def term(k: int, nodes: np.ndarray) -> Tensor:
-            (block,), sources = self._blocks(step.layer, kind, nodes, [ALL if k else 0])
-            if not k:
-                return group.first_term(replace(block, hop_features=hop_features), self._own(h, nodes))
-            before = self._own(terms[-2], nodes) if k > 1 else None
-            return group.propagation.step(k, block, self._fetch(terms[-1], sources[kind]), before)  # type: ignore[operator]
+        def first(nodes: np.ndarray, _: None) -> Tensor:
+            block = self.hosted.blocks(kind, nodes, 0, needs, self.device)[0][0]
+            return group.first_term(replace(block, hop_features=hop_features), self._own(h, nodes))
 
-        width = 4 * max(step.layer.in_width, group.message.channels * group.message.width)
-        chunks = self.chunker.cut(kind, 8 * width, 128 + width * (2 + 2 * self.graph.spans_hosts))
-        for k in range(group.propagation.hops + 1):
-            terms.append(self._store(kind, chunks, partial(term, k)))
+        def following(last: Column, nodes: np.ndarray, limits: Limits | None) -> Tensor:
+            (block,), sources = self.hosted.blocks(kind, nodes, 1, needs, self.device, limits)
+            rows = torch.from_numpy(self.hosted.alone.read(last, sources[kind], self.channel)).to(self.device)
+            before = self._own(terms[-2], nodes) if len(terms) > 1 else None
+            return group.propagation.step(len(terms), block, rows, before)  # type: ignore[operator]
+
+        width, top = 4 * max(step.layer.in_width, group.message.channels * group.message.width), group.propagation.hops
+        terms.append(self._store(kind, step.level + top, self.chunker.cut(kind, 8 * width, 0), first))
+        chunks = self.chunker.cut(kind, 8 * width, 128 + 2 * width)
+        for level in reversed(range(step.level, step.level + top)):
+            terms.append(
+                self._store(kind, level, chunks, partial(following, self.hosted.copied(terms[-1], kind, level)))
+            )
         return terms
 
-    def _gather_totals(self, step: _Step, kind: str, chunks: list[Chunk]) -> None:
+    def _gather_totals(self, step: _Step, kind: str) -> None:
         """One pass, and one all-reduce, for each sum. An operator's own sums come first, and need no edges."""
         edgeless = sum(group.propagation.global_support for group in step.layer.groups())
 
-        def pending(chunk: Chunk, fanout: int) -> Pending | None:
+        def pending(chunk: Chunk, hops: int) -> Pending | None:
             try:
-                self._apply(step, kind, chunk.among(None), fanout)
+                self._apply(step, kind, chunk.among(None), hops, chunk.piece)
             except Pending as found:
                 return found.with_traceback(None)
             return None
 
         while self.model.global_support and (first := pending(Chunk(), 0)):
-            total = first.summary.double()
-            for chunk in chunks:
-                found = pending(chunk, 0 if edgeless > 0 else ALL)
+            total, hops = first.summary.double(), 0 if edgeless > 0 else step.hops
+            for chunk in self._chunks(step, kind, hops):
+                found = pending(chunk, hops)
                 assert found is not None
                 both = torch.stack([total, found.summary.double()])
                 total = both.sum(0) if first.merge is None else first.merge(both)
             step.totals[first.key] = Population(peers=self.channel).combined(total, first.merge)
             edgeless -= 1
 
-    def _apply(self, step: _Step, kind: str, nodes: np.ndarray, fanout: int) -> tuple[Graph, Tensor]:
-        blocks, sources = self._blocks(step.layer, kind, nodes, [fanout] * step.hops or [0], step.in_place)
+    def _apply(self, step: _Step, kind: str, nodes: np.ndarray, hops: int, piece: int) -> tuple[Graph, Tensor]:
         terms = {key: [self._own(column, nodes) for column in columns] for key, columns in step.terms.items()}
-        blocks[-1] = replace(blocks[-1], population=Population(totals=step.totals), terms=terms)
-        rows = {name: self.graph.fetch(step.h[name], found, self.channel) for name, found in sources.items()}
-        in_place = needs_of(step.layer, step.in_place, self.device).in_place
-        inputs = {name: own if in_place else own[:].to(self.device) for name, own in rows.items()}
         initial = {kind: self._own(step.h0[kind], nodes)} if step.layer.reads_initial else None
-        return blocks[-1], self.model.advance(step.depth, blocks, inputs, initial)[kind]
+        graph = self.hosted.graph if hops > 1 else self.hosted.alone
 
-    def _chunks(self, step: _Step, kind: str) -> list[Chunk]:
+        def compute(limits: Limits | None) -> tuple[Graph, Tensor]:
+            blocks, sources = self.hosted.blocks(kind, nodes, hops, step.needs, self.device, limits)
+            blocks = blocks if hops else blocks * max(step.hops, 1)
+            blocks[-1] = replace(blocks[-1], population=Population(totals=step.totals), terms=terms)
+            rows = {name: graph.fetch(step.h[name], found, self.channel) for name, found in sources.items()}
+            inputs = {name: own if step.needs.in_place else own[:].to(self.device) for name, own in rows.items()}
+            return blocks[-1], self.model.advance(step.depth, blocks, inputs, initial)[kind]
+
+        return self._divided(kind, nodes, piece if hops == 1 and step.divisible else 0, compute)
+
+    def _chunks(self, step: _Step, kind: str, hops: int, runs: list[range] | None = None) -> list[Chunk]:
         layer = step.layer
         state, messages = 4 * layer.in_width, 4 * sum(g.channels.count * g.message.width for g in layer.groups())
         node_bytes = (4 + 2 * layer.hops) * state + 8 * messages + 16 * layer.width
         node_bytes += (4 * messages + _FEATURE_MAP_BYTES) * layer.global_support
-        edge_bytes = 64 + 2 * state * self.graph.spans_hosts
-        if not needs_of(layer, step.in_place, self.device).in_place:
+        edge_bytes = 96
+        if not step.needs.in_place:
             edge_bytes += 2 * (state + messages) + 4 * messages * any(g.message.per_edge for g in layer.groups())
-        return self.chunker.cut(kind, node_bytes, edge_bytes * reach(self.graph, step.hops - 1) if step.hops else 0)
+        return self.chunker.cut(kind, node_bytes, edge_bytes * reach(self.graph, hops - 1) if hops else 0, runs)

@@ -1,9 +1,12 @@
 """A run's best weights, fitted to a store: the one that they were trained on, or another that means the same."""
 
+import json
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
@@ -17,11 +20,13 @@ from launch.learned import load_rows
 from launch.models import Traits, build_model, features_of, learnable_kinds, relations_of, stored_features
 from launch.run import RunFolder
 from launch.tasks.config import TaskConfig
-from launch.tasks.heads import head_for
+from launch.tasks.heads import LabelHead, head_for
 from launch.tasks.splits import Splits
 from partition.manifest import Features
+from sampling.batch import Batch
+from sampling.coverage import Nodes
 from sampling.learnable import LearnedRows
-from sampling.shards import ShardedGraph, Table
+from sampling.shards import GRAPHS, ShardedGraph, Table
 from sampling.views import rearranged
 from unified import Model, ModelConfig
 
@@ -61,14 +66,30 @@ class Trained:
             marked = Splits(graph, self.task.model_copy(update={"relations": []}), 0, repeats=True)
             self.graph = rearranged(graph, marked.held_out, False, config.infer.memory)
 
-    def embeddings(self, watch: Callable[[float], None]) -> Iterator[tuple[Table, np.ndarray, Tensor]]:
-        """This rank's nodes, and graphs, with their embeddings. Collective."""
-        model, given, memory = self.model, (self.graph, self.features), self.config.infer.memory
+    def embeddings(
+        self, watch: Callable[[float], None], only: Nodes | None, runs: Mapping[Table, list[range]] | None = None
+    ) -> Iterator[tuple[Table, np.ndarray, Tensor]]:
+        """This rank's nodes, and graphs, with their embeddings. One rank has all of each of the `runs`. Collective."""
+        model, graph, config = self.model, self.graph, self.config
+        of_kinds = {kind: runs.get(graph.nodes(kind), []) for kind in graph.kinds} if runs else None
         if self._own_module or not isinstance(model, Model):
-            return BlockwisePass(model, self.traits, *given, memory, self.device).run(watch)
+            given = (self.features, config.infer.memory, self.device, only)
+            return BlockwisePass(model, self.traits, graph, *given).run(watch, of_kinds)
         if self.traits.whole:
-            return GraphwisePass(model, self.traits.needs, *given, self.config.train.batch_size, self.device).run(watch)
-        return LayerwisePass(model, *given, memory, self.device).run(watch)
+            whole = GraphwisePass(
+                model, self.traits.needs, graph, self.features, config.train.batch_size, self.device, only
+            )
+            return whole.run(watch, runs.get(GRAPHS) if runs else None)
+        return LayerwisePass(model, graph, self.features, config.infer.memory, self.device, only).run(watch, of_kinds)
+
+    def with_predictions(self, columns: dict[str, Any], outputs: Tensor, batch: Batch) -> pa.Table:
+        """The table's metadata names the classes, in the order of the probabilities."""
+        assert isinstance(self.head, LabelHead)
+        found = self.head.predictions(outputs, batch.to(self.device))
+        if not self.config.infer.probabilities:
+            found.pop("probabilities", None)
+        classes = {"classes": json.dumps(self.meta.target.classes)} if "probabilities" in found else None
+        return pa.table(columns | found, metadata=classes)
 
     def _load(self, checkpoint: Checkpoint, learnable: int, module: nn.Module | None) -> None:
         """Another store must be named as such, and mean the same by its features and relations."""
@@ -96,15 +117,15 @@ class Trained:
                 module.readout,
                 module.width,
             )
-            typed = module.domain.typed
+            self.typed = module.domain.typed
         else:
             self.traits, self.width = (
                 Traits.of_module(self.config.sampler, self.config.model.layers, manifest),
                 meta.settings["model"]["width"],
             )
-            typed = True
+            self.typed = True
         self.model: nn.Module = module
-        self._compare(meta.relations, relations_of(manifest, self.traits.needs), typed)
+        self._compare(meta.relations, relations_of(manifest, self.traits.needs), self.typed)
         if self.task.level == "graph" and manifest.graphs:
             self._compare({"graph": meta.target.features}, {"graph": manifest.graphs.features}, False)
         self.head = head_for(meta.target, self.task, self.width)

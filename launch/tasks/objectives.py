@@ -96,7 +96,8 @@ class Classes(_Classifying):
         return torch.stack([labels.to(outputs), outputs[:, 1] - outputs[:, 0]], 1)[..., None]
 
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
-        return {"prediction": pa.array(self.target.classes).take(outputs.argmax(1).cpu().numpy())}
+        predicted = pa.array(self.target.classes).take(outputs.argmax(1).cpu().numpy())
+        return {"prediction": predicted, "probabilities": to_arrow(outputs.softmax(1).cpu().numpy())}
 
 
 class Flags(_Classifying):
@@ -127,7 +128,8 @@ class Flags(_Classifying):
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
         flags = (outputs > 0).cpu().numpy()
         offsets = np.concatenate([[0], flags.sum(1).cumsum()]).astype(np.int32)
-        return {"prediction": pa.ListArray.from_arrays(offsets, pa.array(self.target.classes).take(flags.nonzero()[1]))}
+        predicted = pa.ListArray.from_arrays(offsets, pa.array(self.target.classes).take(flags.nonzero()[1]))
+        return {"prediction": predicted, "probabilities": to_arrow(outputs.sigmoid().cpu().numpy())}
 
 
 class Numbers(Objective):

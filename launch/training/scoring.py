@@ -91,11 +91,11 @@ class Scorer:
                 str(config.node_type): np.sort(np.concatenate([self.task.examples[s].members.on_host for s in splits]))
             }
         features = self.feed.features | {kind: rows.column() for kind, rows in trainer.learned.items()}
-        given, model = (graph, features, trainer.config.infer.memory, trainer.device), trainer.model
+        given, model = (graph, features, trainer.config.infer.memory, trainer.device, wanted), trainer.model
         if isinstance(model, Model) and not trainer.own_module:
-            chunks, readout = LayerwisePass(model, *given).run(watch, wanted), model.readout
+            chunks, readout = LayerwisePass(model, *given).run(watch), model.readout
         else:
-            chunks, readout = BlockwisePass(model, self.feed.traits, *given).run(watch, wanted), torch.nn.Identity()
+            chunks, readout = BlockwisePass(model, self.feed.traits, *given).run(watch), torch.nn.Identity()
         files, width = {kind: HostFile(self.ranks) for kind in wanted}, trainer.width
         for table, nodes, rows in chunks:
             first = int(np.searchsorted(wanted[kind := graph.about(table).name], nodes[0]))

@@ -7,7 +7,8 @@ from launch.api import Job
 
 if __name__ == "__main__":
     for arguments in json.loads(sys.argv[1]):
-        job = Job(*arguments, *(word for word in sys.argv[2:] if word != "no-infer"))
-        job.train()
+        job = Job(*arguments, *(word for word in sys.argv[2:] if not word.startswith("no-")))
+        if "no-train" not in sys.argv:
+            job.train()
         if "no-infer" not in sys.argv:
             job.infer()

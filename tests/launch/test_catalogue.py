@@ -60,18 +60,18 @@ def assert_embeds_as_in_memory(tmp_path, ranks, given, graph, arguments):
         "model.heads=2",
         "train.max_steps=3",
         "device=cpu",
-        "infer.memory=400kB",
     )
     train(settings, ranks)
-    infer(settings, ranks)
     schema = schema_of(Store(settings.store).manifest)
     model = Model(settings.model, 5, 3, schema).eval()
     model.load_state_dict(weights(tmp_path / "run"))
     expected = model.double().embed(graph, given.by_type(given.x))
-    for kind, rows in (expected if isinstance(expected, dict) else {"node": expected}).items():
-        table = pq.read_table(tmp_path / "run" / "embeddings" / kind).sort_by("id")
-        torch.testing.assert_close(torch.tensor(table["embedding"].to_pylist()), rows.float(), atol=1e-4, rtol=1e-4)
-        assert ("prediction" in table.column_names) == (kind != "b")
+    for memory in ("400kB", "6kB"):  # In the second, most nodes' edges come in several pieces.
+        infer(config(f"run={tmp_path / 'run'}", "device=cpu", f"infer.memory={memory}", "overwrite=true"), ranks)
+        for kind, rows in (expected if isinstance(expected, dict) else {"node": expected}).items():
+            table = pq.read_table(tmp_path / "run" / "embeddings" / kind).sort_by("id")
+            torch.testing.assert_close(torch.tensor(table["embedding"].to_pylist()), rows.float(), atol=1e-4, rtol=1e-4)
+            assert ("prediction" in table.column_names) == (kind != "b")
 
 
 @pytest.mark.parametrize(

@@ -95,5 +95,8 @@ def test_the_manual_has_every_key_and_filling():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     every = list(keys(Config, []))
     leaves = [key for key in every if not any(other.startswith(f"{key}.") for other in every)]
-    names = [key.split(".")[-1] if re.search(r"<name>|layer\.|graphs\.", key) else key for key in leaves]
+    names = [
+        key.split(".")[-1] if re.search(r"<name>|layer\.|graphs\.|infer\.(nodes|pairs)\.", key) else key
+        for key in leaves
+    ]
     assert [name for name in names + [n for slot in FILLINGS.values() for n in slot] if f"`{name}`" not in manual] == []

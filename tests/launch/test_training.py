@@ -1,5 +1,6 @@
 """Training and inference on one rank."""
 
+import json
 import shutil
 
 import fsspec
@@ -63,10 +64,14 @@ def test_outputs_and_metrics_equal_the_dense_formula(tmp_path, fit, embed, run, 
     for arguments in ([], ["infer.memory=20kB"], [f"store={other}"]):
         embed("overwrite=true", *arguments)
         table = embeddings(run / "embeddings")
-        assert table.schema.types == [pa.string(), pa.list_(pa.float32(), 16), pa.string()]
+        assert table.schema.types == [pa.string(), pa.list_(pa.float32(), 16), pa.string(), pa.list_(pa.float32(), 3)]
         assert table["id"].to_pylist() == sorted(nodes["id"])
         assert table["prediction"].to_pylist() == predicted[order].tolist()
         torch.testing.assert_close(vectors(table), expected[order], atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            torch.tensor(table["probabilities"].to_pylist()), logits.softmax(1)[order], atol=1e-4, rtol=0
+        )
+        assert json.loads(table.schema.metadata[b"classes"]) == ["cat", "dog", "emu"]
 
 
 @pytest.mark.parametrize("name", dense.NAMES)
@@ -307,7 +312,7 @@ def test_a_run_of_format_1_embeds_as_it_did_and_goes_on(tmp_path, ranks):
     given = [f"store={old / 'store'}", f"run={old / 'run'}", "device=cpu"]
     infer(config(*given), ranks)
     now, then = (embeddings(folder / "embeddings") for folder in (old / "run", old))
-    assert now.drop_columns("embedding") == then.drop_columns("embedding")
+    assert all(now[name] == then[name] for name in ("id", "prediction"))
     torch.testing.assert_close(vectors(now), vectors(then))
     same_command = ["model.name=sign", "model.hidden=8", "model.dropout=0", "train.batch_size=2"]
     train(config(*given, *same_command, "train.max_steps=12"), ranks)

@@ -5,7 +5,7 @@ import importlib.util
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
 from typing import Literal
 
@@ -16,6 +16,7 @@ from unified.adjacency import Adjacency
 from unified.errors import LayerError
 from unified.ops import native
 from unified.ops.rows import Rows, dense
+from unified.pieces import current_piece
 
 Backend = Literal["auto", "dgl", "native"]
 _requested: Backend = "auto"
@@ -46,7 +47,8 @@ def aggregate(
     dtype = torch.promote_types(x.dtype, torch.float32)
     weight, dst_scale, src_scale = (t if t is None else t.to(dtype) for t in (weight, dst_scale, src_scale))
     wide = x if x.dtype == dtype and not (isinstance(x, Rows) and x.is_half) else dense(x).to(dtype)
-    return _backend(edges).aggregate(edges, wide, weight, dst_scale, src_scale).to(x.dtype)
+    own = partial(_backend(edges).aggregate, edges, wide, weight, dst_scale, src_scale)
+    return (piece.sum(own) if (piece := current_piece()) else own()).to(x.dtype)
 
 
 def edge_score(edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
@@ -69,7 +71,9 @@ def maximum(edges: Adjacency, x: Tensor) -> Tensor:
     """For each destination, the greatest of its sources' values in each column; 0 where it has none."""
     _check_sources(edges, x)
     rows = x.flatten(1).to(torch.promote_types(x.dtype, torch.float32))
-    return _backend(edges).maximum(edges, rows).to(x.dtype).reshape(edges.num_dst, *x.shape[1:])
+    own = partial(_backend(edges).maximum, edges, rows)
+    found = piece.maximum(own, not len(edges.sources)) if (piece := current_piece()) else own()
+    return found.to(x.dtype).reshape(edges.num_dst, *x.shape[1:])
 
 
 def _check_sources(edges: Adjacency, x: Tensor | Rows) -> None:
@@ -82,6 +86,8 @@ def edge_softmax(edges: Adjacency, scores: Tensor) -> Tensor:
     if scores.ndim != 2 or len(scores) != len(edges.sources):
         raise LayerError(f"scores have the shape {tuple(scores.shape)}, not ({len(edges.sources)}, heads)")
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    if piece := current_piece():
+        return piece.softmax(scores).to(scores.dtype)
     return _backend(edges).edge_softmax(edges, scores)
 
 

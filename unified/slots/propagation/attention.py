@@ -115,7 +115,7 @@ class Gated(Dot):
 
     def weigh(self, link: Link, values: Tensor) -> Weights:
         edges = link.edges
-        mean = ops.aggregate(edges, link.src, None, inverse(edges.offsets.diff().float(), values))
+        mean = ops.aggregate(edges, link.src, None, inverse(edges.heard, values))
         gates = self.gate(torch.cat([link.dst, ops.maximum(edges, self.pool(link.src)), mean], 1)).sigmoid()
         return Weights(super().weigh(link, values).edge * link.at_targets(gates))  # type: ignore[operator]
 

@@ -30,6 +30,8 @@ class Propagation(Filling):
     """It takes messages that are computed for each edge."""
     bipartite = False
     """It works on a relation between two types."""
+    divisible = False
+    """It reduces over in-edges only through the primitives, so that inference can take a hub's a piece at a time."""
     relational = False
     """One of it serves all relations, through `across`. Otherwise each relation has its own."""
     coefficient: float | Tensor | None
@@ -90,7 +92,7 @@ def _product(x: Tensor | None, factor: Tensor | None) -> Tensor | None:
 class Local(Propagation):
     """A weighted sum over in-edges. A subclass gives the weights."""
 
-    edgewise = bipartite = True
+    edgewise = bipartite = divisible = True
 
     def weigh(self, link: Link, values: Tensor) -> Weights:
         raise NotImplementedError

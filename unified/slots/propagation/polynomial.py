@@ -34,7 +34,7 @@ class Polynomial(Propagation):
     running `product` of tanh; `bernstein`; or values `interpolated` at Chebyshev's nodes). `a` and `b` are Jacobi's.
     """
 
-    fixed = separate = linear = True
+    fixed = separate = linear = divisible = True
     only_with = {"channels": ("hops",)}
 
     def __init__(

@@ -15,7 +15,7 @@ _LEAST_VARIANCE = 1e-5
 
 
 class Pooling(Propagation):
-    edgewise = bipartite = True
+    edgewise = bipartite = divisible = True
 
     @staticmethod
     def pooled(link: Link) -> Adjacency:
@@ -63,7 +63,7 @@ class DegreeScaled(Pooling):
         self.delta = delta
 
     def runs(self, link: Link, values: Tensor) -> Iterator[Tensor]:
-        edges, share = self.pooled(link), inverse(link.edges.offsets.diff().float(), values)
+        edges, share = self.pooled(link), inverse(link.edges.heard, values)
         scale = (link.edges.counts.to(share).clamp(min=1).log1p() / self.delta).to(values.dtype)[:, None, None]
         statistics = None
         for power, own in zip((0, 1, -1), [values] * 3 if values.shape[1] == 1 else values.chunk(3, 1), strict=True):

@@ -1,0 +1,10 @@
+# APPNP on Cora.
+data: {dir: data/cora}
+store: stores/cora-plain
+partition: {parts: 4}
+
+model: {name: appnp, dropout: 0.6, input_dropout: 0.8}
+sampler: {name: full}
+task: {metric: accuracy}
+train: {epochs: 200, patience: null, lr: 0.01, weight_decay: 0.005}
+run: runs/cora-appnp

@@ -1,0 +1,16 @@
+# SGFormer on Cora. It validates better with no residual and no norm, as in its paper's GCN branch.
+data: {dir: data/cora}
+store: stores/cora-plain
+partition: {parts: 4}
+
+model:
+  name: sgformer
+  heads: 1
+  encoder: linear
+  dropout: 0.8
+  input_dropout: 0.8
+  layer: {ego: none, update: activation}
+sampler: {name: full}
+task: {metric: accuracy}
+train: {epochs: 150, patience: null, lr: 0.01, weight_decay: 0.01}
+run: runs/cora-sgformer

@@ -1,0 +1,9 @@
+# GIN on PROTEINS.
+data: {dir: data/proteins}
+store: stores/proteins
+partition: {parts: 4}
+
+model: {name: gin, layers: 3, hidden: 32, dropout: 0, jumping: concat}
+task: {name: graph_classification, fold: 0, metric: accuracy}
+train: {epochs: 50, batch_size: 64, lr: 0.003}
+run: runs/proteins-gin

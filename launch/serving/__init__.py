@@ -1,0 +1,1 @@
+"""Serves a finished output of `ugnn infer` over HTTP."""
