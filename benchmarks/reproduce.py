@@ -85,7 +85,7 @@ ROWS = [
     Row("imdb_rgcn", 48, "48.5"),
     Row("imdb_han", 55, "57.8"),
     Row("acm_hgt", 86),
-    Row("wn18rr_rgcn", 0.33, "0.416"),
+    Row("wn18rr_distmult", 0.33, "0.416"),
     Row("proteins_gin", 72, "74.1", 10, _FOLD),
     Row("exp_cin", 95),
     Row("exp_cin", None, "50", variant="as gin", arguments="model.name=gin"),

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from partition.errors import DataError
+from sampling.rendezvous import meeting
 from unified import LayerError
 
 MISTAKES = (DataError, LayerError, OSError)
@@ -171,9 +172,9 @@ class Ranks:
         if world in ("1", os.environ.get("LOCAL_WORLD_SIZE")):
             # A job on one host has no reason to listen on the network. Interface 1 is the loopback.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if world == "1" else {}
         if not dist.is_initialized():  # The user's own program may have joined already.
-            dist.init_process_group("gloo", timeout=_TIMEOUT, **alone)
+            alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+            dist.init_process_group("gloo", timeout=_TIMEOUT, **(alone if world == "1" else meeting(_TIMEOUT)))
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.main, self.background = Channel(), Channel()
         """For the main thread, and for the loader's."""

@@ -1,0 +1,74 @@
+"""Our layer-wise inference beside DGL's, on the reference graph: `python -m benchmarks.infer_speed`.
+
+Both run in this process with the same weights, and must agree. DGL's is the loop of its own examples, with every state
+in memory. Ours keeps its states on disk. Neither writes an output. It takes `key=value` overrides.
+"""
+
+import sys
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.sage_step import Peer
+from benchmarks.workload import trainer_for
+from launch import console
+from launch.inference.layerwise import LayerwisePass
+from launch.training.trainer import Trainer
+
+PEER_BATCHES = (4096, 32_768)  # A round for each. Its faster round is set against our slower one.
+
+
+def ours(trainer: Trainer) -> Tensor:
+    model: Any = trainer.model
+    result = torch.empty(trainer.graph.count, model.width)
+    exact = LayerwisePass(model, trainer.graph, trainer.feed.features, trainer.config.infer.memory, trainer.device)
+    for _, nodes, rows in exact.run(lambda share: None):
+        result[nodes[0] : nodes[-1] + 1] = rows
+    return result
+
+
+def theirs(peer: Peer, batch_size: int) -> Tensor:
+    from dgl.dataloading import MultiLayerFullNeighborSampler
+
+    sampler, h, convs = MultiLayerFullNeighborSampler(1), peer.features, peer.model.convs
+    for conv in convs:
+        result = torch.empty(len(h), peer.model.readout.in_features)
+        for seeds in torch.arange(len(h)).split(batch_size):
+            inputs, _, (block,) = sampler.sample_blocks(peer.graph, seeds)
+            rows = conv(block, h.index_select(0, inputs))
+            result[seeds[0] : seeds[-1] + 1] = rows if conv is convs[-1] else rows.relu_()
+        h = result
+    return h
+
+
+@torch.no_grad()
+def compare(trainer: Trainer) -> dict[str, Any]:
+    peer, model = Peer(trainer), trainer.model
+    for depth, conv in enumerate(peer.model.convs):
+        names = {
+            "fc_neigh.weight": "message.0.map.weight",
+            "fc_self.weight": "ego.map.weight",
+            "fc_self.bias": "update.outer.bias",
+        }
+        conv.load_state_dict({own: model.get_parameter(f"stack.{depth}.{name}") for own, name in names.items()})
+    our_seconds, dgl_seconds = [], {}
+    for batch_size in PEER_BATCHES:
+        start = time.perf_counter()
+        found, middle = ours(trainer), time.perf_counter()
+        expected, dgl_seconds[str(batch_size)] = theirs(peer, batch_size), time.perf_counter() - middle
+        our_seconds.append(middle - start)
+        if (difference := float(found.sub_(expected).abs_().max())) > 1e-4:
+            sys.exit(f"the two differ by {difference}")
+        del found, expected
+    return {
+        "ours_seconds": our_seconds,
+        "dgl_seconds": dgl_seconds,
+        "ratio": min(dgl_seconds.values()) / max(our_seconds),
+    }
+
+
+if __name__ == "__main__":
+    with trainer_for(sys.argv[1:]) as trainer:
+        console.report(compare(trainer), trainer.config.format)
