@@ -3,7 +3,7 @@
 import numpy as np
 from numba import carray, njit
 
-from unified.ops.compiled import pointer, prefetch, random_bits
+from unified.ops.compiled import fraction, fractions, pointer, prefetch, random_bits
 
 _AHEAD = 16
 _SLOTS_PER_ENTRY = 16
@@ -12,22 +12,8 @@ _LOW_BITS = 2**31 - 1
 
 
 @njit(cache=True, nogil=True)
-def _fraction(stream: int, draw: int) -> float:
-    return np.int64(random_bits(stream, draw) >> np.uint64(11)) * 2.0**-53
-
-
-@njit(cache=True, nogil=True)
 def _below(bound: int, stream: int, draw: int) -> int:
-    return int(_fraction(stream, draw) * bound)
-
-
-@njit(cache=True, nogil=True)
-def fractions(key: int, counters: np.ndarray) -> np.ndarray:
-    """For each counter, a number in [0, 1)."""
-    out = np.empty(len(counters))
-    for i in range(len(counters)):
-        out[i] = _fraction(key, counters[i])
-    return out
+    return int(fraction(stream, draw) * bound)
 
 
 def below(bound: int | np.ndarray, key: int, counters: np.ndarray) -> np.ndarray:
@@ -117,11 +103,11 @@ def draw_by_chance(
         for at in range(np.searchsorted(removed, begin), np.searchsorted(removed, begin + degree)):
             own[removed[at] - begin] = 0
         scale, sources = _scale(own[:degree], fanout), pointer(lists[i], np.empty(0, np.int32))
-        owed = _fraction(key, nodes[i])
+        owed = fraction(key, nodes[i])
         for k in range(degree):
             chance = min(1.0, scale * own[k])
             owed += chance
-            if _fraction(key, sources[k]) < chance if by_source else owed >= 1:
+            if fraction(key, sources[k]) < chance if by_source else owed >= 1:
                 edges[taken], boosts[taken] = begin + k, 1 / chance
                 owed, taken = owed - 1, taken + 1
                 counts[i - first] += 1

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from sampling.column import Column, part_of
-from sampling.kernels import fractions, relabel
+from sampling.kernels import relabel
 from sampling.route import Route
 from sampling.runs import offsets_of
 from sampling.scratch import Scratch
 from sampling.shards import ShardedGraph
+from unified.ops.compiled import fractions
 
 _RUN_VALUES = 1 << 22
 _FIRST_RANGE = 0.1

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from sampling.draws import Scope
 from sampling.examples import Examples, NodeExamples
-from sampling.kernels import fractions, shuffled
+from sampling.kernels import shuffled
 from sampling.members import Members
 from sampling.ranks import Channel
 from sampling.runs import members_of
 from sampling.shards import GRAPHS, NONE
-from unified.ops.compiled import random_key
+from unified.ops.compiled import fractions, random_key
 
 ORDER, DRAWS, PLANS, MASKS = range(4)  # separate streams of randomness
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,6 +44,8 @@ class Population:
     totals: Mapping[Any, Tensor] | None = None
     apart: bool = False
     """Each rank holds whole graphs, so a sum over a graph needs no peer."""
+    numbers: Mapping[str, np.ndarray] | None = None
+    """Those of its rows in the whole graph. Noise that is drawn from them is the same on any ranks."""
 
     def total(self, key: Any, kind: str, summarize: Callable[[slice], Tensor], merge: Merge | None = None) -> Tensor:
         """`summarize` is given the rows that belong. `key` tells this sum from the others of the model."""

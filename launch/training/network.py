@@ -32,7 +32,9 @@ def outputs_of(model: nn.Module, batch: Batch, channel: Channel) -> Tensor:
     """A row for each seed, type after type; or for each graph. Collective."""
     # Whole-graph sums run over the global batch's seeds, which lead the rows of every block.
     rows = {kind: len(seeds) for kind, seeds in batch.seeds.items()}
-    population = Population(rows, channel) if batch.picks is None else Population(None, channel, apart=True)
+    population = Population(rows, channel, numbers=batch.seeds)
+    if batch.picks is not None:
+        population = Population(None, channel, apart=True, numbers=batch.inputs)
     found = call(model, [replace(block, population=population) for block in batch.blocks], batch.features)
     if not batch.seeds:
         return found.float()

@@ -22,7 +22,8 @@ from tests.launch.test_catalogue import stored
 from tests.launch.test_recovery import running, wait_for
 from tests.launch.test_tasks import edge_tables, head
 from tests.sampling.sampled import matrix
-from unified import Graph, Model, ModelConfig
+from unified import ZOO, Graph, Model, ModelConfig, Population
+from unified.slots.propagation.kernelized import Kernelized
 
 BASICS = "device=cpu model.hidden=8 model.heads=2 train.max_steps=3"
 
@@ -71,6 +72,41 @@ def test_a_hub_of_a_million_under_a_budget_smaller_than_its_neighbourhood(hub, r
         whole = Graph.from_edges(others, torch.full_like(others, centre[0]), len(x))
         expected = model.double().embed(whole, torch.from_numpy(x).double())[nodes]
     torch.testing.assert_close(found, expected.float(), atol=1e-4, rtol=1e-4)
+
+
+def by_explicit_matrix(self, link, values):
+    """Each head's n-by-n matrix, from the kernel that its paper states."""
+    q, k, unit = self.query(link.dst).transpose(0, 1), self.key(link.dst).transpose(0, 1), torch.nn.functional.normalize
+
+    def positive(x):
+        x = x / self.temperature**0.5 / x.shape[-1] ** 0.25
+        return (x @ self.projection.T - x.square().sum(-1, keepdim=True) / 2).exp()
+
+    maps = {
+        "elu": lambda x: torch.nn.functional.elu(x) + 1,
+        "sigmoid": torch.sigmoid,
+        "relu": lambda x: (x @ self.projection.T).relu() + 1e-3,
+        "positive": positive,
+        "gumbel": positive,
+    }
+    features = maps.get(self.features, lambda x: unit(x.masked_fill(x == 0, 1e-6), dim=-1))
+    kernel, count = features(q) @ features(k).mT, q.shape[1]
+    kernel = {"difformer": 1 + kernel, "sgformer": torch.eye(count) + kernel / count}.get(self.features, kernel)
+    return (kernel / kernel.sum(-1, keepdim=True) @ values.transpose(0, 1)).transpose(0, 1)
+
+
+@pytest.mark.parametrize("name", [name for name, entry in ZOO.items() if "kernelized" in str(entry.layer)])
+def test_attention_is_over_all_pairs_in_one_all_reduce_a_layer(tmp_path, trained, monkeypatch, name):
+    (given, store), reductions = stored(tmp_path, name), []
+    embed, combined = trained(store, f"model.name={name}"), Population.combined
+    with monkeypatch.context() as patch:
+        patch.setattr(Population, "combined", lambda *args: reductions.append(1) or combined(*args))
+        found = embeddings(embed("infer.memory=100kB"))["embedding"].to_pylist()
+    monkeypatch.setattr(Kernelized, "propagate", by_explicit_matrix)
+    model = Model(ModelConfig(name=name, hidden=8, heads=2), 5, 3).eval()
+    model.load_state_dict(jobs.weights(tmp_path / "run"))
+    np.testing.assert_allclose(found, model.double().embed(given.graph(), given.x).detach(), atol=1e-4)
+    assert len(reductions) == len(model.layers)
 
 
 FAMILIES = ["pna", "gatv2", "chebnet", "performer", "hgt", "h2gcn"]

@@ -35,11 +35,11 @@ def many(listed, *common):
     return ["tests/launch/many_jobs.py", json.dumps(listed), *common]
 
 
-def assert_same_run(run, reference):
+def assert_same_run(run, reference, embedded=True):
     assert losses(run) == pytest.approx(losses(reference), abs=1e-4), run.name
     for split, expected in metrics(reference).items():
         assert metrics(run)[split] == pytest.approx(expected, abs=1e-4), run.name
-    for folder in filter(lambda path: path.is_dir(), (reference / "embeddings").iterdir()):
+    for folder in filter(lambda path: path.is_dir(), (reference / "embeddings").iterdir() if embedded else []):
         ours, theirs = (pq.read_table(own / "embeddings" / folder.name).sort_by("id") for own in (run, reference))
         assert ours["id"] == theirs["id"]
         np.testing.assert_allclose(*(t["embedding"].to_pylist() for t in (ours, theirs)), atol=1e-3, err_msg=run.name)
@@ -85,10 +85,10 @@ def test_every_sampler_and_task_equals_one_rank(stores, reference, tmp_path, clu
         used = {store for store, _ in CASES.values()}
         copies = {store: copy_with(stores(store), tmp_path / f"{store}-{host}", parts) for store in used}
         listed = [arguments(name, copies[store], tmp_path / "runs") for name, (store, _) in CASES.items()]
-        commands.append((count, many(listed, f"sampler.cache={cache}")))
+        commands.append((count, many(listed, f"sampler.cache={cache}", *["no-infer"] * (not cache))))
     jobs.finish(*jobs.start_hosts(*commands))
     for name in CASES:
-        assert_same_run(tmp_path / "runs" / name, reference(name))
+        assert_same_run(tmp_path / "runs" / name, reference(name), embedded=cache > 0)
         assert len(losses(reference(name))) == 20 or name == "early-stop"
     assert len(losses(tmp_path / "runs" / "early-stop")) < 20
 
@@ -114,8 +114,7 @@ def test_every_architecture_trains_on_two_ranks(stores, ranks, tmp_path):
     jobs.torchrun(2, *many([[*own, f"run={tmp_path / name / 'two'}"] for name, own in listed.items()], "no-infer"))
     for name, own in listed.items():
         train(config(*own, f"run={tmp_path / name / 'one'}"), ranks)
-        tolerance = 0.3 if name == "nodeformer" else 1e-4  # Each rank draws its own Gumbel noise.
-        assert losses(tmp_path / name / "two") == pytest.approx(losses(tmp_path / name / "one"), rel=tolerance), name
+        assert losses(tmp_path / name / "two") == pytest.approx(losses(tmp_path / name / "one"), abs=1e-4), name
 
 
 @pytest.mark.parametrize("parts", [1, 5], ids=["a host with no parts", "weights and loops cross hosts"])
@@ -151,8 +150,11 @@ def test_each_example_counts_once_on_any_ranks(ranks, tmp_path):
             assert metrics(run)["test"]["accuracy"] == whole["test"]["accuracy"]
 
 
-def test_a_relation_that_one_rank_sees_leaves_the_weights_equal(stores, tmp_path):
-    jobs.torchrun(2, "tests/launch/own_module.py", f"store={stores('typed')}", f"run={tmp_path / 'run'}", tmp_path)
+def test_a_relation_that_one_rank_sees_leaves_the_weights_equal(tmp_path):
+    users = {"id": range(8), "feat": np.arange(8.0), "label": np.arange(8) % 2, "split": ["train"] * 8}
+    buys, rare = {"src": range(8), "dst": range(8)}, {"src": [8], "dst": [0]}
+    write(tmp_path / "tables", nodes_user=users, edges_user__buys__item=buys, edges_item__rare__item=rare)
+    jobs.torchrun(2, "tests/launch/own_module.py", f"store={build(tmp_path)}", f"run={tmp_path / 'run'}", tmp_path)
     first, second = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in (0, 1))
     assert first["weights"] == second["weights"] and first["weights"]["rare"] != first["start"]["rare"]
     assert sorted([first["saw_rare"], second["saw_rare"]]) == [False, True]

@@ -72,6 +72,20 @@ def random_bits(key: int, counter: int) -> np.uint64:
     return z ^ (z >> np.uint64(31))
 
 
+@njit(cache=True, nogil=True)
+def fraction(stream: int, draw: int) -> float:
+    return np.int64(random_bits(stream, draw) >> np.uint64(11)) * 2.0**-53
+
+
+@njit(cache=True, nogil=True)
+def fractions(key: int, counters: np.ndarray) -> np.ndarray:
+    """For each counter, a number in [0, 1)."""
+    out = np.empty(len(counters))
+    for i in range(len(counters)):
+        out[i] = fraction(key, counters[i])
+    return out
+
+
 def random_key(*counters: int) -> int:
     """A 63-bit key that depends on these numbers and on nothing else."""
     key = 0

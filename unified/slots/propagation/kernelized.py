@@ -8,9 +8,11 @@ of the keys can stand in for all.
 import math
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from unified.ops.compiled import fractions, random_key
 from unified.slots.filling import Link, Shape, wide
 from unified.slots.maps import Heads
 from unified.slots.propagation.base import Propagation
@@ -31,7 +33,7 @@ class Kernelized(Propagation):
     Gumbel noise on the keys in training. With unit q and k, `difformer` is 1 + q . k, and `sgformer` is I + Q K^T / n.
     """
 
-    hops, global_support = 0, True
+    hops, global_support, step = 0, True, 0
     projection: Tensor
     seed: Tensor
 
@@ -55,6 +57,7 @@ class Kernelized(Propagation):
 
     def set_step(self, step: int) -> None:
         """The features are a function of the step, so all ranks, and a resumed run, have the same."""
+        self.step = step
         if hasattr(self, "projection") and self.redraw and step % self.redraw == 0:
             count, width = self.projection.shape
             self.projection.copy_(_orthogonal(count, width, int(self.seed) + step // self.redraw))
@@ -88,13 +91,22 @@ class Kernelized(Propagation):
         x = x * (x.shape[-1] ** -0.25 / math.sqrt(self.temperature))
         return x @ self.projection.to(x).T - x.square().sum(-1, keepdim=True) / 2
 
+    def _exponentials(self, link: Link, like: Tensor) -> Tensor:
+        """One for each row and head."""
+        if (numbers := link.graph.population.numbers) is None:
+            return torch.empty_like(like).exponential_()
+        own, heads, drawn = numbers.get(link.site.kind, np.empty(0, np.int64)), like.shape[1], torch.ones_like(like)
+        chances = fractions(random_key(int(self.seed), self.step), (own[:, None] * heads + np.arange(heads)).ravel())
+        drawn[: len(own), :, 0] = -torch.from_numpy(1 - chances).log().reshape(len(own), heads)
+        return drawn
+
     def _in_logarithms(self, link: Link, query: Tensor, key: Tensor, values: Tensor) -> Tensor:
         """Each feature's sums are kept relative to its largest key, so that nothing overflows or vanishes."""
         graph, kind, query, key = link.graph, link.site.kind, self._logarithms(query), self._logarithms(key)
         segments, samples = graph.segments(kind), self.samples if self.features == "gumbel" and self.training else 1
         if samples > 1 or (self.features == "gumbel" and self.training):  # Each sample is a head of its own.
             query, key, values = (x.repeat(1, samples, 1) for x in (query, key, values))
-            key = key - torch.empty_like(key[..., :1]).exponential_().clamp(min=1e-20).log() / self.temperature
+            key = key - self._exponentials(link, key[..., :1]).clamp(min=1e-20).log() / self.temperature
 
         def summarize(rows: slice) -> Tensor:
             peak = segments.max(key[rows].detach(), _NO_KEYS)
