@@ -1,7 +1,6 @@
 """Writes a score or a prediction for each row of the user's table of pairs, in its order."""
 
 from collections.abc import Callable
-from itertools import zip_longest
 
 import numpy as np
 import pyarrow as pa
@@ -32,7 +31,10 @@ class PairScores:
         self.relations, types = self._relations(config)
         self.kinds = np.array([[graph.kinds.index(kind) for kind in own] for own in types])[self.relations].T
         self.nodes = np.zeros((2, len(table)), np.int64)
+        self._id_types = {}
         for end, name in enumerate(_ENDS):
+            stored = {graph.manifest.node_type(own[end]).id_type for own in types}
+            self._id_types[name] = pa.type_for_alias(stored.pop()) if len(stored) == 1 else pa.string()
             for kind in np.unique(self.kinds[end]):
                 rows = np.flatnonzero(self.kinds[end] == kind)
                 self.nodes[end, rows] = numbers_of(graph, graph.kinds[kind], table[name].take(rows), config.path)
@@ -70,19 +72,13 @@ class PairScores:
     def write(self, output: Output, watch: Callable[[float], None]) -> None:
         """Collective."""
         graph, ranks, trained = self.graph, self.graph.ranks, self.trained
-        left = [shard for shard in self.shards if shard not in output.finished]
-        columns = self._embeddings(np.concatenate([NONE, *(self._runs[shard] for shard in left)]), watch)
-        size = max(
-            1, Chunker(graph, trained.config.infer.memory).budget // (64 * (trained.width + trained.meta.target.width))
-        )
-        own = [
-            (s, run[at : at + size])
-            for s in left[ranks.rank :: ranks.size]
-            for run in [self._runs[s]]
-            for at in range(0, len(run), size)
-        ]
-        for _, piece in zip_longest(range(max(ranks.main.gather_json(len(own)))), own):
-            shard, run = piece or ((), range(0))
+        left = {shard: run for shard, run in self._runs.items() if shard not in output.finished}
+        columns = self._embeddings(np.concatenate([NONE, *(np.arange(r.start, r.stop) for r in left.values())]), watch)
+        pair_bytes = 64 * (trained.width + trained.meta.target.width)
+        size, own = 1 + Chunker(graph, trained.config.infer.memory).budget // pair_bytes, []
+        for shard, run in list(left.items())[ranks.rank :: ranks.size]:
+            own += [(shard, run[at : at + size]) for at in range(0, len(run), size)]
+        for shard, run in own + [((), range(0))] * (max(ranks.main.gather_json(len(own))) - len(own)):
             rows, ends = slice(run.start, run.stop), np.empty((2, len(run), trained.width), np.float32)
             for kind, column in columns.items():
                 where = self.kinds[:, rows] == graph.kinds.index(kind)
@@ -103,12 +99,8 @@ class PairScores:
 
     @torch.no_grad()
     def _scored(self, rows: slice, ends: torch.Tensor) -> pa.Table:
-        given, head, columns = self.table[rows].combine_chunks(), self.trained.head, {}
-        for end, name in enumerate(_ENDS):
-            types = {
-                self.graph.manifest.node_types[kind].id_type for kind in np.flatnonzero(np.bincount(self.kinds[end]))
-            }
-            columns[name] = given[name].cast(pa.type_for_alias(types.pop()) if len(types) == 1 else pa.string())
+        given, head = self.table[rows].combine_chunks(), self.trained.head
+        columns = {name: given[name].cast(id_type) for name, id_type in self._id_types.items()}
         if "relation" in given.column_names:
             columns["relation"] = given["relation"].cast(pa.string())
         relations = torch.from_numpy(self.relations[rows]).to(ends.device)
