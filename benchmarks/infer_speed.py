@@ -1,7 +1,7 @@
 """Our layer-wise inference beside DGL's, on the reference graph: `python -m benchmarks.infer_speed`.
 
 Both run in this process with the same weights, and must agree. DGL's is the loop of its own examples, with every state
-in memory. Ours keeps its states on disk. Neither writes an output. It takes `key=value` overrides.
+in memory, and our budget lets ours stay there too. Neither writes an output. It takes `key=value` overrides.
 """
 
 import sys
@@ -54,6 +54,8 @@ def compare(trainer: Trainer) -> dict[str, Any]:
         }
         conv.load_state_dict({own: model.get_parameter(f"stack.{depth}.{name}") for own, name in names.items()})
     our_seconds, dgl_seconds = [], {}
+    # The allocator keeps what is freed, so after this neither side pays for the first touch of its pages.
+    torch.zeros(4, trainer.graph.count, trainer.config.model.hidden)
     for batch_size in PEER_BATCHES:
         start = time.perf_counter()
         found, middle = ours(trainer), time.perf_counter()
@@ -70,5 +72,5 @@ def compare(trainer: Trainer) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    with trainer_for(sys.argv[1:]) as trainer:
+    with trainer_for(["infer.memory=12GB", *sys.argv[1:]]) as trainer:
         console.report(compare(trainer), trainer.config.format)

@@ -56,6 +56,19 @@ class HostFile:
             return np.frombuffer(mmap.mmap(file.fileno(), 0, access=access), element)
 
 
+class _InMemory:
+    """In place of a `HostFile`, for a host with one rank."""
+
+    def __init__(self, size: int) -> None:
+        self._bytes = np.empty(size, np.uint8)
+
+    def write(self, offset: int, values: np.ndarray) -> None:
+        self._bytes[offset : offset + values.nbytes] = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+
+    def finish(self, element: Any) -> np.ndarray:
+        return self._bytes.view(element)
+
+
 def counters(ranks: Ranks, count: int) -> np.ndarray:
     """Zeros, which all the host's ranks see and may change. Collective."""
     file, size = HostFile(ranks), 4 * count
@@ -85,11 +98,19 @@ class Scratch:
     """A column in the making. Each rank writes some runs of the host's rows. Collective."""
 
     def __init__(
-        self, graph: ShardedGraph, bounds: Sequence[int], shape: Sequence[int] = (), element: Any = np.float32
+        self,
+        graph: ShardedGraph,
+        bounds: Sequence[int],
+        shape: Sequence[int] = (),
+        element: Any = np.float32,
+        room: int = 0,
     ) -> None:
+        """Where every host has one rank, and the whole column is within `room` bytes, it stays in memory."""
         self._rows, self._shape, self._element = HostRows(graph, bounds), tuple(shape), np.dtype(element)
         self._row_bytes = self._element.itemsize * math.prod(shape)
-        self._file = HostFile(graph.ranks, self._rows.count * self._row_bytes)
+        ranks, size = graph.ranks, self._rows.count * self._row_bytes
+        fits = ranks.size == len(ranks.hosts) and 0 < bounds[-1] * self._row_bytes <= room
+        self._file = _InMemory(size) if fits else HostFile(ranks, size)
 
     def write(self, first: int, rows: np.ndarray) -> None:
         if len(rows):

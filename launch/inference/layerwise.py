@@ -72,6 +72,8 @@ class LayerwisePass:
         """`memory` is for each host. `only` is the nodes of this host that are wanted."""
         self.model, self.graph, self.features, self.device, self.only = model.eval(), graph, features, device, only
         self.channel, self.chunker = graph.ranks.main, Chunker(graph, memory)
+        self.room = min(self.channel.gather_json(memory)) // (2 * len(graph.kinds) * (1 + len(model.kept)))
+        """For one type's states of one layer: those that are alive together may take half the budget."""
         self.coverage = Coverage(graph, None if model.global_support else only)
         self.hops = [layer.hops for layer in model.layers]
         needs = needs_of(model.layers[0], False, device)
@@ -103,7 +105,7 @@ class LayerwisePass:
                 self._gather_totals(step, kind)
                 wanted = self.only[kind] if last and self.only else self.coverage.nodes(step.level, kind)
                 chunks = self._chunks(step, kind, step.hops, runs[kind] if runs and last else None)
-                states = None if last else self._scratch(kind, (step.layer.width,))
+                states = None if last else self._scratch(kind, (step.layer.width,), self.room)
                 for done, chunk in enumerate(chunks, 1):
                     if len(nodes := chunk.among(wanted)) or step.hops > 1:
                         block, result = self._apply(step, kind, nodes, step.hops, chunk.piece)
@@ -124,8 +126,8 @@ class LayerwisePass:
     def _own(self, column: Column, nodes: np.ndarray) -> Tensor:
         return torch.from_numpy(column.take(nodes)).to(self.device).float()
 
-    def _scratch(self, kind: str, shape: tuple[int, ...]) -> Scratch:
-        return Scratch(self.graph, self.graph.manifest.node_type(kind).bounds, shape)
+    def _scratch(self, kind: str, shape: tuple[int, ...], room: int = 0) -> Scratch:
+        return Scratch(self.graph, self.graph.manifest.node_type(kind).bounds, shape, room=room)
 
     def _divided(self, kind: str, nodes: np.ndarray, piece: int, compute: Callable[[Limits | None], Any]) -> Any:
         return self.hosted.streamed(kind, nodes, piece, compute) if piece else compute(None)

@@ -25,9 +25,18 @@ def aggregate(
     """`out` is [destinations, heads, width], `weight` is [edges, heads], and `addresses` locates the sources."""
     _, heads, width = out.shape
     one, end = out.dtype.type(1), offsets[last] - 1
+    plain = heads == 1 and not len(weight) and not len(src_scale)
     for i in range(first, last):
-        out[i] = 0
-        for edge in range(offsets[i], offsets[i + 1]):
+        out[i], begin = 0, offsets[i]
+        while plain and begin + 4 <= offsets[i + 1]:  # Four at a time, so that the total is seldom read and written.
+            for edge in range(begin, begin + 4):
+                prefetch_row(addresses[sources[min(edge + 2 * _AHEAD, end)]], width * out.itemsize)
+            a, b = pointer(addresses[sources[begin]], out), pointer(addresses[sources[begin + 1]], out)
+            c, d = pointer(addresses[sources[begin + 2]], out), pointer(addresses[sources[begin + 3]], out)
+            scale, total, begin = dst_scale[i] if len(dst_scale) else one, out[i, 0], begin + 4
+            for column in range(width):
+                total[column] += scale * ((a[column] + b[column]) + (c[column] + d[column]))
+        for edge in range(begin, offsets[i + 1]):
             prefetch_row(addresses[sources[min(edge + _AHEAD, end)]], heads * width * out.itemsize)
             j = sources[edge]
             scale = (dst_scale[i] if len(dst_scale) else one) * (src_scale[j] if len(src_scale) else one)

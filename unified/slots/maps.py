@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 Function = Literal["relu", "elu", "gelu", "tanh", "silu", "leaky_relu", "softplus", "shifted_softplus", "none"]
 
+_LARGE_PRODUCT = 1 << 25  # multiply-adds
+
 
 class _ShiftedSoftplus(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
@@ -29,8 +31,22 @@ FUNCTIONS: dict[Function, Callable[[], nn.Module]] = {
 }
 
 
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Large products of inference go to oneDNN, since torch's default, MKL, leaves AVX-512 unused on AMD's CPUs."""
+    plain = x.is_cpu and x.dtype == torch.float32 and x.ndim == 2 and not torch.is_grad_enabled()
+    plain = plain and not torch.is_autocast_enabled("cpu")
+    if plain and len(x) * weight.numel() >= _LARGE_PRODUCT and torch.backends.mkldnn.is_available():
+        return nn.functional.linear(x.to_mkldnn(), weight, bias).to_dense()
+    return nn.functional.linear(x, weight, bias)
+
+
+class _Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return _linear(x, self.weight, self.bias)
+
+
 def glorot(in_width: int, out_width: int, bias: bool = False) -> nn.Linear:
-    linear = nn.Linear(in_width, out_width, bias)
+    linear = _Linear(in_width, out_width, bias)
     nn.init.xavier_uniform_(linear.weight)
     if bias:
         nn.init.zeros_(linear.bias)
@@ -58,4 +74,4 @@ class Heads(nn.Module):
         self.weight, self.bias = linear.weight, linear.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, self.weight, self.bias).unflatten(-1, self.split)
+        return _linear(x, self.weight, self.bias).unflatten(-1, self.split)
