@@ -9,7 +9,10 @@ model:
   encoder: linear
   dropout: 0.8
   input_dropout: 0.8
-  layer: {ego: none, update: activation}
+  layer:
+    propagation: [{name: kernelized, features: sgformer, share: 0.1}, {name: symmetric, share: 0.9}]
+    ego: none
+    update: activation
 sampler: {name: full}
 task: {metric: accuracy}
 train: {epochs: 150, patience: null, lr: 0.01, weight_decay: 0.01}

@@ -107,7 +107,7 @@ def test_what_a_store_cannot_give_a_model_is_named(tmp_path, tables, ranks, name
         train(config(f"store={store}", f"run={tmp_path / 'run'}", f"model.name={name}"), ranks)
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", sorted(SMALL))
 def test_a_set_is_embedded_graph_by_graph(tmp_path, stores, ranks, name):
     store, run = stores("graphs-number"), tmp_path / "run"
     given = f"model.name={name} model.hidden=8 model.heads=2 task.name=graph_regression train.batch_size=7"
