@@ -83,13 +83,13 @@ class Config(GraphShape, coerce_numbers_to_str=True):
     partition: PartitionConfig = PartitionConfig()
     plugins: list[Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]] = Field(default_factory=list)
     model: ModelConfig = ModelConfig()
-    learnable: LearnableConfig = LearnableConfig()
     backend: Backend = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: int | None = Field(default=None, ge=1, le=1024)
     sampler: SamplerConfig = SamplerConfig()
     task: TaskConfig = TaskConfig()
     train: TrainConfig = TrainConfig()
+    learnable: LearnableConfig = LearnableConfig()
     infer: InferConfig = InferConfig()
     serve: ServeConfig = ServeConfig()
     seed: int = Field(default=0, ge=0, lt=2**63)
