@@ -39,7 +39,7 @@ CASES = {
     "links-learnable": ("bare", f"{LINKS} {DRAWN} task.negatives=degree task.decoder=mlp train.clip=1"),
     "links-typed": ("typed", f"{LINKS} model.name=rgcn sampler.name=labor task.relations=buys task.negatives=in_batch"),
     "links-saint": ("bare", f"{LINKS} sampler.name=saint sampler.subgraph_nodes=60 sampler.coverage=2"),
-    "graph-classes": ("graphs", f"{GRAPHS}classification model.name=gine model.norm=graph"),
+    "graph-classes": ("graphs", f"{GRAPHS}classification model.name=gine"),
     "graph-batch-norm": ("graphs", f"{GRAPHS}classification model.name=gcnii model.norm=batch model.pooling=max"),
     "graph-flags": ("graphs-multi", f"{GRAPHS}classification model.name=ppgn train.batch_size=4 train.lr=0.001"),
     "graph-numbers": ("graphs-number", f"{GRAPHS}regression model.name=gps task.metric=mae train.lr=0.003"),
