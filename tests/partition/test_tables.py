@@ -125,7 +125,7 @@ def test_missing_and_broken_files_are_named(tmp_path):
         ("e.csv", '"source","target"\n"1","2"\n"3","1"\n'),
         ("e.txt", "# Directed graph\r\n# From\tTo\r\n1\t2\r\n# more\r\n3\t1\r\n"),
         ("e [1].txt", "1 2\n3 1\n"),
-        ("e.csv.gz", gzip.compress(b"src,dst\n1,2\n3,1\n")),
+        ("e.csv.gz", gzip.compress(b"src,dst\n1,2\n3,1\n", mtime=0)),
     ],
 )
 def test_edge_lists_as_people_save_them(tmp_path, name, text):
