@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 
+from partition.caching import compiled
 from partition.sort import Records, as_bytes, from_bytes, sort
 from partition.spill import Spill
 from partition.workspace import Workspace
@@ -56,7 +56,7 @@ def sorted_edges(
     return sort(work, description, jobs, make, finish)
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _pack(src: np.ndarray, dst: np.ndarray, mirror: bool) -> np.ndarray:
     """A key holds the destination, the source, and whether it is a mirror image. A loop pairs off with its own."""
     count = len(src)
@@ -68,7 +68,7 @@ def _pack(src: np.ndarray, dst: np.ndarray, mirror: bool) -> np.ndarray:
     return keys
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _pair_off(keys: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The sources and destinations of the edges that stay and, if there is data, their rows of it."""
     count, has_data = len(keys), rows.shape[1] > 0
@@ -93,7 +93,7 @@ def _pair_off(keys: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return src[:write], dst[:write], order[:write]
 
 
-@njit(cache=True, nogil=True, inline="always")
+@compiled(inline="always")
 def _difference(rows: np.ndarray, one: int, other: int) -> int:
     for column in range(rows.shape[1] * (one != other)):
         if rows[one, column] != rows[other, column]:
@@ -101,7 +101,7 @@ def _difference(rows: np.ndarray, one: int, other: int) -> int:
     return 0
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _order_by_data(order: np.ndarray, rows: np.ndarray) -> None:
     """Shell's sort, which needs no memory. Nearly every group is of two."""
     gap = len(order)

@@ -1,10 +1,11 @@
 """Scrambles integers, for hash tables and for random choices that depend on no generator's state."""
 
 import numpy as np
-from numba import njit
+
+from partition.caching import compiled
 
 
-@njit(cache=True, nogil=True, inline="always")
+@compiled(inline="always")
 def mix(value: int) -> np.uint64:
     """The finaliser of MurmurHash3."""
     bits = np.uint64(value)
@@ -13,7 +14,7 @@ def mix(value: int) -> np.uint64:
     return bits ^ (bits >> np.uint64(33))
 
 
-@njit(cache=True, nogil=True, inline="always")
+@compiled(inline="always")
 def chance(key: int, one: int, other: int) -> float:
     """A number in [0, 1)."""
     return np.int64(mix(key + (np.int64(one) << 32) + other) >> np.uint64(11)) * 2.0**-53

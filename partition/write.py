@@ -7,10 +7,10 @@ from typing import IO
 
 import numpy as np
 import pyarrow as pa
-from numba import njit
 
 from partition.arrays import to_arrow
 from partition.assign import Placement
+from partition.caching import compiled
 from partition.csc import EdgeList, sorted_edges
 from partition.graph import Edges, Graph, Nodes
 from partition.manifest import File, FileRole, Manifest, NodeType, Relation, part_folder, relation_column
@@ -133,7 +133,7 @@ class _Writer:
         return NodeType(**dict(nodes.about), name=name, bounds=numbering.bounds.tolist(), id_type=nodes.ids.type)
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _tally(
     src: np.ndarray,
     dst: np.ndarray,

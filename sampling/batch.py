@@ -1,5 +1,6 @@
 """The one batch type, and what a model may ask of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -70,16 +71,24 @@ class Batch:
     features: dict[str, Tensor | Rows] = field(default_factory=dict)
     costs: dict[str, float] = field(default_factory=dict)
     """The seconds of `sampling` and of `exchange` that it took, and the `remote_rows` of features fetched."""
+    device: torch.device = torch.device("cpu")  # noqa: RUF009  (immutable)
 
     def to(self, device: torch.device) -> "Batch":
-        return self if device.type == "cpu" else _moved(self, device)
+        return self if device == self.device else self.moved(lambda tensor: tensor.to(device), device)
+
+    def moved(self, move: Callable[[Tensor], Tensor], device: torch.device) -> "Batch":
+        """`move` takes a tensor to that device."""
+        return replace(_moved(self, move), device=device)
 
 
-def _moved(value: Any, device: torch.device) -> Any:
+def _moved(value: Any, move: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(value, Batch | Pairs):
-        return replace(value, **{f.name: _moved(getattr(value, f.name), device) for f in fields(value)})
+        return replace(value, **{f.name: _moved(getattr(value, f.name), move) for f in fields(value)})
     if isinstance(value, dict):
-        return {key: _moved(entry, device) for key, entry in value.items()}
-    if isinstance(value, list):
-        return [_moved(entry, device) for entry in value]
-    return dense(value).to(device) if isinstance(value, Tensor | Rows | Graph) else value  # type: ignore[arg-type]
+        return {key: _moved(entry, move) for key, entry in value.items()}
+    if isinstance(value, list):  # A block that serves several hops is moved once.
+        found = {key: _moved(entry, move) for key, entry in {id(entry): entry for entry in value}.items()}
+        return [found[id(entry)] for entry in value]
+    if isinstance(value, Graph):
+        return value.moved(move)
+    return move(dense(value)) if isinstance(value, Tensor | Rows) else value

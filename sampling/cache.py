@@ -1,7 +1,6 @@
 """Each host keeps the feature rows of other hosts that its batches are likeliest to need. No result depends on it."""
 
 import copy
-import math
 
 import numpy as np
 
@@ -24,7 +23,7 @@ def fill_cache(loader: Loader, share: float, memory: int, most_trials: int) -> i
     if not (graph.spans_hosts and features and share and memory) or loader.constant or loader.terms:
         return 0
     own = sum(len(piece) for column in features.values() for piece in column.pieces.values())
-    room = min(int(share * own), memory // max(8 + _row_bytes(column) for column in features.values()))
+    room = min(int(share * own), memory // max(8 + column.row_bytes for column in features.values()))
     # Two ranks may add to a counter at once, and lose a sighting. They all read the same counts afterwards.
     counts, seen = counters(ranks, graph.count), 0
     for step in range(_TRIAL_STEPS, _TRIAL_STEPS + most_trials):
@@ -45,16 +44,12 @@ def fill_cache(loader: Loader, share: float, memory: int, most_trials: int) -> i
     return len(chosen)
 
 
-def _row_bytes(column: Column) -> int:
-    return column.element.itemsize * math.prod(column.shape)
-
-
 def with_copies(graph: ShardedGraph, column: Column, nodes: np.ndarray, budget: int) -> Column:
     """The column, with a cache of these rising remote rows, which the host's ranks fetch together. Collective."""
-    ranks, file, size = graph.ranks, HostFile(graph.ranks), max(1, budget // (64 + 3 * _row_bytes(column)))
+    ranks, file, size = graph.ranks, HostFile(graph.ranks), max(1, budget // (64 + 3 * column.row_bytes))
     first, last = (len(nodes) * (ranks.local_rank + more) // ranks.local_size for more in (0, 1))
     for at in range(first, first + size * max(ranks.main.gather_json(len(range(first, last, size)))), size):
-        file.write(at * _row_bytes(column), graph.read(column, nodes[at : min(at + size, last)], ranks.main))
+        file.write(at * column.row_bytes, graph.read(column, nodes[at : min(at + size, last)], ranks.main))
     copies, result = file.finish(column.element).reshape(len(nodes), *column.shape), copy.copy(column)
     result.cache = (nodes, copies) if len(nodes) else None
     return result

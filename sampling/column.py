@@ -1,11 +1,12 @@
 """One column of a store, indexed by whole-graph numbers although it lies in a file for each part."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from numba import njit
 
 from partition.errors import DataError
+from unified.ops.caching import compiled
 from unified.ops.compiled import in_parallel
 from unified.ops.rows import Rows
 
@@ -32,6 +33,10 @@ class Column:
                 raise DataError(f"part {part} of the store is damaged: a column does not match the manifest")
             self._starts[part], self._strides[part] = piece.ctypes.data, piece.strides[0]
 
+    @property
+    def row_bytes(self) -> int:
+        return self.element.itemsize * math.prod(self.shape)
+
     def rows(self, numbers: np.ndarray) -> Rows:
         """Where these rows lie. The address of a row on another host is 0."""
         addresses = np.empty(len(numbers), np.int64)
@@ -56,7 +61,7 @@ def part_of(bounds: Sequence[int] | np.ndarray, numbers: np.ndarray) -> np.ndarr
     return np.searchsorted(bounds, numbers, side="right") - 1
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _locate(
     first: int,
     last: int,

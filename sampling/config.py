@@ -32,6 +32,7 @@ class SamplerConfig(BaseModel, extra="forbid", allow_inf_nan=False):
     coverage: PositiveInt = 50
     cache: float = Field(default=0.2, ge=0)
     cache_memory: ByteSize = ByteSize(4 * 10**9)
+    device_memory: ByteSize | None = None
 
     def for_depth(self, depth: int) -> list[int]:
         """A fanout for each of the hops that are drawn, from the seeds outwards."""

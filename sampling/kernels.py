@@ -1,8 +1,9 @@
 """The sampler's compiled loops. Every random choice is a function of a key and a node."""
 
 import numpy as np
-from numba import carray, njit
+from numba import carray
 
+from unified.ops.caching import compiled
 from unified.ops.compiled import fraction, fractions, pointer, prefetch, random_bits
 
 _AHEAD = 16
@@ -11,7 +12,7 @@ _FEISTEL_ROUNDS = 12
 _LOW_BITS = 2**31 - 1
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _below(bound: int, stream: int, draw: int) -> int:
     return int(fraction(stream, draw) * bound)
 
@@ -21,7 +22,7 @@ def below(bound: int | np.ndarray, key: int, counters: np.ndarray) -> np.ndarray
     return (fractions(key, counters.ravel()).reshape(counters.shape) * bound).astype(np.int64)
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def draw_edges(
     first: int,
     last: int,
@@ -69,7 +70,7 @@ def draw_edges(
                 edges[slot] += begin
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def draw_by_chance(
     first: int,
     last: int,
@@ -114,7 +115,7 @@ def draw_by_chance(
     return counts, edges[:taken], boosts[:taken]
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _scale(weights: np.ndarray, fanout: int) -> float:
     """Each round sets aside the edges that have become certain, and shares the rest of the fanout anew."""
     scale, before = 0.0, -1
@@ -130,7 +131,7 @@ def _scale(weights: np.ndarray, fanout: int) -> float:
         scale, before = (fanout - certain) / rest, certain
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def count_up_to(lists: np.ndarray, spans: np.ndarray, values: np.ndarray, like: np.ndarray) -> np.ndarray:
     """How many entries of each rising list, of the type of `like`, are at most its value."""
     counts = np.empty(len(lists), np.int64)
@@ -139,7 +140,7 @@ def count_up_to(lists: np.ndarray, spans: np.ndarray, values: np.ndarray, like: 
     return counts
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def mark_sources(lists: np.ndarray, spans: np.ndarray, marks: np.ndarray) -> None:
     for i in range(len(lists)):
         for source in carray(pointer(lists[i], np.empty(0, np.int32)), spans[i, 1] - spans[i, 0]):
@@ -147,7 +148,7 @@ def mark_sources(lists: np.ndarray, spans: np.ndarray, marks: np.ndarray) -> Non
                 marks[source] = 1
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def sieve_of(members: np.ndarray) -> np.ndarray:
     """Flags by hash, which turn away most of what is no member before any search."""
     bits = _bits_for(8 * len(members))
@@ -157,7 +158,7 @@ def sieve_of(members: np.ndarray) -> np.ndarray:
     return sieve
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def edges_within(
     first: int,
     last: int,
@@ -200,7 +201,7 @@ def relabel(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return _relabel_by_hash(nodes, bound > _LOW_BITS)
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _relabel_directly(nodes: np.ndarray, bound: int) -> tuple[np.ndarray, np.ndarray]:
     count, table = len(nodes), np.zeros(bound, np.uint32)  # A place plus one.
     start = np.int64(table.ctypes.data)
@@ -215,7 +216,7 @@ def _relabel_directly(nodes: np.ndarray, bound: int) -> tuple[np.ndarray, np.nda
     return distinct[:found], places
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _relabel_by_hash(nodes: np.ndarray, wide: bool) -> tuple[np.ndarray, np.ndarray]:
     """An entry of the table packs a node's low bits above its place. Only if `wide` has it any others."""
     count, bits = len(nodes), _bits_for(len(nodes) + len(nodes) // 2)
@@ -235,7 +236,7 @@ def _relabel_by_hash(nodes: np.ndarray, wide: bool) -> tuple[np.ndarray, np.ndar
     return distinct[:found], places
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _bits_for(slots: int) -> int:
     bits = 4
     while (1 << bits) < slots:
@@ -243,12 +244,12 @@ def _bits_for(slots: int) -> int:
     return bits
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _slot(node: int, bits: int) -> np.int64:
     return np.int64((np.uint64(node) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(64 - bits))
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def shuffled(first: int, last: int, count: int, key: int) -> np.ndarray:
     """Entries `first` to `last` of a random permutation of `count` numbers, without making the others.
 

@@ -15,7 +15,8 @@ import torch
 from sampling.batch import Batch, Needs
 from sampling.blocks import BlockSampler, Fanout
 from sampling.column import Column
-from sampling.draws import Drawer
+from sampling.device.placement import Placement
+from sampling.draws import Drawer, Limits
 from sampling.examples import Planning
 from sampling.ranks import JobError
 from sampling.schedules import DRAWS, PLANS, Schedule
@@ -45,6 +46,8 @@ class Loader:
     """Hop features, which stand in for the edges."""
     constant: bool = False
     """Every step has the same batch, which is therefore made once."""
+    placement: Placement | None = None
+    """If set, batches come on its device."""
 
     @property
     def steps_per_epoch(self) -> int:
@@ -66,6 +69,8 @@ class Loader:
             batch.blocks, batch.inputs = sampler.in_time(batch.seeds, batch.times, self.fanouts, key)
         elif self.shadow:
             batch.blocks, batch.inputs = sampler.shadows(batch.seeds, self.shadow, self.fanouts, key)
+        elif self.placement and (topology := self.placement.topology) and batch.limits == Limits():
+            batch.blocks, batch.inputs = topology.expand(batch.seeds, self.fanouts, key)
         elif self.fanouts:
             batch.blocks, batch.inputs = sampler.expand(batch.seeds, self.fanouts, key)
         return batch
@@ -83,6 +88,9 @@ class Loader:
 
     def fetch(self, batch: Batch) -> Batch:
         for kind, column in self.features.items():
+            if self.placement and kind in self.placement.rows:
+                batch.features[kind] = self.placement.rows[kind].gather(batch.inputs[kind], self.how.channel)
+                continue
             rows = self.graph.fetch(column, batch.inputs[kind], self.how.channel)
             batch.features[kind] = rows if self.needs.in_place else rows[:]
         if self.terms:
@@ -108,7 +116,11 @@ class Loader:
 
     def _make(self, step: int) -> Batch:
         before = self._meters()
-        batch = self.fetch(self.sample(self.plan(step), step))
+
+        def make() -> Batch:
+            return self.fetch(self.sample(self.plan(step), step))
+
+        batch = self.placement.deliver(make) if self.placement else make()
         seconds, exchange, rows = (self._meters() - before).tolist()
         batch.costs = {"sampling": seconds - exchange, "exchange": exchange, "remote_rows": int(rows)}
         return batch

@@ -14,6 +14,8 @@ from tests.stores import BUILDERS
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo", DGLBACKEND="pytorch")
 os.environ["OMP_NUM_THREADS"] = "1"  # The suite runs a process on every core already.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_runtest_setup(item):

@@ -6,6 +6,8 @@ from unified.errors import LayerError
 from unified.graph import Graph, Schema
 from unified.layer import UnifiedLayer
 from unified.model import Model, ModelConfig
+from unified.ops.score import Score
+from unified.ops.switches import unplanned
 from unified.population import Population
 from unified.slots.channels import Channels
 from unified.slots.domain import Domain
@@ -14,6 +16,7 @@ from unified.slots.filling import Link, Shape, Site
 from unified.slots.message import EdgeMessage, Message
 from unified.slots.mix import Mix
 from unified.slots.propagation import Local, Propagation, Weights
+from unified.slots.propagation.attention import Attending
 from unified.slots.registry import filling
 from unified.slots.update import Update
 from unified.spec import LayerSpec
@@ -22,6 +25,7 @@ from unified.zoo import ZOO
 __all__ = [
     "ZOO",
     "Adjacency",
+    "Attending",
     "Channels",
     "Domain",
     "EdgeMessage",
@@ -38,6 +42,7 @@ __all__ = [
     "Population",
     "Propagation",
     "Schema",
+    "Score",
     "Shape",
     "Site",
     "UnifiedLayer",
@@ -46,4 +51,5 @@ __all__ = [
     "as_graph",
     "filling",
     "mark_degrees",
+    "unplanned",
 ]

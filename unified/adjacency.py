@@ -146,11 +146,12 @@ class Adjacency:
         return expand_runs(earlier.offsets[self.sources], earlier.offsets.diff()[self.sources])
 
     def to(self, device: torch.device) -> "Adjacency":
-        if self.offsets.device == device:
-            return self
+        return self if self.offsets.device == device else self.moved(lambda tensor: tensor.to(device))
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Adjacency":
         tensors = {f.name: value for f in fields(self) if isinstance(value := getattr(self, f.name), Tensor)}
-        moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in tensors.items()}
-        return replace(self, **moved, data={name: tensor.to(device) for name, tensor in self.data.items()})
+        moved: dict[str, Any] = {name: move(tensor) for name, tensor in tensors.items()}
+        return replace(self, **moved, data={name: move(tensor) for name, tensor in self.data.items()})
 
 
 def united(relations: Sequence[Adjacency]) -> tuple[Adjacency, Tensor]:

@@ -7,7 +7,7 @@ from torch import nn
 
 from unified import rules
 from unified.errors import LayerError, WidthError
-from unified.plan import Copies, pick
+from unified.group import Copies, pick
 from unified.slots.filling import Shape
 from unified.slots.registry import FILLINGS, Choice, build
 from unified.spec import LayerSpec

@@ -4,7 +4,7 @@ Edges run from source rows to destination rows. For each node type the destinati
 a whole graph is simply the case in which every source is a destination.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -186,10 +186,14 @@ class Graph:
         return segments.spread(sums[:, :-1] / sums[:, -1:].clamp(min=1))
 
     def to(self, device: torch.device) -> "Graph":
+        relations = {key: edges.to(device) for key, edges in self.relations.items()}
+        return replace(replace(self, relations={}).moved(lambda tensor: tensor.to(device)), relations=relations)
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Graph":
         return replace(
             self,
-            relations={key: edges.to(device) for key, edges in self.relations.items()},
-            pos=None if self.pos is None else self.pos.to(device),
-            terms={key: [term.to(device) for term in terms] for key, terms in self.terms.items()},
-            batch={kind: Segments(None if s.sizes is None else s.sizes.to(device)) for kind, s in self.batch.items()},
+            relations={key: edges.moved(move) for key, edges in self.relations.items()},
+            pos=None if self.pos is None else move(self.pos),
+            terms={key: list(map(move, terms)) for key, terms in self.terms.items()},
+            batch={kind: Segments(None if s.sizes is None else move(s.sizes)) for kind, s in self.batch.items()},
         )

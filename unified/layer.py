@@ -10,7 +10,8 @@ from unified.assembly import Assembly
 from unified.convert import as_graphs
 from unified.errors import LayerError
 from unified.graph import Graph, Schema
-from unified.plan import Group, commutes, pick
+from unified.group import Group, commutes, pick
+from unified.plan import is_sum_of_products, sum_of_products
 from unified.slots.channels import Channels
 from unified.slots.domain import Domain
 from unified.slots.filling import Filling, Shape, Site, States
@@ -68,12 +69,15 @@ class UnifiedLayer(nn.Module):
             self._by_type(graphs[0], h),
             h0 if h0 is None or isinstance(h0, Mapping) else {graphs[0].kind: h0},
         )
-        result = {}
+        groups, result = list(self.groups()), {}
         for kind in graphs[-1].num_dst:
             site, own = Site(graphs, kind, states, initial), self._type_index(kind)
-            contributions = [group.contributions(site, self.mix.by_relation) for group in self.groups()]
-            mixed = self.mix(contributions, site)
-            result[kind] = pick(self.update, own)(pick(self.ego, own)(site), mixed)
+            ego, update = pick(self.ego, own), pick(self.update, own)
+            if is_sum_of_products(groups, self.mix):
+                result[kind] = sum_of_products(site, groups, self.mix, ego, update)
+            else:
+                mixed = self.mix([group.contributions(site, self.mix.by_relation) for group in groups], site)
+                result[kind] = update(ego(site), mixed)
         return result if isinstance(h, Mapping) else result[graphs[0].kind]
 
     def groups(self) -> Iterator[Group]:

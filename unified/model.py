@@ -15,7 +15,7 @@ from unified.layer import UnifiedLayer
 from unified.operations.between import Between, Norm
 from unified.operations.encodings import Encoding, Encodings
 from unified.operations.pooling import Jumping, Pool, Pooling, jump
-from unified.ops.activation import dropout
+from unified.ops.affine import dropout
 from unified.ops.rows import Rows, dense
 from unified.scaling import Scaler, Scaling
 from unified.slots.filling import Shape, States

@@ -1,116 +1,112 @@
-"""Computes a group's contributions, in the way that its fillings' declarations allow and nothing else decides."""
+"""The planner. It reads the fillings' declarations and the sizes at hand, and nothing else, and chooses how to compute.
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import reduce
+Where the mix only adds or lays side by side, and a message is a matrix, a layer is a sum of matrix products. Then the
+sums over edges come first if that is cheaper, those of one type's rows are one call, and the products, the ego term,
+the activation and dropout are another. Any other layer goes a slot at a time, in the order that `Group` chooses.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from unified.errors import LayerError
-from unified.graph import Graph, Schema
+from unified.batching import Summed, can_batch, summed_together
+from unified.group import Group, aggregates_first, commutes
+from unified.ops.affine import Product, affine
 from unified.ops.rows import Rows
+from unified.ops.switches import planning
 from unified.pieces import current_piece
-from unified.slots.channels import Channels
+from unified.slots.ego import Ego
 from unified.slots.filling import Link, Site
-from unified.slots.message import Message
-from unified.slots.propagation import Propagation
+from unified.slots.mix import Mix
+from unified.slots.propagation import Local, Propagation, Weights
+from unified.slots.update import Update
 
-_SPARSE_COST = 16  # a multiply-add along an edge, in multiply-adds of a matrix product on a CPU
-
-
-class Copies(nn.ModuleList):
-    """One filling for each relation, or for each node type."""
+_Sum = tuple[Link, Propagation, Weights]
 
 
-def pick(filling: nn.Module, index: int) -> Any:
-    return filling[index] if isinstance(filling, Copies) else filling
+def is_sum_of_products(groups: Sequence[Group], mix: Mix) -> bool:
+    """The pieces of a hub must all make the same calls, whatever their sizes, so they are never planned."""
+    return planning() and not current_piece() and any(_multiplies(group, mix) for group in groups)
 
 
-def commutes(propagation: Propagation, message: Message) -> bool:
-    """Whether P Psi(H) = Psi(P H), for a P that takes all its channels' input at once."""
-    return propagation.fixed and message.linear and not message.per_edge
+def _multiplies(group: Group, mix: Mix) -> bool:
+    operator, message, count = group.propagation, group.message, group.channels.count
+    weighs = isinstance(operator, Local) and type(operator).propagate is Local.propagate and not operator.relational
+    if not (weighs and mix.additive and message.channels == count and (count == 1 or mix.additive == "beside")):
+        return False
+    return commutes(operator, message) or (operator.defers and message.has_matrix)
 
 
-def _may_swap(graph: Graph, propagation: Propagation, message: Message) -> bool:
-    tied_terms = propagation.separate and message.channels == 1  # Sending first serves every term.
-    return commutes(propagation, message) and (graph.hop_features or not tied_terms)
+def sum_of_products(site: Site, groups: Sequence[Group], mix: Mix, ego: Ego, update: Update) -> Tensor:
+    """The layer's result."""
+    terms, sums = _Terms(site), defaultdict[int, list[_Sum]](list)
+    for group in groups:
+        if not (_multiplies(group, mix) and (links := group.links(site))):
+            terms.addends.append(mix([group.contributions(site, False)], site))
+            continue
+        for link, operator in links:
+            assert isinstance(operator, Local)
+            if not aggregates_first(link, 1 if operator.fixed else link.message.channels):
+                terms.addends.append(operator.scaled(operator.propagate(link, link.message(link))).flatten(1))
+            elif not operator.fixed:
+                matrix = link.message.matrix(link)
+                heard = operator.propagate(replace(link, deferred=matrix), link.src[:, None])
+                terms.products.append(Product(heard if heard.shape[1] > 1 else heard[:, 0], operator.scaled(matrix)))
+            else:
+                sums[link.src_type].append((link, operator, operator.weigh(link, _states(link))))
+    for own in sums.values():
+        terms.add_sums(own, ego.width > 0)
+    if update.closing is None:
+        return update(ego(site), affine(terms.products, terms.addends))
+    if ego.matrix is not None:
+        terms.products.append(Product(site.h, ego.matrix))
+    elif ego.width:
+        terms.addends.append(ego(site))
+    return update.closing.of_terms(terms.products, terms.addends)
+
+
+def _states(link: Link) -> Any:
+    """As the messages of one channel. Stored rows stay where they lie."""
+    return link.source if isinstance(link.source, Rows) else link.src[:, None]
 
 
 @dataclass
-class Group:
-    """K, P and Psi of one group of channels. P and Psi may be `Copies`, one for each relation that K reads."""
+class _Terms:
+    site: Site
+    products: list[Product] = field(default_factory=list)
+    addends: list[Tensor] = field(default_factory=list)
+    _scattered: Tensor | None = None
+    """The addend that holds the relations which reach few destinations."""
 
-    schema: Schema
-    channels: Channels
-    propagations: nn.Module
-    messages: nn.Module
+    def add_sums(self, sums: list[_Sum], keeps: bool) -> None:
+        """Over relations from one type. If the layer `keeps` its destinations' states, they are read along."""
+        site, source, batched = self.site, sums[0][0].source, [own for own in sums if can_batch(own[2])]
+        leading = len(site) if keeps and source is site.states[site.kind] and len(source) > len(site) else 0
+        batched = batched if len(batched) + bool(leading) > 1 else []
+        for link, operator, weights in sums:
+            if not (batched and can_batch(weights)):
+                self._add(link, operator, Summed(weights.apply(link.edges, _states(link)).flatten(1), None))
+        if not batched:
+            return
+        *results, copy = summed_together(source, [(link.edges, weights) for link, _, weights in batched], leading)
+        if leading:
+            site.h = copy.x
+        for (link, operator, _), summed in zip(batched, results, strict=True):
+            self._add(link, operator, summed)
 
-    @property
-    def propagation(self) -> Propagation:
-        """Every copy declares the same."""
-        return pick(self.propagations, 0)
-
-    @property
-    def message(self) -> Message:
-        return pick(self.messages, 0)
-
-    def links(self, site: Site) -> list[tuple[Link, Propagation]]:
-        graph, schema, found = site.graph, self.schema, []
-        if self.channels.by_relation and (unknown := [key for key in graph.relations if key not in schema.relations]):
-            raise LayerError(f"the layer was built without the relation {unknown[0]}; pass the graph's `schema`")
-        for copy, key in enumerate(self.channels.relations(schema)):
-            if not self.channels.by_relation:
-                edges, kind, places = graph.edges, site.kind, (0, 0, 0)
-            elif key[2] == site.kind and key[0] in graph.num_src:
-                edges, kind = graph.relation(key), key[0]
-                places = schema.relations.index(key), schema.node_types.index(kind), schema.node_types.index(site.kind)
-            else:
-                continue
-            operator, states = pick(self.propagations, copy), site.states[kind]
-            reads = operator.hops and operator not in graph.terms
-            count = site.graphs[-min(operator.hops, len(site.graphs))].num_src[kind] if reads else len(site)
-            link = Link(
-                site, edges, states if len(states) == count else states[:count], pick(self.messages, copy), *places
-            )
-            found.append((replace(link, edges=operator.support(link)), operator))
-        return found
-
-    def first_term(self, graph: Graph, h: Tensor) -> Tensor:
-        """What a polynomial filter is applied to, for the rows of a graph without other sources."""
-        ((link, operator),) = self.links(Site([graph], graph.kind, {graph.kind: h}, None))
-        return h[:, None] if _may_swap(graph, operator, link.message) else link.message(link)
-
-    def contributions(self, site: Site, apart: bool) -> Iterator[Tensor]:
-        """C_k = P_k Psi_k(H), in runs of [destinations, channels, width]. Unless kept `apart`, relations are added."""
-        found, first = self.links(site), self.propagation
-        if not found:
-            runs = iter([site.h.new_zeros(len(site), 1, self.message.width)])
-        elif first.relational:
-            links = [link for link, _ in found]
-            runs = map(first.scaled, first.across(links, [link.message(link) for link in links]))
-        else:
-            runs = (run for link, operator in found for run in _runs(link, operator))
-        for run in [reduce(torch.add, runs)] if self.channels.by_relation and not apart else runs:
-            yield run if first.separate else run.expand(-1, self.channels.count, -1)
-
-
-def _runs(link: Link, propagation: Propagation) -> Iterator[Tensor]:
-    message, swaps = link.message, _may_swap(link.graph, propagation, link.message)
-    if not (swaps and (propagation.separate or _cheaper_to_aggregate_first(link))):
-        yield from map(propagation.scaled, propagation.runs(link, message(link)))
-        return
-    in_place = isinstance(link.source, Rows) and propagation.edgewise
-    for k, run in enumerate(propagation.runs(link, link.source if in_place else link.src[:, None])):  # type: ignore[arg-type]
-        states = run.squeeze(1)
-        own = propagation.separate and message.channels > 1
-        yield propagation.scaled(message.channel(states, link, k) if own else message.transform(states, link))
-
-
-def _cheaper_to_aggregate_first(link: Link) -> bool:
-    if isinstance(link.source, Rows) or current_piece():  # All the pieces must choose alike.
-        return True
-    edges, (rows, before), after = link.edges, link.source.shape, link.message.channels * link.message.width
-    sparse = _SPARSE_COST * len(edges.sources)
-    return sparse * before + len(link.site) * before * after <= sparse * after + rows * before * after
+    def _add(self, link: Link, operator: Propagation, summed: Summed) -> None:
+        message = link.message
+        if message.has_matrix and summed.rows is None:
+            self.products.append(Product(summed.x, operator.scaled(message.matrix(link))))
+            return
+        sent = operator.scaled(message.transform(summed.x, link)).flatten(1)
+        if summed.rows is None:
+            self.addends.append(sent)
+            return
+        if self._scattered is None:
+            self.addends.append(sent.new_zeros(len(self.site), sent.shape[1]))
+            self._scattered = self.addends[-1]
+        self._scattered.index_add_(0, summed.rows, sent)

@@ -22,7 +22,7 @@ from sampling.draws import Limits
 from sampling.scratch import Scratch
 from sampling.shards import NONE, ShardedGraph, Table
 from unified import Graph, Model, Population, UnifiedLayer
-from unified.plan import Group
+from unified.group import Group
 from unified.population import Pending
 
 Columns = dict[str, Column]

@@ -5,6 +5,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from launch.config import Config
 from launch.models import Traits, stored_features
 from launch.tasks.task import Task
@@ -12,6 +14,7 @@ from sampling.batch import Batch
 from sampling.cache import fill_cache
 from sampling.chunks import reach
 from sampling.config import DRAWING, for_blocks
+from sampling.device.placement import Placement
 from sampling.draws import ALL
 from sampling.examples import NodeExamples, Planning
 from sampling.loader import Loader
@@ -85,6 +88,15 @@ class Feed:
         trials = max(_LEAST_TRIALS, steps // 2)
         if cached := fill_cache(self.train, self.sampler.cache, self.sampler.cache_memory, trials):
             log.info(f"The first host caches {cached:,} rows of the others")
+
+    def place(self, device: torch.device) -> None:
+        """From now on training batches come on the device, which keeps what it can of the graph."""
+        loader, given = self.train, self.sampler.device_memory
+        room = 0 if loader.constant else torch.cuda.mem_get_info(device)[0] // 2 if given is None else given
+        plain = self.sampler.name == "neighbor" and not (loader.weighted or self.sampler.temporal or self.whole)
+        fanouts = loader.fanouts if plain and self.task.config.level != "link" else ()
+        loader.placement = Placement(self.graph, device, room, self.features, loader.needs, fanouts)
+        log.info(f"The device holds {loader.placement}")
 
     def exact(self, split: str) -> Loader | None:
         """Batches that give what a pass over the whole graph would, where they are the cheaper way or the only one."""

@@ -128,6 +128,8 @@ class Trainer:
             self.feed.terms |= exact.hop_features()
         if steps:
             self.feed.prepare(steps)
+            if self.device.type == "cuda":
+                self.feed.place(self.device)
 
     def step(self, step: int, batch: Batch) -> dict[str, Any]:
         """Trains on one batch. Returns the loss of the global batch, and what this rank's share of it cost."""

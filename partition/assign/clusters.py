@@ -1,9 +1,9 @@
 """Size-capped label propagation: each node joins the cluster that most of its neighbours are in, if that has room."""
 
 import numpy as np
-from numba import njit
 
 from partition.assign.levels import Level
+from partition.caching import compiled
 from partition.mixing import chance
 
 _MOST_NEIGHBOURS = 1 << 14  # A hub asks an even sample of its neighbours.
@@ -23,7 +23,7 @@ def cluster(level: Level, sizes: np.ndarray, cap: float, rounds: int, key: int, 
     return labels
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _propagate(
     first: int,
     last: int,
@@ -89,7 +89,7 @@ def _propagate(
     return moved
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _group_leftovers(
     sizes: np.ndarray, cap: float, parts: np.ndarray, labels: np.ndarray, filled: np.ndarray, favourites: np.ndarray
 ) -> None:

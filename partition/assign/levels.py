@@ -7,9 +7,9 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numba import njit
 from pydantic import BaseModel
 
+from partition.caching import compiled
 from partition.csc import EdgeList, sorted_edges
 from partition.graph import Graph
 from partition.sort import Records, as_bytes, from_bytes, sort
@@ -128,7 +128,7 @@ def simple_graph(work: Workspace, graph: Graph) -> SimpleGraph:
     return SimpleGraph(**dict(collect(work, len(degrees), chunks())), in_degrees=work.spill().append(degrees))
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def totals(loads: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
     sums = np.zeros((count, loads.shape[1]))
     for node in range(len(loads)):
@@ -137,13 +137,13 @@ def totals(loads: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
     return sums
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _count(nodes: np.ndarray, counts: np.ndarray) -> None:
     for node in nodes:
         counts[node] += 1
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _simplify(nodes: np.ndarray, others: np.ndarray) -> int:
     """Moves to the front the edges that are neither loops nor repeats, and returns their number."""
     kept = 0
@@ -155,7 +155,7 @@ def _simplify(nodes: np.ndarray, others: np.ndarray) -> int:
     return kept
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _crossing(
     first: int, last: int, offsets: np.ndarray, neighbours: np.ndarray, weights: np.ndarray, clusters: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -173,7 +173,7 @@ def _crossing(
     return keys[:found], values[:found]
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _add_up(keys: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     nodes, others, sums = np.empty(len(keys), np.int32), np.empty(len(keys), np.int32), np.empty(len(keys), np.float32)
     found, total = 0, 0.0

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import kaminpar
 import numpy as np
-from numba import njit
 
 from partition.assign.levels import Level, collect
 from partition.budget import Budget
+from partition.caching import compiled
 from partition.mixing import chance
 
 _TOTAL_WEIGHT = 2**29  # KaMinPar adds weights in 32 bits.
@@ -52,12 +52,12 @@ def thinned(level: Level, most: int, key: int) -> Level:
     return Level(level.work, collect(level.work, len(level), chunks()), level.loads)
 
 
-@njit(cache=True, nogil=True, inline="always")
+@compiled(inline="always")
 def _bucket(weight: float) -> int:
     return 0 if weight <= 1 else int(_STEPS * np.log2(weight))
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _histogram(first: int, last: int, offsets: np.ndarray, neighbours: np.ndarray, weights: np.ndarray) -> np.ndarray:
     counts = np.zeros(64 * _STEPS, np.int64)
     for edge in range(offsets[first], offsets[last]):
@@ -65,7 +65,7 @@ def _histogram(first: int, last: int, offsets: np.ndarray, neighbours: np.ndarra
     return counts
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _heaviest(
     first: int,
     last: int,

@@ -5,9 +5,9 @@ their limits. A cycle starts with excess cheap, so that nodes can trade places, 
 """
 
 import numpy as np
-from numba import njit
 
 from partition.assign.levels import Level, totals
+from partition.caching import compiled
 from partition.mixing import chance
 
 _PRICES = 2.0 ** np.arange(-3, 18)  # in units of a part's edges
@@ -63,7 +63,7 @@ class Refinement:
             self.parts[:], self.totals[:] = best[1:]
 
 
-@njit(cache=True, nogil=True, inline="always")
+@compiled(inline="always")
 def _excess_change(totals: np.ndarray, part: int, loads: np.ndarray, node: int, sign: int, limits: np.ndarray) -> float:
     change = 0.0
     for kind in range(loads.shape[1]):
@@ -74,7 +74,7 @@ def _excess_change(totals: np.ndarray, part: int, loads: np.ndarray, node: int, 
     return change
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _move(
     first: int,
     last: int,
@@ -135,7 +135,7 @@ def _move(
     return moved
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _cut(
     first: int, last: int, offsets: np.ndarray, neighbours: np.ndarray, weights: np.ndarray, parts: np.ndarray
 ) -> float:

@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numba import njit
 
+from partition.caching import compiled
 from partition.ingest.cells import as_integers, is_text, to_mask
 from partition.mixing import mix
 from partition.spill import Ids, buffers
@@ -115,7 +115,7 @@ def _narrowest(ids: pa.Array) -> pa.Array:
     )
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _count_up(values: np.ndarray, first: int) -> bool:
     for row in range(first, len(values)):  # noqa: SIM110  (Numba has no generators in `all`)
         if values[row] != values[0] + row:
@@ -123,7 +123,7 @@ def _count_up(values: np.ndarray, first: int) -> bool:
     return True
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _hash_integers(values: np.ndarray) -> np.ndarray:
     hashes = np.empty(len(values), np.uint32)
     for row in range(len(values)):
@@ -131,7 +131,7 @@ def _hash_integers(values: np.ndarray) -> np.ndarray:
     return hashes
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _hash_text(offsets: np.ndarray, text: np.ndarray) -> np.ndarray:
     hashes = np.empty(len(offsets) - 1, np.uint32)
     for row in range(len(hashes)):
@@ -142,12 +142,12 @@ def _hash_text(offsets: np.ndarray, text: np.ndarray) -> np.ndarray:
     return hashes
 
 
-@njit(cache=True, nogil=True, inline="always")
+@compiled(inline="always")
 def _home(hashed: int, table: np.ndarray) -> int:
     return np.int64((np.uint64(hashed) * np.uint64(len(table))) >> np.uint64(32))  # type: ignore[return-value]
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _enter(hashes: np.ndarray, first: int, table: np.ndarray) -> None:
     for row in range(len(hashes)):
         slot = _home(hashes[row], table)
@@ -156,7 +156,7 @@ def _enter(hashes: np.ndarray, first: int, table: np.ndarray) -> None:
         table[slot] = first + row
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _find_integers(wanted: np.ndarray, known: np.ndarray, table: np.ndarray, rows: np.ndarray) -> None:
     """A block's first guesses are read in loops of their own, so that the waits for memory overlap."""
     guessed = np.empty(_BLOCK, np.int64)
@@ -175,7 +175,7 @@ def _find_integers(wanted: np.ndarray, known: np.ndarray, table: np.ndarray, row
                 other = known[max(found[at], 0)]
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _find_text(
     offsets: np.ndarray, text: np.ndarray, starts: np.ndarray, known: np.ndarray, table: np.ndarray, rows: np.ndarray
 ) -> None:

@@ -1,20 +1,24 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
 
+from tests.unified.primitives import ATTENTION, assert_same, attention_by_loop, attention_case
 from tests.unified.samples import needs_dgl
-from unified import Graph, LayerError, ops
+from unified import Graph, LayerError, ops, unplanned
 from unified.ops import portable
-from unified.ops.activation import relu_dropout
 from unified.ops.rows import Rows, row_addresses
 
 
 @pytest.fixture(params=["native", "portable", pytest.param("dgl", marks=needs_dgl)])
-def backend(request):
+def backend(request, monkeypatch):
     """`portable` is what the native backend runs on a GPU."""
     torch.manual_seed(0)
+    if request.param == "portable":
+        monkeypatch.setattr(ops, "_backend", lambda edges: portable)
     with ops.use_backend("dgl" if request.param == "dgl" else "native"):
-        yield portable if request.param == "portable" else ops
+        yield ops
 
 
 def random_edges(nodes=9, count=30):
@@ -89,7 +93,7 @@ def test_rows_are_summed_in_place_on_any_number_of_threads(threads):
     rows = Rows(np.concatenate(list(map(row_addresses, pieces)))[order], 20, np.dtype(np.float32), pieces)
     x = torch.from_numpy(np.concatenate(pieces)[order])
     assert torch.equal(rows[:], x)
-    torch.testing.assert_close(ops.aggregate(edges, rows), portable.aggregate(edges, x, None, None, None))
+    torch.testing.assert_close(ops.aggregate(edges, rows), portable.aggregate(edges, x, None, [None] * 3))
 
 
 def test_shapes_that_would_read_out_of_bounds_are_refused():
@@ -101,30 +105,56 @@ def test_shapes_that_would_read_out_of_bounds_are_refused():
         Graph.from_edges(torch.tensor([3]), torch.tensor([0]), 3)
 
 
-@pytest.mark.parametrize("rate", [0.0, 0.3])
-def test_fused_activation_equals_torch_under_its_own_mask(rate):
-    inputs = [torch.randn(shape, requires_grad=True) for shape in ((4000, 35), (4000, 35), (35,))]
-    out, plain = relu_dropout(*inputs, rate), sum(inputs).relu()
-    kept = out != 0
-    expected = plain * kept / (1 - rate)
-    torch.testing.assert_close(out, expected, atol=1e-5, rtol=1e-4)
-    for share in (kept.sum(0) / (plain > 0).sum(0)).tolist():
-        assert share == pytest.approx(1 - rate, abs=0.07)
-    direction = torch.randn_like(out)
-    for ours, theirs in zip(*(torch.autograd.grad(y, inputs, direction) for y in (out, expected)), strict=True):
-        torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
+@pytest.mark.parametrize("width", [1, 3, 33, 150])
+@pytest.mark.parametrize("tied", [False, True])
+def test_own_rows_and_sources_that_all_heads_share(backend, width, tied):
+    edges = random_edges(40, 300)
+    x, weight = torch.randn(40, 1 if tied else 3, width, requires_grad=True), torch.randn(300, 3, requires_grad=True)
+    dst, src, own = torch.randn(3, 40)
+    matrices = torch.zeros(40, 40, 3).index_put((edges.targets, edges.sources), weight, accumulate=True)
+    matrices = dst[:, None, None] * matrices * src[:, None] + own.diag()[..., None]
+    expected = torch.einsum("ijk,jkd->ikd", matrices, x.expand(-1, 3, -1))
+    assert_same(backend.aggregate(edges, x, weight, dst, src, own), expected, [x, weight])
 
 
-def test_dropout_follows_the_seed_and_not_the_threads():
-    def mask(seed, threads):
-        torch.manual_seed(seed)
-        torch.set_num_threads(threads)
-        return relu_dropout(torch.ones(20_000, 64), None, torch.zeros(64), 0.5)
-
-    assert torch.equal(mask(1, 1), mask(1, 3))
-    assert not torch.equal(mask(1, 1), mask(2, 1))
-    assert len(mask(1, 1).unique(dim=0)) == 20_000
+@pytest.mark.parametrize("case", ATTENTION, ids=str)
+def test_attention_equals_a_loop_over_destinations(backend, case):
+    edges, score, values, inputs = attention_case(*case)
+    assert_same(backend.attend(edges, score, values), attention_by_loop(edges, score, values), inputs)
 
 
-def test_fused_activation_does_not_hide_nan():
-    assert relu_dropout(torch.full((1, 40), torch.nan), None, torch.zeros(40), 0.5).isnan().all()
+def test_dropout_of_attention_is_torchs():
+    edges, score, values, inputs = attention_case("additive", 3, 5, 20, True)
+    results = []
+    for way in (nullcontext, unplanned):
+        torch.manual_seed(1)
+        with way():
+            results.append(ops.attend(edges, score, values, 0.4))
+    assert_same(*results, inputs)
+    assert not torch.allclose(results[0], ops.attend(edges, score, values))
+
+
+def test_softmax_of_a_hub_and_of_scores_far_apart():
+    edges = Graph.from_edges(torch.zeros(10**6), torch.zeros(10**6), 1).edges
+    scores = torch.randn(10**6, 3) * torch.tensor([0.0, 1, 60])
+    scores[5, 1] = -torch.inf
+    torch.testing.assert_close(
+        ops.edge_softmax(edges, scores), scores.double().softmax(0).float(), rtol=2e-5, atol=1e-30
+    )
+    scores[7, 2] = torch.nan
+    assert ops.edge_softmax(edges, scores).isnan().all(0).tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("form", ["dot", "additive"])
+def test_attention_makes_no_row_of_features_for_an_edge(form):
+    edges, score, values, inputs = attention_case(form, 2, 64, 64, False, count=20_000)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        torch.autograd.grad(ops.attend(edges, score, values).sum(), inputs)
+    assert 20_000 * 4 <= max(event.self_cpu_memory_usage for event in profile.events()) < 20_000 * 4 * 16
+
+
+def test_a_score_that_would_read_out_of_bounds_is_refused():
+    edges, score, values, _ = attention_case("dot", 2, 4, 4, False)
+    for wrong in ({"src": score.src[1:]}, {"src": None}, {"bias": score.bias[1:]}, {"vectors": torch.ones(2, 3)}):
+        with pytest.raises(LayerError, match="score"):
+            ops.attend(edges, score._replace(**wrong), values)

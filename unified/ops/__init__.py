@@ -7,18 +7,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from unified.adjacency import Adjacency
 from unified.errors import LayerError
-from unified.ops import native
+from unified.ops import native, portable
 from unified.ops.rows import Rows, dense
+from unified.ops.score import Score
+from unified.ops.switches import planning
 from unified.pieces import current_piece
 
-Backend = Literal["auto", "dgl", "native"]
+Backend = Literal["auto", "dgl", "native", "triton"]
 _requested: Backend = "auto"
 
 
@@ -28,32 +30,94 @@ def aggregate(
     weight: Tensor | None = None,
     dst_scale: Tensor | None = None,
     src_scale: Tensor | None = None,
+    own: Tensor | None = None,
 ) -> Tensor:
-    """out[i] = dst_scale[i] * (sum over the edges e from j to i of weight[e] * src_scale[j] * x[j]).
+    """out[i] = own[i] * x[i] + dst_scale[i] * (sum over the edges e from j to i of weight[e] * src_scale[j] * x[j]).
 
-    `x` is [sources, ...] with `weight` [edges], or [sources, heads, width] with `weight` [edges, heads].
+    `x` is [sources, ...] with `weight` [edges], or [sources, heads or 1, width] with `weight` [edges, heads].
     Sums are taken in float32 or wider.
     """
     _check_sources(edges, x)
-    # The kernels do not check bounds.
-    expected: dict[str, tuple[Tensor | None, list[tuple[int, ...]]]] = {
-        "weight": (weight, [(len(edges.sources),), (len(edges.sources), x.shape[1])][: len(x.shape) - 1]),
-        "dst_scale": (dst_scale, [(edges.num_dst,)]),
-        "src_scale": (src_scale, [(edges.num_src,)]),
-    }
-    for name, (factor, shapes) in expected.items():
-        if factor is not None and factor.shape not in shapes:
-            raise LayerError(f"{name} has the shape {tuple(factor.shape)}, not {' or '.join(map(str, shapes))}")
+    count, by_head = len(edges.sources), len(x.shape) == 3 and weight is not None and weight.ndim == 2
+    heads = weight.shape[1] if weight is not None and by_head and x.shape[1] == 1 else x.shape[1]
+    _check_shape("weight", weight, (count, heads) if by_head else (count,))
+    _check_shape("dst_scale", dst_scale, (edges.num_dst,))
+    _check_shape("src_scale", src_scale, (edges.num_src,))
+    _check_shape("own", own, (min(edges.num_dst, edges.num_src),))
     dtype = torch.promote_types(x.dtype, torch.float32)
-    weight, dst_scale, src_scale = (t if t is None else t.to(dtype) for t in (weight, dst_scale, src_scale))
+    weight, dst_scale, src_scale, own = _as(dtype, weight, dst_scale, src_scale, own)
     wide = x if x.dtype == dtype and not (isinstance(x, Rows) and x.is_half) else dense(x).to(dtype)
-    own = partial(_backend(edges).aggregate, edges, wide, weight, dst_scale, src_scale)
-    return (piece.sum(own) if (piece := current_piece()) else own()).to(x.dtype)
+    summed, piece = partial(_backend(edges).aggregate, edges, wide, weight), current_piece()
+    if piece is None:
+        return summed((dst_scale, src_scale, own)).to(x.dtype)
+    return piece.sum(partial(summed, (dst_scale, src_scale, None if piece.index else own))).to(x.dtype)
+
+
+def attend(edges: Adjacency, score: Score, values: Tensor, rate: float = 0.0) -> Tensor:
+    """Each destination's mean of [sources, heads or 1, width] under the softmax of the scores, with dropout on that."""
+    backend, count, heads = _backend(edges), len(edges.sources), score.heads
+    if not (planning() and hasattr(backend, "attend")) or current_piece():
+        return aggregate(edges, values, torch.nn.functional.dropout(edge_softmax(edges, scores(edges, score)), rate))
+    width = 0 if score.dst is None else score.dst.shape[-1]
+    _check_shape("the values", values, (edges.num_src, 1 if values.shape[1] == 1 else heads, values.shape[-1]))
+    _check_shape("the score's src", score.src, (edges.num_src, heads, width))
+    _check_shape("the score's dst", score.dst, (edges.num_dst, heads, width))
+    _check_shape("the score's vectors", score.vectors, (heads, width))
+    _check_shape("the score's bias", score.bias, (count, heads))
+    if (score.src is None) != (score.dst is None) or (score.src is None and score.vectors is not None):
+        raise LayerError("a score has both ends or neither, and `vectors` only with them")
+    wide, *parts = _as(torch.promote_types(values.dtype, torch.float32), values, *score[:4])
+    kept = torch.nn.functional.dropout(wide.new_ones(count, heads), rate) if rate else None
+    return backend.attend(edges, Score(*parts, slope=float(score.slope)), wide, kept).to(values.dtype)  # type: ignore[misc]
+
+
+def scores(edges: Adjacency, score: Score) -> Tensor:
+    """Written out, as [edges, heads]."""
+    if score.src is None or score.dst is None:
+        assert score.bias is not None
+        return score.bias
+    if score.vectors is None:
+        found = edge_dot(edges, score.src, score.dst)
+    else:
+        both = edge_score(edges, score.src, score.dst)
+        found = (torch.nn.functional.leaky_relu(both, score.slope) * score.vectors).sum(2)
+    return found if score.bias is None else found + score.bias
 
 
 def edge_score(edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
     """src[j] + dst[i] for each edge from j to i."""
-    return _backend(edges).edge_score(edges, src, dst)
+    _check_sources(edges, src)
+    _check_shape("dst", dst, (edges.num_dst, *dst.shape[1:]))
+    alike = src.shape[1:] == dst.shape[1:] and src.dtype == dst.dtype and src.element_size() >= 4
+    return (_backend(edges) if alike else portable).edge_score(edges, src, dst)
+
+
+def at_sources(edges: Adjacency, x: Tensor) -> Tensor:
+    """A row of `x` for each edge."""
+    if _gathers(edges, x, edges.num_src):
+        return native.at_sources(edges, x)
+    return x.index_select(0, edges.sources)
+
+
+def at_targets(edges: Adjacency, x: Tensor) -> Tensor:
+    if _gathers(edges, x, edges.num_dst):
+        return native.at_targets(edges, x)
+    return x.index_select(0, edges.targets)
+
+
+def _gathers(edges: Adjacency, x: Tensor, rows: int) -> bool:
+    """Whether our kernels can sum its gradient. Torch's do so one edge at a time."""
+    return x.requires_grad and len(x) == rows and x.element_size() >= 4 and _backend(edges) is native
+
+
+def _as(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:
+    return [tensor if tensor is None else tensor.to(dtype) for tensor in tensors]
+
+
+def _check_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
+    """The kernels do not check bounds."""
+    if tensor is not None and tensor.shape != shape:
+        raise LayerError(f"{name} has the shape {tuple(tensor.shape)}, not {shape}")
 
 
 def edge_dot(edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
@@ -112,16 +176,21 @@ def reads_in_place(device: torch.device) -> bool:
 
 
 def _backend(edges: Adjacency) -> ModuleType:
+    device = edges.offsets.device
     # With no edges there is nothing to compute, and DGL's kernels do not take every empty shape.
-    if choose_backend(edges.offsets.device)[0] == "native" or not len(edges.sources):
-        return native
-    return importlib.import_module("unified.ops.on_dgl")
+    if (name := choose_backend(device)[0]) == "native" or not len(edges.sources):
+        return native if device.type == "cpu" else portable
+    return importlib.import_module(f"unified.ops.on_{name}")
 
 
 @cache
 def _choose(requested: Backend, device: str) -> tuple[Backend, str]:
-    if requested == "native":
-        return "native", "as asked"
+    if requested == "triton" and not importlib.util.find_spec("triton"):
+        raise LayerError("backend=triton, but Triton is not installed; it comes with torch's builds for CUDA")
+    if requested == "triton" and device != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise LayerError(f"backend=triton needs a CUDA device, and this runs on the {device}")
+    if requested in ("native", "triton"):
+        return requested, "as asked"
     obstacle = None if importlib.util.find_spec("dgl") else "DGL is not installed"
     if requested == "auto" and device == "cpu":
         return "native", obstacle or "on a CPU it is faster than DGL"

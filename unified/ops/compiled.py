@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-_WORK_PER_THREAD = 1 << 15  # Below this many memory accesses, waking a thread costs more than it saves.
+from unified.ops.caching import compiled
+
+_WORK_PER_SHARE = 1 << 15  # Below this many memory accesses, waking a thread costs more than it saves.
+_SHARES_PER_THREAD = 4  # So that a thread which shares its core with the loader holds up no other.
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -25,23 +28,38 @@ def _pool(pid: int) -> ThreadPoolExecutor:
 
 
 def in_parallel(kernel: Callable[..., Any], rows: int | np.ndarray, *args: Any, cost: int = 1) -> list[Any]:
-    """Calls `kernel(first, last, *args)` on ranges of rows, one for each of torch's threads.
+    """Calls `kernel(first, last, *args)` on ranges of rows, with as many threads as torch has. Results are in order.
 
     `rows` is their number, or offsets whose differences are the rows' sizes. Kernels release the GIL. Numba's
     own threads are not used, because on some platforms the loader and the model could not both enter them.
     """
     count, size = (rows, rows) if isinstance(rows, int) else (len(rows) - 1, int(rows[-1]))
-    threads = max(1, min(torch.get_num_threads(), size * cost // _WORK_PER_THREAD))
-    cuts = [size * thread // threads for thread in range(1, threads)]
-    own, *others = pairwise([0, *(cuts if isinstance(rows, int) else np.searchsorted(rows, cuts).tolist()), count])
-    futures = [_pool(os.getpid()).submit(kernel, *span, *args) for span in others]
-    return [kernel(*own, *args), *(future.result() for future in futures)]
+    shares = size * cost // _WORK_PER_SHARE
+    if (threads := min(torch.get_num_threads(), shares)) <= 1:
+        return [kernel(0, count, *args)]
+    shares = min(shares, _SHARES_PER_THREAD * threads)
+    cuts = [size * share // shares for share in range(1, shares)]
+    spans = pairwise([0, *(cuts if isinstance(rows, int) else np.searchsorted(rows, cuts).tolist()), count])
+    waiting, results = iter(list(enumerate(spans))), [None] * shares
+
+    def work() -> None:
+        for index, span in waiting:
+            results[index] = kernel(*span, *args)
+
+    helpers = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
+    try:
+        work()
+    finally:  # The others read the caller's memory by address.
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+    return results
 
 
 @intrinsic
 def pointer(_context: Any, address: Any, like: Any) -> Any:
-    """An integer address as a pointer to the element type of the array `like`."""
-    result = types.CPointer(like.dtype)
+    """An integer address as a pointer to the type of the number `like`, or of that array's elements."""
+    result = types.CPointer(getattr(like, "dtype", like))
 
     def build(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(result))
@@ -63,7 +81,14 @@ def prefetch(_context: Any, address: Any) -> Any:
     return types.void(types.int64), build
 
 
-@njit(cache=True, nogil=True)
+@compiled
+def prefetch_row(address: int, size: int) -> None:
+    """A row's first 512 bytes. The processor follows on from there by itself."""
+    for line in range(address & -64, address + min(size, 512), 64):
+        prefetch(line)
+
+
+@compiled
 def random_bits(key: int, counter: int) -> np.uint64:
     """Output number `counter` of the SplitMix64 stream that starts at `key`."""
     z = np.uint64(key) + (np.uint64(counter) + np.uint64(1)) * _GOLDEN
@@ -72,12 +97,12 @@ def random_bits(key: int, counter: int) -> np.uint64:
     return z ^ (z >> np.uint64(31))
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def fraction(stream: int, draw: int) -> float:
     return np.int64(random_bits(stream, draw) >> np.uint64(11)) * 2.0**-53
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def fractions(key: int, counters: np.ndarray) -> np.ndarray:
     """For each counter, a number in [0, 1)."""
     out = np.empty(len(counters))

@@ -1,11 +1,13 @@
 """The DGL backend. It uses only the public API that DGL 1.1 and 2.x share, so a CUDA build serves too."""
 
+from collections.abc import Sequence
+
 import dgl
 import torch
 from torch import Tensor
 
 from unified.adjacency import Adjacency
-from unified.ops.portable import scaled, zero_if_unheard
+from unified.ops.portable import scaled, with_own, zero_if_unheard
 from unified.ops.rows import Rows, dense
 
 
@@ -18,19 +20,15 @@ def _block(edges: Adjacency) -> dgl.DGLGraph:
     return edges.cached("dgl", build)
 
 
-def aggregate(
-    edges: Adjacency,
-    x: Tensor | Rows,
-    weight: Tensor | None,
-    dst_scale: Tensor | None,
-    src_scale: Tensor | None,
-) -> Tensor:
-    # Scaling rows is several times cheaper in DGL than weighting edges.
-    x = scaled(dense(x), src_scale).contiguous()
+def aggregate(edges: Adjacency, x: Tensor | Rows, weight: Tensor | None, scales: Sequence[Tensor | None]) -> Tensor:
+    x, (dst_scale, src_scale, own) = dense(x), scales
+    sent = scaled(x, src_scale).contiguous()  # Scaling rows is several times cheaper in DGL than weighting edges.
     if weight is None:
-        return scaled(dgl.ops.copy_u_sum(_block(edges), x), dst_scale)
-    weight = weight.reshape(*weight.shape, *[1] * (x.ndim - weight.ndim)).contiguous()
-    return scaled(dgl.ops.u_mul_e_sum(_block(edges), x, weight), dst_scale)
+        total = dgl.ops.copy_u_sum(_block(edges), sent)
+    else:
+        weight = weight.reshape(*weight.shape, *[1] * (x.ndim - weight.ndim)).contiguous()
+        total = dgl.ops.u_mul_e_sum(_block(edges), sent, weight)
+    return with_own(scaled(total, dst_scale), x, own)
 
 
 def edge_score(edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:

@@ -1,9 +1,12 @@
 """The primitives in plain torch, for any device."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from unified.adjacency import Adjacency
+from unified.ops.rows import Rows, dense
 
 
 def scaled(x: Tensor, factor: Tensor | None) -> Tensor:
@@ -15,11 +18,14 @@ def segment_sum(edges: Adjacency, values: Tensor) -> Tensor:
     return values.new_zeros(edges.num_dst, *values.shape[1:]).index_add(0, edges.targets, values)
 
 
-def aggregate(
-    edges: Adjacency, x: Tensor, weight: Tensor | None, dst_scale: Tensor | None, src_scale: Tensor | None
-) -> Tensor:
+def aggregate(edges: Adjacency, x: Tensor | Rows, weight: Tensor | None, scales: Sequence[Tensor | None]) -> Tensor:
+    x, (dst_scale, src_scale, own) = dense(x), scales
     messages = scaled(scaled(x, src_scale).index_select(0, edges.sources), weight)
-    return scaled(segment_sum(edges, messages), dst_scale)
+    return with_own(scaled(segment_sum(edges, messages), dst_scale), x, own)
+
+
+def with_own(total: Tensor, x: Tensor, own: Tensor | None) -> Tensor:
+    return total if own is None else total + scaled(x[: len(own)], own)
 
 
 def edge_score(edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:

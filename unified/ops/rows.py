@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
-from unified.ops.compiled import in_parallel, pointer, prefetch
+from unified.ops.caching import compiled
+from unified.ops.compiled import in_parallel, pointer, prefetch, prefetch_row
 
 _AHEAD = 16
 
@@ -61,13 +61,7 @@ def row_addresses(matrix: np.ndarray) -> np.ndarray:
     return matrix.ctypes.data + matrix.strides[0] * np.arange(len(matrix))
 
 
-@njit(cache=True, nogil=True)
-def prefetch_row(address: int, size: int) -> None:
-    for offset in range(0, min(size, 512), 64):
-        prefetch(address + offset)
-
-
-@njit(cache=True, nogil=True)
+@compiled
 def _copy(first: int, last: int, addresses: np.ndarray, out: np.ndarray) -> None:
     width = out.shape[1]
     if width <= 2:  # Degrees and spans: setting up the inner loop would cost more than the copy.

@@ -15,6 +15,11 @@ class Ego(Filling):
     width: int
     reads_initial = False
 
+    @property
+    def matrix(self) -> Tensor | None:
+        """W, if it is just H W^T."""
+        return None
+
 
 @filling("ego", "none")
 class Nothing(Ego):
@@ -52,6 +57,10 @@ class Linear(Ego):
     def __init__(self, shape: Shape, *, bias: bool = False) -> None:
         super().__init__()
         self.width, self.map, self.linear = shape.width, glorot(shape.state, shape.width, bias), not bias
+
+    @property
+    def matrix(self) -> Tensor | None:
+        return self.map.weight if self.linear else None
 
     def forward(self, site: Site) -> Tensor:
         return self.map(site.h)

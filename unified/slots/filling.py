@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from unified import ops
 from unified.adjacency import Adjacency
 from unified.errors import LayerError
 from unified.graph import Graph, Schema
@@ -105,6 +106,8 @@ class Link:
     src_type: int = 0
     dst_type: int = 0
     """These three are positions in the schema."""
+    deferred: Tensor | None = None
+    """If set, the propagation is given the states for messages, and this, the message's matrix, is applied after it."""
 
     @property
     def graph(self) -> Graph:
@@ -120,10 +123,10 @@ class Link:
 
     def at_sources(self, x: Tensor) -> Tensor:
         """A row of the sources' `x` for each edge."""
-        return x.index_select(0, self.edges.sources)
+        return ops.at_sources(self.edges, x)
 
     def at_targets(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self.edges.targets)
+        return ops.at_targets(self.edges, x)
 
     def edge_features(self) -> Tensor:
         values = self.edges.data.get("feat", self.edges.data.get("weight"))

@@ -8,9 +8,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-Function = Literal["relu", "elu", "gelu", "tanh", "silu", "leaky_relu", "softplus", "shifted_softplus", "none"]
+from unified.ops.affine import Product, affine, dropout, linear
 
-_LARGE_PRODUCT = 1 << 25  # multiply-adds
+Function = Literal["relu", "elu", "gelu", "tanh", "silu", "leaky_relu", "softplus", "shifted_softplus", "none"]
 
 
 class _ShiftedSoftplus(nn.Module):
@@ -31,26 +31,22 @@ FUNCTIONS: dict[Function, Callable[[], nn.Module]] = {
 }
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Large products of inference go to oneDNN, since torch's default, MKL, leaves AVX-512 unused on AMD's CPUs."""
-    plain = x.is_cpu and x.dtype == torch.float32 and x.ndim == 2 and not torch.is_grad_enabled()
-    plain = plain and not torch.is_autocast_enabled("cpu")
-    if plain and len(x) * weight.numel() >= _LARGE_PRODUCT and torch.backends.mkldnn.is_available():
-        return nn.functional.linear(x.to_mkldnn(), weight, bias).to_dense()
-    return nn.functional.linear(x, weight, bias)
+class Dropout(nn.Dropout):
+    def forward(self, x: Tensor) -> Tensor:
+        return dropout(x, self.p) if self.training else x
 
 
 class _Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return _linear(x, self.weight, self.bias)
+        return linear(x, self.weight, self.bias)
 
 
 def glorot(in_width: int, out_width: int, bias: bool = False) -> nn.Linear:
-    linear = _Linear(in_width, out_width, bias)
-    nn.init.xavier_uniform_(linear.weight)
+    made = _Linear(in_width, out_width, bias)
+    nn.init.xavier_uniform_(made.weight)
     if bias:
-        nn.init.zeros_(linear.bias)
-    return linear
+        nn.init.zeros_(made.bias)
+    return made
 
 
 def matrices(*shape: int) -> nn.Parameter:
@@ -65,13 +61,18 @@ def perceptron(*widths: int, function: Function = "relu", closed: bool = False) 
     return nn.Sequential(*(steps if closed else steps[:-1]))
 
 
+def by_head(x: Tensor, weights: Tensor) -> Tensor:
+    """[rows, heads, in_width] times [heads, width, in_width]."""
+    return affine([Product(x, weights.flatten(0, 1))]).unflatten(1, weights.shape[:2])
+
+
 class Heads(nn.Module):
     """[rows, in_width] to [rows, heads, width]."""
 
     def __init__(self, in_width: int, heads: int, width: int, bias: bool = False) -> None:
         super().__init__()
-        self.split, linear = (heads, width), glorot(in_width, heads * width, bias)
-        self.weight, self.bias = linear.weight, linear.bias
+        self.split, made = (heads, width), glorot(in_width, heads * width, bias)
+        self.weight, self.bias = made.weight, made.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        return _linear(x, self.weight, self.bias).unflatten(-1, self.split)
+        return linear(x, self.weight, self.bias).unflatten(-1, self.split)

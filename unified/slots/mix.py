@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from unified.errors import LayerError, WidthError
 from unified.slots.filling import ANY_LAYOUT, Filling, Shape, Site
-from unified.slots.maps import glorot, matrices, perceptron
+from unified.slots.maps import Dropout, glorot, matrices, perceptron
 from unified.slots.registry import Count, base_of, filling
 
 Groups = Sequence[Iterable[Tensor]]
@@ -23,6 +23,8 @@ class Mix(Filling):
 
     by_relation = False
     """It takes each relation's contribution apart. For every other mix they are added."""
+    additive: Literal["added", "beside"] | None = None
+    """It only adds up its groups, whose own channels are `added` too, or laid `beside` each other."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -50,7 +52,7 @@ def _joined(pieces: Iterable[Tensor]) -> Tensor:
 class Sum(Mix):
     """The sum."""
 
-    linear, layouts = True, ANY_LAYOUT
+    linear, layouts, additive = True, ANY_LAYOUT, "added"
 
     def forward(self, groups: Groups, site: Site) -> Tensor:
         return reduce(torch.add, (run.squeeze(1) if run.shape[1] == 1 else run.sum(1) for run in chain(*groups)))
@@ -59,6 +61,8 @@ class Sum(Mix):
 @filling("mix", "mean")
 class Mean(Sum):
     """The mean."""
+
+    additive = None
 
     def forward(self, groups: Groups, site: Site) -> Tensor:
         return super().forward(groups, site) / sum(self.shape.groups)
@@ -82,6 +86,7 @@ class Concat(Mix):
         self.width = super().fit(totals) if self.groups == "add" else sum(totals)
         if self.groups == "share" and set(widths) == {-(-self.shape.width // self.shares(0))}:
             self.width = self.shape.width  # Where shares were rounded up, the last is cut short.
+        self.additive = "beside" if set(totals) == {self.width} else None
         return self.width
 
     def forward(self, groups: Groups, site: Site) -> Tensor:
@@ -162,7 +167,7 @@ class TokenAttention(Mix):
 class _TokenBlock(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        width, self.heads, self.dropout = shape.width, shape.heads, nn.Dropout(shape.dropout)
+        width, self.heads, self.dropout = shape.width, shape.heads, Dropout(shape.dropout)
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
         self.project, self.out = glorot(width, 3 * width, bias=True), glorot(width, width, bias=True)
         self.feed = perceptron(width, 2 * width, width, function="gelu")

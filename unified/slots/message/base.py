@@ -13,6 +13,8 @@ class Message(Filling):
     per_edge = False
     relational = False
     """One of it serves all relations. Otherwise each relation has its own."""
+    has_matrix = False
+    """It is just H W^T, for the W that `matrix` gives."""
 
     def __init__(self, shape: Shape, tied: bool = False, full: bool = False) -> None:
         """If `tied`, all channels send the same. If `full`, a channel has the layer's width and not just its share."""
@@ -20,6 +22,10 @@ class Message(Filling):
         self.channels, self.width = 1 if tied else shape.channels, shape.width if full else shape.message
 
     def transform(self, h: Tensor, link: Link) -> Tensor:
+        raise NotImplementedError
+
+    def matrix(self, link: Link) -> Tensor:
+        """[channels * width, the states' width]."""
         raise NotImplementedError
 
     def channel(self, h: Tensor, link: Link, k: int) -> Tensor:

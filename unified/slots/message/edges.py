@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from unified import ops
+from unified.ops.affine import Product, affine, linear
 from unified.slots.filling import Link, Shape, if_any_edge_features
 from unified.slots.maps import Heads, glorot, perceptron
 from unified.slots.message.base import EdgeMessage
@@ -24,9 +25,9 @@ class Ends(nn.Module):
     def forward(self, link: Link, extra: Tensor | None = None, difference: bool = False) -> Tensor:
         """With `difference`, h_j - h_i stands for h_j. Only the states' leading columns are read."""
         dst, src, edge = self.map.weight.split(self.sizes, 1)
-        own = nn.functional.linear(link.dst[:, : self.sizes[0]], dst - src if difference else dst, self.map.bias)
-        total = ops.edge_score(link.edges, link.src[:, : self.sizes[0]] @ src.T, own)
-        return total if extra is None else total + extra @ edge.T
+        own = linear(link.dst[:, : self.sizes[0]], dst - src if difference else dst, self.map.bias)
+        total = ops.edge_score(link.edges, linear(link.src[:, : self.sizes[0]], src), own)
+        return total if extra is None else affine([Product(extra, edge)], [total])
 
 
 @filling("message", "edge_sum")

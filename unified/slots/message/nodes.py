@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from unified.errors import LayerError, WidthError
+from unified.ops.affine import linear
 from unified.slots.filling import ANY_LAYOUT, Link, Shape, if_any_edge_features
 from unified.slots.maps import FUNCTIONS, Function, Heads, matrices, perceptron
 from unified.slots.message.base import Message
@@ -28,7 +29,7 @@ class Identity(Message):
 class Linear(Message):
     """H W_k. With `tied` the channels share one W, and with `one_for_all_relations` so do the relations."""
 
-    linear = True
+    linear = has_matrix = True
 
     def __init__(self, shape: Shape, *, tied: bool = False, one_for_all_relations: bool = False) -> None:
         super().__init__(shape, tied)
@@ -37,8 +38,11 @@ class Linear(Message):
     def transform(self, h: Tensor, link: Link) -> Tensor:
         return self.map(h)
 
+    def matrix(self, link: Link) -> Tensor:
+        return self.map.weight
+
     def channel(self, h: Tensor, link: Link, k: int) -> Tensor:
-        return (h @ self.map.weight[k * self.width : (k + 1) * self.width].T)[:, None]
+        return linear(h, self.map.weight[k * self.width : (k + 1) * self.width])[:, None]
 
 
 @filling("message", "dense")

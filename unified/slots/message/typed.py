@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from unified.errors import LayerError
 from unified.graph import REVERSE
+from unified.ops.affine import Product, affine
 from unified.slots.filling import Link, Shape
-from unified.slots.maps import Heads, matrices
+from unified.slots.maps import Heads, by_head, matrices
 from unified.slots.message.base import Message
 from unified.slots.registry import Count, filling
 
@@ -30,14 +31,17 @@ class RelationLinear(Typed):
             raise LayerError(f"{self.blocks} blocks do not divide the widths {shape.state} and {width}")
         self.weight = matrices(bases or relations, self.blocks, shape.state // self.blocks, width // self.blocks)
         self.combination = matrices(relations, bases) if bases else None
+        self.has_matrix = self.blocks == 1
+
+    def matrix(self, link: Link) -> Tensor:
+        """The blocks, one under another."""
+        if self.combination is None:
+            return self.weight[link.relation].mT.flatten(0, 1)
+        return torch.tensordot(self.combination[link.relation], self.weight, 1).mT.flatten(0, 1)
 
     def transform(self, h: Tensor, link: Link) -> Tensor:
-        if self.combination is None:
-            weight = self.weight[link.relation]
-        else:
-            weight = torch.tensordot(self.combination[link.relation], self.weight, 1)
-        sent = torch.einsum("nbc,bcd->nbd", h.unflatten(1, weight.shape[:2]), weight)
-        return sent.reshape(len(h), self.channels, self.width)
+        rows = h if self.has_matrix else h.unflatten(1, self.weight.shape[1:3])
+        return affine([Product(rows, self.matrix(link))]).unflatten(1, (self.channels, self.width))
 
 
 @filling("message", "type_linear")
@@ -52,7 +56,7 @@ class TypeLinear(Typed):
 
     def transform(self, h: Tensor, link: Link) -> Tensor:
         sent = self.maps[link.src_type](h)
-        return sent if self.relation is None else torch.einsum("nkc,kcd->nkd", sent, self.relation[link.relation])
+        return sent if self.relation is None else by_head(sent, self.relation[link.relation].mT)
 
 
 @filling("message", "composition")

@@ -1,18 +1,36 @@
 """Local operators that depend on the states. Those that normalise by a softmax read no edge weights."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 
 from unified import ops
 from unified.adjacency import Adjacency
+from unified.ops.affine import linear
+from unified.ops.rows import Rows, dense
+from unified.ops.score import Score
 from unified.slots.filling import Link, Shape, if_any_edge_features
-from unified.slots.maps import Heads, glorot, matrices
+from unified.slots.maps import Heads, by_head, glorot, matrices
 from unified.slots.propagation.base import Local, Weights, inverse
 from unified.slots.registry import Count, Rate, filling
 
 
+@dataclass
+class Softmax(Weights):
+    """Weights that are computed as they are applied."""
+
+    score: Score = Score()  # noqa: RUF009  (immutable)
+    rate: float = 0.0
+
+    def apply(self, edges: Adjacency, values: Tensor | Rows, per_edge: bool = False) -> Tensor:
+        if per_edge:
+            return ops.attend(edges.by_edge, Score(bias=ops.scores(edges, self.score)), dense(values), self.rate)
+        return ops.attend(edges, self.score, dense(values), self.rate)
+
+
 class Attending(Local):
-    """P_k[i, j] is the softmax over j of a score."""
+    """P_k[i, j] is the softmax over j of a score. A subclass gives the score."""
 
     def __init__(self, shape: Shape, self_loops: bool = False, dropout: float = 0.0) -> None:
         super().__init__(shape)
@@ -21,33 +39,42 @@ class Attending(Local):
     def support(self, link: Link) -> Adjacency:
         return link.edges.with_loops if self.self_loops else link.edges
 
-    def score(self, link: Link, values: Tensor) -> Tensor:
-        """[edges, channels]."""
+    def score(self, link: Link, values: Tensor) -> Score:
         raise NotImplementedError
 
     def weigh(self, link: Link, values: Tensor) -> Weights:
-        return Weights(self.dropout(ops.edge_softmax(link.edges, self.score(link, values))))
+        return Softmax(score=self.score(link, values), rate=self.dropout.p * self.training)
+
+
+def additive(src: Tensor, dst: Tensor, slope: float) -> Score:
+    """leaky_relu(src[j, k] + dst[i, k])."""
+    return Score(src[..., None], dst[..., None], src.new_ones(src.shape[1], 1), slope=slope)
 
 
 def projected(values: Tensor, vectors: Tensor) -> Tensor:
-    """Each channel of [rows, channels or 1, width] times its own vector: one thin product, and no large temporary."""
-    return values.flatten(1) @ (vectors if values.shape[1] == 1 else torch.block_diag(*vectors)).T
+    """Each channel of [rows, channels or 1, width] times its own vector, of each set of them, in one thin product."""
+    sets = vectors.reshape(-1, *vectors.shape[-2:])
+    return linear(values.flatten(1), torch.cat([s if values.shape[1] == 1 else torch.block_diag(*s) for s in sets]))
 
 
 @filling("propagation", "attention")
 class Additive(Attending):
     """The score is leaky_relu(a_k . m_j + b_k . m_i), where m is the message."""
 
-    edgewise = False
+    edgewise, defers = False, True
 
     def __init__(self, shape: Shape, *, self_loops: bool = True, slope: float = 0.2, dropout: Rate = 0.0) -> None:
         super().__init__(shape, self_loops, dropout)
         self.slope, self.bipartite = slope, False
         self.src, self.dst = matrices(shape.channels, shape.message), matrices(shape.channels, shape.message)
 
-    def score(self, link: Link, values: Tensor) -> Tensor:
-        ends = projected(values, self.src), projected(values[: link.edges.num_dst], self.dst)
-        return nn.functional.leaky_relu(ops.edge_score(link.edges, *ends), self.slope)
+    def score(self, link: Link, values: Tensor) -> Score:
+        src, dst = self.src, self.dst
+        if link.deferred is not None:
+            src, dst = ((own[:, None] @ link.deferred.unflatten(0, own.shape))[:, 0] for own in (src, dst))
+        # One product for all the sources costs less than the gradient of a slice of them.
+        src, dst = projected(values, torch.stack([src, dst])).chunk(2, 1)
+        return additive(src, dst[: link.edges.num_dst], self.slope)
 
 
 @filling("propagation", "dynamic_attention")
@@ -64,30 +91,34 @@ class Dynamic(Attending):
         if edges and shape.schema.edge_width:
             self.src, self.edge = Heads(shape.state, *size), Heads(shape.schema.edge_width, *size, bias=True)
 
-    def score(self, link: Link, values: Tensor) -> Tensor:
+    def score(self, link: Link, values: Tensor) -> Score:
         dst = self.dst(link.dst)
-        src = self.src(link.src) if self.edgewise else values.expand(-1, dst.shape[1], -1)
-        total = ops.edge_score(link.edges, src, dst)
-        total = total + self.edge(link.edge_features()) if self.edgewise else total
-        return projected(nn.functional.leaky_relu(total, self.slope), self.vectors)
+        if not self.edgewise:
+            return Score(values.expand(-1, dst.shape[1], -1), dst, self.vectors, slope=self.slope)
+        total = ops.edge_score(link.edges, self.src(link.src), dst) + self.edge(link.edge_features())
+        return Score(bias=projected(nn.functional.leaky_relu(total, self.slope), self.vectors))
 
 
 @filling("propagation", "cosine_attention")
 class Cosine(Attending):
     """The score is beta_k cos(h_i, h_j)."""
 
+    defers = True
+
     def __init__(self, shape: Shape, *, self_loops: bool = True, dropout: Rate = 0.0) -> None:
         super().__init__(shape, self_loops, dropout)
         self.beta = nn.Parameter(torch.ones(shape.channels))
 
-    def score(self, link: Link, values: Tensor) -> Tensor:
+    def score(self, link: Link, values: Tensor) -> Score:
         src, dst = (nn.functional.normalize(h, dim=1)[:, None] for h in (link.src, link.dst))
-        return self.beta * ops.edge_dot(link.edges, src, dst)
+        return Score(bias=self.beta * ops.edge_dot(link.edges, src, dst))
 
 
 @filling("propagation", "dot_attention")
 class Dot(Attending):
     """The score is q_i . k_j / sqrt(width). Edge features, where the graph has them, are added to the keys."""
+
+    defers = True
 
     def __init__(self, shape: Shape, *, self_loops: bool = False, edges: bool = True, dropout: Rate = 0.0) -> None:
         super().__init__(shape, self_loops, dropout)
@@ -96,12 +127,12 @@ class Dot(Attending):
         self.needs = if_any_edge_features(shape, edges)
         self.edge = Heads(shape.schema.edge_width, *size) if self.needs else None
 
-    def score(self, link: Link, values: Tensor) -> Tensor:
-        query = self.query(link.dst) * self.scale
-        scores = ops.edge_dot(link.edges, self.key(link.src), query)
-        if self.edge is None:
-            return scores
-        return scores + ops.edge_dot(link.edges.by_edge, self.edge(link.edge_features()), query)
+    def score(self, link: Link, values: Tensor) -> Score:
+        query, bias = self.query(link.dst) * self.scale, None
+        if self.edge is not None:  # The map goes on the queries, so that the edges' rows stay as narrow as they are.
+            asked = by_head(query, self.edge.weight.unflatten(0, self.edge.split).mT)
+            bias = ops.edge_dot(link.edges.by_edge, link.edge_features()[:, None].expand(-1, query.shape[1], -1), asked)
+        return Score(self.key(link.src), query, bias=bias)
 
 
 @filling("propagation", "gated_attention")
@@ -113,18 +144,18 @@ class Gated(Dot):
         self.scale, self.pool = 1.0, glorot(shape.state, gate_width, bias=True)
         self.gate = glorot(2 * shape.state + gate_width, shape.channels, bias=True)
 
-    def weigh(self, link: Link, values: Tensor) -> Weights:
+    def propagate(self, link: Link, values: Tensor) -> Tensor:
         edges = link.edges
         mean = ops.aggregate(edges, link.src, None, inverse(edges.heard, values))
         gates = self.gate(torch.cat([link.dst, ops.maximum(edges, self.pool(link.src)), mean], 1)).sigmoid()
-        return Weights(super().weigh(link, values).edge * link.at_targets(gates))  # type: ignore[operator]
+        return gates[..., None] * super().propagate(link, values)
 
 
 @filling("propagation", "signed_attention")
 class Signed(Local):
     """P_k[i, j] = tanh(a_k . h_j + b_k . h_i) A[i, j] / sqrt(d_i d_j)."""
 
-    bipartite, needs = False, frozenset({"source_degrees"})
+    bipartite, defers, needs = False, True, frozenset({"source_degrees"})
 
     def __init__(self, shape: Shape, *, dropout: Rate = 0.0) -> None:
         super().__init__(shape)
@@ -142,7 +173,7 @@ class Signed(Local):
 class Assignment(Local):
     """P_k[i, j] is the softmax over k of u_k . (h_j - h_i) + c_k, over the number of i's neighbours and itself."""
 
-    bipartite = False
+    bipartite, defers = False, True
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)

@@ -24,6 +24,8 @@ class Propagation(Filling):
     hops = 1
     fixed = False
     """P depends on the graph alone and treats all columns alike, so it commutes with a linear message."""
+    defers = False
+    """Though not fixed, it is `Local` and can find its weights without the messages: see `Link.deferred`."""
     separate = False
     """`runs` yields each channel by itself."""
     edgewise = False
@@ -72,17 +74,19 @@ class Weights:
     src: Tensor | None = None
     unbiased: bool = False
     """In a sampled block, each edge is also divided by its chance of being drawn."""
+    own: Tensor | None = None
+    """P[i, i], besides the edges."""
+
+    def factors(self, edges: Adjacency) -> tuple[Tensor | None, Tensor | None]:
+        """Those of the edges and of the destinations."""
+        if not self.unbiased:
+            return self.edge, self.dst
+        return _product(self.edge, edges.edge_boost), _product(self.dst, edges.boost)
 
     def apply(self, edges: Adjacency, values: Tensor | Rows, per_edge: bool = False) -> Tensor:
-        edge, dst = self.edge, self.dst
-        if self.unbiased:
-            edge, dst = _product(edge, edges.edge_boost), _product(dst, edges.boost)
-        if isinstance(values, Rows):
-            return ops.aggregate(edges, values, edge, dst, self.src)[:, None]
-        if edge is not None and edge.ndim == 2:
-            values = values.expand(-1, edge.shape[1], -1)
         src = self.src[edges.sources] if per_edge and self.src is not None else self.src
-        return ops.aggregate(edges.by_edge if per_edge else edges, values, edge, dst, src)
+        total = ops.aggregate(edges.by_edge if per_edge else edges, values, *self.factors(edges), src, self.own)
+        return total[:, None] if isinstance(values, Rows) else total
 
 
 def _product(x: Tensor | None, factor: Tensor | None) -> Tensor | None:

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unified import ops
 from unified.adjacency import Adjacency
 from unified.graph import Graph
 from unified.operations.spectra import MAX_NODES, laplacians, matrices
+from unified.ops.score import Score
 from unified.slots.filling import Link, Shape
 from unified.slots.propagation.attention import Dot
-from unified.slots.propagation.base import Propagation, Weights
+from unified.slots.propagation.base import Propagation
 from unified.slots.registry import Count, Rate, filling
 
 
@@ -51,9 +51,9 @@ class Biased(Dot):
 
         return link.edges.cached("paths", build)
 
-    def weigh(self, link: Link, values: Tensor) -> Weights:
-        bias = self.bias[link.edges.data["length"].clamp(max=len(self.bias) - 2)]
-        return Weights(self.dropout(ops.edge_softmax(link.edges, self.score(link, values) + bias)))
+    def score(self, link: Link, values: Tensor) -> Score:
+        lengths = link.edges.data["length"].clamp(max=len(self.bias) - 2) % len(self.bias)
+        return super().score(link, values)._replace(bias=self.bias.index_select(0, lengths))
 
 
 @filling("propagation", "eigenbasis")

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from unified.adjacency import Adjacency
-from unified.ops.portable import scaled
 from unified.slots.bases import lengths
 from unified.slots.filling import ANY_LAYOUT, Link, Shape
 from unified.slots.propagation.base import Local, Propagation, Weights, inverse
@@ -55,15 +54,12 @@ class Mean(Sum):
         return Weights(edges.data.get("weight"), inverse(edges.in_degree[: edges.num_dst], values), unbiased=True)
 
 
-def normalized(edges: Adjacency, values: Tensor, self_loops: bool, weight: Tensor | None = None) -> Tensor:
-    """D^-1/2 A D^-1/2 times the sources' values. Added loops are applied apart, so that no edge is copied."""
+def normalized(edges: Adjacency, like: Tensor, self_loops: bool) -> Weights:
+    """D^-1/2 A D^-1/2, as scalings of rows. Added loops are applied apart, so that no edge is copied."""
     added, count = ~edges.looped & self_loops, edges.num_dst
-    scale = inverse(edges.source_degrees() + added, values, 0.5)
-    weight = edges.data.get("weight") if weight is None else weight
-    result = Weights(weight, scale[:count], scale, unbiased=True).apply(edges, values)
-    if not self_loops:
-        return result
-    return result + scaled(values[:count].reshape(result.shape), (added[:count] * scale[:count] ** 2).to(result.dtype))
+    scale = inverse(edges.source_degrees() + added, like, 0.5)
+    own = added[:count] * scale[:count] ** 2 if self_loops else None
+    return Weights(edges.data.get("weight"), scale[:count], scale, unbiased=True, own=own)
 
 
 @filling("propagation", "symmetric")
@@ -81,20 +77,14 @@ class Symmetric(Local):
         return link.edges.with_loops if self.self_loops and link.message.per_edge else link.edges
 
     def weigh(self, link: Link, values: Tensor) -> Weights:
-        edges, scale = link.edges, inverse(link.edges.source_degrees(), values, 0.5)
-        return Weights(edges.data.get("weight"), scale[: edges.num_dst], scale, unbiased=True)
-
-    def propagate(self, link: Link, values: Tensor) -> Tensor:
-        if link.message.per_edge:
-            return super().propagate(link, values)
-        return normalized(link.edges, values, self.self_loops)
+        return normalized(link.edges, values, self.self_loops and not link.message.per_edge)
 
 
 @filling("propagation", "gaussian")
 class Gaussian(Local):
     """P_k[i, j] = exp(-|(u - mu_k) / sigma_k|^2 / 2) / d_i, where u is (d_i^-1/2, d_j^-1/2) or the edge's features."""
 
-    linear = True
+    linear = defers = True
 
     def __init__(self, shape: Shape, *, coordinates: Literal["degrees", "edge_features"] = "degrees") -> None:
         super().__init__(shape)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import numpy as np
@@ -68,7 +69,7 @@ class Polynomial(Propagation):
 
     def product(self, graph: Graph, values: Tensor) -> Tensor:
         edges = graph.symmetrized if self.operator == "laplacian" else graph.edges
-        return normalized(edges, values, self.operator == "renormalized")
+        return normalized(edges, values, self.operator == "renormalized").apply(edges, values)
 
     def step(self, k: int, graph: Graph, last: Tensor, before: Tensor | None) -> Tensor:
         """Term k for the destinations, from term k - 1 of the sources and term k - 2."""
@@ -148,7 +149,8 @@ class Magnetic(Polynomial):
         phase = (2 * math.pi * self.q * edges.cached("net", lambda: _net_flow(graph, edges))).to(values.dtype)
         real, imaginary = values.chunk(2, 2)
         parts = zip((phase.cos(), phase.sin()), (values, torch.cat([-imaginary, real], 2)), strict=True)
-        return torch.add(*(normalized(edges, x, False, edges.data["weight"] * factor) for factor, x in parts))
+        weights = normalized(edges, values, False)
+        return torch.add(*(replace(weights, edge=edges.data["weight"] * f).apply(edges, x) for f, x in parts))
 
 
 def _net_flow(graph: Graph, edges: Adjacency) -> Tensor:

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from unified import ops
 from unified.adjacency import united
 from unified.graph import EXPANDER
+from unified.ops.score import Score
 from unified.slots.filling import Link, Shape
-from unified.slots.maps import Heads, matrices
-from unified.slots.propagation.attention import Attending, projected
+from unified.slots.maps import Heads, by_head, matrices
+from unified.slots.propagation.attention import Attending, additive, projected
 from unified.slots.propagation.base import Weights
 from unified.slots.registry import Count, Rate, filling
 
@@ -26,8 +27,9 @@ class AcrossRelations(Attending):
         if not self.joint:
             return list(map(self.propagate, links, values))
         edges, order = united([link.edges for link in links])
-        shares = ops.edge_softmax(edges, torch.cat(list(map(self.score, links, values)))[order])
-        shares = self.dropout(shares.new_empty(shares.shape).index_put((order,), shares))
+        scores = [ops.scores(link.edges, self.score(link, sent)) for link, sent in zip(links, values, strict=True)]
+        shares = ops.edge_softmax(edges, torch.cat(scores).index_select(0, order))
+        shares = self.dropout(shares.new_empty(shares.shape).index_copy(0, order, shares))
         runs = shares.split([len(link.edges.sources) for link in links])
         return [
             Weights(run).apply(link.edges, sent, link.message.per_edge)
@@ -63,12 +65,12 @@ class Additive(AcrossRelations):
                 matrices(shape.channels, relation_width),
             )
 
-    def score(self, link: Link, values: Tensor) -> Tensor:
+    def score(self, link: Link, values: Tensor) -> Score:
         own = 0 if self.joint else link.relation
         dst = projected(link.message(replace(link, source=link.dst, src_type=link.dst_type)), self.dst[own])
         if self.embedding is not None:
             dst = dst + (self.edge(self.embedding[link.relation]) * self.vectors).sum(1)
-        return nn.functional.leaky_relu(ops.edge_score(link.edges, projected(values, self.src[own]), dst), self.slope)
+        return additive(projected(values, self.src[own]), dst, self.slope)
 
 
 @filling("propagation", "typed_dot_attention")
@@ -86,11 +88,12 @@ class Dot(AcrossRelations):
             nn.Parameter(torch.ones(relations, shape.channels)),
         )
 
-    def score(self, link: Link, values: Tensor) -> Tensor:
+    def score(self, link: Link, values: Tensor) -> Score:
         # W_r goes on the queries, of which there are fewer.
-        query = torch.einsum("nkd,kcd->nkc", self.query[link.dst_type](link.dst), self.relation[link.relation])
-        scores = ops.edge_dot(link.edges, self.key[link.src_type](link.src), query)
-        return scores * self.prior[link.relation] / query.shape[2] ** 0.5
+        weights = self.relation[link.relation] * (
+            self.prior[link.relation, :, None, None] / self.relation.shape[2] ** 0.5
+        )
+        return Score(self.key[link.src_type](link.src), by_head(self.query[link.dst_type](link.dst), weights))
 
 
 @filling("propagation", "expander_attention")
@@ -105,6 +108,6 @@ class Expander(AcrossRelations):
         self.query, self.key = Heads(shape.state, *size), Heads(shape.state, *size)
         self.embedding = nn.Parameter(torch.ones(len(shape.schema.relations), *size))
 
-    def score(self, link: Link, values: Tensor) -> Tensor:
+    def score(self, link: Link, values: Tensor) -> Score:
         query = self.query(link.dst) * self.embedding[link.relation]
-        return ops.edge_dot(link.edges, self.key(link.src), query) / query.shape[2] ** 0.5
+        return Score(self.key(link.src), query / query.shape[2] ** 0.5)

@@ -1,14 +1,15 @@
 """What an update is, and the closing step that most of them share."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from unified.errors import WidthError
-from unified.ops.activation import dropout, relu_dropout
+from unified.ops.affine import ACTIVATIONS, Product, affine, dropout
 from unified.slots.filling import Filling, Shape
-from unified.slots.maps import FUNCTIONS, Function
+from unified.slots.maps import FUNCTIONS, Dropout, Function
 from unified.slots.registry import base_of
 
 Norm = Literal["none", "layer"]
@@ -21,6 +22,11 @@ class Update(Filling):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.width = shape.width
+
+    @property
+    def closing(self) -> "Closing | None":
+        """Set if it is just that of the ego term and the mixed message."""
+        return None
 
 
 def require_mixed(shape: Shape, width: int, name: str) -> None:
@@ -52,15 +58,19 @@ class Closing(nn.Module):
         super().__init__()
         self.bias = nn.Parameter(torch.zeros(width))
         self.norm = nn.LayerNorm(width) if norm == "layer" else nn.Identity()
-        self.function, self.rate = FUNCTIONS["none" if last else function](), 0.0 if last else dropout
-        self.fused = isinstance(self.function, nn.ReLU) and norm == "none"
+        self.function, self.rate = FUNCTIONS[name := "none" if last else function](), 0.0 if last else dropout
+        self.fused: Any = name if name in ACTIVATIONS else None
 
     def forward(self, ego: Tensor | None, x: Tensor) -> Tensor:
+        return self.of_terms([], [x] if ego is None else [x, ego])
+
+    def of_terms(self, products: Sequence[Product], addends: Sequence[Tensor] = ()) -> Tensor:
         rate = self.rate if self.training else 0.0
-        if self.fused:
-            return relu_dropout(x, ego, self.bias, rate)
-        return dropout(self.function(self.norm(added(ego, x) + self.bias)), rate)
+        if self.fused and isinstance(self.norm, nn.Identity):
+            return affine(products, addends, self.bias, self.fused, rate)
+        x = self.norm(affine(products, addends, self.bias))
+        return affine([], [x], None, self.fused, rate) if self.fused else dropout(self.function(x), rate)
 
 
-def between_layers(shape: Shape) -> nn.Dropout:
-    return nn.Dropout(0.0 if shape.last else shape.dropout)
+def between_layers(shape: Shape) -> Dropout:
+    return Dropout(0.0 if shape.last else shape.dropout)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from unified.errors import WidthError
+from unified.ops.affine import Product, affine
 from unified.slots.filling import ANY_LAYOUT, Shape
 from unified.slots.maps import Function, glorot, perceptron
 from unified.slots.registry import Count, Length, filling
@@ -38,6 +39,10 @@ class Activation(Update):
         super().__init__(shape)
         self.outer = Closing(shape.width, function, norm, shape.dropout, shape.last)
 
+    @property
+    def closing(self) -> Closing:
+        return self.outer
+
     def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
         return self.outer(ego, mixed)
 
@@ -53,7 +58,9 @@ class Linear(Update):
         self.outer = Closing(shape.width, function, norm, shape.dropout, shape.last)
 
     def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
-        return self.outer(None, self.map(added(ego, mixed))) if self.of_sum else self.outer(ego, self.map(mixed))
+        if self.of_sum or ego is None:
+            return self.outer.of_terms([Product(added(ego, mixed), self.map.weight)])
+        return self.outer.of_terms([Product(mixed, self.map.weight)], [ego])
 
 
 @filling("update", "mlp")
@@ -85,7 +92,8 @@ class MLP(Update):
         if ego is not None and self.join != "residual":
             mixed = ego + mixed if self.join == "sum" else torch.cat([ego, mixed], 1)
             ego = None
-        return added(ego, self.outer(None, self.second(self.inner(None, self.first(mixed)))))
+        hidden = self.inner.of_terms([Product(mixed, self.first.weight)])
+        return added(ego, self.outer.of_terms([Product(hidden, self.second.weight)]))
 
 
 @filling("update", "gru")
@@ -110,11 +118,11 @@ class IdentityMapping(Update):
         require_kept(shape, shape.mixed, "identity_mapping", optional=True)
         require_mixed(shape, shape.width, "identity_mapping")
         self.beta, self.map = math.log(theta / (shape.depth + 1) + 1), glorot(shape.width, shape.width)
-        self.dropout = nn.Dropout(shape.dropout)
+        self.rate = shape.dropout
 
     def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
-        total = added(ego, mixed)
-        return self.dropout(torch.addmm(total, total, self.map.weight.T, beta=1 - self.beta, alpha=self.beta).relu())
+        weight = self.beta * self.map.weight + (1 - self.beta) * self.map.weight.new_ones(self.width).diag()
+        return affine([Product(added(ego, mixed), weight)], function="relu", rate=self.rate * self.training)
 
 
 @filling("update", "complex_relu")

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from unified.errors import WidthError
 from unified.slots.filling import Shape
-from unified.slots.maps import Function, glorot, perceptron
+from unified.slots.maps import Dropout, Function, glorot, perceptron
 from unified.slots.registry import Count, filling
 from unified.slots.update.base import Closing, Update, between_layers, require_kept, require_mixed
 
@@ -27,7 +27,7 @@ class FeedForward(Update):
             glorot(shape.mixed, width, bias=True),
             perceptron(width, expansion * width, width, function=function),
         )
-        self.norms, self.dropout = nn.ModuleList(nn.LayerNorm(width) for _ in range(2)), nn.Dropout(shape.dropout)
+        self.norms, self.dropout = nn.ModuleList(nn.LayerNorm(width) for _ in range(2)), Dropout(shape.dropout)
 
     def forward(self, ego: Tensor, mixed: Tensor) -> Tensor:
         x = self.norms[0](ego + self.dropout(self.out(mixed)))
@@ -47,7 +47,7 @@ class TwoBranches(Update):
         if shape.mixed != 2 * width:
             raise WidthError("the update slot's `two_branches` needs two groups, and the mix slot's `groups: stack`")
         self.bias, self.out = nn.Parameter(torch.zeros(width)), glorot(width, width, bias=True)
-        self.feed, self.dropout = perceptron(width, 2 * width, width), nn.Dropout(shape.dropout)
+        self.feed, self.dropout = perceptron(width, 2 * width, width), Dropout(shape.dropout)
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3))
 
     def forward(self, ego: Tensor, mixed: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ class SkipGate(Update):
         super().__init__(shape)
         require_kept(shape, shape.width, "skip_gate")
         self.out, self.skip = glorot(shape.mixed, shape.width, bias=True), nn.Parameter(torch.ones(1))
-        self.dropout = nn.Dropout(shape.dropout)
+        self.dropout = Dropout(shape.dropout)
 
     def forward(self, ego: Tensor, mixed: Tensor) -> Tensor:
         return _between(ego, self.dropout(self.out(nn.functional.gelu(mixed))), self.skip.sigmoid())

@@ -1,0 +1,142 @@
+"""Vectors for compiled kernels. Numba's own vectoriser keeps a running total in memory; these stay in registers.
+
+A kernel is given `lanes`, a tuple of zeros. Its type is that of the elements, and it has one for every 16 of them.
+"""
+
+import operator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+_GROUP, _WORD = 16, ir.IntType(32)
+
+
+def lanes_for(element: np.dtype, width: int) -> tuple[Any, ...]:
+    return (element.type(0),) * (4 if width > 2 * _GROUP else 1)
+
+
+class Vector(types.Type):
+    def __init__(self, element: Any, count: int) -> None:
+        super().__init__(f"Vector({element}, {count})")
+        self.element, self.count = element, count
+
+    @classmethod
+    def of(cls, lanes: Any) -> "Vector":
+        return cls(lanes.dtype, _GROUP * lanes.count)
+
+    @property
+    def suffix(self) -> str:
+        return f"v{self.count}f{self.element.bitwidth}"
+
+
+@register_model(Vector)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.element).get_value_type(), vector.count))
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any, **flags: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args, **flags)
+
+
+def _spread(builder: Any, value: Any, count: int) -> Any:
+    first = builder.insert_element(ir.Constant(ir.VectorType(value.type, count), None), value, _WORD(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_WORD, count), None))
+
+
+def _mask(builder: Any, count: Any, lanes: int) -> Any:
+    places = ir.Constant(ir.VectorType(_WORD, lanes), [_WORD(lane) for lane in range(lanes)])
+    return builder.icmp_signed("<", places, _spread(builder, builder.trunc(count, _WORD), lanes))
+
+
+@intrinsic
+def span(_context: Any, lanes: Any) -> Any:
+    """How many elements a vector has."""
+    count = Vector.of(lanes).count
+    return types.int64(lanes), lambda *_: ir.IntType(64)(count)
+
+
+@intrinsic
+def splat(_context: Any, lanes: Any, value: Any) -> Any:
+    vector = Vector.of(lanes)
+    return vector(lanes, vector.element), lambda _, builder, __, args: _spread(builder, args[1], vector.count)
+
+
+@intrinsic
+def load(_context: Any, lanes: Any, address: Any, count: Any) -> Any:
+    """At most `count` elements from an integer address, and then zeros. Nothing after them is touched."""
+    vector = Vector.of(lanes)
+
+    def build(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        kind = context.get_value_type(vector)
+        at, found = builder.inttoptr(args[1], kind.as_pointer()), cgutils.alloca_once(builder, kind)
+        with builder.if_else(builder.icmp_signed(">=", args[2], args[2].type(vector.count))) as (whole, part):
+            with whole:
+                builder.store(builder.load(at, align=1), found)
+            with part:
+                given = at, _WORD(1), _mask(builder, args[2], vector.count), ir.Constant(kind, None)
+                builder.store(_call(builder, f"llvm.masked.load.{vector.suffix}.p0", kind, *given), found)
+        return builder.load(found)
+
+    return vector(lanes, types.int64, types.int64), build
+
+
+@intrinsic
+def store(_context: Any, address: Any, vector: Any, count: Any) -> Any:
+    """At most its first `count` elements."""
+
+    def build(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        at = builder.inttoptr(args[0], args[1].type.as_pointer())
+        with builder.if_else(builder.icmp_signed(">=", args[2], args[2].type(vector.count))) as (whole, part):
+            with whole:
+                builder.store(args[1], at, align=1)
+            with part:
+                given = args[1], at, _WORD(1), _mask(builder, args[2], vector.count)
+                _call(builder, f"llvm.masked.store.{vector.suffix}.p0", ir.VoidType(), *given)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, vector, types.int64), build
+
+
+@intrinsic
+def total(_context: Any, vector: Any) -> Any:
+    def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        element, name = args[0].type.element, f"llvm.vector.reduce.fadd.{vector.suffix}"
+        return _call(builder, name, element, element(-0.0), args[0], fastmath=("reassoc",))
+
+    return vector.element(vector), build
+
+
+@intrinsic
+def if_positive(_context: Any, test: Any, chosen: Any, otherwise: Any) -> Any:
+    def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", args[0], ir.Constant(args[0].type, None)), *args[1:])
+
+    return test(test, test, test), build
+
+
+def _define(symbol: Any, instruction: str) -> None:
+    @intrinsic
+    def apply(_context: Any, left: Any, right: Any) -> Any:
+        def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+            return getattr(builder, instruction)(*args, flags=("contract",))
+
+        return left(left, left), build
+
+    @overload(symbol)
+    def implement(left: Any, right: Any) -> Any:
+        def on_vectors(left: Any, right: Any) -> Any:
+            return apply(left, right)
+
+        return on_vectors if isinstance(left, Vector) and left == right else None
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")
+_define(operator.truediv, "fdiv")
