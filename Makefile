@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 TORCHRUN := $(BIN)/torchrun --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1
 
-.PHONY: demo test lint docs bench reproduce
+.PHONY: demo test lint docs bench bench-gpu reproduce
 
 demo: .venv/.base
 	rm -rf build/demo
@@ -30,9 +30,22 @@ lint: .venv/.dev
 docs: .venv/.dev
 	$(BIN)/python -m unified.catalogue > docs/catalogue.md
 
-bench: .venv/.base
-	$(BIN)/python -m benchmarks.sage_step
+bench: .venv/.dev build/graphbolt/.ready
+	$(BIN)/python -m benchmarks.steps format=json > build/steps.json
+	$(BIN)/python -m benchmarks.chart build/steps.json build/speed.svg
+	$(BIN)/python -m benchmarks.architectures
 	$(BIN)/python -m benchmarks.primitives
+	$(BIN)/python -m benchmarks.two_hosts
+
+bench-gpu: .venv/.dev
+	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python -m benchmarks.gpu_step
+
+# GraphBolt runs on no later torch.
+build/graphbolt/.ready:
+	$(PYTHON) -m venv build/graphbolt
+	build/graphbolt/bin/pip install --quiet dgl==2.1.0 torch==2.2.1 torchdata==0.7.1 'numpy<2' pandas pydantic pyyaml
+	touch $@
 
 reproduce: .venv/.base
 	$(BIN)/python -m benchmarks.reproduce $(DATA)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.sage_step import Peer
+from benchmarks.peers import Peer
 from benchmarks.workload import trainer_for
 from launch import console
 from launch.inference.layerwise import LayerwisePass

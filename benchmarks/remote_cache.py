@@ -18,7 +18,6 @@ from launch.training.trainer import Trainer
 
 def count(trainer: Trainer) -> dict[str, Any]:
     loader, ((kind, features),) = trainer.loader, trainer.feed.features.items()
-    trainer.prepare(trainer.total)
     needed, fetched = np.zeros(trainer.graph.count, np.int64), 0
     for batch in map(loader.batch, range(trainer.total)):
         needed[batch.inputs[kind][features.rows(batch.inputs[kind]).addresses == 0]] += 1

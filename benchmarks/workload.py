@@ -1,12 +1,12 @@
-"""The reference workload, and its graph as the peer takes it."""
+"""The reference workload, and its graph as the peers take it."""
 
-import os
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
@@ -15,6 +15,7 @@ from launch.config import Config
 from launch.settings import merged, read_arguments
 from launch.training.trainer import Trainer
 from partition.build import build_store
+from partition.config import DataConfig
 from partition.generate import generate
 from partition.publish import MANIFEST
 from sampling.column import Column
@@ -37,29 +38,47 @@ def prepare(arguments: list[str]) -> Config:
     return config
 
 
+def with_relations(config: Config) -> Config:
+    """The same graph with its edges dealt to two relations, and so with four, their reverses included."""
+    tables, store = Path(config.path("out")), Path(config.path("store")).with_name("typed")
+    if not (store / MANIFEST).exists():
+        edges = pq.read_table(tables / "edges.parquet")
+        with tempfile.TemporaryDirectory(dir=store.parent) as folder:
+            Path(folder, "nodes.parquet").symlink_to((tables / "nodes.parquet").resolve())
+            for first, name in enumerate("ab"):
+                pq.write_table(edges[first::2], Path(folder, f"edges_node__{name}__node.parquet"))
+            build_store(DataConfig(dir=folder), config.partition, str(store), config.seed)
+    return config.model_copy(update={"store": str(store)})
+
+
 @contextmanager
-def trainer_for(arguments: list[str]) -> Iterator[Trainer]:
-    """Set up as launch/train.py sets it up, threads and allocator included."""
+def trainers(arguments: list[str]) -> Iterator[Callable[[Config], Trainer]]:
+    """Each is set up as launch/train.py sets it up, threads and allocator included."""
     console.start_logging(True)
     config, ranks = prepare(arguments), Ranks()
     with machine.prepared(config, ranks) as device:
-        yield Trainer(config, ShardedGraph(config.path("store"), ranks), device)
+
+        def make(own: Config) -> Trainer:
+            trainer = Trainer(own, ShardedGraph(own.path("store"), ranks), device)
+            trainer.prepare(trainer.total)
+            return trainer
+
+        yield make
     ranks.close()
+
+
+@contextmanager
+def trainer_for(arguments: list[str]) -> Iterator[Trainer]:
+    with trainers(arguments) as make:
+        yield make(prepare(arguments))
 
 
 def whole(column: Column) -> Tensor:
     return torch.from_numpy(np.concatenate(list(column.pieces.values())))
 
 
-def dgl_graph(graph: ShardedGraph) -> Any:
-    """In memory, in CSC alone, and with the store's numbering, so that DGL has the same locality as we do.
-
-    Ids are 64-bit: on 32-bit ids, DGL 1.1.3's fused sampler returns blocks that point outside their nodes.
-    """
-    os.environ.setdefault("DGLBACKEND", "pytorch")
-    import dgl
-
-    dgl.utils.set_num_threads(torch.get_num_threads())
-    offsets = torch.nn.functional.pad(whole(graph.spans[0])[:, 1], (1, 0))
-    sources = whole(graph.edge_column(0, "src")).long()
-    return dgl.graph(("csc", (offsets, sources, sources[:0])), num_nodes=len(offsets) - 1).formats("csc")
+def csc(graph: ShardedGraph, relation: int = 0) -> tuple[Tensor, Tensor]:
+    """Offsets and sources in the store's numbering, so that a peer has the same locality as we do."""
+    return torch.nn.functional.pad(whole(graph.spans[relation])[:, 1], (1, 0)), whole(
+        graph.edge_column(relation, "src")
+    )

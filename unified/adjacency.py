@@ -59,11 +59,11 @@ class Adjacency:
         order, counts, weight = dst.argsort(stable=True), torch.bincount(dst, minlength=num_dst), given.get("weight")
         return cls(
             offsets=offsets_of(counts),
-            sources=src[order],
+            sources=src.index_select(0, order),
             num_src=num_src,
             in_degree=counts.float() if weight is None else weight.new_zeros(num_dst).index_add(0, dst, weight),
             looped=torch.bincount(dst[src == dst], minlength=num_dst) > 0,
-            data={name: values[order] for name, values in given.items()},
+            data={name: values.index_select(0, order) for name, values in given.items()},
         )
 
     @property

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from unified.adjacency import expand_runs, offsets_of
+from unified.ops.affine import by_head
 
 Merge = Callable[[Tensor], Tensor]
 """Turns the stacked summaries of several sets of rows into that of their union. None stands for adding them."""
@@ -98,7 +99,7 @@ class Segments:
         if self.sizes is None:
             return torch.einsum("nkm,nkd->kmd", left, right)[None]
         result = left.new_zeros(len(self.sizes), *left.shape[1:], right.shape[2])
-        for graphs, rows, real in self._padded:
+        for graphs, rows, real in self.padded:
             products = torch.einsum("gnkm,gnkd->gkmd", left[rows] * real[..., None, None], right[rows])
             result = result.index_put((graphs,), products)
         return result
@@ -106,16 +107,16 @@ class Segments:
     def times(self, left: Tensor, matrices: Tensor) -> Tensor:
         """Each row of [rows, heads, m] times its graph's matrices, of [graphs, heads, m, d]."""
         if self.sizes is None:
-            return torch.einsum("nkm,kmd->nkd", left, matrices[0])
+            return by_head(left, matrices[0].mT)
         result = left.new_zeros(*left.shape[:2], matrices.shape[3])
-        for graphs, rows, real in self._padded:
+        for graphs, rows, real in self.padded:
             result = result.index_put(
                 (rows[real],), torch.einsum("gnkm,gkmd->gnkd", left[rows], matrices[graphs])[real]
             )
         return result
 
     @cached_property
-    def _padded(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+    def padded(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Graphs of about one size, their rows, and which of those are not padding. At most half are."""
         assert self.sizes is not None
         starts, classes, found = offsets_of(self.sizes)[:-1], self.sizes.float().log2().ceil(), []

@@ -18,6 +18,7 @@ from sampling.device.placement import Placement
 from sampling.draws import ALL
 from sampling.examples import NodeExamples, Planning
 from sampling.loader import Loader
+from sampling.pages import use_huge_pages
 from sampling.ranks import Channel, JobError
 from sampling.saint import Saint
 from sampling.schedules import ByGraph, Clusters, Schedule
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _PLANNED_AT_ONCE = {"node": 1 << 16, "edge": 1 << 15, "link": 1 << 13}
 _LEAST_TRIALS = 4
+_STEPS_WORTH_HUGE_PAGES = 200  # A shorter run may not read most of the store.
 
 
 class Feed:
@@ -85,6 +87,9 @@ class Feed:
     def prepare(self, steps: int) -> None:
         """The slow work that precedes these many steps."""
         self.train.schedule.prepare()
+        if steps >= _STEPS_WORTH_HUGE_PAGES:
+            edges = [self.graph.edge_column(index, "src") for index in range(len(self.graph.spans))]
+            use_huge_pages([*edges, *self.features.values()])
         trials = max(_LEAST_TRIALS, steps // 2)
         if cached := fill_cache(self.train, self.sampler.cache, self.sampler.cache_memory, trials):
             log.info(f"The first host caches {cached:,} rows of the others")

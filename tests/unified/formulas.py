@@ -10,8 +10,10 @@ from scipy.interpolate import BSpline
 from scipy.special import eval_jacobi
 from torch.nn.functional import elu, gelu, leaky_relu, silu
 
-from tests.unified.oracles import BIAS, OWN, SENT, SHARE, W, after_attention
-from tests.unified.samples import HEADS, RELATIONS
+from tests.unified.oracles import BIAS, OWN, SENT, after_attention
+from tests.unified.samples import HEADS, RELATIONS, WIDTH
+
+W, SHARE = WIDTH, WIDTH // HEADS
 
 FORMULAS, MODEL_FORMULAS = {}, {}
 

@@ -4,6 +4,7 @@ A function takes the `Weights` and a `Sample`. Where ours does more around the l
 """
 
 import math
+from functools import cache
 
 import torch
 import torch_geometric.nn as pyg
@@ -13,9 +14,8 @@ from torch.nn.functional import elu, pad, silu, softplus
 from torch_geometric.nn.attention import PerformerAttention, PolynormerAttention, SGFormerAttention
 from torch_geometric.nn.models import dimenet, schnet
 
-from tests.unified.samples import HEADS, RELATIONS, WIDTH
+from tests.unified.samples import RELATIONS
 
-W, SHARE = WIDTH, WIDTH // HEADS
 SENT, OWN, BIAS = "message.0.map.weight", "ego.map.weight", "update.outer.bias"
 METADATA = (["a", "b"], RELATIONS)
 ORACLES = {}
@@ -30,11 +30,11 @@ def call(module, weights, *inputs, unused=(), **more):
     """Every parameter of the module is one of ours, or is named as unused."""
     missing = {name for name, _ in module.named_parameters()} - weights.keys()
     assert missing == set(unused) and weights.keys() <= module.state_dict().keys(), (missing, weights.keys())
-    return functional_call(module.double().eval(), weights, inputs, more)
+    return functional_call(module.to(next(iter(weights.values())).dtype).eval(), weights, inputs, more)
 
 
-def two_layers(before=W, hidden=W, middle=None):
-    return nn.Sequential(nn.Linear(before, hidden), middle or nn.ReLU(), nn.Linear(hidden, W))
+def two_layers(before, width):
+    return nn.Sequential(nn.Linear(before, width), nn.ReLU(), nn.Linear(width, width))
 
 
 def update_mlp(p, prefix, norm=None, second=2):
@@ -58,13 +58,16 @@ def dgl_graph(s):
 
 @oracle
 def gcn(p, s):
-    return call(pyg.GCNConv(W, W), {"lin.weight": p[SENT], "bias": p[BIAS]}, s.x, s.index).relu()
+    return call(pyg.GCNConv(p.width, p.width), {"lin.weight": p[SENT], "bias": p[BIAS]}, s.x, s.index).relu()
 
 
 @oracle
 def sage(p, s):
     return call(
-        pyg.SAGEConv(W, W), {"lin_l.weight": p[SENT], "lin_l.bias": p[BIAS], "lin_r.weight": p[OWN]}, s.x, s.index
+        pyg.SAGEConv(p.width, p.width),
+        {"lin_l.weight": p[SENT], "lin_l.bias": p[BIAS], "lin_r.weight": p[OWN]},
+        s.x,
+        s.index,
     ).relu()
 
 
@@ -74,11 +77,11 @@ def sage_pool(p, s):
         "lin_l.bias": p["update.outer.bias"],
         "lin_r.weight": p[OWN],
     }
-    return call(pyg.SAGEConv(W, W, "max", project=True), weights, s.x, s.index).relu()
+    return call(pyg.SAGEConv(p.width, p.width, "max", project=True), weights, s.x, s.index).relu()
 
 
 def gin_parts(p):
-    mlp = nn.Sequential(nn.Linear(W, W), nn.LayerNorm(W), nn.ReLU(), nn.Linear(W, W))
+    mlp = nn.Sequential(nn.Linear(p.width, p.width), nn.LayerNorm(p.width), nn.ReLU(), nn.Linear(p.width, p.width))
     return mlp, update_mlp(p, "nn", "1", 3) | {"eps": p["ego.eps"][None]}
 
 
@@ -98,84 +101,88 @@ def gine(p, s):
 @oracle
 def graphconv(p, s):
     weights = {"lin_rel.weight": p[SENT], "lin_rel.bias": p[BIAS], "lin_root.weight": p[OWN]}
-    return call(pyg.GraphConv(W, W), weights, s.x, s.index).relu()
+    return call(pyg.GraphConv(p.width, p.width), weights, s.x, s.index).relu()
 
 
 @oracle
 def mpnn(p, s):
-    network = nn.Sequential(nn.Linear(3, 16), nn.ReLU(), nn.Linear(16, W * W))
-    matrices = p[SENT].view(17, W, W).permute(2, 1, 0).flatten(0, 1)
+    network = nn.Sequential(nn.Linear(3, 16), nn.ReLU(), nn.Linear(16, p.width * p.width))
+    matrices = p[SENT].view(17, p.width, p.width).permute(2, 1, 0).flatten(0, 1)
     weights = p.renamed(nn="message.0.units") | {"nn.2.weight": matrices[:, :16], "nn.2.bias": matrices[:, 16]}
     return call(
-        pyg.NNConv(W, W, network), weights | {"lin.weight": p[OWN], "bias": p[BIAS]}, s.x, s.index, s.feat
+        pyg.NNConv(p.width, p.width, network), weights | {"lin.weight": p[OWN], "bias": p[BIAS]}, s.x, s.index, s.feat
     ).relu()
 
 
 @oracle
 def ggnn(p, s):
-    return call(pyg.GatedGraphConv(W, 1), {"weight": p[SENT].T[None]} | p.renamed(rnn="update.cell"), s.x, s.index)
+    return call(
+        pyg.GatedGraphConv(p.width, 1), {"weight": p[SENT].T[None]} | p.renamed(rnn="update.cell"), s.x, s.index
+    )
 
 
 @oracle
 def gatedgcn(p, s):
-    dst, src, edge = p["message.0.gate.map.weight"].split([W, W, 3], 1)
+    dst, src, edge = p["message.0.gate.map.weight"].split([p.width, p.width, 3], 1)
     weights = {"lin_key.weight": torch.cat([dst, edge], 1), "lin_key.bias": p["message.0.gate.map.bias"]}
-    weights |= {"lin_query.weight": pad(src, (0, 3)), "lin_query.bias": torch.zeros(W).double()}
+    weights |= {"lin_query.weight": pad(src, (0, 3)), "lin_query.bias": torch.zeros(p.width).to(s.x)}
     weights |= {"lin_value.weight": pad(p[SENT], (0, 3)), "lin_value.bias": p["message.0.map.bias"]}
     weights |= {"lin_skip.weight": p[OWN], "bias": p[BIAS]}
-    return call(pyg.ResGatedGraphConv(W, W, edge_dim=3), weights, s.x, s.index, s.feat).relu()
+    return call(pyg.ResGatedGraphConv(p.width, p.width, edge_dim=3), weights, s.x, s.index, s.feat).relu()
 
 
 @oracle
 def edgeconv(p, s):
     weights = p.renamed(nn__0="message.0.ends.map", nn__2="message.0.rest.1.0")
-    return (call(pyg.EdgeConv(two_layers(2 * W)), weights, s.x, s.index) + p[BIAS]).relu()
+    return (call(pyg.EdgeConv(two_layers(2 * p.width, p.width)), weights, s.x, s.index) + p[BIAS]).relu()
 
 
 @oracle
 def pna(p, s):
     aggregators, scalers = ["mean", "min", "max", "std"], ["identity", "amplification", "attenuation"]
-    conv = pyg.PNAConv(W, W, aggregators, scalers, torch.ones(3), edge_dim=3, post_layers=2)
-    weights = update_mlp(p, "post_nns.0") | {"aggr_module.avg_deg_log": torch.tensor([2.0]).double()}
+    conv = pyg.PNAConv(p.width, p.width, aggregators, scalers, torch.ones(3), edge_dim=3, post_layers=2)
+    weights = update_mlp(p, "post_nns.0") | {"aggr_module.avg_deg_log": torch.tensor([2.0]).to(s.x)}
     weights |= {
-        "pre_nns.0.0.weight": pad(p["message.0.ends.map.weight"], (0, W - 3)),
+        "pre_nns.0.0.weight": pad(p["message.0.ends.map.weight"], (0, p.width - 3)),
         "pre_nns.0.0.bias": p["message.0.ends.map.bias"],
     }
-    for name, columns in (("edge_encoder", 3), ("lin", W)):
-        weights |= {f"{name}.weight": torch.eye(W, columns).double(), f"{name}.bias": torch.zeros(W).double()}
+    for name, columns in (("edge_encoder", 3), ("lin", p.width)):
+        weights |= {f"{name}.weight": torch.eye(p.width, columns).to(s.x), f"{name}.bias": torch.zeros(p.width).to(s.x)}
     return call(conv, weights, s.x, s.index, s.feat).relu()
 
 
 @oracle
 def gcnii(p, s):
-    return call(pyg.GCN2Conv(W, 0.1, 0.5, 1), {"weight1": p["update.map.weight"].T}, s.x, s.x.flip(1), s.index).relu()
+    return call(
+        pyg.GCN2Conv(p.width, 0.1, 0.5, 1), {"weight1": p["update.map.weight"].T}, s.x, s.x.flip(1), s.index
+    ).relu()
 
 
 @oracle
 def deepergcn(p, s):
-    conv = pyg.GENConv(W, W, learn_t=True, norm="layer", bias=True, edge_dim=3)
+    conv = pyg.GENConv(p.width, p.width, learn_t=True, norm="layer", bias=True, edge_dim=3)
     weights = update_mlp(p, "mlp", "1", 4) | p.renamed(lin_edge="message.0.edge")
     return call(conv, weights | {"aggr_module.t": p["propagation.0.sharpness"][None]}, s.x, s.index, s.feat).relu()
 
 
 @oracle
 def monet(p, s):
-    degree = s.matrix().sum(1)
+    degree = s.dst.bincount(minlength=len(s)).to(s.x)
     pseudo = torch.where(degree > 0, degree**-0.5, 0)[s.index.flip(0).T]
     weights = {"g": p[SENT].T, "mu": p["propagation.0.mu"], "sigma": p["propagation.0.sigma"], "root.weight": p[OWN]}
-    return call(pyg.GMMConv(W, W, 2, 3), weights | {"bias": p[BIAS]}, s.x, s.index, pseudo).relu()
+    return call(pyg.GMMConv(p.width, p.width, 2, 3), weights | {"bias": p[BIAS]}, s.x, s.index, pseudo).relu()
 
 
 @oracle
 def film(p, s):
     weights = p.renamed(lins__0="message.0.map", films__0="message.0.film", lin_skip="ego.map", film_skip="ego.film")
-    return call(pyg.FiLMConv(W, W), weights, s.x, s.index) + p[BIAS]
+    return call(pyg.FiLMConv(p.width, p.width), weights, s.x, s.index) + p[BIAS]
 
 
 @oracle
 def egc(p, s):
     weights = p.renamed(bases_lin="message.0.map", comb_lin="mix.map") | {"bias": p[BIAS]}
-    return call(pyg.EGConv(W, W, num_heads=HEADS, num_bases=4), weights, s.x, s.index).relu()
+    return call(pyg.EGConv(p.width, p.width, num_heads=p.heads, num_bases=4), weights, s.x, s.index).relu()
 
 
 @oracle
@@ -183,12 +190,15 @@ def dirgnn(p, s):
     weights = p.renamed(conv_in__lin_l="message.0.map", conv_out__lin_l="message.1.map", lin="ego.map") | {
         "lin.bias": p[BIAS]
     }
-    return call(pyg.DirGNNConv(pyg.SAGEConv(W, W, root_weight=False, bias=False)), weights, s.x, s.index).relu()
+    return call(
+        pyg.DirGNNConv(pyg.SAGEConv(p.width, p.width, root_weight=False, bias=False)), weights, s.x, s.index
+    ).relu()
 
 
 @oracle
 def mixhop(p, s):
-    return call(pyg.MixHopConv(W, 3), by_term(p, 3) | {"bias": pad(p[BIAS], (0, 1))}, s.x, s.index)[:, :W].relu()
+    weights = by_term(p, 3) | {"bias": pad(p[BIAS], (0, -p.width % 3))}
+    return call(pyg.MixHopConv(p.width, math.ceil(p.width / 3)), weights, s.x, s.index)[:, : p.width].relu()
 
 
 @oracle
@@ -202,13 +212,13 @@ def gat_weights(p):
 
 @oracle
 def gat(p, s):
-    return elu(call(pyg.GATConv(W, SHARE, HEADS), gat_weights(p) | {"bias": p[BIAS]}, s.x, s.index))
+    return elu(call(pyg.GATConv(p.width, p.share, p.heads), gat_weights(p) | {"bias": p[BIAS]}, s.x, s.index))
 
 
 @oracle
 def gatv2(p, s):
     weights = p.renamed(lin_l="message.0.map", lin_r="propagation.0.dst") | {"att": p["propagation.0.vectors"][None]}
-    return elu(call(pyg.GATv2Conv(W, SHARE, HEADS, bias=False), weights, s.x, s.index) + p[BIAS])
+    return elu(call(pyg.GATv2Conv(p.width, p.share, p.heads, bias=False), weights, s.x, s.index) + p[BIAS])
 
 
 @oracle
@@ -220,7 +230,7 @@ def agnn(p, s):
 def unimp(p, s):
     weights = p.renamed(lin_key="propagation.0.key", lin_query="propagation.0.query", lin_value="message.0.map")
     weights |= p.renamed(lin_edge="message.0.edge", lin_skip="ego.map", lin_beta="update.gate")
-    conv = pyg.TransformerConv(W, SHARE, HEADS, beta=True, edge_dim=3)
+    conv = pyg.TransformerConv(p.width, p.share, p.heads, beta=True, edge_dim=3)
     out = call(conv, weights, s.x, s.index, s.feat, unused=["lin_key.bias"])  # A softmax cancels it.
     return p.norm("update.outer.norm", out + p["update.outer.bias"]).relu()
 
@@ -228,13 +238,13 @@ def unimp(p, s):
 @oracle
 def fagcn(p, s):
     weights = p.renamed(att_l="propagation.0.src", att_r="propagation.0.dst")
-    return call(pyg.FAConv(W, 0.3, add_self_loops=False), weights, s.x, s.x.flip(1), s.index)
+    return call(pyg.FAConv(p.width, 0.3, add_self_loops=False), weights, s.x, s.x.flip(1), s.index)
 
 
 @oracle
 def feast(p, s):
     weights = {"lin.weight": p[SENT], "u.weight": p["propagation.0.map.weight"], "c": p["propagation.0.map.bias"]}
-    return call(pyg.FeaStConv(W, W, HEADS), weights | {"bias": p[BIAS]}, s.x, s.index).relu()
+    return call(pyg.FeaStConv(p.width, p.width, p.heads), weights | {"bias": p[BIAS]}, s.x, s.index).relu()
 
 
 @oracle
@@ -243,7 +253,7 @@ def egat(p, s):
     weights = p.renamed(fc_node_src="message.0.map", fc_ni="propagation.0.src", fc_nj="propagation.0.dst")
     weights |= {"fc_fij.weight": p["propagation.0.edge.weight"], "bias": p["propagation.0.edge.bias"]}
     graph.in_degrees = lambda: torch.ones(1)  # DGL refuses nodes without in-edges, to which it would give 0 as we do.
-    conv = dgl.nn.EGATConv(W, 3, SHARE, SHARE, HEADS)
+    conv = dgl.nn.EGATConv(p.width, 3, p.share, p.share, p.heads)
     return elu(
         call(conv, weights | {"attn": p["propagation.0.vectors"][None]}, graph, s.x, s.feat)[0].flatten(1) + p[BIAS]
     )
@@ -252,18 +262,20 @@ def egat(p, s):
 @oracle
 def chebnet(p, s):
     """On the symmetrised graph, which has each edge both ways at half its weight."""
-    both, halves = torch.cat([s.index, s.index.flip(0)], 1), torch.full((2 * len(s.src),), 0.5).double()
-    return call(pyg.ChebConv(W, W, 3), by_term(p, 3), s.x, both, halves, lambda_max=2.0).relu()
+    both, halves = torch.cat([s.index, s.index.flip(0)], 1), torch.full((2 * len(s.src),), 0.5).to(s.x)
+    return call(pyg.ChebConv(p.width, p.width, 3), by_term(p, 3), s.x, both, halves, lambda_max=2.0).relu()
 
 
 @oracle
 def sgc(p, s):
-    return call(pyg.SGConv(W, W, 2), {"lin.weight": p[SENT], "lin.bias": p[BIAS]}, s.x, s.index).relu()
+    return call(pyg.SGConv(p.width, p.width, 2), {"lin.weight": p[SENT], "lin.bias": p[BIAS]}, s.x, s.index).relu()
 
 
 @oracle
 def ssgc(p, s):
-    return call(pyg.SSGConv(W, W, 0.05, 16), {"lin.weight": p[SENT], "lin.bias": p[BIAS]}, s.x, s.index).relu()
+    return call(
+        pyg.SSGConv(p.width, p.width, 0.05, 16), {"lin.weight": p[SENT], "lin.bias": p[BIAS]}, s.x, s.index
+    ).relu()
 
 
 @oracle
@@ -273,7 +285,7 @@ def appnp(p, s):
 
 @oracle
 def tagcn(p, s):
-    return call(pyg.TAGConv(W, W, 2), by_term(p, 3), s.x, s.index).relu()
+    return call(pyg.TAGConv(p.width, p.width, 2), by_term(p, 3), s.x, s.index).relu()
 
 
 def projections(p, group=0):
@@ -288,31 +300,33 @@ def after_attention(p, x, attended):
 @oracle
 def performer(p, s):
     """The oracle applies a kernel to the projections alone, so the kernel recovers the input's length from them."""
-    matrix = p["propagation.0.projection"] * SHARE**-0.25
+    matrix = p["propagation.0.projection"] * p.share**-0.25
 
     class Positive(nn.Module):
         def forward(self, projected):
             squares = (projected @ torch.linalg.pinv(matrix).T).square().sum(-1, keepdim=True)
-            return (projected - squares / 2 / SHARE**0.5).exp() - 0.001  # The oracle adds this much.
+            return (projected - squares / 2 / p.share**0.5).exp() - 0.001  # The oracle adds this much.
 
     weights = projections(p) | p.renamed(attn_out="update.out") | {"fast_attn.projection_matrix": matrix}
-    return after_attention(p, s.x, call(PerformerAttention(W, HEADS, SHARE, Positive()), weights, s.x[None])[0])
+    return after_attention(
+        p, s.x, call(PerformerAttention(p.width, p.heads, p.share, Positive()), weights, s.x[None])[0]
+    )
 
 
 @oracle
 def sgformer(p, s):
-    local = call(pyg.GCNConv(W, W, bias=False), {"lin.weight": p["message.1.map.weight"]}, s.x, s.index)
+    local = call(pyg.GCNConv(p.width, p.width, bias=False), {"lin.weight": p["message.1.map.weight"]}, s.x, s.index)
     floats = {name: value.float() for name, value in projections(p).items()}  # It computes in nothing else.
-    attended = functional_call(SGFormerAttention(W, HEADS, W), floats, s.x[None].float(), strict=True)[0]
+    attended = functional_call(SGFormerAttention(p.width, p.heads, p.width), floats, s.x[None].float(), strict=True)[0]
     return p.norm("update.outer.norm", 0.2 * attended + 0.8 * local + s.x + p[BIAS]).relu()
 
 
 @oracle
 def polynormer(p, s):
     """The oracle interleaves its heads, and the local channels join before its norm."""
-    order = torch.arange(W).view(HEADS, SHARE).T.flatten()
-    local = call(pyg.GATConv(W, SHARE, HEADS, add_self_loops=False, bias=False), gat_weights(p), s.x, s.index)
-    attention = PolynormerAttention(W, HEADS, SHARE, qk_shared=False)
+    order = torch.arange(p.width).view(p.heads, p.share).T.flatten()
+    local = call(pyg.GATConv(p.width, p.share, p.heads, add_self_loops=False, bias=False), gat_weights(p), s.x, s.index)
+    attention = PolynormerAttention(p.width, p.heads, p.share, qk_shared=False)
     attention.lns.register_forward_pre_hook(lambda _, inputs: inputs[0] + local[:, order])
     weights = {
         name: value[order]
@@ -324,8 +338,8 @@ def polynormer(p, s):
 
 @oracle
 def gps(p, s):
-    options = {"norm": "layer_norm", "norm_kwargs": {"mode": "node"}, "attn_kwargs": {"head_channels": SHARE}}
-    conv = pyg.GPSConv(W, pyg.GCNConv(W, W), HEADS, attn_type="performer", **options)
+    options = {"norm": "layer_norm", "norm_kwargs": {"mode": "node"}, "attn_kwargs": {"head_channels": p.share}}
+    conv = pyg.GPSConv(p.width, pyg.GCNConv(p.width, p.width), p.heads, attn_type="performer", **options)
     weights = {f"attn.{name}": value for name, value in projections(p, 1).items()}
     weights |= p.renamed(
         attn__attn_out="update.out", mlp__0="update.feed.0", mlp__3="update.feed.2", conv__lin="message.0.map"
@@ -348,7 +362,7 @@ def graphormer(p, s):
     )
     weights |= p.renamed(attn__out_proj="update.out", ffn__0="update.feed.0", ffn__3="update.feed.2")
     weights |= p.renamed(attn_layer_norm="update.norms.0", ffn_layer_norm="update.norms.1")
-    layer = dgl.nn.GraphormerLayer(W, 2 * W, HEADS, activation=nn.GELU())
+    layer = dgl.nn.GraphormerLayer(p.width, 2 * p.width, p.heads, activation=nn.GELU())
     return call(layer, weights, s.x[None], bias[None], unused=["attn.k_proj.bias"])[0]
 
 
@@ -360,7 +374,7 @@ def rgcn(p, s):
         options, weights["comp"] = {"num_bases": len(weight)}, p["message.0.combination"]
     elif weight.shape[1] > 1:
         options = {"num_blocks": weight.shape[1]}
-    return call(pyg.RGCNConv(W, W, len(RELATIONS), **options), weights, s.x, s.index, s.relation).relu()
+    return call(pyg.RGCNConv(p.width, p.width, len(RELATIONS), **options), weights, s.x, s.index, s.relation).relu()
 
 
 @oracle
@@ -369,7 +383,7 @@ def rgat(p, s):
         theirs: torch.block_diag(*p[f"propagation.0.{ours}"][0]).T for theirs, ours in (("q", "dst"), ("k", "src"))
     }
     weights |= {"weight": p["message.0.weight"][:, 0], "bias": p[BIAS]}
-    conv = pyg.RGATConv(W, SHARE, len(RELATIONS), heads=HEADS)
+    conv = pyg.RGATConv(p.width, p.share, len(RELATIONS), heads=p.heads)
     return call(conv, weights, s.x, s.index, s.relation, unused=["w", "l1", "b1", "l2", "b2"]).relu()
 
 
@@ -378,7 +392,7 @@ def han(p, s):
     weights = p.renamed(proj__a="message.0.maps.0", proj__b="message.0.maps.1", k_lin="mix.key") | {"q": p["mix.query"]}
     for r, key in enumerate(RELATIONS):
         weights |= {f"lin_{end}.{'__'.join(key)}": p[f"propagation.0.{end}"][r : r + 1] for end in ("src", "dst")}
-    return s.joined(call(pyg.HANConv(W, W, METADATA, HEADS), weights, s.by_type(s.x), s.typed_edges()))
+    return s.joined(call(pyg.HANConv(p.width, p.width, METADATA, p.heads), weights, s.by_type(s.x), s.typed_edges))
 
 
 @oracle
@@ -391,7 +405,7 @@ def hgt(p, s):
             maps = (f"propagation.0.key.{t}", f"propagation.0.query.{t}", f"message.0.maps.{t}")
             weights[f"kqv_lin.lins.{kind}.{part}"] = torch.cat([p[f"{name}.{part}"] for name in maps])
         weights |= p.renamed(**{f"out_lin.lins.{kind}": f"update.{t}.out"}) | {f"skip.{kind}": p[f"update.{t}.skip"]}
-    return s.joined(call(pyg.HGTConv(W, W, METADATA, HEADS), weights, s.by_type(s.x), s.typed_edges()))
+    return s.joined(call(pyg.HGTConv(p.width, p.width, METADATA, p.heads), weights, s.by_type(s.x), s.typed_edges))
 
 
 @oracle
@@ -408,8 +422,8 @@ def hetero_sage(p, s):
             f"{name}.lin_l.bias": p[f"update.{t}.outer.bias"] / count,
         }
         weights[f"{name}.lin_r.weight"] = p[f"ego.{t}.map.weight"] / count
-    conv = pyg.HeteroConv({key: pyg.SAGEConv(W, W) for key in RELATIONS})
-    return s.joined(call(conv, weights, s.by_type(s.x), s.typed_edges())).relu()
+    conv = pyg.HeteroConv({key: pyg.SAGEConv(p.width, p.width) for key in RELATIONS})
+    return s.joined(call(conv, weights, s.by_type(s.x), s.typed_edges)).relu()
 
 
 def distances(s):
@@ -419,7 +433,7 @@ def distances(s):
 def smeared(s, cutoff, count):
     smearing = schnet.GaussianSmearing(0, cutoff, count)
     smearing.offset, smearing.coeff = (
-        torch.linspace(0, cutoff, count, dtype=torch.double),
+        torch.linspace(0, cutoff, count, dtype=s.x.dtype),
         -0.5 * ((count - 1) / cutoff) ** 2,
     )
     return smearing(distances(s))
@@ -427,7 +441,7 @@ def smeared(s, cutoff, count):
 
 @oracle
 def schnet_(p, s):
-    block = schnet.InteractionBlock(W, 50, W, 5.0)
+    block = schnet.InteractionBlock(p.width, 50, p.width, 5.0)
     block.act.shift = block.mlp[1].shift = math.log(2)
     weights = p.renamed(
         mlp="message.0.filter", conv__lin1="message.0.map", conv__lin2="update.first", lin="update.second"
@@ -443,19 +457,21 @@ def cgcnn(p, s):
         for part in ("weight", "bias")
         for half, value in zip("fs", p[f"message.0.ends.map.{part}"].chunk(2), strict=True)
     }
-    return softplus(call(pyg.CGConv(W, 41), weights, s.x, s.index, smeared(s, 8.0, 41)) + p[BIAS])
+    return softplus(call(pyg.CGConv(p.width, 41), weights, s.x, s.index, smeared(s, 8.0, 41)) + p[BIAS])
 
 
 @oracle
 def pointnet(p, s):
     weights = p.renamed(local_nn="message.0.map", global_nn="update.map") | {"global_nn.bias": p["update.outer.bias"]}
-    return call(pyg.PointNetConv(two_layers(W + 3), nn.Linear(W, W)), weights, s.x, s.pos, s.index).relu()
+    return call(
+        pyg.PointNetConv(two_layers(p.width + 3, p.width), nn.Linear(p.width, p.width)), weights, s.x, s.pos, s.index
+    ).relu()
 
 
 @oracle
 def egnn(p, s):
     dgl, graph = dgl_graph(s)
-    dst, src, rest = p["message.0.ends.map.weight"].split([W, W, 4], 1)
+    dst, src, rest = p["message.0.ends.map.weight"].split([p.width, p.width, 4], 1)
     weights = p.renamed(
         edge_mlp__0="message.0.ends.map",
         edge_mlp__2="message.0.rest.1",
@@ -463,7 +479,12 @@ def egnn(p, s):
         node_mlp="update.map",
     )
     weights["edge_mlp.0.weight"] = torch.cat([src, dst, rest], 1)
-    return torch.cat(call(dgl.nn.EGNNConv(W, W, W, 3), weights, graph, s.x[:, :W], s.x[:, W:], s.feat), 1)
+    return torch.cat(
+        call(
+            dgl.nn.EGNNConv(p.width, p.width, p.width, 3), weights, graph, s.x[:, : p.width], s.x[:, p.width :], s.feat
+        ),
+        1,
+    )
 
 
 MODEL_ORACLES = {}
@@ -478,39 +499,49 @@ def model_oracle(function):
 @model_oracle
 def arma(p, s):
     """The oracle averages the stacks, and activates its last step too."""
-    roots = torch.stack([p[f"stack.{t}.ego.map.weight"].view(2, W // 2, W).mT for t in range(2)])
+    roots = torch.stack([p[f"stack.{t}.ego.map.weight"].view(2, p.width // 2, p.width).mT for t in range(2)])
     biases = torch.stack([p[f"stack.{t}.update.outer.bias"].view(2, 1, -1) for t in range(2)])
     weights = {"init_weight": p["stack.0.message.0.weight"], "weight": p["stack.1.message.0.weight"][None]}
-    return call(pyg.ARMAConv(W, W // 2, 2, 2), weights | {"root_weight": roots, "bias": biases}, s.x, s.index)
+    return call(
+        pyg.ARMAConv(p.width, p.width // 2, 2, 2), weights | {"root_weight": roots, "bias": biases}, s.x, s.index
+    )
 
 
 @model_oracle
 def hgnn(p, s):
-    members, x = ((s.matrix() + s.matrix().T + torch.eye(len(s))) > 0).nonzero().T, s.x
+    members, x = s.neighbourhoods, s.x
     for depth in range(2):
         own = p.under(f"stack.{depth}")
         x = call(
-            pyg.HypergraphConv(W, W), {"lin.weight": own[SENT], "bias": own[BIAS]}, x.relu() if depth else x, members
+            pyg.HypergraphConv(p.width, p.width),
+            {"lin.weight": own[SENT], "bias": own[BIAS]},
+            x.relu() if depth else x,
+            members,
         )
     return x
 
 
+@cache
+def spherical_basis():
+    return dimenet.SphericalBasisLayer(3, 6)
+
+
 @model_oracle
 def dimenet_(p, s):
-    """The oracle's bases and interaction blocks. Its triplets need torch-sparse, so they are listed here."""
+    """The oracle's bases and interaction blocks. Its triplets need torch-sparse, so the sample lists them."""
     j, i, length = s.src, s.dst, distances(s)
-    kj, ji = ((i[:, None] == j) & (j[:, None] != i)).nonzero().T
+    kj, ji = s.triplets
     angle = nn.functional.cosine_similarity((s.pos[i] - s.pos[j])[kj], (s.pos[i] - s.pos[j])[ji]).acos()
-    bessel = dimenet.BesselBasisLayer(6).double()
-    bessel.freq.data = math.pi * torch.arange(1, 7).double()
-    rbf, sbf = bessel(length).detach(), dimenet.SphericalBasisLayer(3, 6).double()(length, angle, kj)
+    bessel = dimenet.BesselBasisLayer(6).to(s.x)
+    bessel.freq.data = math.pi * torch.arange(1, 7).to(s.x)
+    rbf, sbf = bessel(length).detach(), spherical_basis().to(s.x)(length, angle, kj)
     total = x = p.linear("encoders.0.map", torch.cat([s.x[i], s.x[j], rbf], 1)) + p["encoders.0.activation.bias"]
     for own in (p.under("stack.0"), p.under("stack.1")):
         weights = own.renamed(lin_rbf="message.0.by_length", lin_sbf="message.0.by_angle", lin_kj="message.0.map")
         weights |= own.renamed(lin_ji="update.own.0", lin="update.map.0") | {"W": own["message.0.weight"]}
         for b, block in enumerate(["layers_before_skip.0", "layers_after_skip.0", "layers_after_skip.1"]):
             weights |= own.renamed(**{f"{block}.lin1": f"update.blocks.{b}.0", f"{block}.lin2": f"update.blocks.{b}.2"})
-        x = call(dimenet.InteractionBlock(W, 8, 3, 6, 1, 2, silu), weights, x, rbf, sbf, kj, ji)
+        x = call(dimenet.InteractionBlock(p.width, 8, 3, 6, 1, 2, silu), weights, x, rbf, sbf, kj, ji)
         total = total + x
     fade = dimenet.Envelope(5)(length / 5) * length / 5
-    return torch.zeros(len(s), W).double().index_add(0, i, fade[:, None] * total)
+    return torch.zeros(len(s), p.width).to(s.x).index_add(0, i, fade[:, None] * total)

@@ -2,6 +2,7 @@
 
 import importlib.util
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import pytest
 import torch
@@ -32,7 +33,7 @@ class Sample:
     def __len__(self):
         return len(self.x)
 
-    @property
+    @cached_property
     def index(self):
         return torch.stack([self.src, self.dst])
 
@@ -51,6 +52,18 @@ class Sample:
             return result
         return torch.cat([result["a"], result["b"]])[self.is_b.long().argsort(stable=True).argsort()]
 
+    @cached_property
+    def neighbourhoods(self):
+        """The distinct pairs of a node and itself or a neighbour."""
+        pairs = torch.cat([self.index, self.index.flip(0), torch.arange(len(self)).expand(2, -1)], 1)
+        return torch.stack(torch.unravel_index((pairs[0] * len(self) + pairs[1]).unique(), (len(self), len(self))))
+
+    @cached_property
+    def triplets(self):
+        """The pairs of edges k -> j and j -> i, with k not i."""
+        return ((self.dst[:, None] == self.src) & (self.src[:, None] != self.dst)).nonzero().T
+
+    @cached_property
     def typed_edges(self):
         own = torch.where(self.is_b, self.is_b.cumsum(0), (~self.is_b).cumsum(0)) - 1
         return {key: own[self.index[:, self.relation == r]] for r, key in enumerate(RELATIONS)}
@@ -58,7 +71,7 @@ class Sample:
     def graph(self):
         if self.is_b is not None:
             counts = {kind: len(rows) for kind, rows in self.by_type(self.x).items()}
-            relations = {k: Adjacency.of(*ends, counts[k[0]], counts[k[2]]) for k, ends in self.typed_edges().items()}
+            relations = {k: Adjacency.of(*ends, counts[k[0]], counts[k[2]]) for k, ends in self.typed_edges.items()}
             return Graph.of(counts, relations, batch=None if self.batch is None else self.by_type(self.batch))
         graph = Graph.from_edges(self.src, self.dst, len(self), feat=self.feat, pos=self.pos, batch=self.batch)
         if self.expander is not None:
@@ -129,8 +142,8 @@ def model_for(name, given, **settings):
 class Weights:
     """A module's parameters and buffers by dotted name, and the few maps that references write with them."""
 
-    def __init__(self, module, prefix=""):
-        self.module, self.prefix = module, prefix
+    def __init__(self, module, prefix="", width=WIDTH, heads=HEADS):
+        self.module, self.prefix, self.width, self.heads, self.share = module, prefix, width, heads, width // heads
         named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers()]
         self.tensors = {name.removeprefix(prefix): tensor for name, tensor in named if name.startswith(prefix)}
 
@@ -138,7 +151,7 @@ class Weights:
         return self.tensors[name]
 
     def under(self, prefix):
-        return Weights(self.module, f"{self.prefix}{prefix}.")
+        return Weights(self.module, f"{self.prefix}{prefix}.", self.width, self.heads)
 
     def renamed(self, **prefixes):
         """Everything under each of our prefixes, under the oracle's. Two underscores stand for a dot."""

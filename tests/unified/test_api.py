@@ -20,7 +20,7 @@ def seeded():
 def as_dgl(given):
     dgl = pytest.importorskip("dgl")
     if given.is_b is not None:
-        return dgl.heterograph({key: tuple(ends) for key, ends in given.typed_edges().items()}, {"a": 7, "b": 7})
+        return dgl.heterograph({key: tuple(ends) for key, ends in given.typed_edges.items()}, {"a": 7, "b": 7})
     graph = dgl.graph((given.src, given.dst), num_nodes=len(given))
     graph.edata["feat"], graph.ndata["pos"] = given.feat, given.pos
     return graph
@@ -45,9 +45,9 @@ def test_edge_indices_plain_and_typed():
     torch.testing.assert_close(model(given.index, given.x), given.run(model))
     model, x = randomized(model_for("hgt", typed)), typed.by_type(typed.x)
     data = HeteroData(
-        {kind: {"x": rows} for kind, rows in x.items()} | {k: {"edge_index": e} for k, e in typed.typed_edges().items()}
+        {kind: {"x": rows} for kind, rows in x.items()} | {k: {"edge_index": e} for k, e in typed.typed_edges.items()}
     )
-    for graph in (typed.typed_edges(), data, as_dgl(typed)):
+    for graph in (typed.typed_edges, data, as_dgl(typed)):
         torch.testing.assert_close(typed.joined(model(graph, x)), typed.run(model))
 
 

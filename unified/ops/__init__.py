@@ -121,9 +121,12 @@ def _check_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> No
 
 
 def edge_dot(edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
-    """src[j, k] . dst[i, k] for each edge from j to i, as [edges, heads], in float32 or wider."""
+    """src[j, k] . dst[i, k] for each edge from j to i, as [edges, heads], in float32 or wider.
+
+    The sources may have one head for all.
+    """
     _check_sources(edges, src)
-    if src.ndim != 3 or dst.shape != (edges.num_dst, *src.shape[1:]):
+    if src.ndim != 3 or dst.shape != (edges.num_dst, *(dst if src.shape[1] == 1 else src).shape[1:2], src.shape[2]):
         raise LayerError(
             f"the ends have the shapes {tuple(src.shape)} and {tuple(dst.shape)}, not (rows, heads, width)"
         )

@@ -45,7 +45,7 @@ def affine(
     addends = [*addends, *(product.plainly() for product in products if not _suits(product))]
     closes = (function != "none" or rate) and _plain(*addends, bias) and addends and addends[0].numel()
     if not (own or closes) or not _plain(*addends, bias):
-        total = reduce(torch.add, [*addends, *(product.plainly() for product in own), *[bias] * (bias is not None)])
+        total = reduce(torch.add, [*addends, *(product.plainly() for product in own), *([] if bias is None else [bias])])
         total = total if function == "none" else getattr(nn.functional, function)(total)
         return nn.functional.dropout(total, rate)
     addends = addends if len(addends) <= 2 else [addends[0], reduce(torch.add, addends[1:])]
@@ -60,6 +60,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.ndim < 2 or not _suits(Product(rows, weight)):
         return nn.functional.linear(x, weight, bias)
     return affine([Product(rows, weight)], (), bias).unflatten(0, x.shape[:-1])
+
+
+def by_head(x: Tensor, weights: Tensor) -> Tensor:
+    """[rows, heads, in_width] times [heads, width, in_width]."""
+    return affine([Product(x, weights.flatten(0, 1))]).unflatten(1, weights.shape[:2])
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
@@ -90,7 +95,7 @@ def _panels(weights: Tensor) -> Tensor:
     return padded.unflatten(2, (-1, dense.PANEL)).transpose(1, 2).contiguous()
 
 
-def _by_head(x: Tensor, weight: Tensor) -> Tensor:
+def _split(x: Tensor, weight: Tensor) -> Tensor:
     return weight.detach().unflatten(0, (x.shape[1], -1))
 
 
@@ -123,7 +128,7 @@ class _Affine(torch.autograd.Function):
             raise RuntimeError(
                 f"these do not fit: {[t.shape for t in (addend, other, *factors, bias) if t is not None]}"
             )
-        panels = [_panels(_by_head(x, weight).mT) for x, weight in zip(xs, weights, strict=True)]
+        panels = [_panels(_split(x, weight).mT) for x, weight in zip(xs, weights, strict=True)]
         key = int(torch.randint(1 << 62, ())) if dropped else 0
         ctx.closing = function, key, dropped, np.float32(_LEVELS / (_LEVELS - dropped))
         ctx.cost = 1 + out.shape[1] // 16 + sum(weight.numel() for weight in weights) // 512
@@ -138,7 +143,7 @@ class _Affine(torch.autograd.Function):
         (out, *factors), (_, _, *wanted), width = ctx.saved_tensors, ctx.needs_input_grad, grad.shape[1]
         xs, weights = factors[: len(factors) // 2], factors[len(factors) // 2 :]
         x_grads = [torch.empty_like(x) if needed else None for x, needed in zip(xs, wanted[3::2], strict=True)]
-        panels = [x if g is None else _panels(_by_head(x, w)) for x, w, g in zip(xs, weights, x_grads, strict=True)]
+        panels = [x if g is None else _panels(_split(x, w)) for x, w, g in zip(xs, weights, x_grads, strict=True)]
         changed = ctx.closing[0] != dense.NONE or ctx.closing[2]
         passed = grad.new_empty(grad.shape) if changed and any(wanted[1:3]) else None
         given = _table(xs, panels, x_grads, width), _array(grad), _array(out), *ctx.closing, _array(passed)

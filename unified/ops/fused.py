@@ -7,6 +7,7 @@ Rows are [count, heads, width]. Where sources have one head, it serves them all.
 - `dot`: `ops.edge_dot`.
 - `attend`: `ops.attend`; also the softmax, before and after dropout.
 - `softmax_backward`, and `slopes`: a destination's sum of its edges' gradients, times leaky_relu's slope at their ends.
+- `take`: some rows.
 - `transpose`: the reversed edges' offsets and sources, and where each came from.
 """
 
@@ -54,13 +55,13 @@ def _sum_back(
 ) -> Tensor:
     """From the destinations to the sources."""
     offsets, sources, origin = reversed_edges(kernels, edges)
-    weight = None if weight is None else weight.index_select(0, origin)
+    weight = None if weight is None else kernels.take(weight, origin)
     return kernels.sum_rows(offsets, sources, x, weight, scales, heads)
 
 
-def _dot_backward(kernels: ModuleType, edges: Adjacency, src: Tensor, dst: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+def _dot_backward(kernels: ModuleType, edges: Adjacency, src: Tensor, dst: Tensor, grad: Tensor) -> tuple[Any, Tensor]:
     forth = kernels.sum_rows(edges.offsets, edges.sources, src, grad, _UNSCALED, dst.shape[1])
-    return _sum_back(kernels, edges, dst, grad, src.shape[1]), forth
+    return _sum_back(kernels, edges, dst, grad, src.shape[1]) if src.requires_grad else None, forth
 
 
 class EdgeDot(torch.autograd.Function):
@@ -123,7 +124,7 @@ class _Attend(torch.autograd.Function):
         of_src = of_dst = of_vectors = None
         if vectors is not None:
             offsets, sources, origin = reversed_edges(kernels, edges)
-            back = kernels.slopes(offsets, sources, dst, src, of_scores.index_select(0, origin), ctx.slope)
+            back = kernels.slopes(offsets, sources, dst, src, kernels.take(of_scores, origin), ctx.slope)
             forth = kernels.slopes(edges.offsets, edges.sources, src, dst, of_scores, ctx.slope)
             # leaky_relu(x) is x times its slope, and x is the sum of the ends.
             of_vectors = (back * src).sum(0) + (forth * dst).sum(0) if wanted[6] else None

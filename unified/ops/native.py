@@ -44,7 +44,7 @@ class _AtEnd(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, edges: Adjacency, x: Tensor, by_source: bool) -> Tensor:
         ctx.edges, ctx.by_source, ctx.shape = edges, by_source, x.shape
-        return x.index_select(0, edges.sources if by_source else edges.targets)
+        return cpu.take(x, edges.sources if by_source else edges.targets)
 
     @staticmethod
     @once_differentiable

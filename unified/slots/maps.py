@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from unified.ops.affine import Product, affine, dropout, linear
+from unified.ops.affine import dropout, linear
 
 Function = Literal["relu", "elu", "gelu", "tanh", "silu", "leaky_relu", "softplus", "shifted_softplus", "none"]
 
@@ -59,11 +59,6 @@ def perceptron(*widths: int, function: Function = "relu", closed: bool = False) 
     """Linear maps with `function` between them and, if `closed`, after the last."""
     steps = [step for pair in pairwise(widths) for step in (glorot(*pair, bias=True), FUNCTIONS[function]())]
     return nn.Sequential(*(steps if closed else steps[:-1]))
-
-
-def by_head(x: Tensor, weights: Tensor) -> Tensor:
-    """[rows, heads, in_width] times [heads, width, in_width]."""
-    return affine([Product(x, weights.flatten(0, 1))]).unflatten(1, weights.shape[:2])
 
 
 class Heads(nn.Module):

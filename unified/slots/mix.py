@@ -13,6 +13,7 @@ from unified.slots.filling import ANY_LAYOUT, Filling, Shape, Site
 from unified.slots.maps import Dropout, glorot, matrices, perceptron
 from unified.slots.registry import Count, base_of, filling
 
+Additive = Literal["added", "beside"]
 Groups = Sequence[Iterable[Tensor]]
 """For each group, its channels' contributions in runs of [rows, channels, width]. They come as they are made."""
 
@@ -23,7 +24,7 @@ class Mix(Filling):
 
     by_relation = False
     """It takes each relation's contribution apart. For every other mix they are added."""
-    additive: Literal["added", "beside"] | None = None
+    additive: Additive | None = None
     """It only adds up its groups, whose own channels are `added` too, or laid `beside` each other."""
 
     def __init__(self, shape: Shape) -> None:
@@ -52,7 +53,8 @@ def _joined(pieces: Iterable[Tensor]) -> Tensor:
 class Sum(Mix):
     """The sum."""
 
-    linear, layouts, additive = True, ANY_LAYOUT, "added"
+    linear, layouts = True, ANY_LAYOUT
+    additive: Additive | None = "added"
 
     def forward(self, groups: Groups, site: Site) -> Tensor:
         return reduce(torch.add, (run.squeeze(1) if run.shape[1] == 1 else run.sum(1) for run in chain(*groups)))

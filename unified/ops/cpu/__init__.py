@@ -68,6 +68,14 @@ def add_ends(offsets: Tensor, sources: Tensor, src: Tensor, dst: Tensor) -> Tens
     return out
 
 
+def take(x: Tensor, order: Tensor) -> Tensor:
+    rows, out = x.reshape(len(x), 1, x.shape[1:].numel()).contiguous(), x.new_empty(len(order), *x.shape[1:])
+    result = out.numpy().reshape(len(order), rows.shape[2])
+    given = _array(order), _located(rows), result, lanes_for(result.dtype, rows.shape[2])
+    in_parallel(sparse.take, len(order), *given, cost=1 + rows.shape[2] // 16)
+    return out
+
+
 def attend(
     offsets: Tensor, sources: Tensor, score: Score, kept: Tensor | None, values: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -87,7 +95,7 @@ def slopes(offsets: Tensor, sources: Tensor, src: Tensor, dst: Tensor, grad: Ten
     src, dst, (_, heads, width) = src.contiguous(), dst.contiguous(), dst.shape
     out = torch.empty_like(dst)
     given = _array(sources), _located(src), _located(dst), _array(grad), slope, out.numpy()
-    _over_edges(attention.slopes, offsets, *given, width=heads * width, lanes=width, like=out)
+    _over_edges(attention.slopes, offsets, *given, width=heads * width, lanes=heads if width == 1 else width, like=out)
     return out
 
 

@@ -9,13 +9,13 @@ import numpy as np
 from unified.ops.caching import compiled
 from unified.ops.compiled import pointer, prefetch_row, random_bits
 from unified.ops.cpu.attention import exp32
-from unified.ops.cpu.lanes import load, splat, store
+from unified.ops.cpu.lanes import lanes_for, load, splat, store
 
 NONE, RELU, ELU = range(3)
 PANEL = 64
 """Weights are [panels, depth, PANEL]. Six rows by one panel fill 24 of AVX-512's 32 registers."""
 _ROWS, _DEPTH = 96, 256
-_LANES = (np.float32(0),) * 4
+_LANES = lanes_for(np.dtype(np.float32), PANEL)
 
 
 @compiled

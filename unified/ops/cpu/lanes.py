@@ -1,6 +1,6 @@
 """Vectors for compiled kernels. Numba's own vectoriser keeps a running total in memory; these stay in registers.
 
-A kernel is given `lanes`, a tuple of zeros. Its type is that of the elements, and it has one for every 16 of them.
+A kernel is given `lanes`, a tuple of zeros. Its type is that of the elements, and it has one for every 4 of them.
 """
 
 import operator
@@ -12,11 +12,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-_GROUP, _WORD = 16, ir.IntType(32)
+_GROUP, _WORD = 4, ir.IntType(32)
 
 
 def lanes_for(element: np.dtype, width: int) -> tuple[Any, ...]:
-    return (element.type(0),) * (4 if width > 2 * _GROUP else 1)
+    return (element.type(0),) * (16 if width > 32 else 4 if width > 4 else 1)
 
 
 class Vector(types.Type):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from unified.ops.caching import compiled
-from unified.ops.compiled import pointer, prefetch_row
+from unified.ops.compiled import pointer, prefetch, prefetch_row
 from unified.ops.cpu.lanes import load, span, splat, store, total
 
 Located = tuple[int, int, int]
@@ -24,7 +24,7 @@ def address(rows: Located, j: int) -> int:
 @compiled(inline="always")
 def ahead(rows: Located, sources: np.ndarray, edge: int) -> int:
     """The address of a row that will soon be read."""
-    return address(rows, sources[min(edge + _AHEAD, len(sources) - 1)])
+    return address(rows, sources[np.uint64(min(edge + _AHEAD, len(sources) - 1))])
 
 
 @compiled
@@ -44,24 +44,31 @@ def aggregate(
     """`out` is [destinations, heads or 1, width], and `weight` is [edges, heads]."""
     _, heads, width = out.shape
     size, one, start = out.itemsize, out.dtype.type(1), np.int64(out.ctypes.data)
-    merged, plain = weight.shape[1] // heads, not len(weight) and not len(src_scale)
+    merged, weighted, scaled = weight.shape[1] // heads, len(weight) > 0, len(src_scale) > 0
+    row_bytes = width * size + (weight.shape[1] - 1) * rows[2]
     for i in range(first, last):
+        begin, end = np.uint64(offsets[i]), np.uint64(offsets[i + 1])
         for head in range(heads):
             for column in range(0, width, span(lanes)):
                 count, skip = min(width - column, span(lanes)), head * rows[2] + column * size
-                found, fresh = splat(lanes, 0), count * size if head == 0 or rows[2] else 0
-                for edge in range(offsets[i], offsets[i + 1]):
-                    j = sources[edge]
+                found = splat(lanes, 0)
+                # The first pass asks for short rows whole, and each pass for its own part of long ones.
+                fresh = (
+                    row_bytes * (head + column == 0) if row_bytes <= 512 else count * size * (head == 0 or rows[2] > 0)
+                )
+                for edge in range(begin, end):
+                    j = np.uint64(sources[edge])
                     if fresh:
-                        prefetch_row(ahead(rows, sources, edge) + skip, fresh)
-                    at = address(rows, j) + skip
-                    if plain:
-                        found = found + load(lanes, at, count)
+                        coming = ahead(rows, sources, np.int64(edge)) + skip
+                        for k in range(1 if row_bytes <= 512 else merged):
+                            prefetch_row(coming + k * rows[2], fresh)
+                    at, scale = address(rows, np.int64(j)) + skip, src_scale[j] if scaled else one
+                    if merged == 1:
+                        factor = scale * weight[edge, np.uint64(head)] if weighted else scale
+                        found = found + splat(lanes, factor) * load(lanes, at, count)
                         continue
-                    scale = src_scale[j] if len(src_scale) else one
                     for k in range(merged):
-                        factor = scale * weight[edge, head + k] if len(weight) else scale
-                        found = found + splat(lanes, factor) * load(lanes, at + k * rows[2], count)
+                        found = found + splat(lanes, scale * weight[edge, k]) * load(lanes, at + k * rows[2], count)
                 if len(dst_scale):
                     found = found * splat(lanes, dst_scale[i])
                 for k in range(merged if i < len(own) else 0):
@@ -123,6 +130,16 @@ def edge_sum(
 
 
 @compiled
+def take(first: int, last: int, order: np.ndarray, rows: Located, out: np.ndarray, lanes: Lanes) -> None:
+    width, size, start = out.shape[1], out.itemsize, np.int64(out.ctypes.data)
+    for i in range(first, last):
+        prefetch_row(ahead(rows, order, i), width * size)
+        for column in range(0, width, span(lanes)):
+            row = load(lanes, address(rows, order[i]) + column * size, width - column)
+            store(start + (i * width + column) * size, row, width - column)
+
+
+@compiled
 def maximum(
     first: int, last: int, offsets: np.ndarray, sources: np.ndarray, x: np.ndarray, out: np.ndarray, winners: np.ndarray
 ) -> None:
@@ -152,15 +169,18 @@ def maximum_backward(first: int, last: int, winners: np.ndarray, grad: np.ndarra
 @compiled
 def transpose(offsets: np.ndarray, sources: np.ndarray, num_src: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The reversed edges' offsets and sources, and where each came from."""
-    new_offsets = np.zeros(num_src + 1, np.int64)
+    new_offsets = np.zeros(num_src + 2, np.int64)
     for j in sources:
-        new_offsets[j + 1] += 1
-    new_offsets = np.cumsum(new_offsets)
-    cursor = new_offsets[:-1].copy()
-    new_sources, origin = np.empty_like(sources), np.empty_like(sources)
+        new_offsets[np.uint64(j + 2)] += 1
+    for j in range(num_src):
+        new_offsets[j + 2] += new_offsets[j + 1]
+    cursor, new_sources, origin = new_offsets[1:], np.empty_like(sources), np.empty_like(sources)
     for i in range(len(offsets) - 1):
         for edge in range(offsets[i], offsets[i + 1]):
-            slot = cursor[sources[edge]]
-            cursor[sources[edge]] += 1
-            new_sources[slot], origin[slot] = i, edge
-    return new_offsets, new_sources, origin
+            coming = 8 * cursor[np.uint64(sources[np.uint64(min(edge + _AHEAD, len(sources) - 1))])]
+            prefetch(np.int64(new_sources.ctypes.data) + coming)
+            prefetch(np.int64(origin.ctypes.data) + coming)
+            j = np.uint64(sources[edge])
+            slot = np.uint64(cursor[j])
+            cursor[j], new_sources[slot], origin[slot] = slot + np.uint64(1), i, edge
+    return new_offsets[:-1], new_sources, origin

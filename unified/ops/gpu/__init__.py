@@ -51,6 +51,10 @@ def dot(offsets: Tensor, sources: Tensor, src: Tensor, dst: Tensor) -> Tensor:
     return out
 
 
+def take(x: Tensor, order: Tensor) -> Tensor:
+    return x.index_select(0, order)
+
+
 def attend(
     offsets: Tensor, sources: Tensor, score: Score, kept: Tensor | None, values: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:

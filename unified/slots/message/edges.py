@@ -106,7 +106,7 @@ class Modulated(EdgeMessage):
         self.map, self.film = glorot(shape.state, width), glorot(shape.state, 2 * width, bias=True)
 
     def forward(self, link: Link) -> Tensor:
-        beta, gamma = link.at_targets(self.film(link.dst)).chunk(2, 1)
+        beta, gamma = map(link.at_targets, self.film(link.dst).chunk(2, 1))
         return self.split(torch.addcmul(beta, gamma, link.at_sources(self.map(link.src))).relu())
 
 

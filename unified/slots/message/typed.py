@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from unified.errors import LayerError
 from unified.graph import REVERSE
-from unified.ops.affine import Product, affine
+from unified.ops.affine import Product, affine, by_head
 from unified.slots.filling import Link, Shape
-from unified.slots.maps import Heads, by_head, matrices
+from unified.slots.maps import Heads, matrices
 from unified.slots.message.base import Message
 from unified.slots.registry import Count, filling
 

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from unified import ops
 from unified.adjacency import Adjacency
-from unified.ops.affine import linear
+from unified.ops.affine import by_head, linear
 from unified.ops.rows import Rows, dense
 from unified.ops.score import Score
 from unified.slots.filling import Link, Shape, if_any_edge_features
-from unified.slots.maps import Heads, by_head, glorot, matrices
+from unified.slots.maps import Heads, glorot, matrices
 from unified.slots.propagation.base import Local, Weights, inverse
 from unified.slots.registry import Count, Rate, filling
 
@@ -69,11 +69,11 @@ class Additive(Attending):
         self.src, self.dst = matrices(shape.channels, shape.message), matrices(shape.channels, shape.message)
 
     def score(self, link: Link, values: Tensor) -> Score:
-        src, dst = self.src, self.dst
+        vectors = torch.stack([self.src, self.dst])
         if link.deferred is not None:
-            src, dst = ((own[:, None] @ link.deferred.unflatten(0, own.shape))[:, 0] for own in (src, dst))
+            vectors = (vectors[:, :, None] @ link.deferred.unflatten(0, self.src.shape))[:, :, 0]
         # One product for all the sources costs less than the gradient of a slice of them.
-        src, dst = projected(values, torch.stack([src, dst])).chunk(2, 1)
+        src, dst = projected(values, vectors).chunk(2, 1)
         return additive(src, dst[: link.edges.num_dst], self.slope)
 
 
@@ -131,7 +131,7 @@ class Dot(Attending):
         query, bias = self.query(link.dst) * self.scale, None
         if self.edge is not None:  # The map goes on the queries, so that the edges' rows stay as narrow as they are.
             asked = by_head(query, self.edge.weight.unflatten(0, self.edge.split).mT)
-            bias = ops.edge_dot(link.edges.by_edge, link.edge_features()[:, None].expand(-1, query.shape[1], -1), asked)
+            bias = ops.edge_dot(link.edges.by_edge, link.edge_features()[:, None], asked)
         return Score(self.key(link.src), query, bias=bias)
 
 

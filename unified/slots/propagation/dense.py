@@ -10,6 +10,7 @@ from unified.adjacency import Adjacency
 from unified.graph import Graph
 from unified.operations.spectra import MAX_NODES, laplacians, matrices
 from unified.ops.score import Score
+from unified.ops.switches import planning
 from unified.slots.filling import Link, Shape
 from unified.slots.propagation.attention import Dot
 from unified.slots.propagation.base import Propagation
@@ -37,6 +38,7 @@ class Biased(Dot):
 
     def support(self, link: Link) -> Adjacency:
         def build() -> Adjacency:
+            from scipy.sparse import csr_array
             from scipy.sparse.csgraph import shortest_path
 
             pairs, blocks = (
@@ -44,7 +46,11 @@ class Biased(Dot):
                 matrices(link.graph, link.edges, "biased_attention", weighted=False),
             )
             lengths = np.concatenate(
-                [shortest_path(block.cpu().numpy(), "D", unweighted=True).ravel() for block in blocks if len(block)]
+                [
+                    shortest_path(csr_array(block.cpu().numpy()), "D", unweighted=True).ravel()
+                    for block in blocks
+                    if len(block)
+                ]
                 or [[]]
             )
             return replace(pairs, data={"length": torch.from_numpy(lengths).nan_to_num(posinf=-1).to(pairs.sources)})
@@ -54,6 +60,22 @@ class Biased(Dot):
     def score(self, link: Link, values: Tensor) -> Score:
         lengths = link.edges.data["length"].clamp(max=len(self.bias) - 2) % len(self.bias)
         return super().score(link, values)._replace(bias=self.bias.index_select(0, lengths))
+
+    def propagate(self, link: Link, values: Tensor) -> Tensor:
+        """With every pair an edge, dense products on graphs of about one size are the faster way."""
+        if not (planning() and len(values)):
+            return super().propagate(link, values)
+        key, query, _, bias, _ = self.score(link, values)
+        assert key is not None and query is not None and bias is not None
+        result, rate = values.new_zeros(*query.shape[:2], values.shape[2]), self.dropout.p * self.training
+        for _, rows, real in link.graph.small_graphs(MAX_NODES, "biased_attention").padded:
+            pairs = link.edges.offsets[rows][..., None] + (rows - rows[:, :1])[:, None]
+            mask = bias.index_select(0, pairs.flatten()).unflatten(0, pairs.shape).permute(0, 3, 1, 2)
+            mask = mask if real.all() else mask.masked_fill(~real[:, None, None], -torch.inf)
+            q, k, v = (x[rows].transpose(1, 2) for x in (query, key, values))
+            heard = nn.functional.dropout((q @ k.mT + mask).softmax(-1), rate) @ v
+            result = result.index_put((rows[real],), heard.transpose(1, 2)[real].to(result.dtype))
+        return result
 
 
 @filling("propagation", "eigenbasis")

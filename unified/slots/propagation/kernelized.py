@@ -10,8 +10,9 @@ from typing import Literal
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from unified.ops.affine import linear
 from unified.ops.compiled import fractions, random_key
 from unified.slots.filling import Link, Shape, wide
 from unified.slots.maps import Heads
@@ -72,24 +73,25 @@ class Kernelized(Propagation):
         if self.features in ("elu", "sigmoid"):
             return x.sigmoid() if self.features == "sigmoid" else torch.where(x > 0, x + 1, x.clamp(max=0).exp())
         if self.features == "relu":
-            return (x @ self.projection.to(x).T).relu() + 1e-3
-        return _with_one(nn.functional.normalize(x.masked_fill(x == 0, _TINY), dim=-1))
+            return linear(x, self.projection.to(x)).relu() + 1e-3
+        return _with_one(_unit(x))
 
     def _directly(self, link: Link, query: Tensor, key: Tensor, values: Tensor) -> Tensor:
         graph, kind = link.graph, link.site.kind
-        segments, query, padded = graph.segments(kind), self._map(query), _with_one(values)
+        segments, padded = graph.segments(kind), _with_one(values)
         sums = graph.population.total(self, kind, lambda rows: segments.outer(self._map(key[rows]), padded[rows]))
         if self.features == "sgformer":  # The last feature is 1, so its row of the sums ends in the count.
             heard = padded + segments.times(
-                query[..., :-1], (sums[..., :-1, :] / sums[..., -1:, -1:].clamp(min=1)).to(query)
+                _unit(query), (sums[..., :-1, :] / sums[..., -1:, -1:].clamp(min=1)).to(query)
             )
         else:
-            heard = segments.times(query, sums.to(query))
-        return heard[..., :-1] / heard[..., -1:].clamp(min=_TINY)
+            heard = segments.times(self._map(query), sums.to(query))
+        heard, mass = heard.split([values.shape[2], 1], -1)
+        return heard * mass.clamp(min=_TINY).reciprocal()
 
     def _logarithms(self, x: Tensor) -> Tensor:
         x = x * (x.shape[-1] ** -0.25 / math.sqrt(self.temperature))
-        return x @ self.projection.to(x).T - x.square().sum(-1, keepdim=True) / 2
+        return linear(x, self.projection.to(x)) - x.square().sum(-1, keepdim=True) / 2
 
     def _exponentials(self, link: Link, like: Tensor) -> Tensor:
         """One for each row and head."""
@@ -126,7 +128,13 @@ def _merge(summaries: Tensor) -> Tensor:
 
 
 def _with_one(x: Tensor) -> Tensor:
-    return nn.functional.pad(x, (0, 1), value=1)
+    return torch.cat([x, x.new_ones(*x.shape[:-1], 1)], -1)
+
+
+def _unit(x: Tensor) -> Tensor:
+    """Zeros count as tiny, so that every row has a direction."""
+    x = x.masked_fill(x == 0, _TINY)
+    return x * x.square().sum(-1, keepdim=True).clamp(min=1e-24).rsqrt()
 
 
 def _orthogonal(count: int, width: int, seed: int) -> Tensor:

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from unified import ops
 from unified.adjacency import united
 from unified.graph import EXPANDER
+from unified.ops.affine import by_head
 from unified.ops.score import Score
 from unified.slots.filling import Link, Shape
-from unified.slots.maps import Heads, by_head, matrices
+from unified.slots.maps import Heads, matrices
 from unified.slots.propagation.attention import Attending, additive, projected
 from unified.slots.propagation.base import Weights
 from unified.slots.registry import Count, Rate, filling

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from unified.errors import WidthError
-from unified.ops.affine import Product, affine
+from unified.ops.affine import Product, affine, linear
 from unified.slots.filling import ANY_LAYOUT, Shape
 from unified.slots.maps import Function, glorot, perceptron
 from unified.slots.registry import Count, Length, filling
@@ -106,7 +106,14 @@ class GRU(Update):
         self.cell, self.dropout = nn.GRUCell(shape.mixed, shape.width), between_layers(shape)
 
     def forward(self, ego: Tensor, mixed: Tensor) -> Tensor:
-        return self.dropout(self.cell(mixed, ego))
+        cell, cut = self.cell, 2 * self.width
+        if not mixed.is_cpu:
+            return self.dropout(cell(mixed, ego))
+        (w, v), (u, t) = (weight.split(cut) for weight in (cell.weight_ih, cell.weight_hh))
+        gates = affine([Product(mixed, w), Product(ego, u)], (), cell.bias_ih[:cut] + cell.bias_hh[:cut])
+        reset, keep = gates.sigmoid().chunk(2, 1)
+        new = affine([Product(mixed, v)], [reset * linear(ego, t, cell.bias_hh[cut:])], cell.bias_ih[cut:]).tanh()
+        return self.dropout(torch.addcmul(new, keep, ego - new))
 
 
 @filling("update", "identity_mapping")

@@ -1,0 +1,93 @@
+"""Each architecture beside the library layer that its test compares it with: `python -m benchmarks.architectures`.
+
+Both go forwards and backwards with the same weights, in float32, and must agree. Ours starts from the bare edges each
+time, as with a new batch. The arguments, if any, are the architectures to run.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import geometric_mean, median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launch import console, machine
+from tests.unified.oracles import MODEL_ORACLES, ORACLES
+from tests.unified.samples import Weights, batched, sample
+from unified import Model, ModelConfig, UnifiedLayer
+
+WIDTH, HEADS, REPEATS = 64, 4, 3
+LARGE = 1, 100_000, 1_000_000
+SMALL = {"mpnn": (1024, 25, 50), "dimenet": (256, 20, 60), "graphormer": (1, 512, 4096)}
+"""Graphs, and nodes and edges in each, where the oracle or the layer is for small ones."""
+
+
+def graph_for(name: str) -> Any:
+    count, nodes, edges = SMALL.get(name, LARGE)
+    loops, width = name not in ("chebnet", "egnn", "dimenet"), WIDTH + 3 * (name == "egnn")
+    graphs = [sample(name, nodes, edges, width, loops) for _ in range(count)]
+    given = batched(*graphs) if count > 1 else graphs[0]
+    given.pos = None if given.pos is None else given.pos * (0.5 if name == "dimenet" else 1)  # Within its cutoff.
+    order = given.dst.argsort(stable=True)  # The oracles are faster on sorted edges, and ours are sorted.
+    given = replace(
+        given, **{k: v[order] for k in ("src", "dst", "feat", "relation") if (v := getattr(given, k)) is not None}
+    )
+    return replace(given, **{k: v.float() for k in ("x", "feat", "pos") if (v := getattr(given, k)) is not None})
+
+
+def contenders(name: str) -> tuple[Callable[[], Tensor], Callable[[], Tensor], list[Tensor]]:
+    given = graph_for(name)
+    graph, x = given.graph(), given.x.requires_grad_()
+    module: Any
+    if name in ORACLES:
+        module = UnifiedLayer(name, x.shape[1], WIDTH, heads=HEADS, schema=graph.schema).eval()
+    else:
+        slots: Any = {"message": {"name": "directional", "spherical": 3}} if name == "dimenet" else {}
+        config = ModelConfig(name=name, hidden=WIDTH, heads=HEADS, layers=2, layer=slots)
+        module = Model(config, WIDTH, None, graph.schema).eval()
+    if name == "unimp":  # The oracle has one map of the edge features.
+        module.propagation[0].edge = module.message[0].edge
+
+    def ours() -> Tensor:
+        fresh = replace(graph, relations={key: replace(edges) for key, edges in graph.relations.items()})
+        if name in MODEL_ORACLES:
+            out = module.embed(fresh, x)
+            return out.relu().unflatten(1, (2, -1)).mean(1) if name == "arma" else out
+        states = x if given.is_b is None else dict(zip("ab", x.split(list(graph.num_src.values())), strict=True))
+        out = module(fresh, states, x.flip(1) if module.reads_initial else None)
+        return out if given.is_b is None else torch.cat(list(out.values()))
+
+    def theirs() -> Tensor:
+        return (ORACLES | MODEL_ORACLES)[name](Weights(module, "", WIDTH, HEADS), given)
+
+    return ours, theirs, [x, *(weight for weight in module.parameters() if weight.requires_grad)]
+
+
+def compare(name: str) -> dict[str, Any]:
+    *both, inputs = contenders(name)
+    times, results = ([], []), []  # type: ignore[var-annotated]
+    for repeat in range(1 + REPEATS):
+        for own, run in zip(times, both, strict=True):
+            start, out = time.perf_counter(), run()
+            torch.autograd.grad(out, inputs, out.detach(), allow_unused=True)
+            own.append(1000 * (time.perf_counter() - start))
+            results += [out.detach()] * (repeat == 0)
+    if not (results[0] - results[1]).norm() < 1e-3 * results[1].norm():
+        sys.exit(f"{name} differs from its oracle")
+    ours, oracle = (median(own[1:]) for own in times)
+    print(f"{name}: {oracle / ours:.2f}", file=sys.stderr)
+    return {"name": name, "ours_ms": ours, "oracle_ms": oracle, "ratio": oracle / ours}
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("DGLBACKEND", "pytorch")
+    machine.keep_freed_memory()
+    torch.manual_seed(0)
+    torch.zeros(3 * 10**9)  # The allocator keeps it, so that neither side pays for the first touch of its pages.
+    rows = [compare(name) for name in sys.argv[1:] or [*ORACLES, *MODEL_ORACLES]]
+    means = {key: geometric_mean(row[key] for row in rows) for key in ("ours_ms", "oracle_ms", "ratio")}
+    console.report([*sorted(rows, key=lambda row: row["ratio"]), {"name": "geometric mean", **means}], "table")

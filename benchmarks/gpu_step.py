@@ -1,0 +1,90 @@
+"""SAGE and GAT steps on a GPU, beside torch-geometric's layers on the same batches: `make bench-gpu`.
+
+The batches are on the device beforehand, for both. Then ours trains with its loader, and the profiler tells for what
+share of that time a kernel ran. It takes `key=value` overrides.
+"""
+
+import sys
+import time
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor, nn
+
+from benchmarks.peer_model import train_step
+from benchmarks.peers import model_settings
+from benchmarks.rounds import STEPS, each, milliseconds, training
+from benchmarks.workload import prepare, trainers
+from launch import console
+from launch.training.trainer import Trainer
+from unified import ops
+from unified.ops.rows import dense
+
+BATCHES = 8
+
+
+class GeometricModel(nn.Module):
+    def __init__(self, name: str, widths: list[int], classes: int, dropout: float, heads: int, **_: Any) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList(
+            pyg.SAGEConv(before, after) if name == "sage" else pyg.GATConv(before, after // heads, heads)
+            for before, after in pairwise(widths)
+        )
+        self.between = nn.Sequential(nn.ReLU() if name == "sage" else nn.ELU(), nn.Dropout(dropout))
+        self.readout = nn.Linear(widths[-1], classes)
+
+    def forward(self, blocks: list[tuple[Tensor, int]], h: Tensor) -> Tensor:
+        for depth, (conv, (edges, count)) in enumerate(zip(self.convs, blocks, strict=True), 1):
+            h = conv((h, h[:count]), edges)
+            h = self.between(h) if depth < len(blocks) else h
+        return self.readout(h)
+
+
+def busy_share(trainer: Trainer) -> float:
+    """Over an epoch. Time in which kernels or copies overlap counts once."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        start = time.perf_counter()
+        seconds = training(trainer)(range(trainer.loader.steps_per_epoch))[-1] - start
+    on_device = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    busy, reached = 0.0, 0.0
+    for first, last in sorted((event.time_range.start, event.time_range.end) for event in on_device):
+        busy, reached = busy + max(0, last - max(first, reached)), max(last, reached)
+    return busy / 1e6 / seconds
+
+
+def compare(trainer: Trainer) -> dict[str, Any]:
+    device, config, (kind,) = trainer.device, trainer.config, trainer.graph.kinds
+    batches = [trainer.loader.batch(step) for step in range(BATCHES)]
+    peer = GeometricModel(**model_settings(trainer)).to(device)
+    optimizer, given = torch.optim.Adam(peer.parameters(), config.train.lr), []
+    for batch in batches:
+        blocks = [(torch.stack([b.edges.sources, b.edges.targets]), b.edges.num_dst) for b in batch.blocks]
+        given.append((blocks, dense(batch.features[kind]), batch.labels.long().flatten()))  # type: ignore[union-attr]
+
+    def ours(step: int) -> None:
+        batch = batches[step % BATCHES]  # With bare edges, since a new batch would have nothing derived from them.
+        blocks = [replace(b, relations={key: replace(e) for key, e in b.relations.items()}) for b in batch.blocks]
+        trainer.step(step, replace(batch, blocks=blocks))
+
+    def theirs(step: int) -> None:
+        with torch.autocast(device.type, torch.bfloat16, enabled=config.train.precision == "bfloat16"):
+            train_step(peer, optimizer, *given[step % BATCHES])
+
+    times = milliseconds({"ours": each(ours), "torch_geometric": each(theirs)})
+    training(trainer)(STEPS)
+    busy = {"busy_share": busy_share(trainer)} if device.type == "cuda" else {}
+    return {"ms": times, "ratio": times["torch_geometric"] / times["ours"], **busy}
+
+
+if __name__ == "__main__":
+    arguments, found = ["device=cuda", *sys.argv[1:]], {}
+    backends: list[ops.Backend] = ["native", "triton"] if prepare(arguments).device == "cuda" else ["native"]
+    with trainers(arguments) as make:
+        for name in ("sage", "gat"):
+            for backend in backends:
+                with ops.use_backend(backend):
+                    found[f"{name}.{backend}"] = compare(make(prepare([*arguments, f"model.name={name}"])))
+    console.report(found, prepare(arguments).format)
