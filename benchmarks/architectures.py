@@ -22,7 +22,7 @@ from unified import Model, ModelConfig, UnifiedLayer
 
 WIDTH, HEADS, REPEATS = 64, 4, 3
 LARGE = 1, 100_000, 1_000_000
-SMALL = {"mpnn": (1024, 25, 50), "dimenet": (256, 20, 60), "graphormer": (1, 512, 4096)}
+SMALL = {"mpnn": (1024, 25, 50), "dimenet": (256, 20, 60), "graphormer": (1, 512, 4096), "rgat": (1, 10_000, 100_000)}
 """Graphs, and nodes and edges in each, where the oracle or the layer is for small ones."""
 
 

@@ -9,7 +9,6 @@ import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
@@ -21,7 +20,7 @@ from launch.training.job import train
 from partition.budget import usable_cores
 from partition.build import build_store
 from partition.publish import MANIFEST
-from sampling.ranks import Ranks
+from sampling.ranks import own_ranks
 
 CONFIGS, BUILD = Path(__file__).parent.parent / "configs", Path("build/reproduce")
 _SAMPLED = 2  # points that a sampler may lose to the full graph
@@ -93,12 +92,10 @@ ROWS = [
     Row("qm7_schnet", 10),
 ]
 
-_ranks = cache(Ranks)
-
 
 def score(config: Config) -> float:
     metric = str(config.task.metric)
-    return train(config, _ranks())["test"][metric] * (1 if metric in _FRACTIONS else 100)
+    return train(config, own_ranks())["test"][metric] * (1 if metric in _FRACTIONS else 100)
 
 
 def reproduce(data: Path, rows: list[Row]) -> list[dict[str, Any]]:

@@ -1,11 +1,13 @@
 """Two hosts on loopback, each pinned to a core, against one such host: `python -m benchmarks.two_hosts`.
 
-Two hosts run with the same global batch as one, and with twice that. It takes `key=value` overrides.
+Two hosts run with the same global batch as one, and with twice that. Two separate jobs, which exchange nothing, show
+the most that the machine allows. It takes `key=value` overrides.
 """
 
 import os
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -15,31 +17,40 @@ from benchmarks.rounds import training
 from benchmarks.workload import prepare, trainer_for
 from launch import console
 
-ROUNDS, WARM_UP, TIMED = 3, 8, 16
+ROUNDS, WARM_UP, TIMED = 3, 6, 14
 
 
 def work(file: str, arguments: list[str]) -> None:
-    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[int(os.environ["GROUP_RANK"])]])
+    """The file's name is the number of the job."""
+    core = int(Path(file).name) + int(os.environ["GROUP_RANK"])
+    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[core]])
     with trainer_for(arguments) as trainer:
-        clock = training(trainer)(range(WARM_UP + TIMED))
+        clock = training(trainer)(range(WARM_UP + TIMED + WARM_UP))[WARM_UP - 1 : WARM_UP + TIMED]
         if trainer.ranks.rank == 0:
-            seconds = median(after - before for before, after in pairwise(clock[WARM_UP - 1 :]))
+            seconds = median(after - before for before, after in pairwise(clock))
             Path(file).write_text(str(trainer.config.train.batch_size / seconds))
+
+
+def seeds_a_second(jobs: int, hosts: int, arguments: list[str]) -> float:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(jobs) as pool:
+        files = [Path(folder, str(job)) for job in range(jobs)]
+        if any(pool.map(lambda file: on_hosts(hosts, ["-m", "benchmarks.two_hosts", str(file), *arguments]), files)):
+            sys.exit("a job failed")
+        return sum(float(file.read_text()) for file in files)
 
 
 def compare(arguments: list[str]) -> None:
     config = prepare(arguments)
-    size = config.train.batch_size
-    cases = {"one_host": (1, size), "two_hosts": (2, size), "two_hosts_twice_the_batch": (2, 2 * size)}
-    rates: dict[str, list[float]] = {name: [] for name in cases}
-    with tempfile.NamedTemporaryFile("r") as file:
-        for name, (hosts, batch) in list(cases.items()) * ROUNDS:
-            if on_hosts(hosts, ["-m", "benchmarks.two_hosts", file.name, *arguments, f"train.batch_size={batch}"]):
-                sys.exit(f"{name} failed")
-            rates[name].append(float(Path(file.name).read_text()))
-    medians = {name: median(own) for name, own in rates.items()}
+    cases = {
+        "one_host": (1, 1, arguments),
+        "two_hosts": (1, 2, arguments),
+        "two_hosts_twice_the_batch": (1, 2, [*arguments, f"train.batch_size={2 * config.train.batch_size}"]),
+        "two_separate_jobs": (2, 1, arguments),
+    }
+    rounds = [{name: seeds_a_second(*case) for name, case in cases.items()} for _ in range(ROUNDS)]
+    medians = {name: median(own[name] for own in rounds) for name in cases}
     ratios = {name: rate / medians["one_host"] for name, rate in medians.items()}
-    console.report({"rounds": rates, "seeds_a_second": medians, "over_one_host": ratios}, config.format)
+    console.report({"seeds_a_second": medians, "over_one_host": ratios}, config.format)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Training from Python, with the config's model or a module of your own. Run it alone, or under torchrun."""
 
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -15,17 +15,15 @@ from launch.training.feed import Feed
 from launch.training.job import train
 from launch.training.trainer import fed
 from sampling.loader import Loader
-from sampling.ranks import Ranks
+from sampling.ranks import Ranks, own_ranks
 from sampling.shards import ShardedGraph
-
-_own_ranks = cache(Ranks)
 
 
 class Job:
     """Takes arguments as the command line does, and then sections and keys. Every rank must make the same calls."""
 
     def __init__(self, *arguments: str, ranks: Ranks | None = None, **settings: Any) -> None:
-        self.ranks = ranks or _own_ranks()
+        self.ranks = ranks or own_ranks()
         console.start_logging(self.ranks.rank == 0)
         self.config = Config.of(merged(read_arguments(list(arguments)), settings))
         self.graph = ShardedGraph(self.config.path("store"), self.ranks)

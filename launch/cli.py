@@ -15,11 +15,16 @@ usage: ugnn COMMAND [config=FILE] [key=value ...]
   infer       write embeddings and predictions     run=DIR
   serve       serve those over HTTP                run=DIR serve.port=8000
   models      list the architectures
+  explain     a model's slots, reach and cost      model.name=gat explain.against=gcn
+  profile     degrees, homophily, spectral gap     store=DIR
+  diagnose    a report on a trained run            run=DIR
+  designs     count and sample possible layers     designs.hops=1 designs.sample=5
+  search      find a model for a store             store=DIR run=DIR search.minutes=10
 
 On many ranks: torchrun --nproc-per-node=N launch/train.py ..., and launch/infer.py likewise.
 format=json prints a report as JSON. overwrite=true replaces a store or an output. docs/config.md has every key.
 """
-_ALONE = ("generate", "partition", "inspect", "serve", "models")
+_ALONE = ("generate", "partition", "inspect", "serve", "models", "explain", "profile", "diagnose", "designs", "search")
 _ON_RANKS = ("train", "infer")
 
 

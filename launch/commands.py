@@ -12,6 +12,7 @@ from launch.config import Config
 from launch.errors import ConfigError
 from launch.inference.job import infer
 from launch.settings import read_arguments
+from launch.tools import TOOLS, tool
 from launch.training.job import train
 from partition.build import build_store
 from partition.generate import generate
@@ -60,13 +61,14 @@ def run_alone(command: str, arguments: list[str]) -> None:
         "inspect": _inspect,
         "serve": _serve,
         "models": _models,
+        **{name: partial(tool, name) for name in TOOLS},
     }
     console.start_logging(True)
     try:
         config = Config.of(read_arguments(arguments))
         if (result := commands[command](config)) is not None:
             console.report(result, config.format)
-    except MISTAKES as error:
+    except (*MISTAKES, JobError) as error:
         console.show_error(error)
         sys.exit(1)
 

@@ -15,8 +15,10 @@ from pydantic import (
     ValidationError,
 )
 
+from launch.analysis.config import DesignsConfig, DiagnoseConfig, ExplainConfig, ProfileConfig
 from launch.errors import ConfigError
 from launch.models import load_plugins
+from launch.search.config import SearchConfig
 from launch.tasks.config import TaskConfig
 from partition.config import DataConfig, EdgeTableConfig, NodeTableConfig, PartitionConfig
 from partition.generate import GraphShape
@@ -92,6 +94,11 @@ class Config(GraphShape, coerce_numbers_to_str=True):
     learnable: LearnableConfig = LearnableConfig()
     infer: InferConfig = InferConfig()
     serve: ServeConfig = ServeConfig()
+    explain: ExplainConfig = ExplainConfig()
+    profile: ProfileConfig = ProfileConfig()
+    diagnose: DiagnoseConfig = DiagnoseConfig()
+    designs: DesignsConfig = DesignsConfig()
+    search: SearchConfig = SearchConfig()
     seed: int = Field(default=0, ge=0, lt=2**63)
     run: Path | None = None
     overwrite: bool = False

@@ -76,9 +76,24 @@ def report(value: dict[str, Any] | list[dict[str, Any]], format: str) -> None:
     if format == "json":
         print(json.dumps(value), flush=True)
         return
-    rows = [list(row.values()) for row in value] if isinstance(value, list) else list(flatten(value))
-    table = Table(box=None, show_header=isinstance(value, list), pad_edge=False)
-    for name in value[0] if isinstance(value, list) else ("", ""):
+    entries = {"": value} if isinstance(value, list) else dict(flatten(value))
+    tables = {
+        key: rows for key, rows in entries.items() if isinstance(rows, list) and rows and isinstance(rows[0], dict)
+    }
+    if plain := [entry for entry in entries.items() if entry[0] not in tables]:
+        _print_table(["", ""], plain)
+    for title, rows in tables.items():
+        if title:
+            _output.print(f"\n{title}")
+        if len(rows[0]) == 1:  # Lines to be copied, which must not be folded.
+            _output.print("\n".join(_cell(*row.values()) for row in rows), soft_wrap=True)
+        else:
+            _print_table(list(rows[0]), [list(row.values()) for row in rows])
+
+
+def _print_table(header: list[str], rows: list[Any]) -> None:
+    table = Table(box=None, show_header=any(header), pad_edge=False)
+    for name in header:
         table.add_column(name, overflow="fold")
     for row in rows:
         table.add_row(*map(_cell, row))
@@ -98,4 +113,6 @@ def _cell(value: Any) -> str:
         return ", ".join(map(_cell, value)) or "-"
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return f"{value:,}" if isinstance(value, int) else f"{value:.4f}" if isinstance(value, float) else _printable(value)
+    if isinstance(value, float):
+        return f"{value:.2e}" if 0 < abs(value) < 1e-4 else f"{value:.4f}"
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else _printable(str(value))

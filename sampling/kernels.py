@@ -4,7 +4,7 @@ import numpy as np
 from numba import carray
 
 from unified.ops.caching import compiled
-from unified.ops.compiled import fraction, fractions, pointer, prefetch, random_bits
+from unified.ops.compiled import fraction, fractions, in_parallel, pointer, prefetch, random_bits
 
 _AHEAD = 16
 _SLOTS_PER_ENTRY = 16
@@ -196,24 +196,36 @@ def relabel(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     Time and memory follow the batch, not the graph: a slot for every node is used only where that is no worse.
     """
     bound = int(nodes.view(np.uint64).max(initial=0)) + 1  # Unsigned, so that a damaged store cannot index below 0.
-    if bound <= _SLOTS_PER_ENTRY * len(nodes):
-        return _relabel_directly(nodes, bound)
-    return _relabel_by_hash(nodes, bound > _LOW_BITS)
+    if bound > _SLOTS_PER_ENTRY * len(nodes):
+        return _relabel_by_hash(nodes, bound > _LOW_BITS)
+    distinct, table, places = _distinct(nodes, bound), np.empty(bound, np.uint32), np.empty(len(nodes), np.int64)
+    in_parallel(_enter, len(distinct), distinct, table)
+    in_parallel(_look_up, len(nodes), nodes, table, places)
+    return distinct, places
 
 
 @compiled
-def _relabel_directly(nodes: np.ndarray, bound: int) -> tuple[np.ndarray, np.ndarray]:
-    count, table = len(nodes), np.zeros(bound, np.uint32)  # A place plus one.
-    start = np.int64(table.ctypes.data)
-    distinct, places, found = np.empty(count, np.int64), np.empty(count, np.int64), 0
-    for i in range(count):
-        prefetch(start + 4 * nodes[np.uint64(min(i + 2 * _AHEAD, count - 1))])
-        node = np.uint64(nodes[i])
-        known = np.int64(table[node])
-        entry = known + (known == 0) * (found + 1)
-        table[node], distinct[np.uint64(found)], places[i] = entry, node, entry - 1
-        found += known == 0
-    return distinct[:found], places
+def _distinct(nodes: np.ndarray, bound: int) -> np.ndarray:
+    """Only this must go in order, and a bit for each node stays in the cache."""
+    seen, distinct, found = np.zeros(bound // 8 + 1, np.uint8), np.empty(len(nodes), np.int64), 0
+    for node in nodes:
+        place, bit = np.uint64(node >> 3), 1 << (node & 7)
+        known = seen[place]
+        seen[place], distinct[np.uint64(found)] = known | bit, node
+        found += known & bit == 0
+    return distinct[:found]
+
+
+@compiled
+def _enter(first: int, last: int, distinct: np.ndarray, table: np.ndarray) -> None:
+    for place in range(np.uint64(first), np.uint64(last)):
+        table[np.uint64(distinct[place])] = place
+
+
+@compiled
+def _look_up(first: int, last: int, nodes: np.ndarray, table: np.ndarray, places: np.ndarray) -> None:
+    for entry in range(np.uint64(first), np.uint64(last)):
+        places[entry] = table[np.uint64(nodes[entry])]
 
 
 @compiled

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -207,3 +208,7 @@ class Ranks:
     def close(self) -> None:
         self.main.barrier()
         dist.destroy_process_group()
+
+
+own_ranks = cache(Ranks)
+"""Those of this process, for any number of jobs in turn."""

@@ -14,8 +14,8 @@ from launch.inference.embeddings import Embeddings
 from launch.inference.output import KIND, Output
 from launch.inference.pairs import PairScores
 from launch.inference.requests import numbers_of, read_request
-from launch.inference.trained import Trained
-from launch.run import BEST, RunFolder, differences
+from launch.inference.trained import Trained, best_of
+from launch.run import RunFolder, differences
 from partition.location import Location
 from partition.publish import Publication
 from sampling.ranks import JobError, Ranks
@@ -26,10 +26,7 @@ def infer(config: Config, ranks: Ranks, module: nn.Module | None = None) -> dict
     with ranks.together():
         url = config.path("run")
     run = RunFolder(url, ranks)
-    saved, best = run.read_config(), run.read_checkpoint(BEST)
-    if saved is None or best is None:
-        raise JobError(f"there is no trained model at {run.root} ({BEST if saved else 'config.yaml'} is missing)")
-    checkpoint, content = best
+    saved, checkpoint, content = best_of(run)
     settings = saved.infer = saved.infer.model_copy(
         update={k: v for k, v in config.infer if k in config.infer.model_fields_set}
     )

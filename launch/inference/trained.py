@@ -18,7 +18,7 @@ from launch.inference.graphwise import GraphwisePass
 from launch.inference.layerwise import LayerwisePass
 from launch.learned import load_rows
 from launch.models import Traits, build_model, features_of, learnable_kinds, relations_of, stored_features
-from launch.run import RunFolder
+from launch.run import BEST, RunFolder
 from launch.tasks.config import TaskConfig
 from launch.tasks.heads import LabelHead, head_for
 from launch.tasks.splits import Splits
@@ -26,11 +26,20 @@ from partition.manifest import Features
 from sampling.batch import Batch
 from sampling.coverage import Nodes
 from sampling.learnable import LearnedRows
+from sampling.ranks import JobError
 from sampling.shards import GRAPHS, ShardedGraph, Table
 from sampling.views import rearranged
 from unified import Model, ModelConfig
 
 log = logging.getLogger(__name__)
+
+
+def best_of(run: RunFolder) -> tuple[Config, Checkpoint, bytes]:
+    """Its config, and its best checkpoint, also as stored. Collective."""
+    saved, best = run.read_config(), run.read_checkpoint(BEST)
+    if saved is None or best is None:
+        raise JobError(f"there is no trained model at {run.root} ({BEST if saved else 'config.yaml'} is missing)")
+    return saved, *best
 
 
 class Trained:

@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -29,8 +29,13 @@ log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 5
 _STAGES = ("sampling", "exchange", "compute")
 
+Halts = Callable[[int, Metrics | None], bool]
+"""Hears of each step, and of any validation after it, and says whether to end there. All ranks must say the same."""
 
-def train(config: Config, ranks: Ranks, module: nn.Module | None = None) -> dict[str, Any]:
+
+def train(
+    config: Config, ranks: Ranks, module: nn.Module | None = None, halts: Halts = lambda *_: False
+) -> dict[str, Any]:
     with ranks.together():
         url = config.path("run")
     run = RunFolder(url, ranks)
@@ -44,7 +49,7 @@ def train(config: Config, ranks: Ranks, module: nn.Module | None = None) -> dict
     with machine.prepared(config, ranks) as device, ExitStack() as held:
         trainer = Trainer(config, ShardedGraph(store, ranks), device, module)
         run.on_first_rank(lambda: held.enter_context(run.root.locked()))
-        return _Loop(trainer, run, held.enter_context(console.progress())).run()
+        return _Loop(trainer, run, held.enter_context(console.progress()), halts).run()
 
 
 def _with_sampler_of(checkpoint: Checkpoint, config: Config) -> Config:
@@ -58,7 +63,8 @@ def _with_sampler_of(checkpoint: Checkpoint, config: Config) -> Config:
 
 
 class _Loop:
-    def __init__(self, trainer: Trainer, folder: RunFolder, bars: Progress) -> None:
+    def __init__(self, trainer: Trainer, folder: RunFolder, bars: Progress, halts: Halts) -> None:
+        self.halts, self.halted = halts, False
         self.trainer, self.folder, self.bars, self.ranks = trainer, folder, bars, trainer.ranks
         self.config, self.state, self.scorer = trainer.config.train, TrainingState(trainer, folder), Scorer(trainer)
         self.epoch_steps, self.total = trainer.loader.steps_per_epoch, trainer.total
@@ -115,7 +121,7 @@ class _Loop:
 
     def _unfinished(self) -> bool:
         standing, patience = self.state.standing, self.config.patience
-        return standing.step < self.total and (patience is None or standing.stale_epochs < patience)
+        return not self.halted and standing.step < self.total and (patience is None or standing.stale_epochs < patience)
 
     def _steps(self) -> None:
         standing, spent = self.state.standing, dict.fromkeys(_STAGES, 0.0)
@@ -135,23 +141,25 @@ class _Loop:
                 self.bars.update(bar, advance=1, description=f"epoch {self._epoch}, loss {record['loss']:.4f}")
                 line = f"step {standing.step:,} of {self.total:,}: loss {record['loss']:.4f}"
                 self.termination.check()
+                metrics = None
                 if standing.unvalidated:
-                    self._end_epoch(line)
+                    metrics = self._end_epoch(line)
                 elif self.bars.disable:
                     self._say(line, 6 * _SECONDS_BETWEEN_LINES)
+                self.halted = self.halts(standing.step, metrics)
                 if standing.step % self.config.checkpoint_every == 0 or not self._unfinished():
                     self._save()
         self.bars.remove_task(bar)
         if steps := standing.step - first:
             log.info("A step took " + ", ".join(f"{1000 * s / steps:,.1f} ms of {stage}" for stage, s in spent.items()))
-        if standing.step < self.total:
+        if standing.step < self.total and not self.halted:
             log.info(f"Stopped early at step {standing.step:,}: no better in {standing.stale_epochs} epochs")
 
     @property
     def _epoch(self) -> int:
         return -(-self.state.standing.step // self.epoch_steps)
 
-    def _end_epoch(self, line: str) -> None:
+    def _end_epoch(self, line: str) -> Metrics | None:
         metrics = None
         if len(self.trainer.task.examples["val"]):
             with self._watched("validating") as watch:
@@ -160,6 +168,7 @@ class _Loop:
             line += ", validation " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
         self.state.consider(metrics)
         self._say(line)
+        return metrics
 
     @contextmanager
     def _watched(self, description: str) -> Iterator[Watch]:

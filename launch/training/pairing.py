@@ -1,5 +1,7 @@
 """Chooses the sampler that suits a model, a task and a store, and refuses one that cannot work."""
 
+from typing import get_args
+
 from launch.errors import ConfigError
 from launch.models import Traits
 from launch.tasks.config import TaskConfig
@@ -24,6 +26,10 @@ def paired(config: SamplerConfig, traits: Traits, task: TaskConfig, manifest: Ma
     config = config.model_copy(update={"fanouts": config.for_depth(sum(traits.hops))})
     config.by_relation(config.fanouts or [], manifest)
     return config
+
+
+def suitable(traits: Traits, task: TaskConfig, manifest: Manifest) -> list[str]:
+    return [name for name in get_args(SamplerName) if not _obstacle(SamplerConfig(name=name), traits, task, manifest)]
 
 
 def _suited(config: SamplerConfig, traits: Traits, task: TaskConfig, manifest: Manifest) -> SamplerName:

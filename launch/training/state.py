@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 FREE_KEYS = {"epochs", "max_steps", "patience", "checkpoint_every", "tensorboard"}
 """Those of `train` that say only when to stop and what to write."""
-_LOWER_IS_BETTER = ("rmse", "mae")
+LOWER_IS_BETTER = ("rmse", "mae")
 
 
 def _settings(trainer: Trainer) -> dict[str, Any]:
@@ -120,7 +120,7 @@ class TrainingState:
     def consider(self, metrics: dict[str, float] | None) -> None:
         """Keeps the current weights if they validate best so far. With nothing to validate on, the latest win."""
         standing, metric = self.standing, str(self.trainer.config.task.metric)
-        sign = -1 if metric in _LOWER_IS_BETTER else 1
+        sign = -1 if metric in LOWER_IS_BETTER else 1
         score = None if metrics is None else (sign * metrics[metric], -metrics["loss"])
         if score is None or standing.best_score is None or score > standing.best_score:
             self._best = {n: {k: v.clone() for k, v in m.state_dict().items()} for n, m in self._modules.items()}

@@ -46,7 +46,7 @@ def stored(folder, name, directed=True):
     a, b = ({"id": range(30), "feat": rows.tolist()} for rows in given.by_type(given.x).values())
     edges = {
         f"edges_{'__'.join(key)}": {"src": ends[0].numpy(), "dst": ends[1].numpy()}
-        for key, ends in given.typed_edges().items()
+        for key, ends in given.typed_edges.items()
     }
     write(folder / "tables", nodes_a=a | {key: values[:30] for key, values in labelled.items()}, nodes_b=b, **edges)
     return given, build(folder, 3, directed=True)
@@ -176,3 +176,13 @@ def test_a_users_filling_is_named_in_yaml(tmp_path, store, ranks):
         ranks,
     )
     assert losses(tmp_path / "own") == pytest.approx(losses(tmp_path / "same"), abs=1e-5)
+
+
+def test_generated_layers_for_large_graphs_train_on_samples_and_embed_exactly(tmp_path, ranks):
+    given, store = stored(tmp_path, "gcn")
+    arguments = f"store={store}", "model.hidden=8", "model.heads=2", "designs.sample=20"
+    count, _, _, *layers = ugnn("designs", *arguments).stdout.splitlines()
+    assert count.startswith("count") and len(layers) == 20
+    for index, layer in enumerate(layers):
+        settings = [f"store={store}", f"model.layer={layer}", "sampler.name=neighbor", "train.batch_size=8"]
+        assert_embeds_as_in_memory(tmp_path / str(index), ranks, given, given.graph(), settings)

@@ -45,7 +45,9 @@ def affine(
     addends = [*addends, *(product.plainly() for product in products if not _suits(product))]
     closes = (function != "none" or rate) and _plain(*addends, bias) and addends and addends[0].numel()
     if not (own or closes) or not _plain(*addends, bias):
-        total = reduce(torch.add, [*addends, *(product.plainly() for product in own), *([] if bias is None else [bias])])
+        total = reduce(
+            torch.add, [*addends, *(product.plainly() for product in own), *([] if bias is None else [bias])]
+        )
         total = total if function == "none" else getattr(nn.functional, function)(total)
         return nn.functional.dropout(total, rate)
     addends = addends if len(addends) <= 2 else [addends[0], reduce(torch.add, addends[1:])]

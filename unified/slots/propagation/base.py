@@ -26,6 +26,8 @@ class Propagation(Filling):
     """P depends on the graph alone and treats all columns alike, so it commutes with a linear message."""
     defers = False
     """Though not fixed, it is `Local` and can find its weights without the messages: see `Link.deferred`."""
+    mixes_columns = False
+    """A column of its result depends on other columns of the messages."""
     separate = False
     """`runs` yields each channel by itself."""
     edgewise = False

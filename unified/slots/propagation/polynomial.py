@@ -135,7 +135,7 @@ def _to_chebyshev(rule: Coefficients, degree: int) -> np.ndarray:
 class Magnetic(Polynomial):
     """Chebyshev's polynomials of L - I, for the magnetic Laplacian of charge q. A message is [real, imaginary]."""
 
-    fixed = False
+    fixed, mixes_columns = False, True
     only_with = {"channels": ("hops",), "message": ("complex_linear",)}
 
     def __init__(self, shape: Shape, *, q: Annotated[float, Field(ge=0, le=0.5)] = 0.25) -> None:

@@ -19,6 +19,9 @@ Norm = Literal["none", "layer"]
 class Update(Filling):
     """Maps the ego term, which may be None, and the mixed message to [rows, self.width]."""
 
+    adds_ego = False
+    """It reads the ego term and the mixed message only as their sum."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.width = shape.width

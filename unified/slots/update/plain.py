@@ -18,7 +18,7 @@ from unified.slots.update.base import Closing, Norm, Update, added, between_laye
 class Sum(Update):
     """ego + mixed, at whatever width they have."""
 
-    linear, layouts = True, ANY_LAYOUT
+    linear, layouts, adds_ego = True, ANY_LAYOUT, True
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
@@ -32,6 +32,8 @@ class Sum(Update):
 @filling("update", "activation")
 class Activation(Update):
     """dropout(function(norm(ego + mixed + b))). A model's last layer has neither function nor dropout."""
+
+    adds_ego = True
 
     def __init__(self, shape: Shape, *, function: Function = "relu", norm: Norm = "none") -> None:
         require_kept(shape, shape.mixed, "activation", optional=True)
@@ -54,11 +56,11 @@ class Linear(Update):
     def __init__(self, shape: Shape, *, function: Function = "relu", norm: Norm = "none", of_sum: bool = False) -> None:
         super().__init__(shape)
         require_kept(shape, shape.mixed if of_sum else shape.width, "linear", optional=True)
-        self.map, self.of_sum = glorot(shape.mixed, shape.width), of_sum
+        self.map, self.adds_ego = glorot(shape.mixed, shape.width), of_sum
         self.outer = Closing(shape.width, function, norm, shape.dropout, shape.last)
 
     def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
-        if self.of_sum or ego is None:
+        if self.adds_ego or ego is None:
             return self.outer.of_terms([Product(added(ego, mixed), self.map.weight)])
         return self.outer.of_terms([Product(mixed, self.map.weight)], [ego])
 
@@ -83,7 +85,7 @@ class MLP(Update):
         require_kept(
             shape, {"sum": shape.mixed, "concat": shape.kept, "residual": shape.width}[join], "mlp", optional=True
         )
-        self.join, hidden = join, expansion * shape.width
+        self.join, self.adds_ego, hidden = join, join == "sum", expansion * shape.width
         self.first = glorot(shape.mixed + shape.kept * (join == "concat"), hidden)
         self.second, self.inner = glorot(hidden, shape.width), Closing(hidden, function, norm)
         self.outer = Closing(shape.width, "none" if join == "residual" else function, "none", shape.dropout, shape.last)
@@ -119,6 +121,8 @@ class GRU(Update):
 @filling("update", "identity_mapping")
 class IdentityMapping(Update):
     """relu((ego + mixed) ((1 - beta) I + beta W)) with beta = log(theta / layer + 1), then dropout; in every layer."""
+
+    adds_ego = True
 
     def __init__(self, shape: Shape, *, theta: Length = 0.5) -> None:
         super().__init__(shape)

@@ -1,0 +1,43 @@
+"""The tools of the design space as functions.
+
+Each takes arguments as the command line does, and then sections and keys. It returns what its command prints
+with `format=json`.
+"""
+
+import importlib
+import os
+from functools import partial
+from typing import Any
+
+from launch.config import Config
+from launch.errors import ConfigError
+from launch.settings import merged, read_arguments
+from sampling.ranks import own_ranks
+
+TOOLS = {
+    "explain": "analysis.explain",
+    "profile": "analysis.profile",
+    "diagnose": "analysis.diagnose",
+    "designs": "analysis.designs",
+    "search": "search.job",
+}
+_OF_THE_EXTRA = ("matplotlib", "optuna")
+
+
+def tool(name: str, config: Config) -> dict[str, Any]:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise ConfigError(f"{name} runs in one process, and not under torchrun")
+    try:
+        work = getattr(importlib.import_module(f"launch.{TOOLS[name]}"), name)
+    except ModuleNotFoundError as error:
+        if (package := str(error.name).partition(".")[0]) not in _OF_THE_EXTRA:
+            raise
+        raise ConfigError(f"{name} needs {package}: pip install 'unified-gnn[analysis]'") from error
+    return work(config) if name == "designs" else work(config, own_ranks())
+
+
+def _call(name: str, *arguments: str, **settings: Any) -> dict[str, Any]:
+    return tool(name, Config.of(merged(read_arguments(list(arguments)), settings) | {"format": "json"}))
+
+
+explain, profile, diagnose, designs, search = (partial(_call, name) for name in TOOLS)

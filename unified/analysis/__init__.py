@@ -1,0 +1,1 @@
+"""What follows from a layer's slots alone, or from them and a graph."""

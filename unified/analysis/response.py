@@ -1,0 +1,39 @@
+"""What a polynomial filter does to each frequency of a graph."""
+
+from typing import Any
+
+import numpy as np
+
+from unified.layer import UnifiedLayer
+from unified.slots.propagation.fixed import Symmetric
+from unified.slots.propagation.polynomial import Polynomial
+
+
+def responses(layer: UnifiedLayer, frequencies: np.ndarray) -> list[dict[str, Any]]:
+    """For each filter: the Laplacian that the frequencies are eigenvalues of, and the factor by which each is scaled.
+
+    Terms that send one message and are added up are one filter. Otherwise each term is a filter of its own.
+    """
+    found = []
+    for index, group in enumerate(layer.groups()):
+        operator, spectrum = group.propagation, 1 - frequencies
+        if isinstance(operator, Symmetric):
+            looped, curves = operator.self_loops, {"all": spectrum}
+        elif isinstance(operator, Polynomial) and operator.fixed:
+            terms = [np.zeros_like(spectrum), np.ones_like(spectrum)]
+            for times, same, earlier in operator.recurrence:
+                terms.append((times * spectrum + same) * terms[-1] + earlier * terms[-2])
+            own = [_number(c) * term for c, term in zip(operator.coefficients(), terms[1:], strict=True)]
+            tied = group.message.channels == 1 and layer.mix.additive == "added"
+            curves = {"all": np.sum(own, 0)} if tied else {str(k): term for k, term in enumerate(own)}
+            looped = operator.operator == "renormalized"
+        else:
+            continue
+        share = 1 if operator.coefficient is None else _number(operator.coefficient)
+        about = {"group": index, "laplacian": "L_ref" if looped else "L_sym"}
+        found += [about | {"term": term, "response": (share * curve).tolist()} for term, curve in curves.items()]
+    return found
+
+
+def _number(value: Any) -> float:
+    return value.item() if hasattr(value, "item") else value

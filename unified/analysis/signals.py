@@ -1,0 +1,77 @@
+"""What a model's layers do to a signal on a whole graph: how much they smooth it, and how far they carry it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import shortest_path
+from torch import Tensor
+
+from unified.graph import EXPANDER, Graph
+from unified.model import Model
+
+_EDGES_AT_ONCE = 1 << 16
+
+
+def _ends(graph: Graph) -> tuple[Tensor, ...]:
+    """Of all edges but loops and an expander's, with the nodes of all types numbered through."""
+    firsts = dict(zip(graph.num_dst, np.cumsum([0, *graph.num_dst.values()]).tolist(), strict=False))
+    given = {key: edges for key, edges in graph.relations.items() if key[1] != EXPANDER}
+    ends = torch.cat([torch.stack([firsts[s] + e.sources, firsts[d] + e.targets]) for (s, _, d), e in given.items()], 1)
+    return ends[:, ends[0] != ends[1]].unbind()
+
+
+def dirichlet_energy(h: Tensor, src: Tensor, dst: Tensor) -> float:
+    """Of the rows at unit length, for each edge: half their squared distance.
+
+    It is 0 when neighbours point one way, whatever factors of scale or degree they carry.
+    """
+    unit, runs = torch.nn.functional.normalize(h.double(), eps=1e-300), (e.split(_EDGES_AT_ONCE) for e in (src, dst))
+    return sum(float((unit[j] - unit[i]).square().sum()) for j, i in zip(*runs, strict=True)) / max(2 * len(src), 1)
+
+
+def effective_rank(h: Tensor) -> float:
+    """The exponential of the entropy of the singular values' shares (Roy and Vetterli, 2007). 0 for zeros."""
+    values = torch.linalg.svdvals(h.double())
+    return float(torch.special.entr(values / values.sum()).sum().exp()) if values.any() else 0.0
+
+
+@torch.no_grad()
+def smoothness(model: Model, graph: Graph, features: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+    """Of H0, and of each layer's result."""
+    (lifted, h0), ends, found = model.encode(graph, features), _ends(graph), []
+    h: Any = h0
+    for depth in range(len(model.layers) + 1):
+        h = model.advance(depth - 1, [lifted], h, h0) if depth else h
+        lowered = model.domain.lower(lifted, dict(h))
+        rows = torch.cat([lowered[kind] for kind in graph.num_dst])
+        energy, rank = dirichlet_energy(rows, *ends), effective_rank(rows)
+        found.append({"layer": depth, "dirichlet_energy": energy, "effective_rank": rank})
+    return found
+
+
+def sensitivity(model: Model, graph: Graph, features: Mapping[str, Tensor], probes: int) -> list[dict[str, Any]]:
+    """How much the embeddings of some random nodes depend on the features at each distance from them.
+
+    A node's part is the length of the gradient, in its features, of a random direction of the embedding.
+    """
+    inputs, generator = {k: x.detach().requires_grad_() for k, x in features.items()}, torch.Generator().manual_seed(0)
+    embedded = model.embed_nodes([graph], inputs)
+    out, (src, dst) = torch.cat([embedded[kind] for kind in graph.num_dst]), _ends(graph)
+    backwards, distances, parts = csr_array((np.ones(len(src)), (dst, src)), (len(out),) * 2), [], []
+    directed = not any("out_edges" in layer.needs for layer in model.layers)
+    for node in torch.randperm(len(out), generator=generator)[:probes].tolist():
+        probe = out[node] @ torch.randn(out.shape[1], generator=generator).to(out)
+        grads = torch.autograd.grad(
+            probe, [inputs[k] for k in graph.num_dst], retain_graph=True, materialize_grads=True
+        )
+        away = shortest_path(backwards, directed=directed, unweighted=True, indices=node)
+        distances.append(away[np.isfinite(away)].astype(np.int64))
+        parts.append(torch.cat([grad.double().norm(dim=1) for grad in grads]).numpy()[np.isfinite(away)])
+    counts, sums = (np.bincount(np.concatenate(distances), own) for own in (None, np.concatenate(parts)))
+    return [
+        {"distance": d, "nodes": int(counts[d]), "sensitivity": sums[d] / counts[d], "share": sums[d] / sums.sum()}
+        for d in range(len(np.trim_zeros(sums, "b")))
+    ]
