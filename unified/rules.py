@@ -42,6 +42,8 @@ def check_group(chosen: Chosen) -> None:
         )
     if channels.by_relation and not (propagation.bipartite and propagation.hops == 1):
         raise _refusal(chosen, "propagation", "channels", "it does not work on one relation between two sets of rows")
+    if propagation.hops and not (domain.joined or "domain" in propagation.only_with):
+        raise _refusal(chosen, "propagation", "domain", "it follows edges, and these rows have none")
     if domain.typed and propagation.hops and not channels.by_relation:
         raise _refusal(chosen, "channels", "domain", "edges between types are read through the channels `relations`")
     for slot, filling in (("propagation", propagation), ("message", message)):

@@ -4,8 +4,8 @@ from typing import Any
 
 Rows = list[dict[str, Any]]
 
-_COLLAPSED_ENERGY, _COLLAPSED_RANK = 0.1, 0.25  # as shares of the first layer's
-_LEAST_DEPTH = 3
+_COLLAPSED_ENERGY, _COLLAPSED_RANK = 0.5, 0.2  # as shares of the input's, and of the first layer's
+_LEAST_DEPTH = _LEAST_RANK = 3
 _FAINT, _LOST = 0.01, 0.5  # a share of all the sensitivity; a share of the distances that are read
 _GAP, _LEAST_GROUP = 0.1, 20  # in accuracy; in nodes
 
@@ -15,16 +15,20 @@ def _finding(name: str, found: bool, slot: str, evidence: str, remedy: str) -> d
 
 
 def oversmoothing(layers: Rows) -> dict[str, Any]:
-    """Good classes are smooth too, so the states must also have lost their rank."""
-    first, last = layers[1], layers[-1]
-    energy, rank = ((first[key], last[key]) for key in ("dirichlet_energy", "effective_rank"))
-    collapsed = energy[1] <= _COLLAPSED_ENERGY * energy[0] and rank[1] <= max(_COLLAPSED_RANK * rank[0], 1.5)
+    """Well-parted classes are smooth too, so the states must also have lost their rank, and before the last layer.
+
+    The layers after such a collapse often learn to blow up what is left, so the least values count, and not the last.
+    """
+    hidden = layers[1:-1] or layers[1:]
+    energy, rank = (min(row[key] for row in hidden) for key in ("dirichlet_energy", "effective_rank"))
+    start, first = layers[0]["dirichlet_energy"], layers[1]["effective_rank"]
+    collapsed = energy <= _COLLAPSED_ENERGY * start and rank <= max(_COLLAPSED_RANK * first, _LEAST_RANK)
     evidence = (
-        f"From layer 1 to layer {last['layer']}, the energy goes from {energy[0]:.3g} to {energy[1]:.3g}, "
-        f"and the effective rank from {rank[0]:.1f} to {rank[1]:.1f}."
+        f"The energy goes from {start:.3g} at the input to {energy:.3g}, "
+        f"and the effective rank from {first:.1f} after the first layer to {rank:.1f}."
     )
     remedy = "Keep each node's first state (ego: initial, as gcnii does) or its own (ego: linear), or use fewer layers."
-    return _finding("oversmoothing", collapsed and last["layer"] >= _LEAST_DEPTH, "ego", evidence, remedy)
+    return _finding("oversmoothing", collapsed and len(layers) > _LEAST_DEPTH, "ego", evidence, remedy)
 
 
 def oversquashing(distances: Rows) -> dict[str, Any]:

@@ -183,6 +183,8 @@ def test_generated_layers_for_large_graphs_train_on_samples_and_embed_exactly(tm
     arguments = f"store={store}", "model.hidden=8", "model.heads=2", "designs.sample=20"
     count, _, _, *layers = ugnn("designs", *arguments).stdout.splitlines()
     assert count.startswith("count") and len(layers) == 20
+    graph = given.graph()
+    graph.relations["node", "rev_edge", "node"] = graph.edges.transposed  # The channels `relations` read it too.
     for index, layer in enumerate(layers):
         settings = [f"store={store}", f"model.layer={layer}", "sampler.name=neighbor", "train.batch_size=8"]
-        assert_embeds_as_in_memory(tmp_path / str(index), ranks, given, given.graph(), settings)
+        assert_embeds_as_in_memory(tmp_path / str(index), ranks, given, graph, settings)

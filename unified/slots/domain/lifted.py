@@ -98,7 +98,7 @@ def _pair_numbers(segments: Segments, i: Tensor, j: Tensor) -> Tensor:
 class OrderedPairs(Lifting):
     """Every (i, j) of a graph, starting from [x_i if i = j, whether i = j, the edges from j to i, their features]."""
 
-    outputs = 2
+    outputs, joined = 2, False
 
     def input_widths(self, widths: dict[str, int]) -> dict[str, int]:
         return {NODE: sum(widths.values()) + 2 + self.edge_width}

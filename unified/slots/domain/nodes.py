@@ -22,6 +22,8 @@ class Domain(Filling):
     shared = True
     """Those types share their ego and update."""
     lifts = False
+    joined = True
+    """Its rows have edges."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
