@@ -12,7 +12,7 @@ from sampling.draws import ALL, Drawer
 from sampling.shards import ShardedGraph
 from unified import Adjacency, Graph
 
-_EDGES_FOR_A_NODE = 40
+_EDGES_FOR_A_NODE, _FEATURES_FOR_A_NODE = 40, 2000
 
 
 @dataclass
@@ -30,7 +30,8 @@ def excerpt(store: ShardedGraph, needs: Needs, most_nodes: int) -> Excerpt:
     """The subgraph of each type's first nodes, which a store keeps in order of their clusters; or the first graphs."""
     manifest = store.manifest
     edges = sum(relation.count for relation in manifest.relations)
-    share = min(1, most_nodes / store.count, _EDGES_FOR_A_NODE * most_nodes / max(edges, 1))
+    values = sum(own.count * own.features.width for own in manifest.node_types if own.features)
+    share = min(1, most_nodes / max(store.count, edges / _EDGES_FOR_A_NODE, values / _FEATURES_FOR_A_NODE))
     sampler = BlockSampler(Drawer(store, store.ranks.main, data=needs.edge_data), Needs(positions=needs.positions))
     if manifest.graphs:
         block, nodes = sampler.whole(store.whole_runs(np.arange(max(1, int(share * manifest.graphs.count)))))

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -50,9 +51,9 @@ def shared_settings(config: Config) -> dict[str, Any]:
     return config.model_dump(mode="json", exclude_unset=True, include=sections)
 
 
-def _begin(numbers: Any, devices: list[str], threads: int) -> None:
+def _begin(lifeline: Connection, numbers: Any, devices: list[str], threads: int) -> None:
     def follow_parent() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        lifeline.poll(None)  # Nothing is ever sent, so this waits for its other end to close.
         os._exit(1)
 
     threading.Thread(target=follow_parent, daemon=True).start()
@@ -64,15 +65,17 @@ def _begin(numbers: Any, devices: list[str], threads: int) -> None:
 
 @contextmanager
 def pool(config: Config, count: int) -> Iterator[Executor]:
-    """They share out the cores and the GPUs, and end with this process, however it ends."""
+    """They share out the cores and the GPUs, and end at once on an error here, or if this process is killed."""
     context = multiprocessing.get_context("spawn")
     numbers, visible = context.SimpleQueue(), os.environ.get("CUDA_VISIBLE_DEVICES")
     for number in range(count):
         numbers.put(number)
     devices = visible.split(",") if visible else list(map(str, range(torch.cuda.device_count())))
-    given = numbers, devices, config.threads or max(1, usable_cores() // count)
-    executor = ProcessPoolExecutor(count, context, _begin, given)
-    try:
-        yield executor
-    finally:
-        executor.shutdown(wait=False, cancel_futures=True)
+    lifeline, held = context.Pipe(duplex=False)
+    given = lifeline, numbers, devices, config.threads or max(1, usable_cores() // count)
+    with ProcessPoolExecutor(count, context, _begin, given) as executor:
+        try:
+            yield executor
+        except BaseException:
+            held.close()
+            raise

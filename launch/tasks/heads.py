@@ -20,6 +20,7 @@ from unified.slots.maps import glorot
 
 _VALUES_AT_ONCE = 1 << 22
 _TIE = 1e-6  # A positive is scored by another kernel than its negatives, which may round otherwise.
+_SCORE_BITS = 16
 
 
 @dataclass
@@ -151,7 +152,9 @@ class LinkHead(Head):
         losses, ranks, positive, negative, fair = torch.cat(found).unbind(1)
         sums = torch.stack([ranks**0, 1 / ranks, *(ranks <= cut for cut in self.cuts)]).double().sum(1)
         flags = torch.cat([fair**0, fair - 1])
-        ranked = torch.stack([flags, torch.cat([positive, negative])], 1)[..., None]
+        # Equal scores of different edges differ in their last bits, by where their rows fell in a product.
+        digits, exponents = torch.cat([positive, negative]).frexp()
+        ranked = torch.stack([flags, (digits * 2**_SCORE_BITS).round().ldexp(exponents - _SCORE_BITS)], 1)[..., None]
         return Tally(torch.stack([losses.double().sum(), sums[0]]), sums, ranked)
 
     def _outcomes(self, positive: Tensor, negative: Tensor, fair: Tensor, counters: np.ndarray) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from unified.graph import EXPANDER, Graph
 from unified.model import Model
 
-_EDGES_AT_ONCE = 1 << 16
+_MOST_VALUES = 1 << 24  # at once
 
 
 def _ends(graph: Graph) -> tuple[Tensor, ...]:
@@ -28,13 +28,17 @@ def dirichlet_energy(h: Tensor, src: Tensor, dst: Tensor) -> float:
 
     It is 0 when neighbours point one way, whatever factors of scale or degree they carry.
     """
-    unit, runs = torch.nn.functional.normalize(h.double(), eps=1e-300), (e.split(_EDGES_AT_ONCE) for e in (src, dst))
+    unit = torch.nn.functional.normalize(h.double(), eps=1e-300)
+    runs = (ends.split(1 + _MOST_VALUES // h.shape[1]) for ends in (src, dst))
     return sum(float((unit[j] - unit[i]).square().sum()) for j, i in zip(*runs, strict=True)) / max(2 * len(src), 1)
 
 
 def effective_rank(h: Tensor) -> float:
-    """The exponential of the entropy of the singular values' shares (Roy and Vetterli, 2007). 0 for zeros."""
-    values = torch.linalg.svdvals(h.double())
+    """The exponential of the entropy of the singular values' shares (Roy and Vetterli, 2007). 0 for zeros.
+
+    Of a large matrix, such as wide features, evenly spaced rows stand for all.
+    """
+    values = torch.linalg.svdvals(h[:: 1 + h.numel() // _MOST_VALUES].double())
     return float(torch.special.entr(values / values.sum()).sum().exp()) if values.any() else 0.0
 
 
