@@ -12,7 +12,6 @@ from partition.errors import DataError
 from partition.manifest import FileRole, NodeType, Relation
 from partition.store import Store
 from sampling.column import Column, part_of
-from sampling.kernels import relabel
 from sampling.ownership import assign_parts
 from sampling.ranks import Channel, Ranks
 from sampling.route import Route
@@ -163,7 +162,8 @@ class ShardedGraph:
         if len(self.ranks.hosts) == 1:
             return rows
         remote = np.flatnonzero(rows.addresses == 0)
-        wanted, places = relabel(nodes[remote])
+        wanted, places = np.unique(nodes[remote], return_inverse=True)  # In order, they are found in the cache faster.
+        wanted = wanted.astype(np.int64, copy=False)
         addresses = np.zeros(len(wanted), np.int64)
         if column.cache is not None:
             numbers, copies = column.cache
