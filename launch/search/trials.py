@@ -81,9 +81,9 @@ class Worker:
                     trial.report(best(epochs), len(epochs) // period)
                     # A suggestion runs its course, since deep models start slowly.
                     pruned.append("reason" not in trial.user_attrs and trial.should_prune())
-            if time.time() > self.deadline:
+            if late := time.time() > self.deadline:
                 trial.set_user_attr("settings", merged(settings, {"train": {"max_steps": step}}))
-            return any(pruned) or time.time() > self.deadline
+            return any(pruned) or late
 
         try:
             found: dict[str, Any] = train(config, own_ranks(), halts=halts)
