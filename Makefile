@@ -3,8 +3,9 @@ DATA ?= $(or $(UGNN_DATA),data)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 TORCHRUN := $(BIN)/torchrun --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses=8 --dist=worksteal
 
-.PHONY: demo test lint docs bench bench-gpu reproduce
+.PHONY: demo test test-slow test-exhaustive test-install lint docs bench bench-gpu reproduce
 
 demo: .venv/.base
 	rm -rf build/demo
@@ -19,7 +20,10 @@ demo: .venv/.base
 	@echo "Embeddings: build/demo/sage/embeddings/node/*.parquet"
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses=8 --dist=worksteal
+	$(PYTEST) -m 'not (slow or exhaustive or install)'
+
+test-slow test-exhaustive test-install: test-%: .venv/.dev
+	$(PYTEST) -m $*
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -29,6 +33,7 @@ lint: .venv/.dev
 
 docs: .venv/.dev
 	$(BIN)/python -m unified.catalogue > docs/catalogue.md
+	$(BIN)/python -m launch.reference
 
 bench: .venv/.dev build/graphbolt/.ready
 	$(BIN)/python -m benchmarks.steps format=json > build/steps.json

@@ -1,6 +1,4 @@
 # GCN on Cora with the Planetoid split. data.dir holds nodes.parquet and edges.parquet (docs/data.md).
-#   ugnn partition config=configs/cora_gcn.yaml
-#   torchrun --nproc-per-node=2 launch/train.py config=configs/cora_gcn.yaml
 data: {dir: data/cora, normalize: row}
 store: stores/cora
 partition: {parts: 4}

@@ -12,6 +12,7 @@ from launch.config import Config
 from launch.errors import ConfigError
 from launch.inference.job import infer
 from launch.settings import read_arguments
+from launch.starter import init
 from launch.tools import TOOLS, tool
 from launch.training.job import train
 from partition.build import build_store
@@ -56,6 +57,7 @@ def _models(config: Config) -> list[dict[str, Any]]:
 
 def run_alone(command: str, arguments: list[str]) -> None:
     commands: dict[str, Any] = {
+        "init": init,
         "generate": _generate,
         "partition": _partition,
         "inspect": _inspect,

@@ -1,4 +1,4 @@
-"""The whole config: one section for each component. docs/config.md lists the keys."""
+"""The whole config: one section for each component. `make docs` writes each key's docstring into the manual."""
 
 import difflib
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from pydantic import (
     PositiveInt,
     ValidationError,
 )
+from pydantic.fields import FieldInfo
 
 from launch.analysis.config import DesignsConfig, DiagnoseConfig, ExplainConfig, ProfileConfig
 from launch.errors import ConfigError
@@ -22,72 +23,115 @@ from launch.search.config import SearchConfig
 from launch.tasks.config import TaskConfig
 from partition.config import DataConfig, EdgeTableConfig, NodeTableConfig, PartitionConfig
 from partition.generate import GraphShape
+from partition.section import Section
 from sampling.config import SamplerConfig
+from sampling.ranks import TIMEOUT
 from unified import ModelConfig
 from unified.ops import Backend
 
 Path = Annotated[str, Field(min_length=1)]
 
 
-class TrainConfig(BaseModel, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True):
+class TrainConfig(Section):
     epochs: PositiveInt = 100
+    """The most passes over the training examples."""
     max_steps: PositiveInt | None = None
+    """The most steps."""
     batch_size: int = Field(default=1024, ge=1, lt=2**31)
+    """Examples in a step, over all ranks."""
     lr: float = Field(default=0.01, ge=0)
+    """The learning rate."""
     weight_decay: float = Field(default=0.0, ge=0)
+    """Of the dense weights."""
     optimizer: Literal["adam", "adamw"] = "adam"
+    """`adamw` keeps weight decay apart from the gradient."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """The learning rate stays, or falls to 0 by `train.decay_steps`."""
     warmup_steps: NonNegativeInt = 0
+    """The rate rises linearly over these."""
     decay_steps: PositiveInt | None = None
+    """Unset, all the steps of the run."""
     clip: PositiveFloat | None = None
+    """The greatest norm of all the gradients together."""
     precision: Literal["float32", "bfloat16"] = "float32"
+    """Of the model's products. Weights, sums and scores stay in float32."""
     init: Path | None = None
+    """A run whose best weights to start from."""
     tensorboard: bool = True
+    """Write TensorBoard's events in the run."""
     checkpoint_every: PositiveInt = 500
+    """In steps."""
     patience: PositiveInt | None = 50
+    """Stop after this many epochs with no better validation. `null` never stops early."""
     validation: Literal["auto", "exact", "sampled"] = "auto"
+    """`auto` is exact, unless sampling is temporal or that would read more edges than an epoch."""
 
 
-class LearnableConfig(BaseModel, extra="forbid", allow_inf_nan=False):
+class LearnableConfig(Section):
     width: int | None = Field(default=None, ge=1, le=65_536)
+    """Of the embeddings of nodes without features. Unset, `model.hidden`."""
     lr: float | None = Field(default=None, ge=0)
+    """Their learning rate. Unset, `train.lr`."""
 
 
 def _as_table(given: Any) -> Any:
     return {"path": given} if isinstance(given, str | int) else given
 
 
-class InferConfig(BaseModel, extra="forbid", coerce_numbers_to_str=True):
+class InferConfig(Section):
     output: Path | None = None
+    """A folder. Unset, `<run>/embeddings`, `<run>/selected` or `<run>/scores`."""
     memory: ByteSize = Field(default=ByteSize(4 * 10**9), ge=1000)
+    """For each host. It sets the size of a chunk, also when training scores."""
     held_out: bool = False
+    """After link prediction, let the edges that the split column holds out carry messages."""
     probabilities: bool = True
+    """Write the classes' probabilities."""
     nodes: Annotated[NodeTableConfig | None, BeforeValidator(_as_table)] = None
+    """A table of the only nodes to embed: a path, or the keys of one of `data.nodes`."""
     node_type: str | None = None
+    """That of `infer.nodes`. Unset, the only one or the task's."""
     pairs: Annotated[EdgeTableConfig | None, BeforeValidator(_as_table)] = None
+    """A table of pairs to score: a path, or the keys of one of `data.edges`, as in `infer.pairs.src=user`."""
 
 
-class ServeConfig(BaseModel, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False):
+class ServeConfig(Section):
     host: str = Field(default="127.0.0.1", min_length=1)
+    """Any address but loopback needs the variable `UGNN_TOKEN`."""
     port: int = Field(default=8000, ge=0, le=65_535)
+    """0 takes a free one, which the log names."""
     metric: Literal["cosine", "dot", "euclidean"] | None = "cosine"
+    """Of nearest neighbours. `null` builds no index."""
     max_ids: PositiveInt = 10_000
+    """In one request."""
     max_body: ByteSize = ByteSize(4 * 10**6)
+    """Of one request."""
     poll: PositiveFloat = 2.0
+    """Seconds between looks for a newer output."""
 
 
-class Config(GraphShape, coerce_numbers_to_str=True):
+class Config(GraphShape):
     """Every command takes all of it, so one file can hold every stage. `ugnn generate`'s keys are top-level."""
 
     out: Path | None = None
+    """The folder that `ugnn generate` writes, or the file that `ugnn init` does (unset, `ugnn.yaml`)."""
+    example: str | None = None
+    """The name of an example config for `ugnn init` to copy, such as `demo` or `cora_gcn`."""
     data: DataConfig = DataConfig()
     store: Path | None = None
+    """The folder of the store."""
     partition: PartitionConfig = PartitionConfig()
     plugins: list[Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]] = Field(default_factory=list)
+    """Python modules that register your own fillings."""
     model: ModelConfig = ModelConfig()
     backend: Backend = "auto"
+    """What runs the graph primitives."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes CUDA if every host has a device for each rank."""
     threads: int | None = Field(default=None, ge=1, le=1024)
+    """For each rank. Unset, a host's ranks share its cores."""
+    timeout: int = Field(default=TIMEOUT, ge=1, le=10**7)
+    """Seconds that a rank waits for another before the job fails."""
     sampler: SamplerConfig = SamplerConfig()
     task: TaskConfig = TaskConfig()
     train: TrainConfig = TrainConfig()
@@ -100,10 +144,15 @@ class Config(GraphShape, coerce_numbers_to_str=True):
     designs: DesignsConfig = DesignsConfig()
     search: SearchConfig = SearchConfig()
     seed: int = Field(default=0, ge=0, lt=2**63)
+    """For generating, partitioning, random splits, weights, batches and samples."""
     run: Path | None = None
+    """The folder of the run."""
     overwrite: bool = False
+    """Replace what the command would write, if it is there."""
     verify: bool = False
+    """`ugnn inspect` checks every file's checksum."""
     format: Literal["table", "json"] = "table"
+    """`json` prints one JSON value, and nothing else, on standard output."""
 
     @classmethod
     def of(cls, settings: dict[str, Any]) -> "Config":
@@ -160,8 +209,12 @@ def keys(section: type[BaseModel], near: list[str]) -> Iterator[str]:
     """Every dotted key. Where the user names a table, the name is taken from the key `near`."""
     for name, field in section.model_fields.items():
         yield name
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                named = get_args(field.annotation)[:1] == (str,)
-                prefix = f"{name}.{near[1] if len(near) > 1 else '<name>'}" if named else name
-                yield from (f"{prefix}.{key}" for key in keys(kind, near[1 + named :]))
+        if inner := section_of(field):
+            named = get_args(field.annotation)[:1] == (str,)
+            prefix = f"{name}.{near[1] if len(near) > 1 else '<name>'}" if named else name
+            yield from (f"{prefix}.{key}" for key in keys(inner, near[1 + named :]))
+
+
+def section_of(field: FieldInfo) -> type[BaseModel] | None:
+    kinds = (field.annotation, *get_args(field.annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)

@@ -19,14 +19,14 @@ _log = logging.getLogger("launch")
 _SECONDS_BETWEEN_LINES = 30
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Escapes control characters, which in an id or a column name could drive the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _errors.print(_printable(record.getMessage()), style="yellow" if record.levelno > logging.INFO else None)
+        _errors.print(printable(record.getMessage()), style="yellow" if record.levelno > logging.INFO else None)
 
 
 def start_logging(speak: bool) -> None:
@@ -37,7 +37,7 @@ def start_logging(speak: bool) -> None:
 
 
 def show_error(error: BaseException) -> None:
-    _errors.print(f"error: {_printable(str(error))}", style="red")
+    _errors.print(f"error: {printable(str(error))}", style="red")
 
 
 def progress() -> Progress:
@@ -115,4 +115,4 @@ def _cell(value: Any) -> str:
         return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:.2e}" if 0 < abs(value) < 1e-4 else f"{value:.4f}"
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else _printable(str(value))
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else printable(str(value))

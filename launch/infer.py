@@ -1,4 +1,4 @@
-"""`torchrun launch/infer.py key=value ...` is `ugnn infer` on many ranks."""
+"""`torchrun launch/infer.py key=value ...`, or `torchrun -m launch.infer`, is `ugnn infer` on many ranks."""
 
 import sys
 

@@ -6,7 +6,6 @@ They pass through rank 0 a few megabytes at a time, and load by id onto any rank
 import re
 import secrets
 from collections.abc import Mapping
-from itertools import zip_longest
 
 import numpy as np
 import pyarrow as pa
@@ -29,9 +28,9 @@ def _ids(rows: LearnedRows, run: Run) -> pa.Array:
 
 def save_rows(folder: RunFolder, rows: LearnedRows, matrices: Mapping[str, Tensor]) -> list[str]:
     """Writes this rank's matrices under new names, and returns those of all ranks. Collective."""
-    channel, runs, names = folder.ranks.main, list(rows.runs()), []
+    channel, runs, names = folder.ranks.main, list[Run | None](rows.runs()), []
     token = secrets.token_hex(8)
-    for turn, run in zip_longest(range(max(channel.gather_json(len(runs)))), runs):
+    for turn, run in enumerate(channel.padded(runs, None)):
         sink = pa.BufferOutputStream()
         if run is not None:
             columns = {name: to_arrow(matrix[run.rows].detach().numpy()) for name, matrix in matrices.items()}
@@ -88,6 +87,6 @@ def remove_unlisted(folder: RunFolder) -> None:
     for file in filter(lambda file: file.exists(), (folder.root / LAST, folder.root / BEST)):
         for group in Checkpoint.decode(file.read(), str(file)).meta.learnable.values():
             listed.update(*group.values())
-    for path in files.fs.ls(files.path, detail=False):
-        if _OURS.fullmatch(name := path.rpartition("/")[2]) and name not in listed:
-            (files / name).remove()
+    for file in files.entries():
+        if _OURS.fullmatch(file.name) and file.name not in listed:
+            file.remove()

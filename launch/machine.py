@@ -52,6 +52,7 @@ def _device(config: Config, ranks: Ranks) -> torch.device:
 @contextmanager
 def prepared(config: Config, ranks: Ranks) -> Iterator[torch.device]:
     keep_freed_memory()
+    ranks.set_timeout(config.timeout)
     torch.set_num_threads(config.threads or _threads(ranks))
     device = _device(config, ranks)
     with ops.use_backend(config.backend):

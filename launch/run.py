@@ -62,7 +62,7 @@ class RunFolder:
 
     def write_config(self, config: Config) -> None:
         # Saved, overwrite=true would go on replacing outputs that no one has asked to replace.
-        left_out = {"overwrite", "format", "out", "explain", "profile", "diagnose", "designs", "search"}
+        left_out = {"overwrite", "format", "out", "example", "explain", "profile", "diagnose", "designs", "search"}
         settings = config.model_dump(mode="json", exclude={*left_out, *GraphShape.model_fields})
         (self.root / CONFIG).write(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
 

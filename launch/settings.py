@@ -8,6 +8,7 @@ import re
 from typing import Any, ClassVar
 
 import yaml
+from pydantic import ByteSize
 
 from launch.errors import ConfigError
 from partition.location import Location
@@ -88,3 +89,11 @@ def read_arguments(arguments: list[str]) -> dict[str, Any]:
             value = {name: value}
         overrides = merged(overrides, value)
     return merged(settings, overrides)
+
+
+def typed(value: Any) -> str:
+    """As YAML on one line."""
+    if isinstance(value, ByteSize):
+        units = {"GB": 10**9, "MB": 10**6, "": 1}
+        return next(f"{value // size}{unit}" for unit, size in units.items() if value % size == 0)
+    return yaml.safe_dump([value], default_flow_style=True, width=2**31, sort_keys=False, allow_unicode=True)[1:-2]

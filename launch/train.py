@@ -1,4 +1,4 @@
-"""`torchrun launch/train.py key=value ...` is `ugnn train` on many ranks."""
+"""`torchrun launch/train.py key=value ...`, or `torchrun -m launch.train`, is `ugnn train` on many ranks."""
 
 import sys
 

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, Field, FiniteFloat, NonNegativeInt, model_validator
 
+from partition.section import Section
+
 Column = NonNegativeInt | str
 """A position from 0, a name, or a .npy file. None stands for the usual name, if the table has it; "" for no column."""
 
@@ -37,50 +39,78 @@ class FeatureConfig(BaseModel, extra="forbid"):
         return self
 
 
-class TableConfig(BaseModel, extra="forbid", coerce_numbers_to_str=True):
+class TableConfig(Section):
     path: str
+    """A file, a folder or a glob."""
     header: bool | None = None
+    """Whether a text table has one. Unset, it is found."""
     skip: NonNegativeInt = 0
+    """Title lines to pass over."""
     features: Annotated[list[FeatureConfig], BeforeValidator(_listed)] | None = None
+    """Columns, or mappings of `column` and any of `encode`, `separator` and `fill`. Unset, `feat`."""
     fill: Fill | None = None
+    """A number or `mean`, for missing values in every feature."""
     label: Annotated[list[Column], BeforeValidator(_listed)] | None = None
+    """A column, or several. Unset, `label`."""
     label_separator: Separator | None = None
+    """What divides the classes in a cell."""
     split: Column | None = None
+    """A column. Unset, every `split*`, and `fold`."""
     time: Column | None = None
+    """A column. Unset, `time`."""
 
 
 class GraphTableConfig(TableConfig):
     id: Column | None = None
+    """A column. Unset, `id` or, for graphs, `graph_id`."""
 
 
 class NodeTableConfig(GraphTableConfig):
     graph: Column | None = None
+    """In a set, the column of each node's graph. Unset, `graph_id`."""
     pos: Column | None = None
+    """The column of positions. Unset, `pos`."""
 
 
 class EdgeTableConfig(TableConfig):
     src: Column | None = None
+    """The column that messages flow from. Unset, `src`."""
     dst: Column | None = None
+    """The column that they flow to. Unset, `dst`."""
     src_type: str | None = None
+    """The sources' node type. Unset, the only one."""
     dst_type: str | None = None
+    """The destinations' node type. Unset, the only one."""
     relation: Column | None = None
+    """A column that divides the table into relations. Unset, `relation`."""
     weight: Column | None = None
+    """A column. Unset, `weight`."""
 
 
-class DataConfig(BaseModel, extra="forbid", coerce_numbers_to_str=True):
+class DataConfig(Section):
     dir: str | None = None
+    """A folder of tables, in place of `data.nodes`, `data.edges` and `data.graphs`."""
     nodes: dict[str, NodeTableConfig] = {}
     edges: dict[str, EdgeTableConfig] = {}
     graphs: GraphTableConfig | None = None
     directed: bool = False
+    """Add no reverse edges."""
     reverse: bool = False
+    """With `data.directed`, keep the out-edges as relations of their own."""
     expander: int = Field(default=0, ge=0, le=64)
+    """Add this many random cycles through all nodes, as the relation that `exphormer` needs."""
     dangling: Literal["error", "drop"] = "error"
+    """What to do with an edge to an unknown node."""
     verbatim: bool = False
+    """A text file's ids stay text, and similar classes are not refused."""
     fill: Fill | None = None
+    """The `fill` of every table."""
     normalize: Literal["none", "row"] | None = None
+    """`row` divides each row of features by the sum of its magnitudes. Unset, as in `data.like`, or `none`."""
     dtype: Literal["float32", "float16"] | None = None
+    """Of the stored features. Unset, as in `data.like`, or `float32`."""
     like: str | None = None
+    """A store whose encodings and classes to reuse."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -95,9 +125,14 @@ class DataConfig(BaseModel, extra="forbid", coerce_numbers_to_str=True):
         return self.reverse or not self.directed
 
 
-class PartitionConfig(BaseModel, extra="forbid", coerce_numbers_to_str=True):
+class PartitionConfig(Section):
     parts: int = Field(default=8, ge=1, le=4096)
+    """At least as many as you will have hosts."""
     memory: ByteSize = ByteSize(4 * 10**9)
+    """For the whole process."""
     method: Literal["auto", "multilevel", "streaming", "hash"] = "auto"
+    """`auto` is `multilevel` if that fits in memory, and otherwise `streaming`."""
     balance: Annotated[list[Balance], BeforeValidator(_listed)] = ["nodes", "edges", "train"]
+    """The loads to even out."""
     scratch: str | None = None
+    """A folder on a local disk. Unset, inside the store."""

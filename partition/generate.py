@@ -12,12 +12,13 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic import BaseModel, Field, model_validator
+from pydantic import Field, model_validator
 
 from partition.arrays import to_arrow
 from partition.errors import DataError
 from partition.location import Location
 from partition.publish import Publication
+from partition.section import Section
 
 _COMMUNITY_SIZE = 1224
 _BETWEEN = 0.15  # the share of edges that join two communities
@@ -28,11 +29,15 @@ _TOPIC_SIGNAL, _MARK_SIGNAL = 1.0, 5.0  # lengths, against unit noise in each fe
 _ROW_GROUP_VALUES = 1 << 22
 
 
-class GraphShape(BaseModel, extra="forbid"):
+class GraphShape(Section):
     nodes: int = Field(default=10_000, ge=2, lt=2**31)
+    """Of a generated graph."""
     edges: int | None = Field(default=None, ge=0)
+    """Its undirected edges. Unset, ten for each node."""
     features: int = Field(default=32, ge=2, le=65_536)
+    """Of each of its nodes."""
     classes: int = Field(default=8, ge=2, le=65_536)
+    """Of its labels."""
 
     @model_validator(mode="after")
     def _possible(self) -> Self:

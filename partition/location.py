@@ -65,6 +65,9 @@ class Location:
     def exists(self) -> bool:
         return self.fs.exists(self.path)
 
+    def entries(self) -> list["Location"]:
+        return [Location(self.fs, path.rstrip("/")) for path in sorted(self.fs.ls(self.path, detail=False))]
+
     def size(self) -> int:
         return self.fs.size(self.path)
 

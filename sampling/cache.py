@@ -48,7 +48,7 @@ def with_copies(graph: ShardedGraph, column: Column, nodes: np.ndarray, budget: 
     """The column, with a cache of these rising remote rows, which the host's ranks fetch together. Collective."""
     ranks, file, size = graph.ranks, HostFile(graph.ranks), max(1, budget // (64 + 3 * column.row_bytes))
     first, last = (len(nodes) * (ranks.local_rank + more) // ranks.local_size for more in (0, 1))
-    for at in range(first, first + size * max(ranks.main.gather_json(len(range(first, last, size)))), size):
+    for at in ranks.main.padded(list(range(first, last, size)), last):
         file.write(at * column.row_bytes, graph.read(column, nodes[at : min(at + size, last)], ranks.main))
     copies, result = file.finish(column.element).reshape(len(nodes), *column.shape), copy.copy(column)
     result.cache = (nodes, copies) if len(nodes) else None

@@ -49,7 +49,7 @@ class Chunker:
             c for run in (whole if runs is None else runs[turns]) for c in self._cut(kind, run, node_bytes, edge_bytes)
         ]
         own = own[turns] if runs is None else own
-        return own + [Chunk()] * (max(ranks.main.gather_json(len(own))) - len(own))
+        return ranks.main.padded(own, Chunk())
 
     def _cut(self, kind: str, run: range, node_bytes: int, edge_bytes: int) -> Iterator[Chunk]:
         """A node that alone exceeds the budget is a chunk of its own."""

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ByteSize, Field, PositiveInt
+from pydantic import ByteSize, Field, PositiveInt
 
 from partition.manifest import Manifest
+from partition.section import Section
 from sampling.blocks import Fanout
 from sampling.draws import ALL
 from sampling.saint import Method
@@ -20,19 +21,31 @@ _DEFAULT_FANOUTS = (15, 10, 5, 2)  # The last serves every further hop.
 _DEFAULT_SHADOW = (10, 5)
 
 
-class SamplerConfig(BaseModel, extra="forbid", allow_inf_nan=False):
+class SamplerConfig(Section):
     name: SamplerName | None = None
+    """Unset, the one that suits the model."""
     fanouts: Fanouts | None = None
+    """One for each hop, the seeds' first; -1 takes all. Unset, 15, 10, 5 and then 2; for `shadow`, 10 and 5."""
     relation_fanouts: dict[str, Fanouts] = {}
+    """The same for some relations, by name: `{cites: [5, 0]}`."""
     weighted: bool = False
+    """Draw edges in proportion to their weights."""
     temporal: bool = False
+    """Never look past an example's time."""
     subgraph_nodes: int | None = Field(default=None, ge=1, lt=2**31)
+    """For `cluster` and `saint`. Unset, enough to hold `train.batch_size` examples."""
     method: Method = "walk"
+    """What `saint` draws."""
     walk_length: int = Field(default=2, ge=1, le=1024)
+    """Of its walks."""
     coverage: PositiveInt = 50
+    """The epochs of subgraphs in its pool."""
     cache: float = Field(default=0.2, ge=0)
+    """The remote rows that a host keeps, as a share of its own."""
     cache_memory: ByteSize = ByteSize(4 * 10**9)
+    """The most that those take on a host."""
     device_memory: ByteSize | None = None
+    """For the edges and features that a GPU keeps. Unset, half of what is free."""
 
     def for_depth(self, depth: int) -> list[int]:
         """A fanout for each of the hops that are drawn, from the seeds outwards."""

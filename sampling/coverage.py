@@ -45,7 +45,7 @@ class Coverage:
             self._halos.append(self._listed(marks, here=False))
             for kind, halo in self._halos[-1].items():
                 own, bounds = graph.ranks.share(halo), graph.manifest.node_type(kind).bounds
-                for nodes in np.array_split(own, 1 + max(channel.gather_json(len(own))) // _AT_ONCE):
+                for nodes in np.array_split(own, 1 + channel.most(len(own)) // _AT_ONCE):
                     marks[graph.first_of[kind] + Route(nodes, graph.peers(bounds, nodes), channel).asked] = 1
         found = self._listed(marks, here=True)
         count = sum(channel.gather_json(sum(map(len, found.values())) * (graph.ranks.local_rank == 0)))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,16 +20,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from partition.errors import DataError
-from sampling.rendezvous import meeting
+from sampling.rendezvous import choose_interface, meeting
 from unified import LayerError
 
 MISTAKES = (DataError, LayerError, OSError)
 """What is reported in one line, with no traceback."""
 
+T = TypeVar("T")
 Parcel = tuple[np.ndarray, np.ndarray]
 """Rows, and how many of them in turn go to each rank, or came from it."""
 
-_TIMEOUT = timedelta(minutes=30)
+TIMEOUT = 1800
+"""In seconds. It is long because ranks also wait while another host downloads its parts."""
+_TIMEOUT = timedelta(seconds=TIMEOUT)
 
 
 class JobError(Exception):
@@ -77,6 +80,13 @@ class Channel:
 
     def any(self, flag: bool) -> bool:
         return bool(self.sum(torch.tensor(int(flag))))
+
+    def most(self, count: int) -> int:
+        return max(self.gather_json(count))
+
+    def padded(self, turns: list[T], idle: T) -> list[T]:
+        """A rank's turns of collective work, and as many idle ones as it takes to keep the busiest rank company."""
+        return turns + [idle] * (self.most(len(turns)) - len(turns))
 
     def exchange(self, rows: np.ndarray, sending: np.ndarray, receiving: np.ndarray) -> np.ndarray:
         """Sends the next `sending[r]` rows to each rank r in turn, and returns those received, in rank order."""
@@ -170,12 +180,12 @@ class Ranks:
 
     def __init__(self) -> None:
         world = os.environ.get("WORLD_SIZE", "1")
-        if world in ("1", os.environ.get("LOCAL_WORLD_SIZE")):
-            # A job on one host has no reason to listen on the network. Interface 1 is the loopback.
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-        if not dist.is_initialized():  # The user's own program may have joined already.
+        choose_interface(one_host=world in ("1", os.environ.get("LOCAL_WORLD_SIZE")))
+        self._timeout, self._joined = _TIMEOUT, list[Any]()
+        if not dist.is_initialized():  # The user's own program may have joined already, with a timeout of its own.
             alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
             dist.init_process_group("gloo", timeout=_TIMEOUT, **(alone if world == "1" else meeting(_TIMEOUT)))
+            self._joined.append(dist.group.WORLD)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.main, self.background = Channel(), Channel()
         """For the main thread, and for the loader's."""
@@ -185,13 +195,19 @@ class Ranks:
         self.host = next(host for host, ranks in enumerate(self.hosts) if self.rank in ranks)
         self.local_rank, self.local_size = self.hosts[self.host].index(self.rank), len(self.hosts[self.host])
 
+    def set_timeout(self, seconds: int) -> None:
+        """For every later collective. A host that is cut off closes no connection, so only this ends the wait."""
+        self._timeout = timedelta(seconds=seconds)
+        for group in (self.main.group, self.background.group, *self._joined):
+            group.set_timeout(self._timeout)
+
     def share(self, values: np.ndarray) -> np.ndarray:
         """This rank's run of its host's `values`."""
         return np.array_split(values, self.local_size)[self.local_rank]
 
     def gradient_group(self, device: torch.device) -> dist.ProcessGroup | None:
         """For DDP alone: NCCL on CUDA, and otherwise the default gloo group."""
-        return dist.new_group(backend="nccl", timeout=_TIMEOUT) if device.type == "cuda" else None
+        return dist.new_group(backend="nccl", timeout=self._timeout) if device.type == "cuda" else None
 
     @contextmanager
     def together(self) -> Iterator[None]:

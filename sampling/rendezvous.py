@@ -1,13 +1,33 @@
 """How the ranks that torchrun has started find each other."""
 
+import os
 import secrets
+import socket
 import time
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch.distributed as dist
 
 _POLL_SECONDS = 0.02
+
+
+def choose_interface(one_host: bool) -> None:
+    """For gloo, which would listen at the address of the host's name: on many systems, one that no other can reach."""
+    if "GLOO_SOCKET_IFNAME" in os.environ:
+        return
+    loopback = socket.if_indextoname(1)
+    if one_host:  # It has no reason to listen on the network.
+        os.environ["GLOO_SOCKET_IFNAME"] = loopback
+    elif first := os.environ.get("MASTER_ADDR"):
+        family, kind, _, _, address = socket.getaddrinfo(first, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)  # This sends nothing. It only asks for the route.
+            own = probe.getsockname()[0]
+        for name, addresses in psutil.net_if_addrs().items():
+            if name != loopback and own in (entry.address for entry in addresses):
+                os.environ["GLOO_SOCKET_IFNAME"] = name
 
 
 def meeting(timeout: timedelta) -> dict[str, Any]:

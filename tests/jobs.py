@@ -2,16 +2,20 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import httpx
 import psutil
 import pyarrow.parquet as pq
 import safetensors.torch
 
+from launch.checkpoint import Checkpoint
 from launch.config import Config
 from launch.settings import read_arguments
 
@@ -25,9 +29,21 @@ def config(*arguments):
     return Config.of(read_arguments(list(arguments)))
 
 
-def start(command, **env):
+def environment(**more):
+    """With this environment's programs first, and torchrun on loopback."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return os.environ | {"PATH": path, "PET_LOCAL_ADDR": "127.0.0.1"} | more
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(command, cwd=ROOT, **env):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(list(map(str, command)), cwd=ROOT, env=os.environ | env, text=True, **pipes)
+    return subprocess.Popen(list(map(str, command)), cwd=cwd, env=environment(**env), text=True, **pipes)
 
 
 def kill(process):
@@ -74,13 +90,51 @@ def torchrun(count, *arguments, ok=True, **env):
 
 def start_hosts(*hosts, env=lambda host: {}):
     """One torchrun agent for each (number of ranks, arguments)."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        options = [f"--nnodes={len(hosts)}", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    options = [f"--nnodes={len(hosts)}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return [
         start(_torchrun(count, *options, f"--node-rank={i}", *arguments), **env(i))
         for i, (count, arguments) in enumerate(hosts)
     ]
+
+
+@contextmanager
+def running(*agents):
+    try:
+        yield agents
+    finally:
+        for agent in agents:
+            if agent.poll() is None:
+                kill(agent)
+
+
+def wait_for(condition, *agents):
+    deadline = time.monotonic() + TIMEOUT
+    while not (found := condition()):
+        assert time.monotonic() < deadline and all(agent.poll() is None for agent in agents)
+        time.sleep(0.0002)
+    return found
+
+
+def steps_logged(run):
+    return (run / "history.jsonl").read_text().count("\n") if (run / "history.jsonl").exists() else 0
+
+
+def last_checkpoint(run):
+    return Checkpoint.decode((run / "last.safetensors").read_bytes(), "last")
+
+
+@contextmanager
+def serving(command, **options):
+    """A client of `ugnn serve`, on a free port."""
+    process = start([*command, "serve.port=0"], **options)
+    try:
+        while not (url := re.search(r"http://\S+", line := process.stderr.readline())):
+            assert line and "error" not in line, line
+        with httpx.Client(base_url=url[0], trust_env=False, timeout=TIMEOUT) as client:
+            yield client
+    finally:
+        process.terminate()
+        process.communicate()
 
 
 def manifest(store):

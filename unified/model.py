@@ -26,24 +26,40 @@ from unified.spec import LayerSpec
 from unified.zoo import architecture
 
 
-class ModelConfig(BaseModel, extra="forbid"):
+class ModelConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     """An architecture may have defaults of its own for these keys. With a `name`, `layer` changes some of its slots."""
 
     name: str | None = None
+    """An architecture that `ugnn models` lists. Some have their own defaults for the keys below."""
     layer: LayerSpec | None = None
+    """The slots `domain`, `channels`, `propagation`, `message`, `mix`, `ego` and `update`; with a name, those to
+    change."""
     hidden: int = Field(default=64, ge=1, le=65_536)
+    """A layer's whole width, across its heads."""
     layers: int = Field(default=2, ge=1, le=1024)
+    """How many are stacked."""
     heads: int = Field(default=4, ge=1, le=1024)
+    """Of a layer that has any."""
     dropout: Rate = 0.5
+    """Between layers."""
     input_dropout: Rate = 0.0
+    """On the features."""
     scaling: Scaling = "none"
+    """Of features, fitted on the training rows; for a type without labels, on all its rows."""
     encodings: list[Encoding] = []
+    """Appended to the features of whole graphs."""
     encoder: Literal["auto", "linear", "dense"] = "auto"
+    """H0 is a linear map of the features, or one with relu and dropout. `auto` is `dense` where the slots need it."""
     norm: Norm = "none"
+    """After each layer."""
     skip: bool = False
+    """Add each layer's input to its result."""
     virtual_node: bool = False
+    """One that hears and tells all nodes, after each layer."""
     jumping: Jumping = "last"
+    """How the states of all layers, and an encoded H0, make the embedding."""
     pooling: Pooling = "none"
+    """One row for each whole graph. For a graph task, `none` is `sum`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -39,8 +39,8 @@ class GraphwisePass:
         """
         graph, channel, own = self.graph, self.graph.ranks.main, self._batches(runs)
         sampler = BlockSampler(Drawer(graph, channel, data=self.needs.edge_data), self.needs)
-        turns = max(channel.gather_json(len(own)))
-        for done, graphs in enumerate([*own, *[NONE] * (turns - len(own))], 1):
+        turns = channel.padded(own, NONE)
+        for done, graphs in enumerate(turns, 1):
             block, nodes = sampler.whole(graph.whole_runs(graphs))
             rows = {k: graph.fetch(self.features[k], nodes[k], channel)[:].to(self.device) for k in graph.kinds}
             if len(graphs):
@@ -51,7 +51,7 @@ class GraphwisePass:
                     yield graph.nodes(kind), nodes[kind][kept], found[torch.from_numpy(kept)]
                 if self.model.pool is not None:
                     yield GRAPHS, graphs, self.model.pooled(block, embeddings)
-            watch(done / turns)
+            watch(done / len(turns))
 
     def _batches(self, runs: list[range] | None) -> list[np.ndarray]:
         """This rank's. Where the store is one graph, a rank of each host computes it, and keeps the host's nodes."""

@@ -78,7 +78,7 @@ class PairScores:
         size, own = 1 + Chunker(graph, trained.config.infer.memory).budget // pair_bytes, []
         for shard, run in list(left.items())[ranks.rank :: ranks.size]:
             own += [(shard, run[at : at + size]) for at in range(0, len(run), size)]
-        for shard, run in own + [((), range(0))] * (max(ranks.main.gather_json(len(own))) - len(own)):
+        for shard, run in ranks.main.padded(own, ((), range(0))):
             rows, ends = slice(run.start, run.stop), np.empty((2, len(run), trained.width), np.float32)
             for kind, column in columns.items():
                 where = self.kinds[:, rows] == graph.kinds.index(kind)

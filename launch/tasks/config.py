@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt
 
 from launch.errors import ConfigError
 from partition.manifest import EXPANDER, Manifest, NodeType, Relation
+from partition.section import Section
 from sampling.candidates import MOST_TO_RANK_ALL
 from sampling.links import NegativeKind, reverse_of
 from sampling.shards import GRAPHS, Table
@@ -32,21 +33,36 @@ RANKED = ("roc_auc", "average_precision")
 _OF_LINKS = ("negatives", "negative_count", "candidates", "target_share", "loss")
 
 
-class TaskConfig(BaseModel, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False):
+class TaskConfig(Section):
     name: TaskName | None = None
+    """Unset, it follows from the labels."""
     node_type: str | None = None
+    """Unset, the only one with labels."""
     relations: Annotated[list[str] | None, BeforeValidator(lambda v: [v] if isinstance(v, str | int) else v)] = None
+    """Names, or `<source type>__<name>__<target type>`. Unset, those with labels; for links, those with a split, or
+    all."""
     split: str | None = None
+    """A split column. Unset, `split` or the first."""
     fold: NonNegativeInt | None = None
+    """Test on this fold, and validate on the next."""
     metric: str | None = None
+    """It chooses the best weights. Unset, `accuracy`, `micro_f1`, `rmse` or `mrr`, by the kind of label."""
     class_weights: Literal["balanced"] | dict[str, NonNegativeFloat] | None = None
+    """`balanced`, or a weight for some classes: `{fraud: 20}`."""
     baseline: bool | None = None
+    """The least-squares fit under a graph's regression. Unset, on with sum pooling."""
     decoder: Literal["dot", "distmult", "mlp"] | None = None
+    """Of an edge's ends. Unset, `mlp`; for links `dot` or, with several relations, `distmult`."""
     negatives: NegativeKind | None = None
+    """How they are drawn for links. Unset, `uniform`."""
     negative_count: int | None = Field(default=None, ge=1, le=65_536)
+    """For each end. Unset, 128, or 4 if temporal."""
     candidates: int | None = Field(default=None, ge=1, le=10**6)
+    """The nodes that a held-out edge's end is ranked among. Unset, all, or 1,000 on a large graph; 20 if temporal."""
     target_share: float | None = Field(default=None, gt=0, lt=1)
+    """The edges that a step predicts under `full`, `cluster` and `saint`. Unset, 0.2."""
     loss: Literal["softmax", "binary"] | None = None
+    """Of links. Unset, `softmax` or, for `roc_auc`, `binary`."""
 
     @property
     def level(self) -> Level:

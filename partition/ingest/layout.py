@@ -10,14 +10,19 @@ from partition.ingest.sources import DEFAULT_RELATION, DEFAULT_TYPE, Source, Sou
 from partition.location import Location
 
 _FORMATS = "parquet|pq|arrow|feather|ipc|csv|tsv|txt|jsonl|ndjson|npy"
-_LAYOUT = re.compile(rf"(nodes|edges|graphs)(?:_([^.]+))?(?:\.(?:{_FORMATS}){COMPRESSED})?", re.IGNORECASE)
+LAYOUT = re.compile(rf"(nodes|edges|graphs)(?:_([^.]+))?(?:\.(?:{_FORMATS}){COMPRESSED})?", re.IGNORECASE)
+
+
+def open_folder(url: str) -> Location:
+    folder = Location.of(url)
+    if not folder.fs.isdir(folder.path):
+        raise DataError(f"data.dir: there is no folder {folder}")
+    return folder
 
 
 def open_sources(data: DataConfig) -> Sources:
     if data.dir is not None:
-        folder = Location.of(data.dir)
-        if not folder.fs.isdir(folder.path):
-            raise DataError(f"data.dir: there is no folder {folder}")
+        folder = open_folder(data.dir)
         return open_ogb(folder) if is_ogb(folder) else _scan(folder)
     if not data.edges:
         raise DataError("no edge table is given; set data.dir, or data.edges.<name>.path")
@@ -39,9 +44,8 @@ def _add_edges(sources: Sources, name: str, config: EdgeTableConfig, at: Locatio
 
 def _scan(folder: Location) -> Sources:
     found: dict[tuple[str, str | None], Location] = {}
-    for path in sorted(folder.fs.ls(folder.path, detail=False)):
-        file = Location(folder.fs, path.rstrip("/"))
-        if match := _LAYOUT.fullmatch(file.name):
+    for file in folder.entries():
+        if match := LAYOUT.fullmatch(file.name):
             if (other := found.setdefault((match[1].lower(), match[2]), file)) != file:
                 raise DataError(f"data.dir holds both {other.name} and {file.name}; keep one, or name the tables")
         elif re.match(r"(nodes|edges|graphs)[._].*\.(parquet|csv|tsv)$", file.name):
@@ -61,5 +65,5 @@ def _scan(folder: Location) -> Sources:
         elif kind == "edges":
             raise DataError(f"{file} is not named edges_<source type>__<relation>__<target type>")
     if not sources.edges:
-        raise DataError(f"data.dir: {folder} has no edge table, such as edges.parquet or edges.csv")
+        raise DataError(f"data.dir: {folder} has no edge table, such as edges.csv; `ugnn init` takes other names")
     return sources

@@ -15,7 +15,7 @@ from partition.ingest.cells import Cells, is_list, simplified
 from partition.ingest.encoders import Encoder, Feature, Plain, Positions, Relations, Times, feature_encoder
 from partition.ingest.feeds import Cursor, Npy
 from partition.ingest.labels import Labels
-from partition.ingest.sources import Pick, Source
+from partition.ingest.sources import ENDS, Pick, Source
 from partition.ingest.tables import Table, plain
 from partition.location import Location
 from partition.manifest import Features, Schema, split_column
@@ -111,7 +111,7 @@ class RowReader:
             return {"id": next((pick for pick in found if pick is not None), 0)}
         src, dst = source.find(table, "src", config.src, "src"), source.find(table, "dst", config.dst, "dst")
         names = [plain(name) for name in table.names or []]
-        for pair in (("source", "target"), ("from", "to")):
+        for pair in ENDS:
             if src is None and dst is None and all(names.count(name) == 1 for name in pair):
                 src, dst = map(names.index, pair)
         if table.width >= 2 and not any(names[2:]):  # Headerless, or of two columns and perhaps some blank ones.

@@ -15,6 +15,8 @@ from partition.ingest.text import TextTable
 from partition.location import Location
 
 DEFAULT_TYPE, DEFAULT_RELATION = "node", "edge"
+ENDS = (("src", "dst"), ("source", "target"), ("from", "to"))
+"""The usual names of an edge's ends."""
 
 Pick = int | str
 """A column's position, or the path of a .npy file with a row for each of the table's."""

@@ -178,6 +178,7 @@ def test_a_users_filling_is_named_in_yaml(tmp_path, store, ranks):
     assert losses(tmp_path / "own") == pytest.approx(losses(tmp_path / "same"), abs=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_generated_layers_for_large_graphs_train_on_samples_and_embed_exactly(tmp_path, ranks):
     given, store = stored(tmp_path, "gcn")
     arguments = f"store={store}", "model.hidden=8", "model.heads=2", "designs.sample=20"

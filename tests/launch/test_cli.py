@@ -12,6 +12,7 @@ from tests.graphs import snapshot
 from tests.jobs import config, embeddings, metrics, torchrun, ugnn
 
 
+@pytest.mark.slow
 def test_without_dgl_every_command_works_and_says_so(tmp_path):
     # None in sys.modules is how Python itself marks a module as absent.
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['dgl'] = None\n")
@@ -63,6 +64,22 @@ def test_a_mistake_gives_one_message_and_touches_nothing(tables, store, ranks, t
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.parametrize(
+    ("arguments", "shown", "hidden"),
+    [
+        ("--help", "  partition  build a store", "train.lr"),
+        ("train --help", "  train.lr=0.01\n", "serve.port"),
+        ("help serve", "  serve.port=8000\n", "train.lr"),
+        ("partition store=x -h", "  partition.memory=4GB\n", "model.name"),
+    ],
+)
+def test_help_lists_a_commands_keys_and_imports_nothing_heavy(arguments, shown, hidden):
+    result = ugnn(*arguments.split(), PYTHONPROFILEIMPORTTIME="1")
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert shown in result.stdout and hidden not in result.stdout
+    assert "launch.usage" in imported and not imported & {"torch", "numpy", "pydantic"}
+
+
 def test_models_lists_names_and_families():
     listed = {model["name"]: model["family"] for model in json.loads(ugnn("models", "format=json").stdout)}
     counts = {"spatial": 20, "attention": 8, "spectral": 13, "transformer": 10}
@@ -70,6 +87,7 @@ def test_models_lists_names_and_families():
     assert (listed["gcn"], listed["gat"], listed["sgformer"]) == ("spatial", "attention", "transformer")
 
 
+@pytest.mark.exhaustive
 def test_cora_on_four_parts_and_two_ranks_reaches_80_5(real_data, tmp_path):
     arguments = ["config=configs/cora_gcn.yaml", f"data.dir={real_data / 'cora'}", f"store={tmp_path / 'store'}"]
     assert json.loads(ugnn("partition", *arguments, "format=json").stdout)["parts"] == 4

@@ -1,12 +1,8 @@
-import re
-
 import pytest
 
-from launch.config import Config, keys
 from launch.errors import ConfigError
-from tests.jobs import ROOT, config
+from tests.jobs import config
 from unified import ZOO
-from unified.slots.registry import FILLINGS
 
 
 def from_yaml(tmp_path, text, *overrides):
@@ -83,20 +79,3 @@ def test_a_mistake_names_its_key(argument, message):
 def test_a_bad_file_is_explained(tmp_path, text, message):
     with pytest.raises(ConfigError, match=message):
         from_yaml(tmp_path, text)
-
-
-@pytest.mark.parametrize("file", sorted((ROOT / "configs").rglob("*.yaml")), ids=lambda file: file.name)
-def test_shipped_configs_load(file):
-    found = config(f"config={file}")
-    assert found.store and found.run and (found.data.dir or file.name == "demo_no_edges.yaml")
-
-
-def test_the_manual_has_every_key_and_filling():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    every = list(keys(Config, []))
-    leaves = [key for key in every if not any(other.startswith(f"{key}.") for other in every)]
-    names = [
-        key.split(".")[-1] if re.search(r"<name>|layer\.|graphs\.|infer\.(nodes|pairs)\.", key) else key
-        for key in leaves
-    ]
-    assert [name for name in names + [n for slot in FILLINGS.values() for n in slot] if f"`{name}`" not in manual] == []

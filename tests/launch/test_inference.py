@@ -112,6 +112,7 @@ def test_attention_is_over_all_pairs_in_one_all_reduce_a_layer(tmp_path, trained
 FAMILIES = ["pna", "gatv2", "chebnet", "performer", "hgt", "h2gcn"]
 
 
+@pytest.mark.slow
 def test_any_ranks_hosts_parts_and_budget_give_the_same(tmp_path, trained):
     listed, references = [], {}
     (tmp_path / "some.csv").write_text("id\n3\n17\n")

@@ -78,7 +78,10 @@ CLUSTERS = {
 }
 
 
-@pytest.mark.parametrize("cluster", CLUSTERS)
+@pytest.mark.parametrize(
+    "cluster",
+    [pytest.param(name, marks=pytest.mark.slow if "uneven" in name else pytest.mark.exhaustive) for name in CLUSTERS],
+)
 def test_every_sampler_and_task_equals_one_rank(stores, reference, tmp_path, cluster):
     (hosts, cache), commands = CLUSTERS[cluster], []
     for host, (count, parts) in enumerate(hosts):
@@ -93,6 +96,7 @@ def test_every_sampler_and_task_equals_one_rank(stores, reference, tmp_path, clu
     assert len(losses(tmp_path / "runs" / "early-stop")) < 20
 
 
+@pytest.mark.slow
 def test_a_cache_saves_fetches_within_its_budget(store, tmp_path):
     budgets = {"off": "cache=0", "few": "cache_memory=2800", "some": "cache=0.2", "all": "cache=5"}
     listed = [[*BASICS, DRAWN, f"sampler.{budget}", f"run={tmp_path / name}"] for name, budget in budgets.items()]
@@ -104,6 +108,7 @@ def test_a_cache_saves_fetches_within_its_budget(store, tmp_path):
     assert all(line["exchange"] > 0 and line["sampling"] > 0 for line in history(tmp_path / "off"))
 
 
+@pytest.mark.exhaustive
 def test_every_architecture_trains_on_two_ranks(stores, ranks, tmp_path):
     listed = {}
     for name in ZOO:
@@ -117,6 +122,7 @@ def test_every_architecture_trains_on_two_ranks(stores, ranks, tmp_path):
         assert losses(tmp_path / name / "two") == pytest.approx(losses(tmp_path / name / "one"), abs=1e-4), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", [1, 5], ids=["a host with no parts", "weights and loops cross hosts"])
 def test_an_awkward_graph_on_two_hosts(ranks, tmp_path, parts):
     awkward_graph(tmp_path / "tables")
@@ -128,6 +134,7 @@ def test_an_awkward_graph_on_two_hosts(ranks, tmp_path, parts):
         assert_same_run(tmp_path / "many" / name, tmp_path / "one" / name)
 
 
+@pytest.mark.exhaustive
 def test_each_example_counts_once_on_any_ranks(ranks, tmp_path):
     """With no learning, an epoch's losses add up to the loss of all its seeds at once."""
     rng, listed = np.random.default_rng(0), {}

@@ -6,49 +6,22 @@ import shutil
 import signal
 import subprocess
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import psutil
 import pyarrow as pa
 import pytest
 import torch
 
-from launch.checkpoint import Checkpoint
 from launch.training.job import train
 from launch.training.scoring import Scorer
 from launch.training.stopping import Stopped
 from sampling.ranks import JobError
 from tests import jobs
-from tests.jobs import config, history, losses, metrics, weights
+from tests.jobs import config, history, last_checkpoint, losses, metrics, running, steps_logged, wait_for, weights
 from tests.launch.cases import BASICS, DRAWN
 
 ENDLESS = ["train.max_steps=null", "train.epochs=100000", "train.patience=null"]
-
-
-@contextmanager
-def running(*agents):
-    try:
-        yield agents
-    finally:
-        for agent in agents:
-            if agent.poll() is None:
-                jobs.kill(agent)
-
-
-def wait_for(condition, *agents):
-    deadline = time.monotonic() + jobs.TIMEOUT
-    while not (found := condition()):
-        assert time.monotonic() < deadline and all(agent.poll() is None for agent in agents)
-        time.sleep(0.0002)
-    return found
-
-
-def steps_logged(run):
-    return (run / "history.jsonl").read_text().count("\n") if (run / "history.jsonl").exists() else 0
-
-
-def last_checkpoint(run):
-    return Checkpoint.decode((run / "last.safetensors").read_bytes(), "last")
 
 
 def learnable(run):
@@ -56,6 +29,7 @@ def learnable(run):
     return pa.concat_tables([pa.ipc.open_file(run / "learnable" / name).read_all() for name in names]).sort_by("id")
 
 
+@pytest.mark.slow
 def test_ten_kills_end_with_the_weights_of_an_unbroken_run(stores, tmp_path):
     """Under torchrun's own restarts, with dropout, a schedule and learnable embeddings."""
     given = f"store={stores('typed')} model.name=rgcn model.dropout=0.3 train.batch_size=20 train.schedule=cosine"

@@ -23,6 +23,7 @@ def leaderboard(run):
     return list(csv.DictReader((run / "search" / "leaderboard.csv").read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_the_winner_is_chosen_by_validation_alone_and_its_config_trains_it_again(tables, ranks, tmp_path):
     stores = [with_other_labels(tables, tmp_path / str(len(splits)), splits) for splits in ((), ("test",))]
     budget = "search.trials=9", "search.workers=1", "train.epochs=10"
@@ -41,6 +42,7 @@ def test_the_winner_is_chosen_by_validation_alone_and_its_config_trains_it_again
     assert (again["val"], again["test"]) == (pytest.approx(best["val"]), pytest.approx(best["test"]))
 
 
+@pytest.mark.slow
 def test_a_killed_search_takes_its_workers_along_and_resumes(store, tmp_path):
     arguments = [f"store={store}", f"run={tmp_path}", "search.workers=2", "search.trials=12", "train.epochs=20"]
     process, began = start([*UGNN, "search", *arguments]), time.monotonic()

@@ -1,14 +1,11 @@
 """`ugnn serve`, as a real process on loopback."""
 
-import re
 import shutil
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
-import httpx
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -23,17 +20,8 @@ from tests import jobs
 ARROW = {"Accept": "application/vnd.apache.arrow.stream"}
 
 
-@contextmanager
 def serving(cache, *arguments, **env):
-    process = jobs.start([*jobs.UGNN, "serve", "serve.port=0", *arguments], XDG_CACHE_HOME=str(cache), **env)
-    try:
-        while not (url := re.search(r"http://\S+", line := process.stderr.readline())):
-            assert line and "error" not in line, line
-        with httpx.Client(base_url=url[0], trust_env=False, timeout=jobs.TIMEOUT) as client:
-            yield client
-    finally:
-        process.terminate()
-        process.communicate()
+    return jobs.serving([*jobs.UGNN, "serve", *arguments], XDG_CACHE_HOME=str(cache), **env)
 
 
 def embedded(store, run, ranks, *arguments):

@@ -65,6 +65,7 @@ def test_one_long_id_among_a_million_adds_little_memory(tmp_path):
     assert peaks[2] < 1.1 * peaks[1]
 
 
+@pytest.mark.exhaustive
 @on_linux
 def test_over_two_gibibytes_of_id_text(tmp_path):
     def ids(numbers):

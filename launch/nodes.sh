@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# Trains or infers on several hosts, which meet by torchrun's elastic rendezvous. Run the same line on each:
+#
+#   RENDEZVOUS=10.0.0.1 NODES=4 launch/nodes.sh train config=ugnn.yaml
+#
+#   RENDEZVOUS  one of the hosts, as HOST or HOST:PORT (29400). The job ends if that host is lost.
+#   NODES       how many hosts; or LEAST:MOST, to go on as they leave and join
+#   RANKS       on each host (gpu: one for each GPU; with none, 1)
+#   RESTARTS    how often the ranks are started again after a failure (3)
+#   JOB         a name, for jobs that share a rendezvous (ugnn)
+#   ADDRESS     by which the others reach this host (the one on its route to the rendezvous)
+#   RENDEZVOUS_CONF  more of torchrun's --rdzv-conf, such as join_timeout=3600
+set -euo pipefail
+
+if [[ ${1:-} != train && ${1:-} != infer ]]; then
+    echo "usage: RENDEZVOUS=HOST NODES=N $0 train|infer [key=value ...]" >&2
+    exit 2
+fi
+: "${RENDEZVOUS:?name one of the hosts}" "${NODES:?give the number of hosts}"
+
+host=${RENDEZVOUS%:*}
+[[ $RENDEZVOUS == *:* ]] || RENDEZVOUS+=:29400
+if ! target=$(getent ahostsv4 "$host" | awk 'NR == 1 { print $1 }'); then
+    echo "error: RENDEZVOUS names $host, which has no IPv4 address" >&2
+    exit 1
+fi
+route=$(ip -o route get "$target")
+own=${route##* src }
+own=${own%% *}
+# torchrun would go by the host's name, which many systems map to loopback. The others know this one by its given name.
+if [[ $route == local* ]]; then is_host=true own=$host; else is_host=false; fi
+if nvidia-smi --list-gpus &>/dev/null; then ranks=gpu; else ranks=1; fi
+
+exec torchrun --nnodes="$NODES" --nproc-per-node="${RANKS:-$ranks}" --max-restarts="${RESTARTS:-3}" \
+    --rdzv-backend=c10d --rdzv-endpoint="$RENDEZVOUS" --rdzv-id="${JOB:-ugnn}" \
+    --rdzv-conf="is_host=$is_host${RENDEZVOUS_CONF:+,$RENDEZVOUS_CONF}" --local-addr="${ADDRESS:-$own}" \
+    -m "launch.$1" "${@:2}"

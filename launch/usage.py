@@ -1,0 +1,89 @@
+"""The help of the `ugnn` command. It reads keys.json, which `make docs` writes, and so need not import torch."""
+
+import json
+import shutil
+import textwrap
+from importlib.resources import files
+from typing import NamedTuple
+
+
+class Key(NamedTuple):
+    name: str
+    default: str
+    """As it would be typed."""
+    description: str
+
+    def is_in(self, sections: str) -> bool:
+        return any(f"{self.name}.".startswith(f"{section}.") for section in sections.split())
+
+
+class Command(NamedTuple):
+    summary: str
+    example: str
+    reads: str
+    """Keys, and whole sections."""
+    on_ranks: bool = False
+
+
+_MACHINE = "plugins backend device threads"
+_TRAINING = f"store run seed model learnable sampler task train infer.memory {_MACHINE}"
+COMMANDS = {
+    "init": Command("write a starter config for your tables", "data.dir=DIR", "data.dir example out overwrite format"),
+    "generate": Command(
+        "write a synthetic graph as tables",
+        "out=DIR nodes=N edges=M",
+        "out nodes edges features classes seed overwrite format",
+    ),
+    "partition": Command(
+        "build a store from tables", "data.dir=DIR store=DIR", "store data partition seed threads overwrite format"
+    ),
+    "inspect": Command("describe a store, and check it", "store=DIR verify=true", "store verify format"),
+    "train": Command("train a model, or resume a run", "store=DIR run=DIR", f"{_TRAINING} timeout format", True),
+    "infer": Command(
+        "write embeddings and predictions", "run=DIR", f"run store infer {_MACHINE} timeout overwrite format", True
+    ),
+    "serve": Command("serve those over HTTP", "run=DIR serve.port=8000", "run infer.output serve"),
+    "models": Command("list the architectures", "", "format"),
+    "explain": Command(
+        "a model's slots, reach and cost",
+        "model.name=gat explain.against=gcn",
+        "explain store run seed model learnable.width sampler task train.batch_size plugins format",
+    ),
+    "profile": Command(
+        "degrees, homophily, spectral gap", "store=DIR", "store profile task.node_type task.split task.fold format"
+    ),
+    "diagnose": Command("a report on a trained run", "run=DIR", "run store diagnose overwrite format"),
+    "designs": Command(
+        "count and sample possible layers",
+        "designs.hops=1 designs.sample=5",
+        "designs store seed model.hidden model.heads plugins format",
+    ),
+    "search": Command("find a model for a store", "store=DIR run=DIR", f"search {_TRAINING} format"),
+}
+
+
+def described_keys() -> list[Key]:
+    return [Key(*key) for key in json.loads((files("launch") / "keys.json").read_bytes())]
+
+
+def overview() -> str:
+    rows = [f"  {name:<11}{command.summary:<41}{command.example}".rstrip() for name, command in COMMANDS.items()]
+    return "\n".join(
+        [
+            "usage: ugnn COMMAND [config=FILE] [key=value ...]\n",
+            *rows,
+            "\n`ugnn COMMAND --help` lists a command's keys and their defaults.",
+            "On many ranks: torchrun --nproc-per-node=N -m launch.train ..., and launch.infer likewise.",
+        ]
+    )
+
+
+def help_for(name: str) -> str:
+    command, width, keys = COMMANDS[name], min(shutil.get_terminal_size().columns, 120), described_keys()
+    lines = [f"usage: ugnn {name} [config=FILE] [key=value ...]"]
+    lines += [f"   or: torchrun --nproc-per-node=N -m launch.{name} ..."] * command.on_ranks
+    lines += [f"\n{command.summary[0].upper()}{command.summary[1:]}: ugnn {name} {command.example}".rstrip(), ""]
+    for key in (key for section in command.reads.split() for key in keys if key.is_in(section)):
+        lines.append(f"  {key.name}={key.default}")
+        lines += textwrap.wrap(key.description, width, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join(lines)

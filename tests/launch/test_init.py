@@ -1,0 +1,140 @@
+"""`ugnn init`: what it writes must build and train as it stands, or say what to set."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from launch.errors import ConfigError
+from launch.starter import examples, init
+from launch.training.job import train
+from partition.build import build_store
+from partition.errors import DataError
+from tests.jobs import ROOT, config
+
+RING = "".join(f"{i},{(i + 1) % 40}\n" for i in range(40))
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "t").mkdir()
+
+
+def started(tmp_path, files, *arguments):
+    for name, text in files.items():
+        (tmp_path / "t" / name).write_text(text)
+    assert init(config("data.dir=t", *arguments)) == {"config": "ugnn.yaml"}
+    return config("config=ugnn.yaml", "train.max_steps=2", "device=cpu")
+
+
+def built(found):
+    return build_store(found.data, found.partition, found.store).manifest
+
+
+def rows(header, row):
+    return header + "\n" + "".join(row(i) + "\n" for i in range(40))
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "task"),
+    [("plain", "sage", None), ("typed", "rgcn", None), ("graphs", "gin", None), ("bare", "sage", "link_prediction")],
+)
+def test_a_folder_in_the_usual_layout_trains(stores, ranks, name, model, task):
+    init(config(f"data.dir={stores(name).parent / 'tables'}"))
+    found = config("config=ugnn.yaml", "train.max_steps=2", "device=cpu")
+    assert (found.model.name, found.task.name, found.store) == (model, task, "stores/tables") and found.data.dir
+    built(found)
+    assert train(found, ranks)["steps"] == 2
+
+
+def test_columns_of_other_names_become_features_and_the_label(tmp_path, ranks):
+    header = "paper_id,title,year,venue,author_id,class,class_name,train_mask"
+    papers = rows(header, lambda i: f"{i},About {i},{2000 + i if i else ''},{'ab'[i % 2]},{i * 7},{i % 3},c{i % 3},1")
+    files = {"papers.csv": papers, "cites.csv": "citing,cited\n" + RING, "README.md": "Words", "empty.csv": ""}
+    found = started(tmp_path, files)
+    manifest, text = built(found), (tmp_path / "ugnn.yaml").read_text()
+    (nodes,), (edges,) = manifest.node_types, manifest.relations
+    assert {own.column: own.encode for own in nodes.features.encodings} == {"year": "number", "venue": "categorical"}
+    assert (nodes.name, nodes.count, nodes.classes, edges.count) == ("papers", 40, [0, 1, 2], 80)
+    assert "Not used: the columns title, author_id, class_name, train_mask" in text and "empty.csv is left out" in text
+    assert found.model.scaling == "standardize" and train(found, ranks)["steps"] == 2
+
+
+def test_the_types_of_an_edges_ends_follow_from_the_ids_names(tmp_path, ranks):
+    users, items = rows("user_id,age", lambda i: f"{i},{i}"), rows("id,price", lambda i: f"{i},{i}.5")
+    buys = rows("day,item_id,user_id", lambda i: f"1,{i},{i * 3 % 40}")
+    found = started(tmp_path, {"users.csv": users, "items.csv": items, "buys.csv": buys})
+    assert ("items", "buys", "users") in [relation.key for relation in built(found).relations]
+    assert found.task.name == "link_prediction" and train(found, ranks)["steps"] == 2
+
+
+def test_headerless_tables_go_by_position(tmp_path):
+    content = "".join(
+        f"{i}\t" + "\t".join(str((i * j + 1) % 2) for j in range(30)) + f"\t{'xy'[i % 2]}\n" for i in range(40)
+    )
+    found = started(tmp_path, {"words.content": content, "refs.cites": RING.replace(",", "\t")})
+    assert [feature.column for feature in found.data.nodes["words"].features] == ["1..30"]
+    (nodes,) = built(found).node_types
+    assert (nodes.features.width, nodes.classes) == (30, ["x", "y"])
+
+
+@pytest.mark.parametrize(
+    ("files", "key"),
+    [
+        ({"edges.txt": "alice,bob\nbob,carol\n"}, "data.edges.edge.header"),
+        ({"links.csv": "a,b,c\n1,2,3\n"}, "data.edges.links.src"),
+        ({"a.csv": "id\n1\n", "b.csv": "id\n1\n", "e.csv": "src,dst\n1,1\n"}, "data.edges.e.src_type"),
+    ],
+)
+def test_what_is_ambiguous_is_left_for_the_user_to_set(tmp_path, files, key):
+    found = started(tmp_path, files)
+    assert f"Set `{key.rpartition('.')[2]}`" in (tmp_path / "ugnn.yaml").read_text()
+    with pytest.raises(DataError, match=f"set {key}"):
+        built(found)
+
+
+def test_names_stay_text(tmp_path):
+    names = ["no", "010", "7", "a: b #c", "x\nrun: elsewhere", "[1]", "1..3", "é\u2028seed: 5", "long " * 40 + "one"]
+    table = {"id": range(40)}
+    for at, name in enumerate(names):  # Apart, or they would be taken as a range.
+        table |= {name: np.arange(40.0), f"{at}_id": range(40)}
+    pq.write_table(pa.table(table), tmp_path / "t" / "nodes.parquet")
+    found = started(tmp_path, {"edges.csv": "src,dst\n" + RING})
+    assert (found.run, found.seed) == ("runs/t", 0)
+    assert [own.column for own in built(found).node_types[0].features.encodings] == names
+
+
+def test_given_keys_are_kept_and_an_architecture_keeps_its_defaults(tmp_path):
+    found = started(
+        tmp_path, {"edges.csv": RING}, "model.name=appnp", "partition.memory=1500MB", "train.clip=1", "run=010"
+    )
+    assert found.model.model_dump() == config("model.name=appnp").model.model_dump()
+    assert (found.partition.memory, found.train.clip, found.run) == (15 * 10**8, 1, "010")
+
+
+def test_an_example_is_copied_and_nothing_is_overwritten_unasked(tmp_path):
+    assert list(examples()) == sorted(file.stem for file in (ROOT / "configs").glob("*.yaml"))
+    (tmp_path / "ugnn.yaml").write_text("mine")
+    with pytest.raises(ConfigError, match="is there already"):
+        init(config("example=demo"))
+    assert (tmp_path / "ugnn.yaml").read_text() == "mine"
+    init(config("example=demo", "overwrite=true"))
+    assert config("config=ugnn.yaml").nodes == 50_000
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "give either data.dir=DIR, or example=NAME with one of acm_hgt"),
+        ("example=../demo", "give either"),
+        ("example=demo model.name=gat", "copied as it is"),
+        ("data.dir=nowhere", "there is no folder"),
+        ("data.dir=t", "found no edge table"),
+        ("data.dir=t out=t", "ends in .yaml"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, arguments, message):
+    with pytest.raises(DataError, match=message):
+        init(config(*arguments.split()))
+    assert not (tmp_path / "ugnn.yaml").exists()
