@@ -36,9 +36,9 @@ _SHOWN = {
 
 
 def examples() -> dict[str, Path]:
-    """The configs that were installed with the package, by name."""
-    found = [file for file in files("unified-gnn") or [] if file.parent.name == "configs"]
-    return {file.stem: Path(str(file.locate())) for file in sorted(found)}
+    """By name. An editable install has no data files, and so takes the checkout's."""
+    installed = [Path(str(file.locate())) for file in files("unified-gnn") or [] if file.parent.name == "configs"]
+    return {file.stem: file for file in sorted(installed or Path(__file__).parents[1].glob("configs/*.yaml"))}
 
 
 def init(config: Config) -> dict[str, Any]:

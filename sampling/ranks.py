@@ -42,6 +42,18 @@ class JobError(Exception):
     """Of the process's exit."""
 
 
+@contextmanager
+def in_contact() -> Iterator[None]:
+    """Around collectives. Gloo's errors have no class of their own, but each names the source file that raised it."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo/transport" not in str(error):
+            raise
+        cause = str(error).split("] ", 1)[-1]
+        raise ConnectionError(f"lost contact with another rank, whose log may have the cause ({cause})") from error
+
+
 class Channel:
     """A gloo group of all the ranks. One thread uses it, and every rank makes the same calls in order."""
 
@@ -55,10 +67,8 @@ class Channel:
 
     def _call(self, collective: Callable[..., Any], *args: Any) -> None:
         start = time.perf_counter()
-        try:
+        with in_contact():
             collective(*args, group=self.group)
-        except RuntimeError as error:
-            raise ConnectionError(f"lost contact with another rank, whose log has the cause ({error})") from error
         self.seconds += time.perf_counter() - start
 
     def barrier(self) -> None:

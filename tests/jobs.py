@@ -107,8 +107,8 @@ def running(*agents):
                 kill(agent)
 
 
-def wait_for(condition, *agents):
-    deadline = time.monotonic() + TIMEOUT
+def wait_for(condition, *agents, seconds=TIMEOUT):
+    deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline and all(agent.poll() is None for agent in agents)
         time.sleep(0.0002)

@@ -24,7 +24,7 @@ from partition.manifest import Manifest
 from sampling.batch import Batch
 from sampling.examples import summed_width
 from sampling.learnable import LearnedRows
-from sampling.ranks import JobError
+from sampling.ranks import JobError, in_contact
 from sampling.runs import members_of
 from sampling.shards import ShardedGraph
 from unified import Model
@@ -139,11 +139,12 @@ class Trainer:
         if isinstance(self.model, Model):
             self.model.set_step(step)
         batch, lookups = with_learned(batch, self.learned, self.device)
-        share, weight = self.parallel(batch, self.device)
-        # The whole batch's weight is known only afterwards. It is usually this, and the gradients then stand.
-        expected = 1 if weight is None else self.loader.schedule.size
-        self.optimizer.zero_grad()
-        (share * (size / expected)).backward()  # DDP takes the mean over ranks.
+        with in_contact():
+            share, weight = self.parallel(batch, self.device)
+            # The whole batch's weight is known only afterwards. It is usually this, and the gradients then stand.
+            expected = 1 if weight is None else self.loader.schedule.size
+            self.optimizer.zero_grad()
+            (share * (size / expected)).backward()  # DDP takes the mean over ranks.
         own = [float(share.detach()), 1 / size if weight is None else float(weight)]
         total, weight = channel.sum(torch.tensor(own, dtype=torch.float64)).tolist()
         loss, scale = (total / weight, expected / weight) if weight else (total, 0.0)

@@ -90,18 +90,18 @@ def test_a_job_that_loses_a_host_fails_within_its_timeout_and_resumes(cluster):
     with cluster.start(NODES="2", RESTARTS="0") as agents:
         cluster.cut_in_mid_epoch(agents)
         assert agents[0].wait(3 * TIMEOUT) != 0
-        wait_for(lambda: "error: lost contact" in cluster.log(1))
+        wait_for(lambda: "error: lost contact" in cluster.log(1), seconds=3 * TIMEOUT)
         cluster.hosts[1].plug(True)
-        assert agents[1].wait(jobs.TIMEOUT) != 0
+        assert agents[1].wait(12 * TIMEOUT) != 0
     assert "error: lost contact" in cluster.log(0) and 0 < last_checkpoint(cluster.run).meta.standing.step < STEPS
     with cluster.start(NODES="2", RESTARTS="0") as agents:
-        assert [agent.wait(jobs.TIMEOUT) for agent in agents] == [0, 0], cluster.log(0)
+        assert [agent.wait(12 * TIMEOUT) for agent in agents] == [0, 0], cluster.log(0)
     assert_as_unbroken(cluster.run)
 
 
 def test_an_elastic_job_goes_on_without_the_lost_host(cluster):
     with cluster.start(NODES="1:2") as agents:
         cluster.cut_in_mid_epoch(agents)
-        assert agents[0].wait(jobs.TIMEOUT) == 0, cluster.log(0)
+        assert agents[0].wait(12 * TIMEOUT) == 0, cluster.log(0)
     assert "hosts: 1" in cluster.log(0).rpartition("hosts: 2")[2] and cluster.cached(0) == [0, 1, 2, 3]
     assert_as_unbroken(cluster.run)
