@@ -36,6 +36,7 @@ class Guess:
     notes: list[str] = field(default_factory=list)
     about: str = ""
     labelled: bool = False
+    """It has labels, or may have."""
     ends: list[str] = field(default_factory=list)
     """The names of an edge table's two columns, or of a node table's id."""
 
@@ -100,8 +101,8 @@ def _guess(file: Location, path: str) -> Guess:
     shown = ", ".join(names[:12]) + ", ..." * (len(names) > 12) if names else f"{table.width} with no header"
     guess.about = f"{file.name}: about {sum(own.rows for own in source.tables):,} rows. Columns: {shown}."
     if unclear:
-        guess.keys["header"] = None
-        guess.notes.append("Its first row may be a header. Set `header` to true or false.")
+        guess.keys["header"], guess.labelled = None, guess.role != "edges"
+        guess.notes.append("Set `header` to true or false, or `skip` to the title lines; then name its columns.")
         return guess
     taken = _find_ends(guess, table, names) if guess.role == "edges" else _find_id(guess, table, names)
     _find_data(guess, table, names, [at for at in range(table.width) if at not in taken])

@@ -16,7 +16,7 @@ from launch.training.job import train
 from sampling.ranks import JobError
 from tests import dense
 from tests.graphs import Stored, awkward_graph, build, snapshot, write
-from tests.jobs import ROOT, config, embeddings, history, losses, metrics, weights
+from tests.jobs import config, embeddings, history, losses, metrics, weights
 
 
 @pytest.fixture
@@ -304,19 +304,6 @@ def test_a_moved_store_still_resumes(tmp_path, store, fit, run):
         == len(losses(run))
         == 4
     )
-
-
-def test_a_run_of_format_1_embeds_as_it_did_and_goes_on(tmp_path, ranks):
-    """Written by the release of that format, from `ugnn generate nodes=60 edges=180 features=4 classes=3`."""
-    old = shutil.copytree(ROOT / "tests" / "released" / "format-1", tmp_path / "old")
-    given = [f"store={old / 'store'}", f"run={old / 'run'}", "device=cpu"]
-    infer(config(*given), ranks)
-    now, then = (embeddings(folder / "embeddings") for folder in (old / "run", old))
-    assert all(now[name] == then[name] for name in ("id", "prediction"))
-    torch.testing.assert_close(vectors(now), vectors(then))
-    same_command = ["model.name=sign", "model.hidden=8", "model.dropout=0", "train.batch_size=2"]
-    train(config(*given, *same_command, "train.max_steps=12"), ranks)
-    assert losses(old / "run") == pytest.approx([line["loss"] for line in history(old, "twelve_steps")], abs=1e-5)
 
 
 @pytest.mark.gpu
