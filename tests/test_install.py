@@ -42,7 +42,7 @@ def as_the_image_does(image, python, folder):
 
 def from_git(python, folder):
     shell(f"{python} -m venv env", folder)
-    wanted = f"unified-gnn[serve] @ git+{ROOT.as_uri()}"
+    wanted = f"unified-gnn[serve] @ git+file://localhost{ROOT}"  # Older pips want the host.
     jobs.finish(jobs.start([folder / "env/bin/pip", "install", "-c", ROOT / "constraints.txt", wanted], cwd=folder))
     return ["ugnn", "--help"]
 
