@@ -1,26 +1,21 @@
 """Proposes a `data` section for a folder of tables, from their names and first rows, with a note on each guess."""
 
 import re
-from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any, Literal
 
-import numpy as np
-import pyarrow as pa
-
-from partition.config import Column, EdgeTableConfig, NodeTableConfig
+from partition.config import EdgeTableConfig, NodeTableConfig
 from partition.errors import DataError
-from partition.ingest.cells import Cells, is_list, is_text, simplified
 from partition.ingest.layout import LAYOUT, open_folder
 from partition.ingest.ogb import is_ogb
+from partition.ingest.sniff import column_at, encodings_of, features_of
 from partition.ingest.sources import DEFAULT_RELATION, DEFAULT_TYPE, ENDS, Source
 from partition.ingest.tables import Table, plain
 from partition.location import Location
 
-_SAMPLE_ROWS, _MOST_CATEGORIES, _LEAST_RANGE = 2000, 200, 8
 _NO_TABLE = re.compile(r"(?i)^[._]|^(readme|licen[cs]e)|\.(md|rst|ya?ml|toml|py|ipynb|sh|pdf|png|jpe?g|log)$")
 _USUAL = re.compile(r"feat|label|split.*|fold|time|pos|graph_id|weight|relation")
+_OF_EDGES = re.compile(r"(?i)(^|[_ -])(edge|link)(s|list)?($|[_ -])")
 _LABELS = ("label", "labels", "class", "target", "y", "category")
 _AN_ID = re.compile(r"(^|[_ .])(id|node)([_ .]?\d)?$|^(src|dst|source|target|from|to)[_ .]")
 _NO_FEATURE = re.compile(r"^(unnamed: \d+|index|__.*|)$|(^|[_ ])(label|class|target|mask|train|val|valid|test)($|[_ ])")
@@ -35,6 +30,8 @@ class Guess:
     keys: dict[str, Any]
     notes: list[str] = field(default_factory=list)
     about: str = ""
+    laid_out: bool = False
+    """`data.dir` knows it by its name."""
     labelled: bool = False
     """It has labels, or may have."""
     ends: list[str] = field(default_factory=list)
@@ -54,7 +51,7 @@ def propose(url: str) -> Proposal:
     if is_ogb(folder):
         return Proposal([], True)
     files = [file for file in folder.entries() if not _NO_TABLE.search(file.name)]
-    laid_out = any(match[1].lower() == "edges" for file in files if (match := LAYOUT.fullmatch(file.name)))
+    laid_out = {"nodes", "edges"} <= {match[1].lower() for file in files if (match := LAYOUT.fullmatch(file.name))}
     tables, notes = list[Guess](), []
     for file in files:
         try:
@@ -67,6 +64,7 @@ def propose(url: str) -> Proposal:
             notes.append(f"{file.name} is left out: {error}")
     if not any(table.role == "edges" for table in tables):
         raise DataError("; ".join([f"found no edge table in {folder}, with columns such as src and dst", *notes]))
+    laid_out = all(table.laid_out for table in tables)
     as_it_is = laid_out and all(table.keys.keys() <= {"path", "src_type", "dst_type"} for table in tables)
     if len({(table.role, table.name) for table in tables}) < len(tables):
         if not laid_out:
@@ -79,25 +77,33 @@ def propose(url: str) -> Proposal:
     return Proposal(tables, as_it_is, notes)
 
 
+def _by_layout(name: str, path: str) -> Guess | None:
+    if not (match := LAYOUT.fullmatch(name)):
+        return None
+    role: Any = match[1].lower()
+    if role != "edges":
+        return Guess(role, match[2] or DEFAULT_TYPE, {"path": path}, laid_out=True)
+    if len(words := (match[2] or "").split("__")) == 3:
+        return Guess(role, words[1], {"path": path, "src_type": words[0], "dst_type": words[2]}, laid_out=True)
+    return Guess(role, match[2] or DEFAULT_RELATION, {"path": path}, laid_out=not match[2])
+
+
 def _guess(file: Location, path: str) -> Guess:
-    layout, stem = LAYOUT.fullmatch(file.name), file.name.partition(".")[0]
-    edges = layout is not None and layout[1].lower() == "edges"
+    known, stem = _by_layout(file.name, path), file.name.partition(".")[0]
+    edges = known.role == "edges" if known else _OF_EDGES.search(stem)
     config, unclear = (EdgeTableConfig if edges else NodeTableConfig)(path=path), False
     try:
         source = Source.open(stem, config, file)
     except DataError:
         source, unclear = Source.open(stem, config.model_copy(update={"header": False}), file), True
     if not source.tables:
-        raise DataError(f"{file} has no rows")
+        if known is None:
+            raise DataError("it has no rows")
+        known.notes.append("It has no rows.")
+        return known
     table = source.tables[0]
     names = [plain(name) for name in table.names or []]
-    if layout:
-        role: Any = layout[1].lower()
-        guess = Guess(role, layout[2] or (DEFAULT_RELATION if edges else DEFAULT_TYPE), {"path": path})
-        if edges and len(words := guess.name.split("__")) == 3:
-            guess.name, guess.keys = words[1], guess.keys | {"src_type": words[0], "dst_type": words[2]}
-    else:
-        guess = Guess("edges" if _has_edges(stem, names, table.width) else "nodes", stem, {"path": path})
+    guess = known or Guess("edges" if _has_edges(stem, names, table.width) else "nodes", stem, {"path": path})
     shown = ", ".join(names[:12]) + ", ..." * (len(names) > 12) if names else f"{table.width} with no header"
     guess.about = f"{file.name}: about {sum(own.rows for own in source.tables):,} rows. Columns: {shown}."
     if unclear:
@@ -116,18 +122,11 @@ def _own_ids(stem: str) -> list[str]:
 
 
 def _has_edges(stem: str, names: list[str], width: int) -> bool:
-    if width < 2 or any(set(pair) <= set(names) for pair in ENDS) or re.search("edge|link", stem.lower()):
+    if width < 2 or any(set(pair) <= set(names) for pair in ENDS) or _OF_EDGES.search(stem):
         return width >= 2
     if set(names) & {"id", *_own_ids("node")} or set(names[:1]) & set(_own_ids(stem)):
         return False
     return width <= (2 if names else 3) or sum(bool(_AN_ID.search(name)) for name in names) >= 2
-
-
-def _column(table: Table, at: int) -> Column:
-    """By name, where that is not ambiguous."""
-    names = [plain(name) for name in table.names or []]
-    clear = names and names.count(names[at]) == 1 and not re.search(r"^$|\.\.|\.npy$", names[at])
-    return table.name(at) if clear else at
 
 
 def _find_ends(guess: Guess, table: Table, names: list[str]) -> list[int]:
@@ -141,7 +140,7 @@ def _find_ends(guess: Guess, table: Table, names: list[str]) -> list[int]:
             guess.keys |= {"src": None, "dst": None}
             guess.notes.append("Set `src` and `dst` to the columns of an edge's ends.")
             return list(range(table.width))
-        guess.keys |= {"src": _column(table, ends[0]), "dst": _column(table, ends[1])}
+        guess.keys |= {"src": column_at(table, ends[0]), "dst": column_at(table, ends[1])}
     return ends
 
 
@@ -151,7 +150,7 @@ def _find_id(guess: Guess, table: Table, names: list[str]) -> list[int]:
     at = names.index(known[0]) if known else 0
     guess.ends = names[at : at + 1]
     if names and names[at] not in usual:
-        guess.keys["id"] = _column(table, at)
+        guess.keys["id"] = column_at(table, at)
         guess.notes += ["The first column is taken for the id."] * (not known)
     return [at]
 
@@ -174,48 +173,18 @@ def _find_data(guess: Guess, table: Table, names: list[str], rest: list[int]) ->
     if guess.role != "edges":
         usual = [at for at in usual if names[at] not in ("weight", "relation")]
     rest, guess.labelled = [at for at in rest if at not in usual], "label" in names
-    encodings = _encodings(table, rest) if guess.role != "edges" else {}
+    encodings = encodings_of(table, rest) if guess.role != "edges" else {}
     if encodings and not guess.labelled:
         named = [names.index(name) for name in _LABELS if name in names]
         last = [rest[-1]] if not names and encodings.get(rest[-1], {}).get("encode") == "categorical" else []
         if label := [at for at in named + last if at in rest][:1]:
             rest.remove(label[0])
-            guess.keys["label"], guess.labelled = _column(table, label[0]), True
+            guess.keys["label"], guess.labelled = column_at(table, label[0]), True
             guess.notes.append(f"The column {guess.keys['label']!r} is taken for the label.")
     fit = [at for at in rest if at in encodings and "feat" not in names]
     fit = [at for at in fit if not (names and (_AN_ID.search(names[at]) or _NO_FEATURE.search(names[at])))]
     if fit:
-        guess.keys["features"] = _features(table, {at: encodings[at] for at in fit})
+        guess.keys["features"] = features_of(table, {at: encodings[at] for at in fit})
         guess.notes.append("Take out any feature that would not be known when you predict.")
     if unused := [table.name(at) for at in sorted(set(rest) - set(fit))]:
         guess.notes.append(f"Not used: the columns {', '.join(unused[:20])}{', ...' * (len(unused) > 20)}.")
-
-
-def _encodings(table: Table, positions: list[int]) -> dict[int, dict[str, Any]]:
-    """For each column that can be a feature, the options that it needs."""
-    with closing(table.batches(positions or [0], _SAMPLE_ROWS)) as batches:  # type: ignore[type-var]
-        sample, found = next((batch for batch in batches if len(batch[0])), []), dict[int, dict[str, Any]]()
-    for at, column in zip(positions, sample, strict=False):
-        values = simplified(column[:_SAMPLE_ROWS])
-        try:
-            if (finite := np.isfinite(Cells(table, table.name(at), values, str, False).matrix())).any():
-                found[at] = {} if finite.all() else {"fill": "mean"}
-        except DataError:
-            words = simplified(values.flatten()) if is_list(values) else values
-            if is_text(words) and _are_categories(words):
-                found[at] = {"encode": "multi_hot" if is_list(values) else "categorical"}
-    return found
-
-
-def _are_categories(words: pa.Array) -> bool:
-    return 1 < len(words.drop_null().unique()) <= min(_MOST_CATEGORIES, len(words) // 2)
-
-
-def _features(table: Table, encodings: dict[int, dict[str, Any]]) -> list[Any]:
-    """A long run of like columns is a range."""
-    features = []
-    for (_, options), members in groupby(enumerate(encodings), lambda pair: (pair[1] - pair[0], encodings[pair[1]])):
-        run = [at for _, at in members]
-        columns = [f"{run[0]}..{run[-1]}"] if len(run) >= _LEAST_RANGE else [_column(table, at) for at in run]
-        features += [{"column": column, **options} if options else column for column in columns]
-    return features

@@ -69,6 +69,16 @@ def test_the_types_of_an_edges_ends_follow_from_the_ids_names(tmp_path, ranks):
     assert found.task.name == "link_prediction" and train(found, ranks)["steps"] == 2
 
 
+@pytest.mark.parametrize("edges", ["edges.csv", "edges_2020.csv", "edge_index.npy"])
+def test_a_node_table_of_any_name_is_taken_beside_the_edges(tmp_path, edges):
+    if edges.endswith(".npy"):
+        np.save(tmp_path / "t" / edges, np.stack([np.arange(40), np.roll(np.arange(40), 1)]))
+    files = {"linkedin_knowledge.csv": rows("id,age,label", lambda i: f"{i},{i},{i % 2}")}
+    manifest = built(started(tmp_path, files | ({edges: RING} if edges.endswith(".csv") else {})))
+    assert [(own.features.width, own.classes) for own in manifest.node_types] == [(1, [0, 1])]
+    assert [relation.count for relation in manifest.relations] == [80]
+
+
 def test_headerless_tables_go_by_position(tmp_path):
     content = "".join(
         f"{i}\t" + "\t".join(str((i * j + 1) % 2) for j in range(30)) + f"\t{'xy'[i % 2]}\n" for i in range(40)
