@@ -27,6 +27,7 @@ print([size(np.zeros(1, name)) for name in sys.argv[1:]], sum(size.stats.cache_h
 PACKAGES = ["unified.ops", "partition"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("package", PACKAGES)
 def test_processes_that_compile_at_once_each_keep_their_own_code(package, tmp_path):
     (script := tmp_path / "kernel.py").write_text(KERNEL.format(package=package))

@@ -54,7 +54,7 @@ def test_the_manifest_fits_the_schemas_of_kubernetes(tmp_path):
     assert config(f"config={tmp_path / 'c.yaml'}").run
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_commands_of_the_compose_file_train(tmp_path):
     services, port = yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"], jobs.free_port()
     for _ in range(2):  # The volume outlives the containers.
@@ -64,7 +64,7 @@ def test_the_commands_of_the_compose_file_train(tmp_path):
     assert len(losses(tmp_path / "build" / "demo" / "sage")) == 3
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_command_of_the_manifest_trains(store, tmp_path):
     found = kubernetes()
     (tmp_path / "ugnn.yaml").write_text(found["ConfigMap"]["data"]["ugnn.yaml"])

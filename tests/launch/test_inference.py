@@ -153,6 +153,7 @@ def test_any_ranks_hosts_parts_and_budget_give_the_same(tmp_path, trained):
             )
 
 
+@pytest.mark.exhaustive
 def test_a_host_fetches_each_remote_row_once_a_pass(store, tmp_path, trained):
     trained(store, "model.hidden=32")
     command = ["launch/infer.py", f"run={tmp_path / 'run'}", "infer.memory=200kB", "format=json"]
@@ -214,6 +215,7 @@ def test_a_few_nodes_cost_their_receptive_field_alone(tmp_path, ranks):
     assert rows == [5, 3, 1]
 
 
+@pytest.mark.slow
 def test_pairs_are_scored_in_their_order_on_any_hosts(stores, tmp_path, trained):
     embed = trained(stores("typed"), "model.name=rgcn task.name=link_prediction task.relations=[knows,rare]")
     pairs = [(5, "knows", 9), (7, "rare", 1), (200, "user__knows__user", 5), (5, "knows", 9)]
@@ -283,6 +285,7 @@ def test_a_store_of_another_schema_is_refused_by_name(stores, tmp_path, trained)
             embed(f"store={store}")
 
 
+@pytest.mark.slow
 def test_finished_shards_survive_a_kill_and_the_same_command_goes_on(tmp_path, tables, trained):
     embed, output = trained(build(tmp_path, 16, dir=str(tables)), "model.name=gat"), tmp_path / "out"
     command = [f"run={tmp_path / 'run'}", f"infer.output={output}", "infer.memory=20kB"]
@@ -300,6 +303,7 @@ def test_finished_shards_survive_a_kill_and_the_same_command_goes_on(tmp_path, t
     assert_same(output, embed())
 
 
+@pytest.mark.slow
 def test_an_output_on_s3(s3, store, tmp_path, trained):
     reference = trained(store)()
     for more in ([], ["overwrite=true", "infer.probabilities=false"]):

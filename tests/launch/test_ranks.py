@@ -96,7 +96,7 @@ def test_every_sampler_and_task_equals_one_rank(stores, reference, tmp_path, clu
     assert len(losses(tmp_path / "runs" / "early-stop")) < 20
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_cache_saves_fetches_within_its_budget(store, tmp_path):
     budgets = {"off": "cache=0", "few": "cache_memory=2800", "some": "cache=0.2", "all": "cache=5"}
     listed = [[*BASICS, DRAWN, f"sampler.{budget}", f"run={tmp_path / name}"] for name, budget in budgets.items()]
@@ -122,7 +122,7 @@ def test_every_architecture_trains_on_two_ranks(stores, ranks, tmp_path):
         assert losses(tmp_path / name / "two") == pytest.approx(losses(tmp_path / name / "one"), abs=1e-4), name
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("parts", [1, 5], ids=["a host with no parts", "weights and loops cross hosts"])
 def test_an_awkward_graph_on_two_hosts(ranks, tmp_path, parts):
     awkward_graph(tmp_path / "tables")

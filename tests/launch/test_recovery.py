@@ -29,7 +29,7 @@ def learnable(run):
     return pa.concat_tables([pa.ipc.open_file(run / "learnable" / name).read_all() for name in names]).sort_by("id")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_ten_kills_end_with_the_weights_of_an_unbroken_run(stores, tmp_path):
     """Under torchrun's own restarts, with dropout, a schedule and learnable embeddings."""
     given = f"store={stores('typed')} model.name=rgcn model.dropout=0.3 train.batch_size=20 train.schedule=cosine"
@@ -79,6 +79,7 @@ def test_ten_kills_end_with_the_weights_of_an_unbroken_run(stores, tmp_path):
     assert len(os.listdir(run / "learnable")) == len(os.listdir(tmp_path / "straight" / "learnable"))
 
 
+@pytest.mark.slow
 def test_a_killed_rank_stops_every_host_and_the_run_resumes_on_other_ranks(stores, ranks, tmp_path):
     run, straight = tmp_path / "run", tmp_path / "straight"
     given = f"store={stores('bare')} task.name=link_prediction train.checkpoint_every=7 train.lr=0.001"
@@ -137,6 +138,7 @@ def test_a_gradient_that_is_not_finite_spoils_no_checkpoint(store, ranks, tmp_pa
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path, "last").values())
 
 
+@pytest.mark.exhaustive
 def test_features_far_larger_than_shared_memory_train(store, tmp_path):
     """In a mount namespace of its own, where /dev/shm has one page and the features have eighteen."""
     small = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=4k tmpfs /dev/shm && exec "$@"', "sh"]

@@ -17,7 +17,7 @@ def upload(s3, store):
     return "s3://graphs/store"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_each_host_fetches_its_own_parts_and_the_run_resumes_from_s3(s3, stores, ranks, tmp_path):
     given = [*BASICS, DRAWN, "model.name=rgcn", "train.checkpoint_every=4"]
     remote = [*given, f"store={upload(s3, stores('typed'))}", "run=s3://graphs/run"]

@@ -42,7 +42,7 @@ def test_the_winner_is_chosen_by_validation_alone_and_its_config_trains_it_again
     assert (again["val"], again["test"]) == (pytest.approx(best["val"]), pytest.approx(best["test"]))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_killed_search_takes_its_workers_along_and_resumes(store, tmp_path):
     arguments = [f"store={store}", f"run={tmp_path}", "search.workers=2", "search.trials=12", "train.epochs=20"]
     process, began = start([*UGNN, "search", *arguments]), time.monotonic()
@@ -80,6 +80,7 @@ def test_suggestions_follow_the_profile(store):
     assert names(adjusted_homophily=0.0, labelled_edges=3) == alike
 
 
+@pytest.mark.exhaustive
 def test_an_ablation_gives_each_effect_with_its_interval(store, ranks, tmp_path):
     common = "model.name=sage", "train.epochs=15", "sampler.name=full"
     changes = "search.changes={propagation: [identity], ego: [none]}"

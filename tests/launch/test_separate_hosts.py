@@ -14,8 +14,6 @@ from tests.jobs import ROOT, S3_KEYS, config, history, last_checkpoint, losses, 
 from tests.launch.cases import BASICS, DRAWN
 from tests.namespaces import two_hosts
 
-pytestmark = pytest.mark.slow
-
 STEPS, TIMEOUT = 200, 20
 GIVEN = [*BASICS, DRAWN, f"train.max_steps={STEPS}", "train.batch_size=2", "train.lr=1e-3", "train.checkpoint_every=7"]
 S3 = """
@@ -86,6 +84,7 @@ def assert_as_unbroken(run):
     torch.testing.assert_close(jobs.weights(run, "last"), jobs.weights(unbroken, "last"), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_job_that_loses_a_host_fails_within_its_timeout_and_resumes(cluster):
     with cluster.start(NODES="2", RESTARTS="0") as agents:
         cluster.cut_in_mid_epoch(agents)
@@ -99,6 +98,7 @@ def test_a_job_that_loses_a_host_fails_within_its_timeout_and_resumes(cluster):
     assert_as_unbroken(cluster.run)
 
 
+@pytest.mark.exhaustive
 def test_an_elastic_job_goes_on_without_the_lost_host(cluster):
     with cluster.start(NODES="1:2") as agents:
         cluster.cut_in_mid_epoch(agents)

@@ -45,6 +45,7 @@ def test_chunks_and_threads_change_nothing(tmp_path, monkeypatch, method, with_n
     )
 
 
+@pytest.mark.slow
 @on_linux
 def test_a_graph_larger_than_the_budget_stays_inside_it(tmp_path):
     generate(GraphShape(nodes=400_000, edges=8_000_000, features=256), str(tmp_path / "tables"))
@@ -55,6 +56,7 @@ def test_a_graph_larger_than_the_budget_stays_inside_it(tmp_path):
     shutil.rmtree(tmp_path)
 
 
+@pytest.mark.exhaustive
 @on_linux
 def test_one_long_id_among_a_million_adds_little_memory(tmp_path):
     ids, peaks = [f"n{i}" for i in range(1_000_000)], []
@@ -149,6 +151,7 @@ def test_the_same_command_continues_after_a_kill(tables, store, tmp_path, dying,
     assert fingerprint(tmp_path) == fingerprint(store) and only_the_store(tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_stages_of_other_tables_are_not_continued(tmp_path):
     arguments = [
         "partition",

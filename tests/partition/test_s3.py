@@ -3,10 +3,13 @@
 import json
 import socket
 
+import pytest
+
 from tests.graphs import fingerprint
 from tests.jobs import S3_KEYS, ugnn
 
 
+@pytest.mark.slow
 def test_tables_in_s3_become_a_store_in_s3(s3, tables, store, tmp_path):
     s3.upload_file(str(tables / "nodes.parquet"), "graphs", "in/nodes.parquet")
     s3.upload_file(str(tables / "edges.parquet"), "graphs", "in/edges/part-0")

@@ -42,6 +42,7 @@ def assert_works(spec, kind):
     torch.testing.assert_close(given.relabelled(order).run(model), given.run(model)[order], atol=1e-6, rtol=1e-6)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("kind", "count", "constraints"), [("rich", 350, {}), ("rich", 75, {"symmetry": "euclidean"}), ("typed", 75, {})]
 )
