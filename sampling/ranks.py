@@ -3,13 +3,14 @@
 Messages are tensors or JSON. torch's object collectives are not used, because they unpickle.
 """
 
+import atexit
 import json
 import math
 import os
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -235,6 +236,16 @@ class Ranks:
         self.main.barrier()
         dist.destroy_process_group()
 
+    def leave(self) -> None:
+        """Ends gloo's threads, with no wait for other ranks. One that frees a tensor as Python exits would abort it."""
+        for group in (self.main.group, self.background.group, *self._joined):
+            with suppress(ValueError):  # The user's program has destroyed it.
+                dist.destroy_process_group(group)
+        del self.main.group, self.background.group, self._joined
 
-own_ranks = cache(Ranks)
-"""Those of this process, for any number of jobs in turn."""
+
+@cache
+def own_ranks() -> Ranks:
+    """Those of this process, for any number of jobs in turn."""
+    atexit.register((ranks := Ranks()).leave)
+    return ranks
