@@ -20,6 +20,7 @@ from launch.analysis.config import DesignsConfig, DiagnoseConfig, ExplainConfig,
 from launch.errors import ConfigError
 from launch.models import load_plugins
 from launch.search.config import SearchConfig
+from launch.serving.config import ServeConfig
 from launch.tasks.config import TaskConfig
 from partition.config import DataConfig, EdgeTableConfig, NodeTableConfig, PartitionConfig
 from partition.generate import GraphShape
@@ -93,21 +94,6 @@ class InferConfig(Section):
     """That of `infer.nodes`. Unset, the only one or the task's."""
     pairs: Annotated[EdgeTableConfig | None, BeforeValidator(_as_table)] = None
     """A table of pairs to score: a path, or the keys of one of `data.edges`, as in `infer.pairs.src=user`."""
-
-
-class ServeConfig(Section):
-    host: str = Field(default="127.0.0.1", min_length=1)
-    """Any address but loopback needs the variable `UGNN_TOKEN`."""
-    port: int = Field(default=8000, ge=0, le=65_535)
-    """0 takes a free one, which the log names."""
-    metric: Literal["cosine", "dot", "euclidean"] | None = "cosine"
-    """Of nearest neighbours. `null` builds no index."""
-    max_ids: PositiveInt = 10_000
-    """In one request."""
-    max_body: ByteSize = ByteSize(4 * 10**6)
-    """Of one request."""
-    poll: PositiveFloat = 2.0
-    """Seconds between looks for a newer output."""
 
 
 class Config(GraphShape):

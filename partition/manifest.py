@@ -2,9 +2,9 @@
 
 import hashlib
 from itertools import zip_longest
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from partition.config import Encode
 from partition.errors import DataError
@@ -19,6 +19,20 @@ EXPANDER = "expander"
 
 FileRole = Literal["nodes", "clusters", "offsets", "edges", "graphs"]
 Vocabulary = list[bool] | list[int] | list[str]
+
+
+def optional() -> Any:
+    """A field that a manifest may lack. It is not written while it is None, so such a store keeps its fingerprint."""
+    return Field(default=None, exclude_if=lambda value: value is None)
+
+
+class Times(BaseModel):
+    """What a `time` column holds."""
+
+    dated: bool
+    """The times are microseconds since 1970. Otherwise they are the user's own numbers."""
+    first: int | float
+    last: int | float
 
 
 class Encoding(BaseModel):
@@ -69,6 +83,7 @@ class Schema(BaseModel):
     splits: list[str] = []
     random_split: bool = False
     folds: list[int] = []
+    times: Times | None = optional()
 
 
 class NodeType(Schema):

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, FiniteFloat, StrictInt, StrictStr
 from pydantic_core import to_json
 from starlette.types import ASGIApp
 
-from launch.config import ServeConfig
+from launch.serving.config import ServeConfig
 from launch.serving.guard import OPEN, Guard
 from launch.serving.shelf import Id, Shelf
 from launch.serving.versions import Version, Versions
