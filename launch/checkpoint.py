@@ -1,6 +1,10 @@
-"""Checkpoints: safetensors files whose `meta` tensor holds JSON. Nothing is pickled."""
+"""Checkpoints: safetensors files whose `meta` tensor holds JSON. Nothing is pickled.
+
+The header's metadata has a `crc32` of every other byte of the file.
+"""
 
 import json
+import zlib
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,7 +17,10 @@ from torch import Tensor
 from partition.errors import DataError
 from partition.manifest import Features, Vocabulary
 
-VERSION = 2
+VERSION = 3
+_FIRST_WITH_CHECKSUM = 3
+_CHECKSUM_KEY = b'"crc32":"'
+_CHECKSUM_DIGITS = 8
 
 
 class Standing(BaseModel):
@@ -57,7 +64,10 @@ class Meta(BaseModel):
     target: Target
     standing: Standing = Standing()
     learnable: dict[str, dict[str, list[str]]] = {}
-    """For the groups `model` and `best`, and for each type, the files of its learnable embeddings."""
+    """For the groups `model` and `best`, and for each type, the files of its learnable embeddings.
+
+    A file's name holds its checksum.
+    """
 
 
 @dataclass
@@ -73,17 +83,29 @@ class Checkpoint:
             for name, tensor in members.items()
         }
         meta = torch.frombuffer(bytearray(self.meta.model_dump_json().encode()), dtype=torch.uint8)
-        return safetensors.torch.save({**tensors, "meta": meta})
+        content = safetensors.torch.save({**tensors, "meta": meta}, metadata={"crc32": "0" * _CHECKSUM_DIGITS})
+        field, view = _find_checksum(content), memoryview(content)
+        assert field is not None
+        return b"".join([view[: field.start], _compute_checksum(content, field), view[field.stop :]])
 
     @classmethod
     def decode(cls, content: bytes, source: str) -> "Checkpoint":
+        """Reads a checkpoint of any format version, and refuses a damaged one by the name `source`."""
+        # The checksum is compared before the version is read, since the version may be what is damaged.
+        field = _find_checksum(content)
+        if field is not None and content[field] != _compute_checksum(content, field):
+            raise DataError(f"{source} is truncated or damaged (its checksum differs)")
         try:
             tensors = safetensors.torch.load(content)
             raw = json.loads(tensors.pop("meta").numpy().tobytes())
-            if raw["version"] not in (1, VERSION):
+            if raw["version"] not in range(1, VERSION + 1):
                 raise DataError(f"{source} has format version {raw['version']}; this release reads 1 to {VERSION}")
-            checkpoint = cls(Meta.model_validate(_from_version_1(raw) if raw["version"] == 1 else raw), {})
-        except (SafetensorError, KeyError, ValueError) as error:
+            if field is None and raw["version"] >= _FIRST_WITH_CHECKSUM:
+                raise DataError(f"{source} is truncated or damaged (its checksum is missing)")
+            for version in range(raw["version"], VERSION):
+                raw = _MIGRATIONS[version](raw)
+            checkpoint = cls(Meta.model_validate(raw), {})
+        except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise DataError(f"{source} is truncated or damaged ({str(error).splitlines()[0]})") from error
         for key, tensor in tensors.items():
             group, _, name = key.partition("/")
@@ -91,9 +113,34 @@ class Checkpoint:
         return checkpoint
 
 
+def _find_checksum(content: bytes) -> slice | None:
+    """Returns where the digits of the checksum are in a safetensors file, or None if its header has none."""
+    header_end = 8 + int.from_bytes(content[:8], "little")
+    key_start = content.find(_CHECKSUM_KEY, 8, header_end)
+    if key_start < 0:
+        return None
+    start = key_start + len(_CHECKSUM_KEY)
+    return slice(start, start + _CHECKSUM_DIGITS)
+
+
+def _compute_checksum(content: bytes, field: slice) -> bytes:
+    """Returns the CRC-32 of all the bytes outside `field`, in hexadecimal."""
+    view = memoryview(content)
+    return b"%08x" % zlib.crc32(view[field.stop :], zlib.crc32(view[: field.start]))
+
+
 def _from_version_1(raw: dict[str, Any]) -> dict[str, Any]:
     """It knew node classification alone, and none of these keys."""
     settings, classes = raw["settings"], raw["classes"]
     settings["sampler"] |= {"weighted": False, "temporal": False}
     settings["train"] |= {"optimizer": "adam", "schedule": "constant", "warmup_steps": 0, "precision": "float32"}
-    return raw | {"version": VERSION, "target": {"kind": "class", "classes": classes, "width": len(classes)}}
+    return raw | {"version": 2, "target": {"kind": "class", "classes": classes, "width": len(classes)}}
+
+
+def _from_version_2(raw: dict[str, Any]) -> dict[str, Any]:
+    """It had no checksums."""
+    return raw | {"version": 3}
+
+
+_MIGRATIONS = {1: _from_version_1, 2: _from_version_2}
+"""Each turns the `meta` of its format version into that of the next."""

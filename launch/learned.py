@@ -1,10 +1,12 @@
 """Learnable embeddings in a run's folder: Arrow files of the user's `id` and some matrices, which a checkpoint lists.
 
-They pass through rank 0 a few megabytes at a time, and load by id onto any ranks and any store.
+They pass through rank 0 a few megabytes at a time, and load by id onto any ranks and any store. A file's name
+ends in its CRC-32, so a checkpoint's own checksum covers the files that it lists.
 """
 
 import re
 import secrets
+import zlib
 from collections.abc import Mapping
 
 import numpy as np
@@ -19,7 +21,8 @@ from partition.errors import DataError
 from sampling.learnable import LearnedRows, Run
 
 FOLDER = "learnable"
-_OURS = re.compile(r"\.?[0-9a-f]{16}-\d+-\d+\.arrow(\.draft)?")
+_OURS = re.compile(r"\.?[0-9a-f]{16}-\d+-\d+(\.(?P<crc32>[0-9a-f]{8}))?\.arrow(\.draft)?")
+"""The files of format version 2 have no checksum."""
 
 
 def _ids(rows: LearnedRows, run: Run) -> pa.Array:
@@ -41,7 +44,7 @@ def save_rows(folder: RunFolder, rows: LearnedRows, matrices: Mapping[str, Tenso
         with folder.ranks.together():
             for rank, content in enumerate(contents):
                 if content:
-                    names.append(f"{token}-{rank}-{turn}.arrow")
+                    names.append(f"{token}-{rank}-{turn}.{zlib.crc32(content):08x}.arrow")
                     (folder.root / FOLDER / names[-1]).write(content)
     return channel.gather_json(names)[0]
 
@@ -50,13 +53,7 @@ def load_rows(folder: RunFolder, names: list[str], rows: LearnedRows, matrices: 
     """Fills the rows whose ids are in the files, and returns how many nodes those are over all ranks. Collective."""
     own, index, found = [_ids(rows, run) for run in rows.runs()], None, 0
     for name in names:
-        content = folder.read(f"{FOLDER}/{name}") if _OURS.fullmatch(name) else b""
-        with folder.ranks.together():
-            try:
-                batch = pa.ipc.open_file(content).get_batch(0)
-                batch.validate()
-            except pa.ArrowException as error:
-                raise DataError(f"{folder.root / FOLDER / name} is truncated or damaged ({error})") from error
+        batch = _read_rows(folder, name)
         if own:
             index = index or _Index(pa.chunked_array(own), batch["id"].type)
             theirs, ours = index.find(batch["id"])
@@ -64,6 +61,21 @@ def load_rows(folder: RunFolder, names: list[str], rows: LearnedRows, matrices: 
                 matrix.data[ours] = torch.from_numpy(to_numpy(batch[column])[theirs])
             found += len(ours)
     return int(folder.ranks.main.sum(torch.tensor(found)))
+
+
+def _read_rows(folder: RunFolder, name: str) -> pa.RecordBatch:
+    """Reads one file on every rank, and refuses a damaged one by name. Collective."""
+    file, parsed = folder.root / FOLDER / name, _OURS.fullmatch(name)
+    content = folder.read(f"{FOLDER}/{name}") if parsed else b""
+    with folder.ranks.together():
+        if parsed and parsed["crc32"] and int(parsed["crc32"], 16) != zlib.crc32(content):
+            raise DataError(f"{file} is truncated or damaged (its checksum differs)")
+        try:
+            batch = pa.ipc.open_file(content).get_batch(0)
+            batch.validate()
+        except pa.ArrowException as error:
+            raise DataError(f"{file} is truncated or damaged ({error})") from error
+    return batch
 
 
 class _Index:

@@ -5,7 +5,6 @@ import shutil
 import numpy as np
 import pytest
 
-from launch.checkpoint import VERSION
 from launch.inference.job import infer
 from launch.training.job import train
 from partition.store import Store
@@ -17,7 +16,7 @@ TRAINED_WITH = {
 }
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
+@pytest.mark.parametrize("version", TRAINED_WITH)
 def test_a_released_run_embeds_as_it_did_and_goes_on(tmp_path, ranks, version):
     old = shutil.copytree(ROOT / "tests" / "released" / f"format-{version}", tmp_path / "old")
     Store(old / "store").verify()
