@@ -1,6 +1,14 @@
-"""Numba's cache of compiled code, made safe for concurrent builds and for installs that cannot be written to."""
+"""The decorator of every Numba kernel in the project.
 
-from functools import partial
+It makes Numba's cache of compiled code safe for many processes at once, for kernels that call kernels of other files,
+and for installs that cannot be written to. All four packages use it, so it imports none of them, and not torch.
+"""
+
+import hashlib
+import inspect
+import sys
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +17,44 @@ from numba import njit
 from numba.core.compiler_lock import global_compiler_lock
 
 
-def compiled(function: Any = None, inline: str = "never") -> Any:
-    """As in unified/ops/caching.py, which gives the reasons and which this package may not import."""
+def compiled(function: Any = None, **options: Any) -> Any:
+    """Compiles a function as `numba.njit(**options)` does, cached on disk and running without the GIL.
+
+    With no folder to write to, every process compiles for itself.
+    """
     if function is None:
-        return partial(compiled, inline=inline)
+        return partial(compiled, **options)
+    # Numba notices changes only to the kernel's own file, and names the cache's files after the kernel.
+    function.__qualname__ += "_" + _hash_imported_kernels(function.__module__)
     try:
-        kernel = njit(function, cache=True, nogil=True, inline=inline)
+        kernel = njit(cache=True, nogil=True, **options)(function)
     except RuntimeError:
-        return njit(function, nogil=True, inline=inline)
-    compile_for, lock = kernel.compile, Path(kernel.stats.cache_path, f"{function.__name__}.lock")
-
-    def in_turn(signature: Any) -> Any:
-        with global_compiler_lock, FileLock(lock):
-            return compile_for(signature)
-
-    kernel.compile = in_turn
+        return njit(nogil=True, **options)(function)
+    lock_file = Path(kernel.stats.cache_path, f"{function.__module__}.{function.__name__}.lock")
+    kernel.compile = partial(_compile_under_lock, kernel.compile, lock_file)
     return kernel
+
+
+def _compile_under_lock(compile_for: Callable[[Any], Any], lock_file: Path, signature: Any) -> Any:
+    """Numba numbers a kernel's files as it saves them, so two processes could give one number to different signatures.
+
+    Its own lock is taken first, as it is when one kernel calls another.
+    """
+    with global_compiler_lock, FileLock(lock_file):
+        return compile_for(signature)
+
+
+@cache
+def _hash_imported_kernels(module: str) -> str:
+    """Hashes the source files from which a module imports kernels or intrinsics, directly or through others."""
+    numba_objects = [value for value in vars(sys.modules[module]).values() if _is_from_numba(type(value))]
+    origins = {value.__module__ for value in numba_objects if not _is_from_numba(value)}
+    digest = hashlib.sha256()
+    for origin in sorted(origins - {module}):
+        digest.update(Path(inspect.getfile(sys.modules[origin])).read_bytes())
+        digest.update(_hash_imported_kernels(origin).encode())
+    return digest.hexdigest()[:8]
+
+
+def _is_from_numba(value: Any) -> bool:
+    return value.__module__.startswith("numba.")

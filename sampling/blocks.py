@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from partition.manifest import relation_column
+from partition.mixing import random_key
 from sampling.batch import Needs
 from sampling.draws import ALL, Ask, Draw, Drawer, Scope
 from sampling.kernels import relabel
 from sampling.runs import lengths_of, members_of
 from sampling.shards import NONE
 from unified import Adjacency, Graph
-from unified.ops.compiled import random_key
 from unified.population import Segments
 
 Fanout = int | Sequence[int]

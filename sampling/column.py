@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from partition.caching import compiled
 from partition.errors import DataError
-from unified.ops.caching import compiled
 from unified.ops.compiled import in_parallel
 from unified.ops.rows import Rows
 

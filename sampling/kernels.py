@@ -3,8 +3,9 @@
 import numpy as np
 from numba import carray
 
-from unified.ops.caching import compiled
-from unified.ops.compiled import fraction, fractions, in_parallel, pointer, prefetch, random_bits
+from partition.caching import compiled
+from partition.mixing import fraction, fractions, random_bits
+from unified.ops.compiled import in_parallel, pointer, prefetch
 
 _AHEAD = 16
 _SLOTS_PER_ENTRY = 16

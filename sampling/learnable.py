@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from partition.mixing import fractions
 from sampling.column import Column, part_of
 from sampling.kernels import relabel
 from sampling.route import Route
 from sampling.runs import offsets_of
 from sampling.scratch import Scratch
 from sampling.shards import ShardedGraph
-from unified.ops.compiled import fractions
 
 _RUN_VALUES = 1 << 22
 _FIRST_RANGE = 0.1

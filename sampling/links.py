@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from partition.manifest import Manifest
+from partition.mixing import random_key
 from sampling.batch import Batch, Pairs
 from sampling.blocks import NODE_BITS
 from sampling.candidates import Candidates
@@ -25,7 +26,6 @@ from sampling.runs import among
 from sampling.shards import NONE, ShardedGraph
 from sampling.views import ordered_times
 from unified.graph import REVERSE
-from unified.ops.compiled import random_key
 
 NegativeKind = Literal["uniform", "degree", "in_batch"]
 _NUMBER, _TABLE, _TIME, _ENDS = 0, 1, 2, slice(3, 5)

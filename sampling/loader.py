@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from partition.mixing import random_key
 from sampling.batch import Batch, Needs
 from sampling.blocks import BlockSampler, Fanout
 from sampling.column import Column
@@ -21,7 +22,6 @@ from sampling.examples import Planning
 from sampling.ranks import JobError
 from sampling.schedules import DRAWS, PLANS, Schedule
 from sampling.shards import ShardedGraph
-from unified.ops.compiled import random_key
 
 _AHEAD = 2
 

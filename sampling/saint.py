@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from partition.mixing import random_key
 from sampling.chunks import Chunker
 from sampling.column import Column, part_of
 from sampling.draws import Ask, Drawer, Scope, induced
@@ -21,7 +22,6 @@ from sampling.runs import lengths_of, members_of, offsets_of, sums_of
 from sampling.schedules import DRAWS, ORDER, Subgraphs
 from sampling.scratch import HostRows, Scratch, counters
 from sampling.shards import NONE, ShardedGraph, Table
-from unified.ops.compiled import random_key
 
 Method = Literal["node", "edge", "walk"]
 

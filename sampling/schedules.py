@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from partition.mixing import fractions, random_key
 from sampling.draws import Scope
 from sampling.examples import Examples, NodeExamples
 from sampling.kernels import shuffled
@@ -13,7 +14,6 @@ from sampling.members import Members
 from sampling.ranks import Channel
 from sampling.runs import members_of
 from sampling.shards import GRAPHS, NONE
-from unified.ops.compiled import fractions, random_key
 
 ORDER, DRAWS, PLANS, MASKS = range(4)  # separate streams of randomness
 

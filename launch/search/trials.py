@@ -17,8 +17,8 @@ from launch.settings import merged
 from launch.training.job import train
 from launch.training.state import LOWER_IS_BETTER
 from launch.training.stopping import Stopped
+from partition.mixing import random_key
 from sampling.ranks import JobError, own_ranks
-from unified.ops.compiled import random_key
 
 JOURNAL, TRIALS = "study.jsonl", "trials"
 _REPORTS, _UNPRUNED_REPORTS = 10, 2  # in a whole trial, and at its start

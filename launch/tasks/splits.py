@@ -7,9 +7,9 @@ import numpy as np
 from launch.errors import ConfigError
 from launch.tasks.config import TaskConfig
 from partition.manifest import SPLITS, split_column
+from partition.mixing import fractions, random_key
 from sampling.links import reverse_of
 from sampling.shards import ShardedGraph, Table
-from unified.ops.compiled import fractions, random_key
 
 _RANDOM_SHARES = {"edge": (0.6, 0.2, 0.2), "link": (0.85, 0.05, 0.1)}
 

@@ -21,6 +21,7 @@ from launch.training.network import Network, outputs_of, with_learned
 from launch.training.optimizer import Optimizer
 from launch.training.pairing import paired
 from partition.manifest import Manifest
+from partition.mixing import random_key
 from sampling.batch import Batch
 from sampling.examples import summed_width
 from sampling.learnable import LearnedRows
@@ -28,7 +29,6 @@ from sampling.ranks import JobError, in_contact
 from sampling.runs import members_of
 from sampling.shards import ShardedGraph
 from unified import Model
-from unified.ops.compiled import random_key
 from unified.scaling import Scaler
 
 _FIT_VALUES = 1 << 22

@@ -10,7 +10,7 @@ def _shifted(z: Tensor, bits: int) -> Tensor:
 
 
 def _random_bits(key: int | Tensor, counters: Tensor) -> Tensor:
-    """`unified.ops.compiled.random_bits`, in signed numbers that wrap around."""
+    """`partition.mixing.random_bits`, in signed numbers that wrap around."""
     z = key + (counters + 1) * (0x9E3779B97F4A7C15 - 2**64)
     z = (z ^ _shifted(z, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
     z = (z ^ _shifted(z, 27)) * (0x94D049BB133111EB - 2**64)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from partition.manifest import relation_column
+from partition.mixing import random_key
 from sampling.batch import Needs
 from sampling.blocks import Fanout, Frontier
 from sampling.column import Column
@@ -15,7 +16,6 @@ from sampling.device.draws import draw_edges, relabel
 from sampling.shards import NONE, ShardedGraph
 from unified import Adjacency, Graph
 from unified.adjacency import offsets_of
-from unified.ops.compiled import random_key
 
 _MOST_FANOUT = 64  # A draw takes a few launches for each neighbour.
 

@@ -1,4 +1,4 @@
-"""What the compiled CPU kernels share: threads, raw addresses, and random numbers from a counter."""
+"""What the compiled CPU kernels share: a thread pool, raw addresses and prefetching."""
 
 import os
 from collections.abc import Callable
@@ -14,51 +14,56 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from unified.ops.caching import compiled
+from partition.caching import compiled
 
-_WORK_PER_SHARE = 1 << 15  # Below this many memory accesses, waking a thread costs more than it saves.
-_SHARES_PER_THREAD = 4  # So that a thread which shares its core with the loader holds up no other.
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_WORK_PER_TASK = 1 << 15  # Below this many memory accesses, waking a thread costs more than it saves.
+_TASKS_PER_THREAD = 4  # So that a thread which shares its core with the loader holds up no other.
 
 
 @cache
 def _pool(pid: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
+    """Returns the pool of this process. Each has its own, since threads do not survive a fork."""
     return ThreadPoolExecutor(2 * (os.cpu_count() or 1), thread_name_prefix="kernel")
 
 
 def in_parallel(kernel: Callable[..., Any], rows: int | np.ndarray, *args: Any, cost: int = 1) -> list[Any]:
     """Calls `kernel(first, last, *args)` on ranges of rows, with as many threads as torch has. Results are in order.
 
-    `rows` is their number, or offsets whose differences are the rows' sizes. Kernels release the GIL. Numba's
-    own threads are not used, because on some platforms the loader and the model could not both enter them.
+    `rows` is their number, or offsets whose differences are the rows' sizes. `cost` is the number of memory
+    accesses for each unit of size. Kernels release the GIL.
+
+    Numba's own threads are not used, because on some platforms the loader and the model could not both enter them.
     """
-    count, size = (rows, rows) if isinstance(rows, int) else (len(rows) - 1, int(rows[-1]))
-    shares = size * cost // _WORK_PER_SHARE
-    if (threads := min(torch.get_num_threads(), shares)) <= 1:
-        return [kernel(0, count, *args)]
-    shares = min(shares, _SHARES_PER_THREAD * threads)
-    cuts = [size * share // shares for share in range(1, shares)]
-    spans = pairwise([0, *(cuts if isinstance(rows, int) else np.searchsorted(rows, cuts).tolist()), count])
-    waiting, results = iter(list(enumerate(spans))), [None] * shares
+    num_rows = rows if isinstance(rows, int) else len(rows) - 1
+    total_size = rows if isinstance(rows, int) else int(rows[-1])
+    num_tasks = total_size * cost // _WORK_PER_TASK
+    threads = min(torch.get_num_threads(), num_tasks)
+    if threads <= 1:
+        return [kernel(0, num_rows, *args)]
+    num_tasks = min(num_tasks, _TASKS_PER_THREAD * threads)
+    cuts = [total_size * task // num_tasks for task in range(1, num_tasks)]
+    if not isinstance(rows, int):
+        cuts = np.searchsorted(rows, cuts).tolist()
+    waiting = iter(list(enumerate(pairwise([0, *cuts, num_rows]))))
+    results = [None] * num_tasks
 
     def work() -> None:
-        for index, span in waiting:
-            results[index] = kernel(*span, *args)
+        for task, (first, last) in waiting:
+            results[task] = kernel(first, last, *args)
 
-    helpers = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
+    workers = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
     try:
         work()
     finally:  # The others read the caller's memory by address.
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        for worker in workers:
+            if not worker.cancel():
+                worker.result()
     return results
 
 
 @intrinsic
 def pointer(_context: Any, address: Any, like: Any) -> Any:
-    """An integer address as a pointer to the type of the number `like`, or of that array's elements."""
+    """Casts an integer address to a pointer to the type of the number `like`, or of that array's elements."""
     result = types.CPointer(getattr(like, "dtype", like))
 
     def build(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
@@ -83,37 +88,6 @@ def prefetch(_context: Any, address: Any) -> Any:
 
 @compiled
 def prefetch_row(address: int, size: int) -> None:
-    """A row's first 512 bytes. The processor follows on from there by itself."""
+    """Prefetches a row's first 512 bytes. The processor follows on from there by itself."""
     for line in range(address & -64, address + min(size, 512), 64):
         prefetch(line)
-
-
-@compiled
-def random_bits(key: int, counter: int) -> np.uint64:
-    """Output number `counter` of the SplitMix64 stream that starts at `key`."""
-    z = np.uint64(key) + (np.uint64(counter) + np.uint64(1)) * _GOLDEN
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return z ^ (z >> np.uint64(31))
-
-
-@compiled
-def fraction(stream: int, draw: int) -> float:
-    return np.int64(random_bits(stream, draw) >> np.uint64(11)) * 2.0**-53
-
-
-@compiled
-def fractions(key: int, counters: np.ndarray) -> np.ndarray:
-    """For each counter, a number in [0, 1)."""
-    out = np.empty(len(counters))
-    for i in range(len(counters)):
-        out[i] = fraction(key, counters[i])
-    return out
-
-
-def random_key(*counters: int) -> int:
-    """A 63-bit key that depends on these numbers and on nothing else."""
-    key = 0
-    for counter in counters:
-        key = int(random_bits(key, counter)) >> 1
-    return key

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unified.ops.caching import compiled
+from partition.caching import compiled
 from unified.ops.compiled import in_parallel, pointer, prefetch, prefetch_row
 
 _AHEAD = 16

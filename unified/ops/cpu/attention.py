@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from unified.ops.caching import compiled
+from partition.caching import compiled
 from unified.ops.compiled import prefetch_row
 from unified.ops.cpu.lanes import if_positive, load, span, splat, store, total
 from unified.ops.cpu.sparse import Lanes, Located, address, aggregate, ahead, edge_dot

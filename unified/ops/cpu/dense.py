@@ -6,8 +6,9 @@ address of the weights' panels; the first and the number of the result's columns
 
 import numpy as np
 
-from unified.ops.caching import compiled
-from unified.ops.compiled import pointer, prefetch_row, random_bits
+from partition.caching import compiled
+from partition.mixing import random_bits
+from unified.ops.compiled import pointer, prefetch_row
 from unified.ops.cpu.attention import exp32
 from unified.ops.cpu.lanes import lanes_for, load, splat, store
 

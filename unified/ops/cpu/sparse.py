@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from unified.ops.caching import compiled
+from partition.caching import compiled
 from unified.ops.compiled import pointer, prefetch, prefetch_row
 from unified.ops.cpu.lanes import load, span, splat, store, total
 

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from partition.mixing import fractions, random_key
 from unified.ops.affine import linear
-from unified.ops.compiled import fractions, random_key
 from unified.slots.filling import Link, Shape, wide
 from unified.slots.maps import Heads
 from unified.slots.propagation.base import Propagation
