@@ -17,7 +17,7 @@ from sampling.kernels import relabel
 from sampling.runs import lengths_of, members_of
 from sampling.shards import NONE
 from unified import Adjacency, Graph
-from unified.population import Segments
+from unified.graph.segments import Segments
 
 Fanout = int | Sequence[int]
 """For one hop: the same for all relations, or a number for each."""

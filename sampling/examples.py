@@ -15,7 +15,7 @@ from sampling.ranks import Channel
 from sampling.runs import lengths_of, members_of
 from sampling.shards import ShardedGraph
 from sampling.views import ordered_times
-from unified.population import Segments
+from unified.graph.segments import Segments
 
 
 @dataclass(frozen=True)

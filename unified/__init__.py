@@ -1,18 +1,18 @@
 """The layer equation: its seven slots, the architectures that fill them, and the graph kernels beneath."""
 
-from unified.adjacency import Adjacency
-from unified.convert import as_graph, mark_degrees
 from unified.errors import LayerError
 from unified.graph import Graph, Schema
+from unified.graph.adjacency import Adjacency
+from unified.graph.convert import as_graph, mark_degrees
+from unified.graph.reduction import Population
 from unified.layer import UnifiedLayer
 from unified.model import Model, ModelConfig
 from unified.ops.score import Score
 from unified.ops.switches import unplanned
-from unified.population import Population
 from unified.slots.channels import Channels
 from unified.slots.domain import Domain
 from unified.slots.ego import Ego
-from unified.slots.filling import Link, Shape, Site
+from unified.slots.filling import Destinations, IncomingEdges, Shape
 from unified.slots.message import EdgeMessage, Message
 from unified.slots.mix import Mix
 from unified.slots.propagation import Local, Propagation, Weights
@@ -27,13 +27,14 @@ __all__ = [
     "Adjacency",
     "Attending",
     "Channels",
+    "Destinations",
     "Domain",
     "EdgeMessage",
     "Ego",
     "Graph",
+    "IncomingEdges",
     "LayerError",
     "LayerSpec",
-    "Link",
     "Local",
     "Message",
     "Mix",
@@ -44,7 +45,6 @@ __all__ = [
     "Schema",
     "Score",
     "Shape",
-    "Site",
     "UnifiedLayer",
     "Update",
     "Weights",

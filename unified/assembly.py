@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from unified import rules
 from unified.errors import LayerError, WidthError
-from unified.group import Copies, pick
+from unified.slots import rules
 from unified.slots.filling import Shape
+from unified.slots.group import Copies, pick
 from unified.slots.registry import FILLINGS, Choice, build
 from unified.spec import LayerSpec
 

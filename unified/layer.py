@@ -7,14 +7,14 @@ from typing import Any
 from torch import nn
 
 from unified.assembly import Assembly
-from unified.convert import as_graphs
 from unified.errors import LayerError
+from unified.execution.planner import is_sum_of_products, sum_of_products
 from unified.graph import Graph, Schema
-from unified.group import Group, commutes, pick
-from unified.plan import is_sum_of_products, sum_of_products
+from unified.graph.convert import as_graphs
 from unified.slots.channels import Channels
 from unified.slots.domain import Domain
-from unified.slots.filling import Filling, Shape, Site, States
+from unified.slots.filling import Destinations, Filling, Shape, States
+from unified.slots.group import Group, commutes, pick
 from unified.slots.mix import Mix
 from unified.slots.propagation.polynomial import Polynomial
 from unified.spec import LayerSpec
@@ -70,14 +70,16 @@ class UnifiedLayer(nn.Module):
             h0 if h0 is None or isinstance(h0, Mapping) else {graphs[0].kind: h0},
         )
         groups, result = list(self.groups()), {}
-        for kind in graphs[-1].num_dst:
-            site, own = Site(graphs, kind, states, initial), self._type_index(kind)
+        for ntype in graphs[-1].num_dst:
+            destinations, own = Destinations(graphs, ntype, states, initial), self._type_index(ntype)
             ego, update = pick(self.ego, own), pick(self.update, own)
             if is_sum_of_products(groups, self.mix):
-                result[kind] = sum_of_products(site, groups, self.mix, ego, update)
+                result[ntype] = sum_of_products(destinations, groups, self.mix, ego, update)
             else:
-                mixed = self.mix([group.contributions(site, self.mix.by_relation) for group in groups], site)
-                result[kind] = update(ego(site), mixed)
+                mixed = self.mix(
+                    [group.contributions(destinations, self.mix.by_relation) for group in groups], destinations
+                )
+                result[ntype] = update(ego(destinations), mixed)
         return result if isinstance(h, Mapping) else result[graphs[0].kind]
 
     def groups(self) -> Iterator[Group]:
@@ -111,13 +113,13 @@ class UnifiedLayer(nn.Module):
 
     def _by_type(self, graph: Graph, h: Any) -> States:
         states = h if isinstance(h, Mapping) else {graph.kind: h}
-        for kind, count in graph.num_src.items():
-            if (shape := tuple(states[kind].shape) if kind in states else None) != (count, self.in_width):
-                raise LayerError(f"the states of {kind!r} have the shape {shape}, not ({count}, {self.in_width})")
+        for ntype, count in graph.num_src.items():
+            if (shape := tuple(states[ntype].shape) if ntype in states else None) != (count, self.in_width):
+                raise LayerError(f"the states of {ntype!r} have the shape {shape}, not ({count}, {self.in_width})")
         return states
 
-    def _type_index(self, kind: str) -> int:
-        return 0 if self.domain.shared else self.domain.schema.node_types.index(kind)
+    def _type_index(self, ntype: str) -> int:
+        return 0 if self.domain.shared else self.domain.schema.node_types.index(ntype)
 
     def _fillings(self) -> Iterator[Filling]:
         return (module for module in self.modules() if isinstance(module, Filling))

@@ -8,9 +8,9 @@ import torch
 from pydantic import BaseModel, Field, model_validator
 from torch import Tensor, nn
 
-from unified.convert import as_graphs
 from unified.errors import LayerError, WidthError
 from unified.graph import Graph, Schema
+from unified.graph.convert import as_graphs
 from unified.layer import UnifiedLayer
 from unified.operations.between import Between, Norm
 from unified.operations.encodings import Encoding, Encodings

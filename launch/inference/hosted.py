@@ -17,7 +17,7 @@ from sampling.coverage import Coverage
 from sampling.draws import ALL, Drawer, Limits
 from sampling.shards import ShardedGraph
 from unified import Graph
-from unified.pieces import in_pieces
+from unified.execution.chunked import reduce_over_edge_chunks
 
 Sources = dict[str, np.ndarray]
 _Result = TypeVar("_Result")
@@ -64,4 +64,4 @@ class Hosted:
             graph.edge_column(i, "src").take(np.arange(span[0] + step, span[1], step)) for i, span in spans.items()
         ]
         windows = list(pairwise(np.unique(np.concatenate(cuts)).tolist()))
-        return in_pieces(len(windows), lambda piece: compute(Limits(window=windows[piece])))
+        return reduce_over_edge_chunks(len(windows), lambda piece: compute(Limits(window=windows[piece])))

@@ -22,8 +22,8 @@ from sampling.draws import Limits
 from sampling.scratch import Scratch
 from sampling.shards import NONE, ShardedGraph, Table
 from unified import Graph, Model, Population, UnifiedLayer
-from unified.group import Group
-from unified.population import Pending
+from unified.graph.reduction import Pending
+from unified.slots.group import Group
 
 Columns = dict[str, Column]
 """One state of every node, by type."""

@@ -15,7 +15,7 @@ from sampling.device.copies import resident, sent
 from sampling.device.draws import draw_edges, relabel
 from sampling.shards import NONE, ShardedGraph
 from unified import Adjacency, Graph
-from unified.adjacency import offsets_of
+from unified.graph.adjacency import offsets_of
 
 _MOST_FANOUT = 64  # A draw takes a few launches for each neighbour.
 

@@ -45,7 +45,7 @@ def test_edge_indices_plain_and_typed():
     torch.testing.assert_close(model(given.index, given.x), given.run(model))
     model, x = randomized(model_for("hgt", typed)), typed.by_type(typed.x)
     data = HeteroData(
-        {kind: {"x": rows} for kind, rows in x.items()} | {k: {"edge_index": e} for k, e in typed.typed_edges.items()}
+        {ntype: {"x": rows} for ntype, rows in x.items()} | {k: {"edge_index": e} for k, e in typed.typed_edges.items()}
     )
     for graph in (typed.typed_edges, data, as_dgl(typed)):
         torch.testing.assert_close(typed.joined(model(graph, x)), typed.run(model))
@@ -86,8 +86,8 @@ def test_a_filling_of_ones_own(monkeypatch):
             super().__init__(shape)
             self.power = power
 
-        def weigh(self, link, values):
-            return unified.Weights(dst=(1 + link.edges.counts) ** -self.power)
+        def weigh(self, incoming, values):
+            return unified.Weights(dst=(1 + incoming.edges.counts) ** -self.power)
 
     given = sample("gcn")
     spec = LayerSpec.of(propagation={"name": "damped", "power": "2", "share": 3}, message="identity", update="sum")

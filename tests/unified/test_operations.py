@@ -15,7 +15,7 @@ from torch_geometric.transforms import AddRandomWalkPE
 from tests.unified.samples import RELATIONS, batched, model_for, randomized, sample
 from unified import Graph, LayerError, Model
 from unified.operations import between, encodings, pooling, rewiring
-from unified.slots.bases import spherical_bessel
+from unified.slots.geometry import spherical_bessel
 
 
 @pytest.fixture

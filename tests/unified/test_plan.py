@@ -78,7 +78,7 @@ def test_on_sampled_blocks(name, stores, ranks):
     settings = f"model.name={name}", "model.hidden=16", "train.batch_size=8", "sampler.name=neighbor"
     trainer = trainer_for(store, ranks, *settings)
     batch, model = trainer.loader.batch(0), trainer.model.eval()
-    learned = {kind: torch.randn(len(batch.inputs[kind]), 16, requires_grad=True) for kind in trainer.learned}
+    learned = {ntype: torch.randn(len(batch.inputs[ntype]), 16, requires_grad=True) for ntype in trainer.learned}
     assert_planning_changes_nothing(model, lambda: model(batch.blocks, batch.features | learned), *learned.values())
 
 
@@ -126,8 +126,8 @@ def test_a_users_fillings_are_planned_too(calls, monkeypatch):
 
         fixed = linear = True
 
-        def weigh(self, link, values):
-            return unified.Weights(edge=link.edges.weights() / 2)
+        def weigh(self, incoming, values):
+            return unified.Weights(edge=incoming.edges.weights() / 2)
 
     @unified.filling("propagation", "similar")
     class Similar(unified.Attending):
@@ -136,8 +136,8 @@ def test_a_users_fillings_are_planned_too(calls, monkeypatch):
         def __init__(self, shape):
             super().__init__(shape)
 
-        def score(self, link, values):
-            return unified.Score(link.src[:, None], link.dst[:, None])
+        def score(self, incoming, values):
+            return unified.Score(incoming.src[:, None], incoming.dst[:, None])
 
     graph, x = block(), torch.randn(200, 16)
     for own, kernel in (("halved", "sum_rows"), ("similar", "attend")):

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from unified.catalogue import spelled
 from unified.graph import Graph
-from unified.group import commutes, pick
 from unified.layer import UnifiedLayer
+from unified.slots.group import commutes, pick
 from unified.slots.mix import TokenAttention
 from unified.slots.propagation import Local, Propagation
 from unified.slots.propagation.dense import Eigenbasis
@@ -83,7 +83,7 @@ def support(layer: UnifiedLayer, graph: Graph) -> Tensor:
     counts = torch.tensor([0, *graph.num_dst.values()]).cumsum(0).tolist()
     firsts, reach = dict(zip(graph.num_dst, counts, strict=False)), torch.eye(counts[-1])
     if layer.global_support:
-        index = torch.cat([graph.batch[kind].index for kind in firsts]) if graph.batch else torch.zeros(counts[-1])
+        index = torch.cat([graph.batch[ntype].index for ntype in firsts]) if graph.batch else torch.zeros(counts[-1])
         return index[:, None] == index
     step = reach.clone()
     for (src_type, _, dst_type), edges in graph.relations.items():

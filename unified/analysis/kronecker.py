@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from unified.errors import LayerError
 from unified.graph import Graph
-from unified.group import pick
 from unified.layer import UnifiedLayer
-from unified.slots.filling import Site
+from unified.slots.filling import Destinations
+from unified.slots.group import pick
 
 _NEGLIGIBLE = 1e-10  # of the largest singular value, in float64
 
@@ -62,29 +62,39 @@ class Reduced(nn.Module):
         self.register_buffer("weights", directions[: self.rank].unflatten(1, weights.shape[1:]))
         self.register_buffer("combination", directions[: self.rank] @ weights.flatten(1).T)
 
-    def _site(self, h: Tensor, h0: Tensor | None = None) -> Site:
-        kind = self.graph.kind
-        return Site([self.graph] * self.layer.blocks, kind, {kind: h}, None if h0 is None else {kind: h0})
+    def _site(self, h: Tensor, h0: Tensor | None = None) -> Destinations:
+        ntype = self.graph.kind
+        return Destinations([self.graph] * self.layer.blocks, ntype, {ntype: h}, None if h0 is None else {ntype: h0})
 
     def _matrices(self) -> Tensor:
         """[channels, in, out]: what the mix makes of each channel's messages alone, when the states are I."""
         layer, eye = self.layer, torch.eye(self.layer.in_width, dtype=torch.float64)
-        site, groups, found = self._site(eye.new_zeros(self.graph.num_dst[self.graph.kind], 0)), [*layer.groups()], []
+        destinations, groups, found = (
+            self._site(eye.new_zeros(self.graph.num_dst[self.graph.kind], 0)),
+            [*layer.groups()],
+            [],
+        )
         silent = [[eye.new_zeros(len(eye), group.channels.count, group.message.width)] for group in groups]
         for index, group in enumerate(groups):
-            for link, _ in group.links(site):
-                sent = link.message.transform(eye, link)
+            for incoming, _ in group.links(destinations):
+                sent = incoming.message.transform(eye, incoming)
                 for alone in torch.eye(group.channels.count, dtype=torch.float64):
-                    found.append(layer.mix([*silent[:index], [sent * alone[:, None]], *silent[index + 1 :]], site))
-        own = replace(site, graphs=[replace(self.graph, num_dst={site.kind: len(eye)})], states={site.kind: eye})
+                    found.append(
+                        layer.mix([*silent[:index], [sent * alone[:, None]], *silent[index + 1 :]], destinations)
+                    )
+        own = replace(
+            destinations,
+            graphs=[replace(self.graph, num_dst={destinations.ntype: len(eye)})],
+            states={destinations.ntype: eye},
+        )
         return torch.stack([*found, *([pick(layer.ego, 0)(own)] if self.keeps else [])])
 
     def _propagated(self, values: Tensor) -> Tensor:
         """[rows, channels, width]: each P_k times the same values."""
-        site, found = self._site(values), []
+        destinations, found = self._site(values), []
         for group in self.layer.groups():
-            for link, operator in group.links(site):
-                runs = torch.cat([operator.scaled(run) for run in operator.runs(link, values[:, None])], 1)
+            for incoming, operator in group.links(destinations):
+                runs = torch.cat([operator.scaled(run) for run in operator.runs(incoming, values[:, None])], 1)
                 found.append(runs.expand(-1, group.channels.count, -1))
         return torch.cat([*found, *([values[:, None]] if self.keeps else [])], 1)
 

@@ -50,7 +50,7 @@ def smoothness(model: Model, graph: Graph, features: Mapping[str, Tensor]) -> li
     for depth in range(len(model.layers) + 1):
         h = model.advance(depth - 1, [lifted], h, h0) if depth else h
         lowered = model.domain.lower(lifted, dict(h))
-        rows = torch.cat([lowered[kind] for kind in graph.num_dst])
+        rows = torch.cat([lowered[ntype] for ntype in graph.num_dst])
         energy, rank = dirichlet_energy(rows, *ends), effective_rank(rows)
         found.append({"layer": depth, "dirichlet_energy": energy, "effective_rank": rank})
     return found
@@ -63,7 +63,7 @@ def sensitivity(model: Model, graph: Graph, features: Mapping[str, Tensor], prob
     """
     inputs, generator = {k: x.detach().requires_grad_() for k, x in features.items()}, torch.Generator().manual_seed(0)
     embedded = model.embed_nodes([graph], inputs)
-    out, (src, dst) = torch.cat([embedded[kind] for kind in graph.num_dst]), _ends(graph)
+    out, (src, dst) = torch.cat([embedded[ntype] for ntype in graph.num_dst]), _ends(graph)
     backwards, distances, parts = csr_array((np.ones(len(src)), (dst, src)), (len(out),) * 2), [], []
     directed = not any("out_edges" in layer.needs for layer in model.layers)
     for node in torch.randperm(len(out), generator=generator)[:probes].tolist():

@@ -17,8 +17,8 @@ from unified.analysis.anatomy import multiply_adds
 from unified.assembly import Assembly
 from unified.errors import LayerError
 from unified.graph import Schema
-from unified.group import pick
 from unified.slots.filling import Shape
+from unified.slots.group import pick
 from unified.slots.registry import FILLINGS, SLOTS, Choice, options_of, resolve
 from unified.spec import LayerSpec
 from unified.zoo import ZOO

@@ -17,7 +17,7 @@ _EPS, _MOMENTUM = 1e-5, 0.1
 
 
 class LayerNorm(nn.LayerNorm):
-    def forward(self, x: Tensor, graph: Graph, kind: str) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, graph: Graph, ntype: str) -> Tensor:  # type: ignore[override]
         return super().forward(x)
 
 
@@ -33,11 +33,11 @@ class BatchNorm(nn.Module):
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("variance", torch.ones(width))
 
-    def forward(self, x: Tensor, graph: Graph, kind: str) -> Tensor:
+    def forward(self, x: Tensor, graph: Graph, ntype: str) -> Tensor:
         mean, variance = self.mean, self.variance
         if self.training:
             everyone = replace(graph.population, apart=False)
-            count, total, squares = everyone.total(self, kind, lambda rows: _power_sums(x[rows].double()))
+            count, total, squares = everyone.total(self, ntype, lambda rows: _power_sums(x[rows].double()))
             if count[0] > 1:
                 mean, variance = total / count, (squares / count - (total / count) ** 2).clamp(min=0)
                 self.mean.lerp_(mean.detach().to(self.mean), _MOMENTUM)
@@ -49,8 +49,8 @@ def _power_sums(x: Tensor) -> Tensor:
     return torch.stack([x.new_full(x.shape[1:], len(x)), x.sum(0), (x * x).sum(0)])
 
 
-def _moments(key: Any, graph: Graph, kind: str, x: Tensor) -> tuple[Tensor, ...]:
-    return graph.mean(key, kind, torch.cat([x.double(), x.double() ** 2], 1)).chunk(2, 1)
+def _moments(key: Any, graph: Graph, ntype: str, x: Tensor) -> tuple[Tensor, ...]:
+    return graph.mean(key, ntype, torch.cat([x.double(), x.double() ** 2], 1)).chunk(2, 1)
 
 
 class GraphNorm(nn.Module):
@@ -62,8 +62,8 @@ class GraphNorm(nn.Module):
         # Not the paper's 1: a bias before it would then have no gradient but rounding error, which Adam magnifies.
         self.share = nn.Parameter(torch.full((width,), 0.9))
 
-    def forward(self, x: Tensor, graph: Graph, kind: str) -> Tensor:
-        mean, square = _moments(self, graph, kind, x)
+    def forward(self, x: Tensor, graph: Graph, ntype: str) -> Tensor:
+        mean, square = _moments(self, graph, ntype, x)
         variance = (square - self.share * (2 - self.share) * mean**2).clamp(min=0)
         return (x - (self.share * mean).to(x)) * (variance + _EPS).rsqrt().to(x) * self.weight + self.bias
 
@@ -74,8 +74,8 @@ class PairNorm(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
 
-    def forward(self, x: Tensor, graph: Graph, kind: str) -> Tensor:
-        mean, square = _moments(self, graph, kind, x)
+    def forward(self, x: Tensor, graph: Graph, ntype: str) -> Tensor:
+        mean, square = _moments(self, graph, ntype, x)
         return (x - mean.to(x)) * ((square - mean**2).sum(1, keepdim=True).clamp(min=0) + _EPS).rsqrt().to(x)
 
 
@@ -86,8 +86,8 @@ class VirtualNode(nn.Module):
         super().__init__()
         self.map = perceptron(width, width, width)
 
-    def forward(self, x: Tensor, graph: Graph, kind: str) -> Tensor:
-        return self.map(graph.mean(self, kind, x).to(x))
+    def forward(self, x: Tensor, graph: Graph, ntype: str) -> Tensor:
+        return self.map(graph.mean(self, ntype, x).to(x))
 
 
 _NORMS = {"layer": LayerNorm, "batch": BatchNorm, "graph": GraphNorm, "pair": PairNorm}
@@ -103,16 +103,16 @@ class Between(nn.Module):
         super().__init__()
         if (norm != "none" or skip or virtual_node) and (layout := layer.domain.layout) != "scalars":
             raise LayerError(f"norms, skips and a virtual node would break the symmetry of states that hold {layout}")
-        self.kinds, self.skip = layer.domain.schema.node_types, skip and layer.in_width == layer.width
-        self.norms = nn.ModuleList(_NORMS[norm](layer.width) for _ in self.kinds if norm != "none")
-        self.virtual = nn.ModuleList(VirtualNode(layer.width) for _ in self.kinds if virtual_node)
+        self.ntypes, self.skip = layer.domain.schema.node_types, skip and layer.in_width == layer.width
+        self.norms = nn.ModuleList(_NORMS[norm](layer.width) for _ in self.ntypes if norm != "none")
+        self.virtual = nn.ModuleList(VirtualNode(layer.width) for _ in self.ntypes if virtual_node)
         self.global_support = virtual_node or norm in ("graph", "pair")
 
     def forward(self, graph: Graph, before: States, after: dict[str, Tensor]) -> dict[str, Tensor]:
         result = {}
-        for kind, x in after.items():
-            own = self.kinds.index(kind) if len(self.kinds) > 1 else 0
-            h = self.norms[own](x, graph, kind) if self.norms else x
-            h = h + self.virtual[own](x, graph, kind) if self.virtual else h
-            result[kind] = h + before[kind][: len(x)] if self.skip else h
+        for ntype, x in after.items():
+            own = self.ntypes.index(ntype) if len(self.ntypes) > 1 else 0
+            h = self.norms[own](x, graph, ntype) if self.norms else x
+            h = h + self.virtual[own](x, graph, ntype) if self.virtual else h
+            result[ntype] = h + before[ntype][: len(x)] if self.skip else h
         return result

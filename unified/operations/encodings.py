@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from unified.errors import LayerError
 from unified.graph import Graph, Schema
-from unified.operations.spectra import inverse_sums, laplacians, matrices
+from unified.graph.matrices import inverse_sums, laplacians, matrices
 from unified.ops.rows import Rows, dense
 
 Encoding = Literal["degree", "random_walk", "laplacian"]

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from unified import ops
-from unified.adjacency import Adjacency, offsets_of
 from unified.graph import Graph
-from unified.population import Segments
+from unified.graph.adjacency import Adjacency, offsets_of
+from unified.graph.segments import Segments
 from unified.slots.maps import glorot
 
 Jumping = Literal["last", "concat", "sum", "mean", "max"]

@@ -8,10 +8,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from unified.adjacency import Adjacency, offsets_of
 from unified.errors import LayerError
 from unified.graph import EXPANDER, Graph, RelationKey
-from unified.operations.spectra import inverse_sums, matrices
+from unified.graph.adjacency import Adjacency, offsets_of
+from unified.graph.matrices import inverse_sums, matrices
 
 
 def _whole(graph: Graph) -> Graph:
@@ -80,7 +80,7 @@ def nearby(graph: Graph, radius: float = torch.inf, nearest: int | None = None) 
 
 def with_expander(graph: Graph, cycles: int = 2, seed: int = 0) -> Graph:
     """Adds the relation "expander": random cycles through all the nodes of each graph, both ways round."""
-    count, kind, generator = _whole(graph).edges.num_dst, graph.kind, torch.Generator().manual_seed(seed)
+    count, ntype, generator = _whole(graph).edges.num_dst, graph.kind, torch.Generator().manual_seed(seed)
     segments = graph.small_graphs(count, "an expander")
     assert segments.sizes is not None
     index, places = segments.index, torch.arange(count, device=segments.index.device)
@@ -91,7 +91,7 @@ def with_expander(graph: Graph, cycles: int = 2, seed: int = 0) -> Graph:
         order = order[index[order].argsort(stable=True)]
         ends += [torch.stack([order, order[following]]), torch.stack([order[following], order])]
     edges = Adjacency.of(*torch.cat(ends, 1), count, count)  # type: ignore[call-arg]
-    return replace(graph, relations={**graph.relations, (kind, EXPANDER, kind): edges})
+    return replace(graph, relations={**graph.relations, (ntype, EXPANDER, ntype): edges})
 
 
 def with_hyperedges(graph: Graph, nodes: Tensor, hyperedges: Tensor) -> Graph:

@@ -12,13 +12,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from unified.adjacency import Adjacency
 from unified.errors import LayerError
+from unified.graph.adjacency import Adjacency
+from unified.graph.pieces import current_piece
 from unified.ops import native, portable
 from unified.ops.rows import Rows, dense
 from unified.ops.score import Score
 from unified.ops.switches import planning
-from unified.pieces import current_piece
 
 Backend = Literal["auto", "dgl", "native", "triton"]
 _requested: Backend = "auto"

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from unified.adjacency import Adjacency
+from unified.graph.adjacency import Adjacency
 from unified.ops.portable import scaled, with_own
 from unified.ops.rows import Rows, dense
 from unified.ops.score import Score

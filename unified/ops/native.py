@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from unified.adjacency import Adjacency
+from unified.graph.adjacency import Adjacency
 from unified.ops import cpu, fused
 
 aggregate, attend, edge_dot = (partial(f, cpu) for f in (fused.aggregate, fused.attend, fused.EdgeDot.apply))

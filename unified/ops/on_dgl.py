@@ -6,7 +6,7 @@ import dgl
 import torch
 from torch import Tensor
 
-from unified.adjacency import Adjacency
+from unified.graph.adjacency import Adjacency
 from unified.ops.portable import scaled, with_own, zero_if_unheard
 from unified.ops.rows import Rows, dense
 

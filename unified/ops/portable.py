@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from unified.adjacency import Adjacency
+from unified.graph.adjacency import Adjacency
 from unified.ops.rows import Rows, dense
 
 

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from unified.slots.filling import ANY_LAYOUT, Filling, Shape, Site
+from unified.slots.filling import ANY_LAYOUT, Destinations, Filling, Shape
 from unified.slots.maps import glorot
 from unified.slots.registry import base_of, filling
 
 
 @base_of("ego")
 class Ego(Filling):
-    """Maps a `Site` to [destinations, self.width]."""
+    """Maps a `Destinations` to [destinations, self.width]."""
 
     width: int
     reads_initial = False
@@ -30,7 +30,7 @@ class Nothing(Ego):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
 
-    def forward(self, site: Site) -> None:
+    def forward(self, destinations: Destinations) -> None:
         return None
 
 
@@ -44,8 +44,8 @@ class Identity(Ego):
         super().__init__()
         self.width = shape.state
 
-    def forward(self, site: Site) -> Tensor:
-        return site.h
+    def forward(self, destinations: Destinations) -> Tensor:
+        return destinations.h
 
 
 @filling("ego", "linear")
@@ -62,8 +62,8 @@ class Linear(Ego):
     def matrix(self) -> Tensor | None:
         return self.map.weight if self.linear else None
 
-    def forward(self, site: Site) -> Tensor:
-        return self.map(site.h)
+    def forward(self, destinations: Destinations) -> Tensor:
+        return self.map(destinations.h)
 
 
 @filling("ego", "scaled")
@@ -76,8 +76,8 @@ class Scaled(Ego):
         super().__init__()
         self.width, self.eps = shape.state, nn.Parameter(torch.tensor(eps), requires_grad=learn)
 
-    def forward(self, site: Site) -> Tensor:
-        return (1 + self.eps) * site.h
+    def forward(self, destinations: Destinations) -> Tensor:
+        return (1 + self.eps) * destinations.h
 
 
 @filling("ego", "initial")
@@ -91,8 +91,8 @@ class Initial(Ego):
         self.width, self.weight = shape.width if transform else shape.initial, weight
         self.map = glorot(shape.initial, shape.width) if transform else nn.Identity()
 
-    def forward(self, site: Site) -> Tensor:
-        return self.weight * self.map(site.h0)
+    def forward(self, destinations: Destinations) -> Tensor:
+        return self.weight * self.map(destinations.h0)
 
 
 @filling("ego", "modulated")
@@ -104,6 +104,6 @@ class Modulated(Ego):
         self.width = shape.width
         self.map, self.film = glorot(shape.state, shape.width), glorot(shape.state, 2 * shape.width)
 
-    def forward(self, site: Site) -> Tensor:
-        beta, gamma = self.film(site.h).chunk(2, 1)
-        return (gamma * self.map(site.h) + beta).relu()
+    def forward(self, destinations: Destinations) -> Tensor:
+        beta, gamma = self.film(destinations.h).chunk(2, 1)
+        return (gamma * self.map(destinations.h) + beta).relu()

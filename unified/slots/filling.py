@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from unified import ops
-from unified.adjacency import Adjacency
 from unified.errors import LayerError
 from unified.graph import Graph, Schema
+from unified.graph.adjacency import Adjacency
 from unified.ops.rows import Rows, dense
 
 Need = Literal["edge_features", "positions", "types", "source_degrees", "out_edges", "expander"]
@@ -66,12 +66,12 @@ class Shape:
 
 
 @dataclass(eq=False)
-class Site:
+class Destinations:
     """The destinations of one type."""
 
     graphs: list[Graph]
     """The layer's hops, outermost first."""
-    kind: str
+    ntype: str
     states: States
     initial: States | None
 
@@ -80,24 +80,24 @@ class Site:
         return self.graphs[-1]
 
     def __len__(self) -> int:
-        return self.graph.num_dst[self.kind]
+        return self.graph.num_dst[self.ntype]
 
     @cached_property
     def h(self) -> Tensor:
-        return self.states[self.kind][: len(self)]
+        return self.states[self.ntype][: len(self)]
 
     @property
     def h0(self) -> Tensor:
         if self.initial is None:
             raise LayerError("this layer reads the initial states, and h0 was not given")
-        return self.initial[self.kind][: len(self)]
+        return self.initial[self.ntype][: len(self)]
 
 
 @dataclass(eq=False)
-class Link:
-    """What one propagation and its message work on: a relation into a site."""
+class IncomingEdges:
+    """What one propagation and its message work on: a relation into a destinations."""
 
-    site: Site
+    destinations: Destinations
     edges: Adjacency
     source: Tensor | Rows
     """The states of the rows that it reads, uncopied."""
@@ -111,7 +111,7 @@ class Link:
 
     @property
     def graph(self) -> Graph:
-        return self.site.graph
+        return self.destinations.graph
 
     @cached_property
     def src(self) -> Tensor:
@@ -119,7 +119,7 @@ class Link:
 
     @property
     def dst(self) -> Tensor:
-        return self.site.h
+        return self.destinations.h
 
     def at_sources(self, x: Tensor) -> Tensor:
         """A row of the sources' `x` for each edge."""

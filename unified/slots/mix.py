@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from unified.errors import LayerError, WidthError
-from unified.slots.filling import ANY_LAYOUT, Filling, Shape, Site
+from unified.slots.filling import ANY_LAYOUT, Destinations, Filling, Shape
 from unified.slots.maps import Dropout, glorot, matrices, perceptron
 from unified.slots.registry import Count, base_of, filling
 
@@ -20,7 +20,7 @@ Groups = Sequence[Iterable[Tensor]]
 
 @base_of("mix")
 class Mix(Filling):
-    """Maps `Groups` and a `Site` to [rows, mixed width]."""
+    """Maps `Groups` and a `Destinations` to [rows, mixed width]."""
 
     by_relation = False
     """It takes each relation's contribution apart. For every other mix they are added."""
@@ -56,7 +56,7 @@ class Sum(Mix):
     linear, layouts = True, ANY_LAYOUT
     additive: Additive | None = "added"
 
-    def forward(self, groups: Groups, site: Site) -> Tensor:
+    def forward(self, groups: Groups, destinations: Destinations) -> Tensor:
         return reduce(torch.add, (run.squeeze(1) if run.shape[1] == 1 else run.sum(1) for run in chain(*groups)))
 
 
@@ -66,8 +66,8 @@ class Mean(Sum):
 
     additive = None
 
-    def forward(self, groups: Groups, site: Site) -> Tensor:
-        return super().forward(groups, site) / sum(self.shape.groups)
+    def forward(self, groups: Groups, destinations: Destinations) -> Tensor:
+        return super().forward(groups, destinations) / sum(self.shape.groups)
 
 
 @filling("mix", "concat")
@@ -91,7 +91,7 @@ class Concat(Mix):
         self.additive = "beside" if set(totals) == {self.width} else None
         return self.width
 
-    def forward(self, groups: Groups, site: Site) -> Tensor:
+    def forward(self, groups: Groups, destinations: Destinations) -> Tensor:
         rows = [_joined(run.flatten(1) for run in group) for group in groups]
         mixed = reduce(torch.add, rows) if self.groups == "add" else _joined(rows)
         return mixed if mixed.shape[1] == self.width else mixed[:, : self.width]
@@ -111,8 +111,8 @@ class Gate(Mix):
     def fit(self, widths: list[int]) -> int:
         return self.shape.heads * super().fit(widths)
 
-    def forward(self, groups: Groups, site: Site) -> Tensor:
-        return (self.map(site.h).unflatten(1, (self.shape.heads, -1)) @ _joined(chain(*groups))).flatten(1)
+    def forward(self, groups: Groups, destinations: Destinations) -> Tensor:
+        return (self.map(destinations.h).unflatten(1, (self.shape.heads, -1)) @ _joined(chain(*groups))).flatten(1)
 
 
 @filling("mix", "semantic_attention")
@@ -134,9 +134,9 @@ class SemanticAttention(Mix):
             raise WidthError("the mix slot's `semantic_attention` needs a message slot that fills the layer's width")
         return self.shape.width
 
-    def forward(self, groups: Groups, site: Site) -> Tensor:
+    def forward(self, groups: Groups, destinations: Destinations) -> Tensor:
         views = torch.stack([run.flatten(1) for run in chain(*groups)], 1).relu()
-        scores = site.graph.mean(self, site.kind, self.key(views).tanh() @ self.query[0])
+        scores = destinations.graph.mean(self, destinations.ntype, self.key(views).tanh() @ self.query[0])
         return (scores.softmax(1).to(views.dtype)[..., None] * views).sum(1)
 
 
@@ -158,7 +158,7 @@ class TokenAttention(Mix):
             raise WidthError("the mix slot's `token_attention` needs a message slot of the layer's width")
         return self.shape.width
 
-    def forward(self, groups: Groups, site: Site) -> Tensor:
+    def forward(self, groups: Groups, destinations: Destinations) -> Tensor:
         tokens = _joined(chain(*groups))
         for block in self.blocks:
             tokens = block(tokens)

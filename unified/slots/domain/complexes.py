@@ -7,8 +7,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from unified.adjacency import Adjacency, expand_runs
 from unified.graph import Graph, RelationKey, Schema
+from unified.graph.adjacency import Adjacency, expand_runs
 from unified.slots.domain.lifted import Lifting, require_few, simple_edges
 from unified.slots.filling import Shape, States
 from unified.slots.registry import filling
@@ -27,11 +27,11 @@ class Complex(Lifting):
 
     def __init__(self, shape: Shape, ranks: int) -> None:
         super().__init__(shape)
-        self.kinds, self.outputs = tuple(f"rank{rank}" for rank in range(ranks)), ranks
+        self.ntypes, self.outputs = tuple(f"rank{rank}" for rank in range(ranks)), ranks
         relations = [
-            key for low, high in pairwise(self.kinds) for key in ((low, "boundary", high), (low, "upper", low))
+            key for low, high in pairwise(self.ntypes) for key in ((low, "boundary", high), (low, "upper", low))
         ]
-        self.schema = Schema(self.kinds, tuple(relations))
+        self.schema = Schema(self.ntypes, tuple(relations))
 
     def higher(self, neighbours: list[set[int]]) -> list[list[Cell]]:
         """The cells of rank 2 and up, in order of their least node."""
@@ -41,7 +41,7 @@ class Complex(Lifting):
         return list(combinations(cell, len(cell) - 1))
 
     def input_widths(self, widths: dict[str, int]) -> dict[str, int]:
-        return {kind: sum(widths.values()) + self.edge_width * (rank == 1) for rank, kind in enumerate(self.kinds)}
+        return {ntype: sum(widths.values()) + self.edge_width * (rank == 1) for rank, ntype in enumerate(self.ntypes)}
 
     def _structure(self, graph: Graph) -> tuple[dict[RelationKey, Adjacency], list[Adjacency]]:
         """The relations, and each rank's nodes."""
@@ -60,7 +60,7 @@ class Complex(Lifting):
             return Adjacency.of(flat, owners, count, len(runs)).to(simple.offsets.device)
 
         relations: dict[RelationKey, Adjacency] = {}
-        for (low, high), (lower, cells) in zip(pairwise(self.kinds), pairwise(ranks), strict=True):
+        for (low, high), (lower, cells) in zip(pairwise(self.ntypes), pairwise(ranks), strict=True):
             places = {cell: place for place, cell in enumerate(lower)}
             boundary = listed([[places[face] for face in self.faces(cell)] for cell in cells], len(lower))
             one, other = expand_runs(boundary.offsets[boundary.targets], boundary.offsets.diff()[boundary.targets])
@@ -73,22 +73,22 @@ class Complex(Lifting):
 
     def rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
         relations, members = graph.edges.cached((type(self), self.extra_repr()), lambda: self._structure(graph))
-        nodes = dict(zip(self.kinds, members, strict=True))
+        nodes = dict(zip(self.ntypes, members, strict=True))
         start = {
-            kind: x.new_zeros(of.num_dst, x.shape[1]).index_add(0, of.targets, x[of.sources])
-            for kind, of in nodes.items()
+            ntype: x.new_zeros(of.num_dst, x.shape[1]).index_add(0, of.targets, x[of.sources])
+            for ntype, of in nodes.items()
         }
         if self.edge_width:
             edges, ends = graph.edges, members[1].sources.view(-1, 2)
             u, v = edges.sources.minimum(edges.targets), edges.sources.maximum(edges.targets)
             rows = torch.searchsorted(ends[:, 0] * len(x) + ends[:, 1], (u * len(x) + v)[u != v])
             data = edges.data.get("feat", edges.weights()).reshape(len(u), self.edge_width).to(x)[u != v]
-            start[self.kinds[1]] = torch.cat(
-                [start[self.kinds[1]], x.new_zeros(len(ends), self.edge_width).index_add(0, rows, data)], 1
+            start[self.ntypes[1]] = torch.cat(
+                [start[self.ntypes[1]], x.new_zeros(len(ends), self.edge_width).index_add(0, rows, data)], 1
             )
-        anchors = {kind: of.sources[of.offsets[:-1]] for kind, of in nodes.items()}
+        anchors = {ntype: of.sources[of.offsets[:-1]] for ntype, of in nodes.items()}
         shares: list[Any] = [
-            (kind, of.targets, of.sources, 1 / of.in_degree[of.targets].to(x)) for kind, of in nodes.items()
+            (ntype, of.targets, of.sources, 1 / of.in_degree[of.targets].to(x)) for ntype, of in nodes.items()
         ]
         return self.assemble(graph, anchors, relations, shares), start
 
@@ -101,12 +101,12 @@ class Simplices(Complex):
         super().__init__(shape, rank + 1)
 
     def extra_repr(self) -> str:
-        return f"rank={len(self.kinds) - 1}"
+        return f"rank={len(self.ntypes) - 1}"
 
     def higher(self, neighbours: list[set[int]]) -> list[list[Cell]]:
         later = [{other for other in around if other > node} for node, around in enumerate(neighbours)]
         ranks: list[list[Cell]] = [[(u, v) for u, around in enumerate(later) for v in sorted(around)]]
-        for _ in self.kinds[2:]:
+        for _ in self.ntypes[2:]:
             ranks.append([])
             for clique in ranks[-2]:
                 ranks[-1] += [(*clique, node) for node in sorted(set.intersection(*(later[u] for u in clique)))]

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from unified import ops
-from unified.adjacency import Adjacency, expand_runs, offsets_of
 from unified.errors import LayerError
 from unified.graph import NODE, PLAIN, Graph, RelationKey, Schema
+from unified.graph.adjacency import Adjacency, expand_runs, offsets_of
+from unified.graph.segments import Segments
 from unified.ops.rows import dense
-from unified.population import Segments
-from unified.slots import bases
+from unified.slots import geometry
 from unified.slots.domain.nodes import Domain
 from unified.slots.filling import Shape, States
 from unified.slots.registry import Count, Length, filling
@@ -62,7 +62,7 @@ class Lifting(Domain):
         **lifted: Any,
     ) -> Graph:
         """`anchors` has a node of each row's graph. `to_nodes` has, for each output, a type, rows, nodes and shares."""
-        counts, segments = {kind: len(nodes) for kind, nodes in anchors.items()}, graph.segments(graph.kind)
+        counts, segments = {ntype: len(nodes) for ntype, nodes in anchors.items()}, graph.segments(graph.kind)
         batch = {}
         if segments.sizes is not None:
             batch = {
@@ -70,8 +70,8 @@ class Lifting(Domain):
                 for k, n in anchors.items()
             }
         lowering = [
-            (kind, Adjacency.of(rows, nodes, counts[kind], graph.edges.num_dst, weight=shares))
-            for kind, rows, nodes, shares in to_nodes
+            (ntype, Adjacency.of(rows, nodes, counts[ntype], graph.edges.num_dst, weight=shares))
+            for ntype, rows, nodes, shares in to_nodes
         ]
         lifted |= {"by": type(self), "lowering": lowering, "kind": graph.kind}
         return Graph(counts, counts, relations, batch=batch, lifted=lifted)
@@ -80,7 +80,7 @@ class Lifting(Domain):
         return self.outputs * state
 
     def lower(self, graph: Graph, h: dict[str, Tensor]) -> dict[str, Tensor]:
-        parts = [ops.aggregate(edges, h[kind], edges.data.get("weight")) for kind, edges in graph.lifted["lowering"]]
+        parts = [ops.aggregate(edges, h[ntype], edges.data.get("weight")) for ntype, edges in graph.lifted["lowering"]]
         return {graph.lifted["kind"]: torch.cat(parts, 1)}
 
 
@@ -206,10 +206,10 @@ class DirectedEdges(Lifting):
         later, earlier = edges.then(edges)
         turning = j[earlier] != i[later]
         gaps = (pos[i] - pos[j]).to(x)
-        reach = bases.lengths(gaps) / self.cutoff
-        fade, links = bases.envelope(reach), Adjacency.of(earlier[turning], later[turning], len(j), len(j))
+        reach = geometry.lengths(gaps) / self.cutoff
+        fade, links = geometry.envelope(reach), Adjacency.of(earlier[turning], later[turning], len(j), len(j))
         lifted = self.assemble(graph, {NODE: i}, {PLAIN: links}, [(NODE, _arange(i), i, fade)], gaps=gaps)
-        return lifted, {NODE: torch.cat([x[i], x[j], fade[:, None] * bases.sines(reach, self.radial, 1)], 1)}
+        return lifted, {NODE: torch.cat([x[i], x[j], fade[:, None] * geometry.sines(reach, self.radial, 1)], 1)}
 
 
 @filling("domain", "hyperedges")

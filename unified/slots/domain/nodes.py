@@ -120,4 +120,4 @@ class Points(Domain):
 
     def lower(self, graph: Graph, h: dict[str, Tensor]) -> dict[str, Tensor]:
         """The scalars, which are invariant."""
-        return h if self.layout == "scalars" else {kind: rows[:, : self.scalars] for kind, rows in h.items()}
+        return h if self.layout == "scalars" else {ntype: rows[:, : self.scalars] for ntype, rows in h.items()}

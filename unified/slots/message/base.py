@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from unified.slots.filling import Filling, Link, Shape
+from unified.slots.filling import Filling, IncomingEdges, Shape
 from unified.slots.registry import base_of
 
 
@@ -21,23 +21,23 @@ class Message(Filling):
         super().__init__()
         self.channels, self.width = 1 if tied else shape.channels, shape.width if full else shape.message
 
-    def transform(self, h: Tensor, link: Link) -> Tensor:
+    def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
         raise NotImplementedError
 
-    def matrix(self, link: Link) -> Tensor:
+    def matrix(self, incoming: IncomingEdges) -> Tensor:
         """[channels * width, the states' width]."""
         raise NotImplementedError
 
-    def channel(self, h: Tensor, link: Link, k: int) -> Tensor:
+    def channel(self, h: Tensor, incoming: IncomingEdges, k: int) -> Tensor:
         """Channel k alone, as [rows, 1, width]."""
-        return self.transform(h, link)[:, k : k + 1]
+        return self.transform(h, incoming)[:, k : k + 1]
 
-    def forward(self, link: Link) -> Tensor:
-        return self.transform(link.src, link)
+    def forward(self, incoming: IncomingEdges) -> Tensor:
+        return self.transform(incoming.src, incoming)
 
 
 class EdgeMessage(Message):
-    """Maps a `Link` to [edges, channels, self.width]. A subclass gives `forward`."""
+    """Maps a `IncomingEdges` to [edges, channels, self.width]. A subclass gives `forward`."""
 
     per_edge = True
 

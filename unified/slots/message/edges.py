@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from unified import ops
 from unified.ops.affine import Product, affine, linear
-from unified.slots.filling import Link, Shape, if_any_edge_features
+from unified.slots.filling import IncomingEdges, Shape, if_any_edge_features
 from unified.slots.maps import Heads, glorot, perceptron
 from unified.slots.message.base import EdgeMessage
 from unified.slots.registry import Count, filling
@@ -22,11 +22,11 @@ class Ends(nn.Module):
         super().__init__()
         self.sizes, self.map = [state, state, extra], glorot(2 * state + extra, width, bias=True)
 
-    def forward(self, link: Link, extra: Tensor | None = None, difference: bool = False) -> Tensor:
+    def forward(self, incoming: IncomingEdges, extra: Tensor | None = None, difference: bool = False) -> Tensor:
         """With `difference`, h_j - h_i stands for h_j. Only the states' leading columns are read."""
         dst, src, edge = self.map.weight.split(self.sizes, 1)
-        own = linear(link.dst[:, : self.sizes[0]], dst - src if difference else dst, self.map.bias)
-        total = ops.edge_score(link.edges, linear(link.src[:, : self.sizes[0]], src), own)
+        own = linear(incoming.dst[:, : self.sizes[0]], dst - src if difference else dst, self.map.bias)
+        total = ops.edge_score(incoming.edges, linear(incoming.src[:, : self.sizes[0]], src), own)
         return total if extra is None else affine([Product(extra, edge)], [total])
 
 
@@ -41,8 +41,10 @@ class EdgeSum(EdgeMessage):
         if self.per_edge:
             self.edge = glorot(shape.schema.edge_width, shape.state, bias=True)
 
-    def forward(self, link: Link) -> Tensor:
-        total = link.at_sources(link.src) + self.edge(link.edge_features()) if self.per_edge else link.src
+    def forward(self, incoming: IncomingEdges) -> Tensor:
+        total = (
+            incoming.at_sources(incoming.src) + self.edge(incoming.edge_features()) if self.per_edge else incoming.src
+        )
         return (total.relu() + self.eps)[:, None]
 
 
@@ -57,9 +59,9 @@ class EdgeNetwork(EdgeMessage):
         self.units = perceptron(shape.schema.edge_width, hidden, closed=True)
         self.map = Heads(shape.state, hidden + 1, self.channels * self.width)
 
-    def forward(self, link: Link) -> Tensor:
-        units = nn.functional.pad(self.units(link.edge_features()), (0, 1), value=1)
-        return self.split((units[:, None] @ link.at_sources(self.map(link.src)))[:, 0])
+    def forward(self, incoming: IncomingEdges) -> Tensor:
+        units = nn.functional.pad(self.units(incoming.edge_features()), (0, 1), value=1)
+        return self.split((units[:, None] @ incoming.at_sources(self.map(incoming.src)))[:, 0])
 
 
 @filling("message", "gated")
@@ -72,9 +74,9 @@ class Gated(EdgeMessage):
         self.gate = Ends(shape.state, shape.schema.edge_width, self.channels * self.width)
         self.map = glorot(shape.state, self.channels * self.width, bias=True)
 
-    def forward(self, link: Link) -> Tensor:
-        gates = self.gate(link, link.edge_features() if self.needs else None).sigmoid()
-        return self.split(gates * link.at_sources(self.map(link.src)))
+    def forward(self, incoming: IncomingEdges) -> Tensor:
+        gates = self.gate(incoming, incoming.edge_features() if self.needs else None).sigmoid()
+        return self.split(gates * incoming.at_sources(self.map(incoming.src)))
 
 
 @filling("message", "pairwise")
@@ -91,9 +93,9 @@ class Pairwise(EdgeMessage):
         self.ends = Ends(shape.state, shape.schema.edge_width * bool(self.needs), width)
         self.rest = nn.Sequential(nn.ReLU(), perceptron(*[width] * layers)) if layers > 1 else nn.Identity()
 
-    def forward(self, link: Link) -> Tensor:
-        extra = link.edge_features() if self.needs else None
-        return self.split(self.rest(self.ends(link, extra, self.difference)))
+    def forward(self, incoming: IncomingEdges) -> Tensor:
+        extra = incoming.edge_features() if self.needs else None
+        return self.split(self.rest(self.ends(incoming, extra, self.difference)))
 
 
 @filling("message", "modulated")
@@ -105,9 +107,9 @@ class Modulated(EdgeMessage):
         width = self.channels * self.width
         self.map, self.film = glorot(shape.state, width), glorot(shape.state, 2 * width, bias=True)
 
-    def forward(self, link: Link) -> Tensor:
-        beta, gamma = map(link.at_targets, self.film(link.dst).chunk(2, 1))
-        return self.split(torch.addcmul(beta, gamma, link.at_sources(self.map(link.src))).relu())
+    def forward(self, incoming: IncomingEdges) -> Tensor:
+        beta, gamma = map(incoming.at_targets, self.film(incoming.dst).chunk(2, 1))
+        return self.split(torch.addcmul(beta, gamma, incoming.at_sources(self.map(incoming.src))).relu())
 
 
 @filling("message", "coface")
@@ -118,12 +120,14 @@ class Coface(EdgeMessage):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        self.kinds, width = shape.schema.node_types, self.channels * self.width
+        self.ntypes, width = shape.schema.node_types, self.channels * self.width
         self.map, self.coface = glorot(shape.state, width, bias=True), glorot(shape.state, width)
 
-    def forward(self, link: Link) -> Tensor:
-        if "via" not in link.edges.data:  # A boundary's coface is the destination itself.
-            shared = link.at_targets(self.coface(link.dst))
+    def forward(self, incoming: IncomingEdges) -> Tensor:
+        if "via" not in incoming.edges.data:  # A boundary's coface is the destination itself.
+            shared = incoming.at_targets(self.coface(incoming.dst))
         else:
-            shared = self.coface(link.site.states[self.kinds[link.dst_type + 1]])[link.edges.data["via"]]
-        return self.split((link.at_sources(self.map(link.src)) + shared).relu())
+            shared = self.coface(incoming.destinations.states[self.ntypes[incoming.dst_type + 1]])[
+                incoming.edges.data["via"]
+            ]
+        return self.split((incoming.at_sources(self.map(incoming.src)) + shared).relu())

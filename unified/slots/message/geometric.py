@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from unified.errors import LayerError
-from unified.slots import bases
-from unified.slots.filling import Link, Shape, if_any_edge_features
+from unified.slots import geometry
+from unified.slots.filling import IncomingEdges, Shape, if_any_edge_features
 from unified.slots.maps import glorot, perceptron
 from unified.slots.message.base import EdgeMessage
 from unified.slots.message.edges import Ends
@@ -31,9 +31,9 @@ class ContinuousFilter(Geometric):
         width, self.basis = self.channels * self.width, (count, cutoff)
         self.map, self.filter = glorot(shape.state, width), perceptron(count, width, width, function="shifted_softplus")
 
-    def forward(self, link: Link) -> Tensor:
-        radial = bases.gaussians(bases.lengths(link.displacements()), *self.basis)
-        return self.split(link.at_sources(self.map(link.src)) * self.filter(radial))
+    def forward(self, incoming: IncomingEdges) -> Tensor:
+        radial = geometry.gaussians(geometry.lengths(incoming.displacements()), *self.basis)
+        return self.split(incoming.at_sources(self.map(incoming.src)) * self.filter(radial))
 
 
 @filling("message", "crystal")
@@ -44,8 +44,10 @@ class Crystal(Geometric):
         super().__init__(shape)
         self.basis, self.ends = (count, cutoff), Ends(shape.state, count, 2 * self.channels * self.width)
 
-    def forward(self, link: Link) -> Tensor:
-        gate, core = self.ends(link, bases.gaussians(bases.lengths(link.displacements()), *self.basis)).chunk(2, 1)
+    def forward(self, incoming: IncomingEdges) -> Tensor:
+        gate, core = self.ends(
+            incoming, geometry.gaussians(geometry.lengths(incoming.displacements()), *self.basis)
+        ).chunk(2, 1)
         return self.split(gate.sigmoid() * nn.functional.softplus(core))
 
 
@@ -59,8 +61,8 @@ class RelativePosition(Geometric):
         super().__init__(shape)
         self.map = perceptron(shape.state + shape.schema.dimensions, shape.width, self.channels * self.width)
 
-    def forward(self, link: Link) -> Tensor:
-        return self.split(self.map(torch.cat([link.at_sources(link.src), link.displacements()], 1)))
+    def forward(self, incoming: IncomingEdges) -> Tensor:
+        return self.split(self.map(torch.cat([incoming.at_sources(incoming.src), incoming.displacements()], 1)))
 
 
 @filling("message", "coordinate")
@@ -77,12 +79,12 @@ class Coordinate(Geometric):
         self.rest = nn.Sequential(nn.SiLU(), glorot(width, width, bias=True), nn.SiLU())
         self.step = nn.Sequential(glorot(width, width, bias=True), nn.SiLU(), glorot(width, 1))
 
-    def forward(self, link: Link) -> Tensor:
+    def forward(self, incoming: IncomingEdges) -> Tensor:
         scalars, _, extra = self.ends.sizes
-        gap = link.at_sources(link.src[:, scalars:]) - link.at_targets(link.dst[:, scalars:])
+        gap = incoming.at_sources(incoming.src[:, scalars:]) - incoming.at_targets(incoming.dst[:, scalars:])
         square = gap.square().sum(1, keepdim=True)
-        sent = self.rest(self.ends(link, torch.cat([square, link.edge_features()], 1) if extra > 1 else square))
-        return torch.cat([sent, self.step(sent) * bases.directions(gap), torch.ones_like(square)], 1)[:, None]
+        sent = self.rest(self.ends(incoming, torch.cat([square, incoming.edge_features()], 1) if extra > 1 else square))
+        return torch.cat([sent, self.step(sent) * geometry.directions(gap), torch.ones_like(square)], 1)[:, None]
 
 
 @filling("message", "scalar_vector")
@@ -97,12 +99,12 @@ class ScalarVector(Geometric):
         self.scalars, self.map = width, perceptron(width, width, 3 * width, function="silu")
         self.filter = glorot(count, 3 * width, bias=True)
 
-    def forward(self, link: Link) -> Tensor:
-        gap, width = link.displacements(), self.scalars
-        filters = self.filter(bases.sines(bases.lengths(gap), *self.basis))
-        scalar, keep, along = (link.at_sources(self.map(link.src[:, :width])) * filters)[:, None].chunk(3, 2)
-        vectors = link.at_sources(link.src[:, width:]).unflatten(1, (gap.shape[1], width))
-        return torch.cat([scalar, keep * vectors + along * bases.directions(gap)[..., None]], 1).flatten(1)[:, None]
+    def forward(self, incoming: IncomingEdges) -> Tensor:
+        gap, width = incoming.displacements(), self.scalars
+        filters = self.filter(geometry.sines(geometry.lengths(gap), *self.basis))
+        scalar, keep, along = (incoming.at_sources(self.map(incoming.src[:, :width])) * filters)[:, None].chunk(3, 2)
+        vectors = incoming.at_sources(incoming.src[:, width:]).unflatten(1, (gap.shape[1], width))
+        return torch.cat([scalar, keep * vectors + along * geometry.directions(gap)[..., None]], 1).flatten(1)[:, None]
 
 
 PATHS = [(i, f, o) for i, f, o in product(range(3), repeat=3) if abs(i - f) <= o <= i + f and (i + f + o) % 2 == 0]
@@ -132,11 +134,11 @@ class TensorProduct(Geometric):
         self.harmonics, self.basis = o3.spherical_harmonics, (count, cutoff)
         self.filter = perceptron(count, shape.width, len(PATHS) * shape.width, function="silu")
 
-    def forward(self, link: Link) -> Tensor:
-        gap, sizes = link.displacements(), [1, 3, 5]
-        harmonics = self.harmonics([0, 1, 2], bases.directions(gap), False, "component").split(sizes, 1)
-        tensors = self.split(link.at_sources(link.src)).split(sizes, 1)
-        weights = self.filter(bases.gaussians(bases.lengths(gap), *self.basis)).split(self.width, 1)
+    def forward(self, incoming: IncomingEdges) -> Tensor:
+        gap, sizes = incoming.displacements(), [1, 3, 5]
+        harmonics = self.harmonics([0, 1, 2], geometry.directions(gap), False, "component").split(sizes, 1)
+        tensors = self.split(incoming.at_sources(incoming.src)).split(sizes, 1)
+        weights = self.filter(geometry.gaussians(geometry.lengths(gap), *self.basis)).split(self.width, 1)
         sent = [torch.zeros_like(tensor) for tensor in tensors]
         for (i, f, o), weight in zip(PATHS, weights, strict=True):
             coupled = torch.einsum("ef,ifo->eoi", harmonics[f], _coupling((i, f, o)).to(gap))
@@ -161,13 +163,17 @@ class Directional(Geometric):
         self.by_angle = glorot(spherical * radial, bilinear)
         self.weight = nn.Parameter(torch.randn(width, bilinear, width) * 2 / width)
 
-    def forward(self, link: Link) -> Tensor:
-        gaps = link.graph.lifted["gaps"].to(link.dst.dtype)
-        reach, towards = bases.lengths(gaps) / self.cutoff, bases.directions(gaps)
-        fade = bases.envelope(reach)[:, None]
-        sent = nn.functional.silu(self.map(link.src)) * self.by_length(fade * bases.sines(reach, self.counts[1], 1))
+    def forward(self, incoming: IncomingEdges) -> Tensor:
+        gaps = incoming.graph.lifted["gaps"].to(incoming.dst.dtype)
+        reach, towards = geometry.lengths(gaps) / self.cutoff, geometry.directions(gaps)
+        fade = geometry.envelope(reach)[:, None]
+        sent = nn.functional.silu(self.map(incoming.src)) * self.by_length(
+            fade * geometry.sines(reach, self.counts[1], 1)
+        )
         # The envelope of the paper's code has a factor 1 / reach; a floor keeps it finite where nodes coincide.
-        modes = (fade / reach.clamp(min=1e-2)[:, None])[..., None] * bases.spherical_bessel(reach, *self.counts)
-        angular = bases.legendre((link.at_sources(towards) * link.at_targets(towards)).sum(1), self.counts[0])
-        basis = self.by_angle((link.at_sources(modes) * angular[..., None]).flatten(1))
-        return basis[:, None] @ link.at_sources(torch.einsum("nl,ibl->nbi", sent, self.weight))
+        modes = (fade / reach.clamp(min=1e-2)[:, None])[..., None] * geometry.spherical_bessel(reach, *self.counts)
+        angular = geometry.legendre(
+            (incoming.at_sources(towards) * incoming.at_targets(towards)).sum(1), self.counts[0]
+        )
+        basis = self.by_angle((incoming.at_sources(modes) * angular[..., None]).flatten(1))
+        return basis[:, None] @ incoming.at_sources(torch.einsum("nl,ibl->nbi", sent, self.weight))

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from unified.errors import LayerError, WidthError
 from unified.ops.affine import linear
-from unified.slots.filling import ANY_LAYOUT, Link, Shape, if_any_edge_features
+from unified.slots.filling import ANY_LAYOUT, IncomingEdges, Shape, if_any_edge_features
 from unified.slots.maps import FUNCTIONS, Function, Heads, matrices, perceptron
 from unified.slots.message.base import Message
 from unified.slots.registry import filling
@@ -21,7 +21,7 @@ class Identity(Message):
         super().__init__(shape, tied=True)
         self.width = shape.state
 
-    def transform(self, h: Tensor, link: Link) -> Tensor:
+    def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
         return h[:, None]
 
 
@@ -35,13 +35,13 @@ class Linear(Message):
         super().__init__(shape, tied)
         self.map, self.relational = Heads(shape.state, self.channels, self.width), one_for_all_relations
 
-    def transform(self, h: Tensor, link: Link) -> Tensor:
+    def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
         return self.map(h)
 
-    def matrix(self, link: Link) -> Tensor:
+    def matrix(self, incoming: IncomingEdges) -> Tensor:
         return self.map.weight
 
-    def channel(self, h: Tensor, link: Link, k: int) -> Tensor:
+    def channel(self, h: Tensor, incoming: IncomingEdges, k: int) -> Tensor:
         return linear(h, self.map.weight[k * self.width : (k + 1) * self.width])[:, None]
 
 
@@ -57,9 +57,9 @@ class Dense(Message):
         if self.per_edge:
             self.edge = Heads(shape.schema.edge_width, self.channels, self.width)
 
-    def forward(self, link: Link) -> Tensor:
-        sent = self.map(link.src)
-        return self.function(link.at_sources(sent) + self.edge(link.edge_features()) if self.per_edge else sent)
+    def forward(self, incoming: IncomingEdges) -> Tensor:
+        sent = self.map(incoming.src)
+        return self.function(incoming.at_sources(sent) + self.edge(incoming.edge_features()) if self.per_edge else sent)
 
 
 @filling("message", "mlp")
@@ -70,7 +70,7 @@ class MLP(Message):
         super().__init__(shape)
         self.map = perceptron(shape.state, shape.width, self.channels * self.width, closed=True)
 
-    def transform(self, h: Tensor, link: Link) -> Tensor:
+    def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
         return self.map(h).unflatten(1, (self.channels, self.width))
 
 
@@ -84,10 +84,10 @@ class Diagonal(Message):
         super().__init__(shape)
         self.width, self.scales = shape.state, nn.Parameter(torch.ones(self.channels, shape.state))
 
-    def transform(self, h: Tensor, link: Link) -> Tensor:
+    def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
         return h[:, None] * self.scales
 
-    def channel(self, h: Tensor, link: Link, k: int) -> Tensor:
+    def channel(self, h: Tensor, incoming: IncomingEdges, k: int) -> Tensor:
         return h[:, None] * self.scales[k]
 
 
@@ -104,7 +104,7 @@ class Stacked(Message):
         self.reads = self.width if shape.depth else shape.state
         self.weight = matrices(self.channels, self.reads, self.width)
 
-    def transform(self, h: Tensor, link: Link) -> Tensor:
+    def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
         return torch.einsum("nkc,kcd->nkd", h.unflatten(1, (h.shape[1] // self.reads, self.reads)), self.weight)
 
 
@@ -121,7 +121,7 @@ class ComplexLinear(Message):
             raise LayerError("a complex state has two halves, so model.hidden must be even")
         self.map = Heads(shape.state // self.parts, self.channels, self.width // 2)
 
-    def transform(self, h: Tensor, link: Link) -> Tensor:
+    def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
         return (
             self.map(h.unflatten(1, (self.parts, h.shape[1] // self.parts)))
             .expand(-1, 2, -1, -1)

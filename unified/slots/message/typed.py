@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from unified.errors import LayerError
 from unified.graph import REVERSE
 from unified.ops.affine import Product, affine, by_head
-from unified.slots.filling import Link, Shape
+from unified.slots.filling import IncomingEdges, Shape
 from unified.slots.maps import Heads, matrices
 from unified.slots.message.base import Message
 from unified.slots.registry import Count, filling
@@ -33,15 +33,15 @@ class RelationLinear(Typed):
         self.combination = matrices(relations, bases) if bases else None
         self.has_matrix = self.blocks == 1
 
-    def matrix(self, link: Link) -> Tensor:
+    def matrix(self, incoming: IncomingEdges) -> Tensor:
         """The blocks, one under another."""
         if self.combination is None:
-            return self.weight[link.relation].mT.flatten(0, 1)
-        return torch.tensordot(self.combination[link.relation], self.weight, 1).mT.flatten(0, 1)
+            return self.weight[incoming.relation].mT.flatten(0, 1)
+        return torch.tensordot(self.combination[incoming.relation], self.weight, 1).mT.flatten(0, 1)
 
-    def transform(self, h: Tensor, link: Link) -> Tensor:
+    def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
         rows = h if self.has_matrix else h.unflatten(1, self.weight.shape[1:3])
-        return affine([Product(rows, self.matrix(link))]).unflatten(1, (self.channels, self.width))
+        return affine([Product(rows, self.matrix(incoming))]).unflatten(1, (self.channels, self.width))
 
 
 @filling("message", "type_linear")
@@ -54,9 +54,9 @@ class TypeLinear(Typed):
         self.maps = nn.ModuleList(Heads(shape.state, *size, bias=True) for _ in shape.schema.node_types)
         self.relation = matrices(len(shape.schema.relations), *size, self.width) if by_relation else None
 
-    def transform(self, h: Tensor, link: Link) -> Tensor:
-        sent = self.maps[link.src_type](h)
-        return sent if self.relation is None else by_head(sent, self.relation[link.relation].mT)
+    def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
+        sent = self.maps[incoming.src_type](h)
+        return sent if self.relation is None else by_head(sent, self.relation[incoming.relation].mT)
 
 
 @filling("message", "composition")
@@ -71,10 +71,10 @@ class Composition(Typed):
         self.maps = nn.ModuleList(Heads(shape.state, self.channels, self.width) for _ in set(reverse))
         self.embedding = nn.Parameter(torch.randn(len(reverse), shape.state))
 
-    def transform(self, h: Tensor, link: Link) -> Tensor:
-        z = self.embedding[link.relation]
+    def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
+        z = self.embedding[incoming.relation]
         if self.operation == "correlate":  # Circular, as a product with the Hankel matrix of z.
             h = h @ torch.cat([z, z[:-1]]).unfold(0, len(z), 1)
         else:
             h = h * z if self.operation == "multiply" else h - z
-        return self.maps[self.directions[link.relation]](h)
+        return self.maps[self.directions[incoming.relation]](h)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from unified import ops
-from unified.adjacency import Adjacency
+from unified.graph.adjacency import Adjacency
 from unified.ops.affine import by_head, linear
 from unified.ops.rows import Rows, dense
 from unified.ops.score import Score
-from unified.slots.filling import Link, Shape, if_any_edge_features
+from unified.slots.filling import IncomingEdges, Shape, if_any_edge_features
 from unified.slots.maps import Heads, glorot, matrices
 from unified.slots.propagation.base import Local, Weights, inverse
 from unified.slots.registry import Count, Rate, filling
@@ -36,14 +36,14 @@ class Attending(Local):
         super().__init__(shape)
         self.self_loops, self.bipartite, self.dropout = self_loops, not self_loops, nn.Dropout(dropout)
 
-    def support(self, link: Link) -> Adjacency:
-        return link.edges.with_loops if self.self_loops else link.edges
+    def support(self, incoming: IncomingEdges) -> Adjacency:
+        return incoming.edges.with_loops if self.self_loops else incoming.edges
 
-    def score(self, link: Link, values: Tensor) -> Score:
+    def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
         raise NotImplementedError
 
-    def weigh(self, link: Link, values: Tensor) -> Weights:
-        return Softmax(score=self.score(link, values), rate=self.dropout.p * self.training)
+    def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
+        return Softmax(score=self.score(incoming, values), rate=self.dropout.p * self.training)
 
 
 def additive(src: Tensor, dst: Tensor, slope: float) -> Score:
@@ -68,13 +68,13 @@ class Additive(Attending):
         self.slope, self.bipartite = slope, False
         self.src, self.dst = matrices(shape.channels, shape.message), matrices(shape.channels, shape.message)
 
-    def score(self, link: Link, values: Tensor) -> Score:
+    def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
         vectors = torch.stack([self.src, self.dst])
-        if link.deferred is not None:
-            vectors = (vectors[:, :, None] @ link.deferred.unflatten(0, self.src.shape))[:, :, 0]
+        if incoming.deferred is not None:
+            vectors = (vectors[:, :, None] @ incoming.deferred.unflatten(0, self.src.shape))[:, :, 0]
         # One product for all the sources costs less than the gradient of a slice of them.
         src, dst = projected(values, vectors).chunk(2, 1)
-        return additive(src, dst[: link.edges.num_dst], self.slope)
+        return additive(src, dst[: incoming.edges.num_dst], self.slope)
 
 
 @filling("propagation", "dynamic_attention")
@@ -91,11 +91,11 @@ class Dynamic(Attending):
         if edges and shape.schema.edge_width:
             self.src, self.edge = Heads(shape.state, *size), Heads(shape.schema.edge_width, *size, bias=True)
 
-    def score(self, link: Link, values: Tensor) -> Score:
-        dst = self.dst(link.dst)
+    def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
+        dst = self.dst(incoming.dst)
         if not self.edgewise:
             return Score(values.expand(-1, dst.shape[1], -1), dst, self.vectors, slope=self.slope)
-        total = ops.edge_score(link.edges, self.src(link.src), dst) + self.edge(link.edge_features())
+        total = ops.edge_score(incoming.edges, self.src(incoming.src), dst) + self.edge(incoming.edge_features())
         return Score(bias=projected(nn.functional.leaky_relu(total, self.slope), self.vectors))
 
 
@@ -109,9 +109,9 @@ class Cosine(Attending):
         super().__init__(shape, self_loops, dropout)
         self.beta = nn.Parameter(torch.ones(shape.channels))
 
-    def score(self, link: Link, values: Tensor) -> Score:
-        src, dst = (nn.functional.normalize(h, dim=1)[:, None] for h in (link.src, link.dst))
-        return Score(bias=self.beta * ops.edge_dot(link.edges, src, dst))
+    def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
+        src, dst = (nn.functional.normalize(h, dim=1)[:, None] for h in (incoming.src, incoming.dst))
+        return Score(bias=self.beta * ops.edge_dot(incoming.edges, src, dst))
 
 
 @filling("propagation", "dot_attention")
@@ -127,12 +127,12 @@ class Dot(Attending):
         self.needs = if_any_edge_features(shape, edges)
         self.edge = Heads(shape.schema.edge_width, *size) if self.needs else None
 
-    def score(self, link: Link, values: Tensor) -> Score:
-        query, bias = self.query(link.dst) * self.scale, None
+    def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
+        query, bias = self.query(incoming.dst) * self.scale, None
         if self.edge is not None:  # The map goes on the queries, so that the edges' rows stay as narrow as they are.
             asked = by_head(query, self.edge.weight.unflatten(0, self.edge.split).mT)
-            bias = ops.edge_dot(link.edges.by_edge, link.edge_features()[:, None], asked)
-        return Score(self.key(link.src), query, bias=bias)
+            bias = ops.edge_dot(incoming.edges.by_edge, incoming.edge_features()[:, None], asked)
+        return Score(self.key(incoming.src), query, bias=bias)
 
 
 @filling("propagation", "gated_attention")
@@ -144,11 +144,11 @@ class Gated(Dot):
         self.scale, self.pool = 1.0, glorot(shape.state, gate_width, bias=True)
         self.gate = glorot(2 * shape.state + gate_width, shape.channels, bias=True)
 
-    def propagate(self, link: Link, values: Tensor) -> Tensor:
-        edges = link.edges
-        mean = ops.aggregate(edges, link.src, None, inverse(edges.heard, values))
-        gates = self.gate(torch.cat([link.dst, ops.maximum(edges, self.pool(link.src)), mean], 1)).sigmoid()
-        return gates[..., None] * super().propagate(link, values)
+    def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
+        edges = incoming.edges
+        mean = ops.aggregate(edges, incoming.src, None, inverse(edges.heard, values))
+        gates = self.gate(torch.cat([incoming.dst, ops.maximum(edges, self.pool(incoming.src)), mean], 1)).sigmoid()
+        return gates[..., None] * super().propagate(incoming, values)
 
 
 @filling("propagation", "signed_attention")
@@ -162,9 +162,9 @@ class Signed(Local):
         self.src, self.dst = glorot(shape.state, shape.channels), glorot(shape.state, shape.channels)
         self.dropout = nn.Dropout(dropout)
 
-    def weigh(self, link: Link, values: Tensor) -> Weights:
-        edges, scale = link.edges, inverse(link.edges.source_degrees(), values, 0.5)
-        signs = self.dropout(ops.edge_score(edges, self.src(link.src), self.dst(link.dst)).tanh())
+    def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
+        edges, scale = incoming.edges, inverse(incoming.edges.source_degrees(), values, 0.5)
+        signs = self.dropout(ops.edge_score(edges, self.src(incoming.src), self.dst(incoming.dst)).tanh())
         signs = signs * edges.data["weight"][:, None] if "weight" in edges.data else signs
         return Weights(signs, scale[: edges.num_dst], scale, unbiased=True)
 
@@ -179,11 +179,11 @@ class Assignment(Local):
         super().__init__(shape)
         self.map = glorot(shape.state, shape.channels, bias=True)
 
-    def support(self, link: Link) -> Adjacency:
-        return link.edges.with_loops
+    def support(self, incoming: IncomingEdges) -> Adjacency:
+        return incoming.edges.with_loops
 
-    def weigh(self, link: Link, values: Tensor) -> Weights:
-        edges, whole = link.edges, link.graph.edges
-        shares = ops.edge_score(edges, self.map(link.src), self.map.bias - self.map(link.dst)).softmax(1)
+    def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
+        edges, whole = incoming.edges, incoming.graph.edges
+        shares = ops.edge_score(edges, self.map(incoming.src), self.map.bias - self.map(incoming.dst)).softmax(1)
         shares = shares * edges.data["boost"][:, None] if "boost" in edges.data else shares
         return Weights(shares, inverse(whole.counts + ~whole.looped[: whole.num_dst], values))

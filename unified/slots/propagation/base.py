@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from unified import ops
-from unified.adjacency import Adjacency
+from unified.graph.adjacency import Adjacency
 from unified.ops.portable import scaled
 from unified.ops.rows import Rows
-from unified.slots.filling import Filling, Link, Shape
+from unified.slots.filling import Filling, IncomingEdges, Shape
 from unified.slots.registry import base_of
 
 
@@ -25,7 +25,7 @@ class Propagation(Filling):
     fixed = False
     """P depends on the graph alone and treats all columns alike, so it commutes with a linear message."""
     defers = False
-    """Though not fixed, it is `Local` and can find its weights without the messages: see `Link.deferred`."""
+    """Though not fixed, it is `Local` and can find its weights without the messages: see `IncomingEdges.deferred`."""
     mixes_columns = False
     """A column of its result depends on other columns of the messages."""
     separate = False
@@ -47,19 +47,19 @@ class Propagation(Filling):
         value = (1.0 if share is None else share) / shape.channels
         self.coefficient = nn.Parameter(torch.tensor(value)) if learn_share else None if share is None else value
 
-    def support(self, link: Link) -> Adjacency:
+    def support(self, incoming: IncomingEdges) -> Adjacency:
         """The edges on which it is not zero."""
-        return link.edges
+        return incoming.edges
 
-    def propagate(self, link: Link, values: Tensor) -> Tensor:
+    def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
         """[destinations, channels or 1, width]."""
         raise NotImplementedError
 
-    def runs(self, link: Link, values: Tensor) -> Iterable[Tensor]:
+    def runs(self, incoming: IncomingEdges, values: Tensor) -> Iterable[Tensor]:
         """The result in runs of channels."""
-        return [self.propagate(link, values)]
+        return [self.propagate(incoming, values)]
 
-    def across(self, links: Sequence[Link], values: Sequence[Tensor]) -> list[Tensor]:
+    def across(self, links: Sequence[IncomingEdges], values: Sequence[Tensor]) -> list[Tensor]:
         """The result for each of the relations into one type."""
         raise NotImplementedError
 
@@ -100,11 +100,11 @@ class Local(Propagation):
 
     edgewise = bipartite = divisible = True
 
-    def weigh(self, link: Link, values: Tensor) -> Weights:
+    def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
         raise NotImplementedError
 
-    def propagate(self, link: Link, values: Tensor) -> Tensor:
-        return self.weigh(link, values).apply(link.edges, values, link.message.per_edge)
+    def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
+        return self.weigh(incoming, values).apply(incoming.edges, values, incoming.message.per_edge)
 
 
 def inverse(degree: Tensor, like: Tensor | Rows, power: float = 1) -> Tensor:

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unified.adjacency import Adjacency
 from unified.graph import Graph
-from unified.operations.spectra import MAX_NODES, laplacians, matrices
+from unified.graph.adjacency import Adjacency
+from unified.graph.matrices import MAX_NODES, laplacians, matrices
 from unified.ops.score import Score
 from unified.ops.switches import planning
-from unified.slots.filling import Link, Shape
+from unified.slots.filling import IncomingEdges, Shape
 from unified.slots.propagation.attention import Dot
 from unified.slots.propagation.base import Propagation
 from unified.slots.registry import Count, Rate, filling
@@ -36,14 +36,14 @@ class Biased(Dot):
         self.edgewise = self.bipartite = False
         self.bias = nn.Parameter(0.02 * torch.randn(farthest + 2, shape.channels))
 
-    def support(self, link: Link) -> Adjacency:
+    def support(self, incoming: IncomingEdges) -> Adjacency:
         def build() -> Adjacency:
             from scipy.sparse import csr_array
             from scipy.sparse.csgraph import shortest_path
 
             pairs, blocks = (
-                _complete(link.graph, "biased_attention"),
-                matrices(link.graph, link.edges, "biased_attention", weighted=False),
+                _complete(incoming.graph, "biased_attention"),
+                matrices(incoming.graph, incoming.edges, "biased_attention", weighted=False),
             )
             lengths = np.concatenate(
                 [
@@ -55,21 +55,21 @@ class Biased(Dot):
             )
             return replace(pairs, data={"length": torch.from_numpy(lengths).nan_to_num(posinf=-1).to(pairs.sources)})
 
-        return link.edges.cached("paths", build)
+        return incoming.edges.cached("paths", build)
 
-    def score(self, link: Link, values: Tensor) -> Score:
-        lengths = link.edges.data["length"].clamp(max=len(self.bias) - 2) % len(self.bias)
-        return super().score(link, values)._replace(bias=self.bias.index_select(0, lengths))
+    def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
+        lengths = incoming.edges.data["length"].clamp(max=len(self.bias) - 2) % len(self.bias)
+        return super().score(incoming, values)._replace(bias=self.bias.index_select(0, lengths))
 
-    def propagate(self, link: Link, values: Tensor) -> Tensor:
+    def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
         """With every pair an edge, dense products on graphs of about one size are the faster way."""
         if not (planning() and len(values)):
-            return super().propagate(link, values)
-        key, query, _, bias, _ = self.score(link, values)
+            return super().propagate(incoming, values)
+        key, query, _, bias, _ = self.score(incoming, values)
         assert key is not None and query is not None and bias is not None
         result, rate = values.new_zeros(*query.shape[:2], values.shape[2]), self.dropout.p * self.training
-        for _, rows, real in link.graph.small_graphs(MAX_NODES, "biased_attention").padded:
-            pairs = link.edges.offsets[rows][..., None] + (rows - rows[:, :1])[:, None]
+        for _, rows, real in incoming.graph.small_graphs(MAX_NODES, "biased_attention").padded:
+            pairs = incoming.edges.offsets[rows][..., None] + (rows - rows[:, :1])[:, None]
             mask = bias.index_select(0, pairs.flatten()).unflatten(0, pairs.shape).permute(0, 3, 1, 2)
             mask = mask if real.all() else mask.masked_fill(~real[:, None, None], -torch.inf)
             q, k, v = (x[rows].transpose(1, 2) for x in (query, key, values))
@@ -88,11 +88,11 @@ class Eigenbasis(Propagation):
         super().__init__(shape)
         self.count = shape.channels
 
-    def propagate(self, link: Link, values: Tensor) -> Tensor:
-        sizes = link.graph.small_graphs(MAX_NODES, "eigenbasis").sizes
+    def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
+        sizes = incoming.graph.small_graphs(MAX_NODES, "eigenbasis").sizes
         assert sizes is not None
-        spectra = link.edges.cached(
-            "spectra", lambda: [torch.linalg.eigh(block) for block in laplacians(link.graph, "eigenbasis")]
+        spectra = incoming.edges.cached(
+            "spectra", lambda: [torch.linalg.eigh(block) for block in laplacians(incoming.graph, "eigenbasis")]
         )
         results = []
         for (frequencies, vectors), own in zip(spectra, values.split(sizes.tolist()), strict=True):

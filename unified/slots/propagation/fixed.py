@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from unified.adjacency import Adjacency
-from unified.slots.bases import lengths
-from unified.slots.filling import ANY_LAYOUT, Link, Shape
+from unified.graph.adjacency import Adjacency
+from unified.slots.filling import ANY_LAYOUT, IncomingEdges, Shape
+from unified.slots.geometry import lengths
 from unified.slots.propagation.base import Local, Propagation, Weights, inverse
 from unified.slots.registry import Length, filling
 
@@ -22,7 +22,7 @@ class Identity(Propagation):
     hops, layouts = 0, ANY_LAYOUT
     fixed = linear = True
 
-    def propagate(self, link: Link, values: Tensor) -> Tensor:
+    def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
         return values
 
 
@@ -38,19 +38,19 @@ class Sum(Local):
         if direction == "out":
             self.needs, self.bipartite = frozenset({"out_edges"}), False
 
-    def support(self, link: Link) -> Adjacency:
-        return link.graph.reverse if "out_edges" in self.needs else link.edges
+    def support(self, incoming: IncomingEdges) -> Adjacency:
+        return incoming.graph.reverse if "out_edges" in self.needs else incoming.edges
 
-    def weigh(self, link: Link, values: Tensor) -> Weights:
-        return Weights(link.edges.data.get("weight"), unbiased=True)
+    def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
+        return Weights(incoming.edges.data.get("weight"), unbiased=True)
 
 
 @filling("propagation", "mean")
 class Mean(Sum):
     """P = D^-1 A or, with `direction: out`, the same of the transpose."""
 
-    def weigh(self, link: Link, values: Tensor) -> Weights:
-        edges = link.edges
+    def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
+        edges = incoming.edges
         return Weights(edges.data.get("weight"), inverse(edges.in_degree[: edges.num_dst], values), unbiased=True)
 
 
@@ -73,11 +73,11 @@ class Symmetric(Local):
         super().__init__(shape)
         self.self_loops = self_loops
 
-    def support(self, link: Link) -> Adjacency:
-        return link.edges.with_loops if self.self_loops and link.message.per_edge else link.edges
+    def support(self, incoming: IncomingEdges) -> Adjacency:
+        return incoming.edges.with_loops if self.self_loops and incoming.message.per_edge else incoming.edges
 
-    def weigh(self, link: Link, values: Tensor) -> Weights:
-        return normalized(link.edges, values, self.self_loops and not link.message.per_edge)
+    def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
+        return normalized(incoming.edges, values, self.self_loops and not incoming.message.per_edge)
 
 
 @filling("propagation", "gaussian")
@@ -93,14 +93,14 @@ class Gaussian(Local):
         size = (shape.channels, shape.schema.edge_width if self.bipartite else 2)
         self.mu, self.sigma = nn.Parameter(torch.rand(size)), nn.Parameter(torch.ones(size))
 
-    def weigh(self, link: Link, values: Tensor) -> Weights:
+    def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
         if "edge_features" in self.needs:
-            u = link.edge_features()
+            u = incoming.edge_features()
         else:
-            scale = inverse(link.edges.source_degrees(), values, 0.5)
-            u = torch.stack([link.at_targets(scale), link.at_sources(scale)], 1)
+            scale = inverse(incoming.edges.source_degrees(), values, 0.5)
+            u = torch.stack([incoming.at_targets(scale), incoming.at_sources(scale)], 1)
         closeness = (-0.5 * (u[:, None] - self.mu) ** 2 / (self.sigma**2 + 1e-15)).sum(2).exp()
-        return Weights(closeness, inverse(link.edges.counts, values), unbiased=True)
+        return Weights(closeness, inverse(incoming.edges.counts, values), unbiased=True)
 
 
 @filling("propagation", "cutoff")
@@ -114,6 +114,6 @@ class Cutoff(Local):
         super().__init__(shape)
         self.cutoff = cutoff
 
-    def weigh(self, link: Link, values: Tensor) -> Weights:
-        reach = (lengths(link.displacements()) / self.cutoff).clamp(max=1)
+    def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
+        reach = (lengths(incoming.displacements()) / self.cutoff).clamp(max=1)
         return Weights(((math.pi * reach).cos() + 1) / 2, unbiased=True)

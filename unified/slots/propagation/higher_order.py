@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from unified.adjacency import Adjacency
 from unified.errors import LayerError
-from unified.slots.filling import Link, Shape
+from unified.graph.adjacency import Adjacency
+from unified.slots.filling import IncomingEdges, Shape
 from unified.slots.maps import perceptron
 from unified.slots.propagation.base import Propagation, Weights, inverse
 from unified.slots.registry import filling
@@ -32,8 +32,8 @@ class Ring(Propagation):
         super().__init__(shape)
         self.hops = 1 + second
 
-    def propagate(self, link: Link, values: Tensor) -> Tensor:
-        near, far, count = link.edges, link.site.graphs[-self.hops].edges, len(values)
+    def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
+        near, far, count = incoming.edges, incoming.destinations.graphs[-self.hops].edges, len(values)
 
         def build() -> Adjacency:
             excluded, pairs = (
@@ -65,8 +65,8 @@ class Incidence(Propagation):
         super().__init__(shape)
         self.average = average
 
-    def propagate(self, link: Link, values: Tensor) -> Tensor:
-        members = link.graph.lifted["members"]
+    def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
+        members = incoming.graph.lifted["members"]
         of_hyperedges = _mean(members, values)
         return (
             _mean(members.transposed, of_hyperedges)
@@ -86,8 +86,8 @@ class AcrossSubgraphs(Propagation):
         super().__init__(shape)
         self.neighbours = neighbours
 
-    def propagate(self, link: Link, values: Tensor) -> Tensor:
-        lifted = link.graph.lifted
+    def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
+        lifted = incoming.graph.lifted
         means = _mean(lifted["copies"], values)
         means = Weights(lifted["edges"].data.get("weight")).apply(lifted["edges"], means) if self.neighbours else means
         return means.index_select(0, lifted["nodes"])
@@ -103,12 +103,12 @@ class PairProduct(Propagation):
         super().__init__(shape)
         self.map = perceptron(shape.state, shape.message, shape.message, closed=True)
 
-    def propagate(self, link: Link, values: Tensor) -> Tensor:
-        sizes = link.graph.lifted["sizes"]
+    def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
+        sizes = incoming.graph.lifted["sizes"]
 
         def matrices(rows: Tensor) -> Iterator[Tensor]:
             for size, own in zip(sizes, rows.split([size * size for size in sizes]), strict=True):
                 yield own.T.reshape(rows.shape[1], size, size)
 
-        products = map(torch.bmm, matrices(self.map(link.src)), matrices(values[:, 0]))
+        products = map(torch.bmm, matrices(self.map(incoming.src)), matrices(values[:, 0]))
         return torch.cat([product.flatten(1).T for product in products])[:, None]

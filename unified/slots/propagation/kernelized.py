@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from partition.mixing import fractions, random_key
-from unified.ops.affine import linear
-from unified.slots.filling import Link, Shape, wide
+from unified.graph.segments import Segments
+from unified.ops.affine import by_head, linear
+from unified.slots.filling import IncomingEdges, Shape, wide
 from unified.slots.maps import Heads
 from unified.slots.propagation.base import Propagation
 from unified.slots.registry import Count, Length, filling
@@ -63,11 +64,11 @@ class Kernelized(Propagation):
             count, width = self.projection.shape
             self.projection.copy_(_orthogonal(count, width, int(self.seed) + step // self.redraw))
 
-    def propagate(self, link: Link, values: Tensor) -> Tensor:
-        query, key = wide(self.query(link.dst)), wide(self.key(link.dst))
+    def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
+        query, key = wide(self.query(incoming.dst)), wide(self.key(incoming.dst))
         with torch.autocast(query.device.type, enabled=False):
             attend = self._in_logarithms if self.features in ("positive", "gumbel") else self._directly
-            return attend(link, query, key, wide(values).expand(-1, query.shape[1], -1)).to(values.dtype)
+            return attend(incoming, query, key, wide(values).expand(-1, query.shape[1], -1)).to(values.dtype)
 
     def _map(self, x: Tensor) -> Tensor:
         if self.features in ("elu", "sigmoid"):
@@ -76,16 +77,16 @@ class Kernelized(Propagation):
             return linear(x, self.projection.to(x)).relu() + 1e-3
         return _with_one(_unit(x))
 
-    def _directly(self, link: Link, query: Tensor, key: Tensor, values: Tensor) -> Tensor:
-        graph, kind = link.graph, link.site.kind
-        segments, padded = graph.segments(kind), _with_one(values)
-        sums = graph.population.total(self, kind, lambda rows: segments.outer(self._map(key[rows]), padded[rows]))
+    def _directly(self, incoming: IncomingEdges, query: Tensor, key: Tensor, values: Tensor) -> Tensor:
+        graph, ntype = incoming.graph, incoming.destinations.ntype
+        segments, padded = graph.segments(ntype), _with_one(values)
+        sums = graph.population.total(self, ntype, lambda rows: segments.outer(self._map(key[rows]), padded[rows]))
         if self.features == "sgformer":  # The last feature is 1, so its row of the sums ends in the count.
-            heard = padded + segments.times(
-                _unit(query), (sums[..., :-1, :] / sums[..., -1:, -1:].clamp(min=1)).to(query)
+            heard = padded + _times(
+                segments, _unit(query), (sums[..., :-1, :] / sums[..., -1:, -1:].clamp(min=1)).to(query)
             )
         else:
-            heard = segments.times(self._map(query), sums.to(query))
+            heard = _times(segments, self._map(query), sums.to(query))
         heard, mass = heard.split([values.shape[2], 1], -1)
         return heard * mass.clamp(min=_TINY).reciprocal()
 
@@ -93,32 +94,41 @@ class Kernelized(Propagation):
         x = x * (x.shape[-1] ** -0.25 / math.sqrt(self.temperature))
         return linear(x, self.projection.to(x)) - x.square().sum(-1, keepdim=True) / 2
 
-    def _exponentials(self, link: Link, like: Tensor) -> Tensor:
+    def _exponentials(self, incoming: IncomingEdges, like: Tensor) -> Tensor:
         """One for each row and head."""
-        if (numbers := link.graph.population.numbers) is None:
+        if (numbers := incoming.graph.population.numbers) is None:
             return torch.empty_like(like).exponential_()
-        own, heads, drawn = numbers.get(link.site.kind, np.empty(0, np.int64)), like.shape[1], torch.ones_like(like)
+        own, heads, drawn = (
+            numbers.get(incoming.destinations.ntype, np.empty(0, np.int64)),
+            like.shape[1],
+            torch.ones_like(like),
+        )
         chances = fractions(random_key(int(self.seed), self.step), (own[:, None] * heads + np.arange(heads)).ravel())
         drawn[: len(own), :, 0] = -torch.from_numpy(1 - chances).log().reshape(len(own), heads)
         return drawn
 
-    def _in_logarithms(self, link: Link, query: Tensor, key: Tensor, values: Tensor) -> Tensor:
+    def _in_logarithms(self, incoming: IncomingEdges, query: Tensor, key: Tensor, values: Tensor) -> Tensor:
         """Each feature's sums are kept relative to its largest key, so that nothing overflows or vanishes."""
-        graph, kind, query, key = link.graph, link.site.kind, self._logarithms(query), self._logarithms(key)
-        segments, samples = graph.segments(kind), self.samples if self.features == "gumbel" and self.training else 1
+        graph, ntype, query, key = (
+            incoming.graph,
+            incoming.destinations.ntype,
+            self._logarithms(query),
+            self._logarithms(key),
+        )
+        segments, samples = graph.segments(ntype), self.samples if self.features == "gumbel" and self.training else 1
         if samples > 1 or (self.features == "gumbel" and self.training):  # Each sample is a head of its own.
             query, key, values = (x.repeat(1, samples, 1) for x in (query, key, values))
-            key = key - self._exponentials(link, key[..., :1]).clamp(min=1e-20).log() / self.temperature
+            key = key - self._exponentials(incoming, key[..., :1]).clamp(min=1e-20).log() / self.temperature
 
         def summarize(rows: slice) -> Tensor:
             peak = segments.max(key[rows].detach(), _NO_KEYS)
             sums = segments.outer((key[rows] - segments.spread(peak)).exp(), _with_one(values[rows]))
             return torch.cat([sums, peak[..., None]], -1)
 
-        sums, mass, peak = graph.population.total(self, kind, summarize, _merge).to(query).tensor_split([-2, -1], -1)
+        sums, mass, peak = graph.population.total(self, ntype, summarize, _merge).to(query).tensor_split([-2, -1], -1)
         mass = mass.clamp(min=_TINY)
         shares = (query + segments.spread((mass.log() + peak)[..., 0])).softmax(-1)
-        return segments.times(shares, sums / mass).unflatten(1, (samples, -1)).mean(1)
+        return _times(segments, shares, sums / mass).unflatten(1, (samples, -1)).mean(1)
 
 
 def _merge(summaries: Tensor) -> Tensor:
@@ -144,3 +154,14 @@ def _orthogonal(count: int, width: int, seed: int) -> Tensor:
     q, r = torch.linalg.qr(normal[0])
     rows = (q * r.diagonal(dim1=1, dim2=2).sign()[:, None]).mT  # Without the signs, the directions are not uniform.
     return (rows * normal[1].norm(dim=2, keepdim=True)).flatten(0, 1)[:count].contiguous()
+
+
+def _times(segments: Segments, left: Tensor, matrices: Tensor) -> Tensor:
+    """Multiplies each row of [rows, heads, m] by its own graph's matrices, of [graphs, heads, m, d]."""
+    if segments.sizes is None:
+        return by_head(left, matrices[0].mT)
+    result = left.new_zeros(*left.shape[:2], matrices.shape[3])
+    for graphs, rows, real in segments.padded:
+        products = torch.einsum("gnkm,gkmd->gnkd", left[rows], matrices[graphs])
+        result = result.index_put((rows[real],), products[real])
+    return result

@@ -11,10 +11,10 @@ from numpy.polynomial import chebyshev
 from pydantic import Field
 from torch import Tensor, nn
 
-from unified.adjacency import Adjacency, united
 from unified.errors import LayerError
 from unified.graph import Graph
-from unified.slots.filling import Link, Shape
+from unified.graph.adjacency import Adjacency, united
+from unified.slots.filling import IncomingEdges, Shape
 from unified.slots.propagation.base import Propagation
 from unified.slots.propagation.fixed import normalized
 from unified.slots.registry import filling
@@ -78,18 +78,18 @@ class Polynomial(Propagation):
         term = term.add(last[: len(term)], alpha=same) if same else term
         return term.add(before[: len(term)], alpha=earlier) if earlier and before is not None else term
 
-    def terms(self, link: Link, values: Tensor) -> Iterator[Tensor]:
-        if (known := link.graph.terms.get(self)) is not None:
+    def terms(self, incoming: IncomingEdges, values: Tensor) -> Iterator[Tensor]:
+        if (known := incoming.graph.terms.get(self)) is not None:
             yield from known
             return
-        before, count = None, len(link.site)
+        before, count = None, len(incoming.destinations)
         yield values[:count]
-        for k, graph in enumerate(link.site.graphs[-self.hops :], 1):
+        for k, graph in enumerate(incoming.destinations.graphs[-self.hops :], 1):
             before, values = values, self.step(k, graph, values, before)
             yield values[:count]
 
-    def runs(self, link: Link, values: Tensor) -> Iterator[Tensor]:
-        for k, (coefficient, term) in enumerate(zip(self.coefficients(), self.terms(link, values), strict=True)):
+    def runs(self, incoming: IncomingEdges, values: Tensor) -> Iterator[Tensor]:
+        for k, (coefficient, term) in enumerate(zip(self.coefficients(), self.terms(incoming, values), strict=True)):
             term = term if term.shape[1] == 1 else term[:, k : k + 1]
             yield term if self.rule == "ones" else coefficient * term
 

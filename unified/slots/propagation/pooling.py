@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from unified import ops
-from unified.adjacency import Adjacency
-from unified.slots.filling import Link, Shape
+from unified.graph.adjacency import Adjacency
+from unified.slots.filling import IncomingEdges, Shape
 from unified.slots.propagation.base import Propagation, inverse
 from unified.slots.registry import Length, filling
 
@@ -18,9 +18,9 @@ class Pooling(Propagation):
     edgewise = bipartite = divisible = True
 
     @staticmethod
-    def pooled(link: Link) -> Adjacency:
+    def pooled(incoming: IncomingEdges) -> Adjacency:
         """The structure whose sources are the messages' rows."""
-        return link.edges.by_edge if link.message.per_edge else link.edges
+        return incoming.edges.by_edge if incoming.message.per_edge else incoming.edges
 
 
 @filling("propagation", "max")
@@ -31,11 +31,11 @@ class Max(Pooling):
         super().__init__(shape)
         self.self_loops, self.bipartite = self_loops, not self_loops
 
-    def support(self, link: Link) -> Adjacency:
-        return link.edges.with_loops if self.self_loops else link.edges
+    def support(self, incoming: IncomingEdges) -> Adjacency:
+        return incoming.edges.with_loops if self.self_loops else incoming.edges
 
-    def propagate(self, link: Link, values: Tensor) -> Tensor:
-        return ops.maximum(self.pooled(link), values)
+    def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
+        return ops.maximum(self.pooled(incoming), values)
 
 
 @filling("propagation", "soft_max")
@@ -46,10 +46,10 @@ class SoftMax(Pooling):
         super().__init__(shape)
         self.sharpness = nn.Parameter(torch.tensor(sharpness))
 
-    def propagate(self, link: Link, values: Tensor) -> Tensor:
-        values = values if link.message.per_edge else link.at_sources(values)
-        shares = ops.edge_softmax(link.edges, self.sharpness * values.flatten(1)).to(values.dtype)
-        return ops.aggregate(link.edges.by_edge, values * shares.view_as(values))
+    def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
+        values = values if incoming.message.per_edge else incoming.at_sources(values)
+        shares = ops.edge_softmax(incoming.edges, self.sharpness * values.flatten(1)).to(values.dtype)
+        return ops.aggregate(incoming.edges.by_edge, values * shares.view_as(values))
 
 
 @filling("propagation", "degree_scaled")
@@ -62,9 +62,9 @@ class DegreeScaled(Pooling):
         super().__init__(shape)
         self.delta = delta
 
-    def runs(self, link: Link, values: Tensor) -> Iterator[Tensor]:
-        edges, share = self.pooled(link), inverse(link.edges.heard, values)
-        scale = (link.edges.counts.to(share).clamp(min=1).log1p() / self.delta).to(values.dtype)[:, None, None]
+    def runs(self, incoming: IncomingEdges, values: Tensor) -> Iterator[Tensor]:
+        edges, share = self.pooled(incoming), inverse(incoming.edges.heard, values)
+        scale = (incoming.edges.counts.to(share).clamp(min=1).log1p() / self.delta).to(values.dtype)[:, None, None]
         statistics = None
         for power, own in zip((0, 1, -1), [values] * 3 if values.shape[1] == 1 else values.chunk(3, 1), strict=True):
             if statistics is None or values.shape[1] > 1:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from unified import ops
-from unified.adjacency import united
 from unified.graph import EXPANDER
+from unified.graph.adjacency import united
 from unified.ops.affine import by_head
 from unified.ops.score import Score
-from unified.slots.filling import Link, Shape
+from unified.slots.filling import IncomingEdges, Shape
 from unified.slots.maps import Heads, matrices
 from unified.slots.propagation.attention import Attending, additive, projected
 from unified.slots.propagation.base import Weights
@@ -24,17 +24,19 @@ class AcrossRelations(Attending):
     relational = joint = True
     only_with = {"channels": ("relations",)}
 
-    def across(self, links: Sequence[Link], values: Sequence[Tensor]) -> list[Tensor]:
+    def across(self, links: Sequence[IncomingEdges], values: Sequence[Tensor]) -> list[Tensor]:
         if not self.joint:
             return list(map(self.propagate, links, values))
-        edges, order = united([link.edges for link in links])
-        scores = [ops.scores(link.edges, self.score(link, sent)) for link, sent in zip(links, values, strict=True)]
+        edges, order = united([incoming.edges for incoming in links])
+        scores = [
+            ops.scores(incoming.edges, self.score(incoming, sent)) for incoming, sent in zip(links, values, strict=True)
+        ]
         shares = ops.edge_softmax(edges, torch.cat(scores).index_select(0, order))
         shares = self.dropout(shares.new_empty(shares.shape).index_copy(0, order, shares))
-        runs = shares.split([len(link.edges.sources) for link in links])
+        runs = shares.split([len(incoming.edges.sources) for incoming in links])
         return [
-            Weights(run).apply(link.edges, sent, link.message.per_edge)
-            for run, link, sent in zip(runs, links, values, strict=True)
+            Weights(run).apply(incoming.edges, sent, incoming.message.per_edge)
+            for run, incoming, sent in zip(runs, links, values, strict=True)
         ]
 
 
@@ -66,11 +68,13 @@ class Additive(AcrossRelations):
                 matrices(shape.channels, relation_width),
             )
 
-    def score(self, link: Link, values: Tensor) -> Score:
-        own = 0 if self.joint else link.relation
-        dst = projected(link.message(replace(link, source=link.dst, src_type=link.dst_type)), self.dst[own])
+    def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
+        own = 0 if self.joint else incoming.relation
+        dst = projected(
+            incoming.message(replace(incoming, source=incoming.dst, src_type=incoming.dst_type)), self.dst[own]
+        )
         if self.embedding is not None:
-            dst = dst + (self.edge(self.embedding[link.relation]) * self.vectors).sum(1)
+            dst = dst + (self.edge(self.embedding[incoming.relation]) * self.vectors).sum(1)
         return additive(projected(values, self.src[own]), dst, self.slope)
 
 
@@ -89,12 +93,14 @@ class Dot(AcrossRelations):
             nn.Parameter(torch.ones(relations, shape.channels)),
         )
 
-    def score(self, link: Link, values: Tensor) -> Score:
+    def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
         # W_r goes on the queries, of which there are fewer.
-        weights = self.relation[link.relation] * (
-            self.prior[link.relation, :, None, None] / self.relation.shape[2] ** 0.5
+        weights = self.relation[incoming.relation] * (
+            self.prior[incoming.relation, :, None, None] / self.relation.shape[2] ** 0.5
         )
-        return Score(self.key[link.src_type](link.src), by_head(self.query[link.dst_type](link.dst), weights))
+        return Score(
+            self.key[incoming.src_type](incoming.src), by_head(self.query[incoming.dst_type](incoming.dst), weights)
+        )
 
 
 @filling("propagation", "expander_attention")
@@ -109,6 +115,6 @@ class Expander(AcrossRelations):
         self.query, self.key = Heads(shape.state, *size), Heads(shape.state, *size)
         self.embedding = nn.Parameter(torch.ones(len(shape.schema.relations), *size))
 
-    def score(self, link: Link, values: Tensor) -> Score:
-        query = self.query(link.dst) * self.embedding[link.relation]
-        return Score(self.key(link.src), query / query.shape[2] ** 0.5)
+    def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
+        query = self.query(incoming.dst) * self.embedding[incoming.relation]
+        return Score(self.key(incoming.src), query / query.shape[2] ** 0.5)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from unified import ops
-from unified.adjacency import Adjacency, offsets_of
+from unified.graph.adjacency import Adjacency, offsets_of
 from unified.ops.rows import Rows
 from unified.slots.propagation.base import Weights
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from unified.adjacency import Adjacency, offsets_of
-from unified.graph import Graph
+from unified.graph.adjacency import Adjacency, offsets_of
+from unified.graph.core import Graph
 
 MAX_NODES = 4096
 

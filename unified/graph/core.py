@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unified.adjacency import Adjacency, united
 from unified.errors import LayerError
-from unified.population import Population, Segments
+from unified.graph.adjacency import Adjacency, united
+from unified.graph.reduction import Population
+from unified.graph.segments import Segments
 
 RelationKey = tuple[str, str, str]
 """Source type, relation, destination type."""
@@ -87,14 +88,14 @@ class Graph:
         """A whole graph of any types."""
         if pos is not None and (pos.ndim != 2 or len(pos) != sum(counts.values())):
             raise LayerError(f"positions have the shape {tuple(pos.shape)}, not ({sum(counts.values())}, dimensions)")
-        for kind, index in (batch or {}).items():
-            if len(index) != counts[kind] or (index.diff() < 0).any():
+        for ntype, index in (batch or {}).items():
+            if len(index) != counts[ntype] or (index.diff() < 0).any():
                 raise LayerError("`batch` gives each node's graph, and the nodes of a graph must be consecutive")
         for (src_type, name, dst_type), edges in relations.items() if batch else []:
             if batch and (batch[src_type][edges.sources] != batch[dst_type][edges.targets]).any():
                 raise LayerError(f"an edge of {name!r} joins two graphs of the batch")
         graphs = max((int(index[-1]) + 1 for index in (batch or {}).values() if len(index)), default=1)
-        segments = {kind: Segments(torch.bincount(index, minlength=graphs)) for kind, index in (batch or {}).items()}
+        segments = {ntype: Segments(torch.bincount(index, minlength=graphs)) for ntype, index in (batch or {}).items()}
         return cls(dict(counts), dict(counts), dict(relations), pos=pos, batch=segments)
 
     @property
@@ -137,8 +138,8 @@ class Graph:
         none = self.edges.sources[:0]
         return Adjacency.of(none, none, self.num_src[key[0]], self.num_dst[key[2]])
 
-    def segments(self, kind: str) -> Segments:
-        return self.batch.get(kind) or Segments()
+    def segments(self, ntype: str) -> Segments:
+        return self.batch.get(ntype) or Segments()
 
     def small_graphs(self, limit: int, what: str) -> Segments:
         """The graphs of a whole plain graph or batch, for work that is quadratic in their sizes."""
@@ -177,11 +178,11 @@ class Graph:
 
         return self.edges.cached("symmetrized", build)
 
-    def mean(self, key: Any, kind: str, x: Tensor) -> Tensor:
+    def mean(self, key: Any, ntype: str, x: Tensor) -> Tensor:
         """The mean of the destinations' [rows, width] over the population of each row's graph, in float64."""
-        segments = self.segments(kind)
+        segments = self.segments(ntype)
         sums = self.population.total(
-            key, kind, lambda rows: segments.sum(torch.nn.functional.pad(x[rows].double(), (0, 1), value=1))
+            key, ntype, lambda rows: segments.sum(torch.nn.functional.pad(x[rows].double(), (0, 1), value=1))
         )
         return segments.spread(sums[:, :-1] / sums[:, -1:].clamp(min=1))
 
@@ -195,5 +196,5 @@ class Graph:
             relations={key: edges.moved(move) for key, edges in self.relations.items()},
             pos=None if self.pos is None else move(self.pos),
             terms={key: list(map(move, terms)) for key, terms in self.terms.items()},
-            batch={kind: Segments(None if s.sizes is None else move(s.sizes)) for kind, s in self.batch.items()},
+            batch={ntype: Segments(None if s.sizes is None else move(s.sizes)) for ntype, s in self.batch.items()},
         )

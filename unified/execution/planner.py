@@ -12,19 +12,19 @@ from typing import Any
 
 from torch import Tensor
 
-from unified.batching import Summed, can_batch, summed_together
-from unified.group import Group, aggregates_first, commutes
+from unified.execution.batching import Summed, can_batch, summed_together
+from unified.graph.pieces import current_piece
 from unified.ops.affine import Product, affine
 from unified.ops.rows import Rows
 from unified.ops.switches import planning
-from unified.pieces import current_piece
 from unified.slots.ego import Ego
-from unified.slots.filling import Link, Site
+from unified.slots.filling import Destinations, IncomingEdges
+from unified.slots.group import Group, aggregates_first, commutes
 from unified.slots.mix import Mix
 from unified.slots.propagation import Local, Propagation, Weights
 from unified.slots.update import Update
 
-_Sum = tuple[Link, Propagation, Weights]
+_Sum = tuple[IncomingEdges, Propagation, Weights]
 
 
 def is_sum_of_products(groups: Sequence[Group], mix: Mix) -> bool:
@@ -40,42 +40,44 @@ def _multiplies(group: Group, mix: Mix) -> bool:
     return commutes(operator, message) or (operator.defers and message.has_matrix)
 
 
-def sum_of_products(site: Site, groups: Sequence[Group], mix: Mix, ego: Ego, update: Update) -> Tensor:
+def sum_of_products(destinations: Destinations, groups: Sequence[Group], mix: Mix, ego: Ego, update: Update) -> Tensor:
     """The layer's result."""
-    terms, sums = _Terms(site), defaultdict[int, list[_Sum]](list)
+    terms, sums = _Terms(destinations), defaultdict[int, list[_Sum]](list)
     for group in groups:
-        if not (_multiplies(group, mix) and (links := group.links(site))):
-            terms.addends.append(mix([group.contributions(site, False)], site))
+        if not (_multiplies(group, mix) and (links := group.links(destinations))):
+            terms.addends.append(mix([group.contributions(destinations, False)], destinations))
             continue
-        for link, operator in links:
+        for incoming, operator in links:
             assert isinstance(operator, Local)
-            if not aggregates_first(link, 1 if operator.fixed else link.message.channels):
-                terms.addends.append(operator.scaled(operator.propagate(link, link.message(link))).flatten(1))
+            if not aggregates_first(incoming, 1 if operator.fixed else incoming.message.channels):
+                terms.addends.append(
+                    operator.scaled(operator.propagate(incoming, incoming.message(incoming))).flatten(1)
+                )
             elif not operator.fixed:
-                matrix = link.message.matrix(link)
-                heard = operator.propagate(replace(link, deferred=matrix), link.src[:, None])
+                matrix = incoming.message.matrix(incoming)
+                heard = operator.propagate(replace(incoming, deferred=matrix), incoming.src[:, None])
                 terms.products.append(Product(heard if heard.shape[1] > 1 else heard[:, 0], operator.scaled(matrix)))
             else:
-                sums[link.src_type].append((link, operator, operator.weigh(link, _states(link))))
+                sums[incoming.src_type].append((incoming, operator, operator.weigh(incoming, _states(incoming))))
     for own in sums.values():
         terms.add_sums(own, ego.width > 0)
     if update.closing is None:
-        return update(ego(site), affine(terms.products, terms.addends))
+        return update(ego(destinations), affine(terms.products, terms.addends))
     if ego.matrix is not None:
-        terms.products.append(Product(site.h, ego.matrix))
+        terms.products.append(Product(destinations.h, ego.matrix))
     elif ego.width:
-        terms.addends.append(ego(site))
+        terms.addends.append(ego(destinations))
     return update.closing.of_terms(terms.products, terms.addends)
 
 
-def _states(link: Link) -> Any:
+def _states(incoming: IncomingEdges) -> Any:
     """As the messages of one channel. Stored rows stay where they lie."""
-    return link.source if isinstance(link.source, Rows) else link.src[:, None]
+    return incoming.source if isinstance(incoming.source, Rows) else incoming.src[:, None]
 
 
 @dataclass
 class _Terms:
-    site: Site
+    destinations: Destinations
     products: list[Product] = field(default_factory=list)
     addends: list[Tensor] = field(default_factory=list)
     _scattered: Tensor | None = None
@@ -83,30 +85,36 @@ class _Terms:
 
     def add_sums(self, sums: list[_Sum], keeps: bool) -> None:
         """Over relations from one type. If the layer `keeps` its destinations' states, they are read along."""
-        site, source, batched = self.site, sums[0][0].source, [own for own in sums if can_batch(own[2])]
-        leading = len(site) if keeps and source is site.states[site.kind] and len(source) > len(site) else 0
+        destinations, source, batched = self.destinations, sums[0][0].source, [own for own in sums if can_batch(own[2])]
+        leading = (
+            len(destinations)
+            if keeps and source is destinations.states[destinations.ntype] and len(source) > len(destinations)
+            else 0
+        )
         batched = batched if len(batched) + bool(leading) > 1 else []
-        for link, operator, weights in sums:
+        for incoming, operator, weights in sums:
             if not (batched and can_batch(weights)):
-                self._add(link, operator, Summed(weights.apply(link.edges, _states(link)).flatten(1), None))
+                self._add(incoming, operator, Summed(weights.apply(incoming.edges, _states(incoming)).flatten(1), None))
         if not batched:
             return
-        *results, copy = summed_together(source, [(link.edges, weights) for link, _, weights in batched], leading)
+        *results, copy = summed_together(
+            source, [(incoming.edges, weights) for incoming, _, weights in batched], leading
+        )
         if leading:
-            site.h = copy.x
-        for (link, operator, _), summed in zip(batched, results, strict=True):
-            self._add(link, operator, summed)
+            destinations.h = copy.x
+        for (incoming, operator, _), summed in zip(batched, results, strict=True):
+            self._add(incoming, operator, summed)
 
-    def _add(self, link: Link, operator: Propagation, summed: Summed) -> None:
-        message = link.message
+    def _add(self, incoming: IncomingEdges, operator: Propagation, summed: Summed) -> None:
+        message = incoming.message
         if message.has_matrix and summed.rows is None:
-            self.products.append(Product(summed.x, operator.scaled(message.matrix(link))))
+            self.products.append(Product(summed.x, operator.scaled(message.matrix(incoming))))
             return
-        sent = operator.scaled(message.transform(summed.x, link)).flatten(1)
+        sent = operator.scaled(message.transform(summed.x, incoming)).flatten(1)
         if summed.rows is None:
             self.addends.append(sent)
             return
         if self._scattered is None:
-            self.addends.append(sent.new_zeros(len(self.site), sent.shape[1]))
+            self.addends.append(sent.new_zeros(len(self.destinations), sent.shape[1]))
             self._scattered = self.addends[-1]
         self._scattered.index_add_(0, summed.rows, sent)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unified.adjacency import Adjacency
 from unified.errors import LayerError
-from unified.graph import NODE, PLAIN, Graph, RelationKey
-from unified.population import Segments
+from unified.graph.adjacency import Adjacency
+from unified.graph.core import NODE, PLAIN, Graph, RelationKey
+from unified.graph.segments import Segments
 
 _MARK = "unified:"
 
@@ -32,11 +32,11 @@ def as_graph(given: Any, states: Any = None) -> Graph:
     if isinstance(given, Tensor) and states is not None:
         return Graph.from_edges(*_ends(given), len(states))
     if isinstance(given, Mapping) and isinstance(states, Mapping):
-        counts = {kind: len(rows) for kind, rows in states.items()}
+        counts = {ntype: len(rows) for ntype, rows in states.items()}
         relations = {key: Adjacency.of(*_ends(index), counts[key[0]], counts[key[2]]) for key, index in given.items()}
         return Graph.of(counts, relations)
     if hasattr(given, "edge_index_dict") and hasattr(given, "node_types"):
-        return as_graph(given.edge_index_dict, {kind: range(given[kind].num_nodes) for kind in given.node_types})
+        return as_graph(given.edge_index_dict, {ntype: range(given[ntype].num_nodes) for ntype in given.node_types})
     if hasattr(given, "edge_index"):
         data = {"feat": given.edge_attr, "pos": given.pos, "batch": given.batch}
         return Graph.from_edges(*_ends(given.edge_index), given.num_nodes, given.edge_weight, **data)
@@ -63,7 +63,7 @@ def mark_degrees(graph: Any) -> None:
 
 def _from_dgl(graph: Any) -> Graph:
     plain = len(graph.canonical_etypes) == len(graph.srctypes) == len(graph.dsttypes) == 1
-    names = {kind: NODE if plain else kind for kind in graph.srctypes}
+    names = {ntype: NODE if plain else ntype for ntype in graph.srctypes}
     relations: dict[RelationKey, Adjacency] = {}
     for key in graph.canonical_etypes:
         data = {name: graph.edges[key].data.get(name) for name in ("weight", "feat")}
@@ -81,9 +81,9 @@ def _from_dgl(graph: Any) -> Graph:
         relations[PLAIN if plain else key] = edges
     batched = not graph.is_block and graph.batch_size > 1
     return Graph(
-        {name: graph.num_src_nodes(kind) for kind, name in names.items()},
-        {name: graph.num_dst_nodes(kind) for kind, name in names.items()},
+        {name: graph.num_src_nodes(ntype) for ntype, name in names.items()},
+        {name: graph.num_dst_nodes(ntype) for ntype, name in names.items()},
         relations,
         pos=graph.srcdata.get("pos") if plain else None,
-        batch={name: Segments(graph.batch_num_nodes(kind).long()) for kind, name in names.items()} if batched else {},
+        batch={name: Segments(graph.batch_num_nodes(ntype).long()) for ntype, name in names.items()} if batched else {},
     )

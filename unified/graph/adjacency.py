@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from unified.errors import LayerError
-from unified.pieces import current_piece
+from unified.graph.pieces import current_piece
 
 _Derived = TypeVar("_Derived")
 
