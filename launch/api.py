@@ -26,7 +26,7 @@ class Job:
         self.ranks = ranks or own_ranks()
         console.start_logging(self.ranks.rank == 0)
         self.config = Config.of(merged(read_arguments(list(arguments)), settings))
-        self.graph = ShardedGraph(self.config.path("store"), self.ranks)
+        self.graph = ShardedGraph(self.config.path("store"), self.ranks, self.config.verify)
 
     @property
     def in_width(self) -> Any:

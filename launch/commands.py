@@ -11,10 +11,12 @@ from launch import console
 from launch.config import Config
 from launch.errors import ConfigError
 from launch.inference.job import infer
+from launch.memory import explain_out_of_memory
 from launch.settings import read_arguments
 from launch.starter import init
 from launch.tools import TOOLS, tool
 from launch.training.job import train
+from launch.usage import COMMANDS
 from partition.build import build_store
 from partition.generate import generate
 from partition.store import Store
@@ -31,15 +33,29 @@ def _generate(config: Config) -> dict[str, Any]:
 def _partition(config: Config) -> dict[str, Any]:
     with console.progress() as bars:
         settings = (config.seed, config.overwrite, config.threads, partial(console.watched, bars))
-        return summarize(build_store(config.data, config.partition, config.path("store"), *settings))
+        store = build_store(config.data, config.partition, config.path("store"), *settings)
+    if config.verify:
+        _verify_store(store)
+    return summarize(store)
 
 
 def _inspect(config: Config) -> dict[str, Any]:
     store = Store(config.path("store"))
     if config.verify:
-        with console.progress() as bars, console.watched(bars, "verifying") as tell:
-            store.verify(tell)
-    return summarize(store) | {"verified": config.verify}
+        _verify_store(store)
+    return summarize(store) | {"verified": bool(config.verify)}
+
+
+def _verify_store(store: Store) -> None:
+    with console.progress() as bars, console.watched(bars, "verifying") as tell:
+        store.verify(tell)
+
+
+def _refuse_idle_verify(command: str, config: Config, arguments: list[str]) -> None:
+    """Refuses the argument `verify=true` where there is nothing to check. In a file, it is for the other stages."""
+    reads_data = "verify" in COMMANDS[command].reads.split() and (config.store or config.run or command != "explain")
+    if config.verify and not reads_data and any(argument.startswith("verify=") for argument in arguments):
+        raise ConfigError(f"this `ugnn {command}` reads no store's parts to verify; `ugnn inspect verify=true` does")
 
 
 def _serve(config: Config) -> None:
@@ -68,10 +84,14 @@ def run_alone(command: str, arguments: list[str]) -> None:
     console.start_logging(True)
     try:
         config = Config.of(read_arguments(arguments))
+        _refuse_idle_verify(command, config, arguments)
         if (result := commands[command](config)) is not None:
             console.report(result, config.format)
-    except (*MISTAKES, JobError) as error:
-        console.show_error(error)
+    except Exception as error:
+        out_of_memory = explain_out_of_memory(error, command)
+        if not (out_of_memory or isinstance(error, (*MISTAKES, JobError))):
+            raise
+        console.show_error(out_of_memory or error)
         sys.exit(1)
 
 
@@ -85,13 +105,14 @@ def run_on_ranks(command: str, arguments: list[str]) -> None:
         if ranks.rank == 0:
             console.report(result, config.format)
     except Exception as error:
+        out_of_memory = explain_out_of_memory(error, command)
         if isinstance(error, JobError):
             if ranks.local_rank == 0:
-                console.show_error(error)
+                console.show_error(out_of_memory or error)
             with suppress(ConnectionError):
                 ranks.main.barrier()  # For the message: torchrun stops every rank once one has failed.
-        elif isinstance(error, MISTAKES):
-            console.show_error(error)
+        elif out_of_memory or isinstance(error, MISTAKES):
+            console.show_error(out_of_memory or error)
         else:
             traceback.print_exc()
         # An orderly exit would wait for the loader, which may be waiting for another rank.

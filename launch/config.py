@@ -135,8 +135,9 @@ class Config(GraphShape):
     """The folder of the run."""
     overwrite: bool = False
     """Replace what the command would write, if it is there."""
-    verify: bool = False
-    """`ugnn inspect` checks every file's checksum."""
+    verify: bool | None = None
+    """Check the checksums of a store or an output. Unset, all that compute from one do, and `partition` and `inspect`
+    do not. `false` counts only as an argument, not in a file."""
     format: Literal["table", "json"] = "table"
     """`json` prints one JSON value, and nothing else, on standard output."""
 

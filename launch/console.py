@@ -36,7 +36,7 @@ def start_logging(speak: bool) -> None:
         logger.setLevel(logging.INFO if speak else logging.ERROR)
 
 
-def show_error(error: BaseException) -> None:
+def show_error(error: BaseException | str) -> None:
     _errors.print(f"error: {printable(str(error))}", style="red")
 
 

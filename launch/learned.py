@@ -15,12 +15,11 @@ import torch
 from torch import Tensor
 
 from launch.checkpoint import Checkpoint
-from launch.run import BEST, LAST, RunFolder
+from launch.run import BEST, LAST, LEARNABLE, RunFolder
 from partition.arrays import common_type, to_arrow, to_numpy
 from partition.errors import DataError
 from sampling.learnable import LearnedRows, Run
 
-FOLDER = "learnable"
 _OURS = re.compile(r"\.?[0-9a-f]{16}-\d+-\d+(\.(?P<crc32>[0-9a-f]{8}))?\.arrow(\.draft)?")
 """The files of format version 2 have no checksum."""
 
@@ -45,7 +44,7 @@ def save_rows(folder: RunFolder, rows: LearnedRows, matrices: Mapping[str, Tenso
             for rank, content in enumerate(contents):
                 if content:
                     names.append(f"{token}-{rank}-{turn}.{zlib.crc32(content):08x}.arrow")
-                    (folder.root / FOLDER / names[-1]).write(content)
+                    (folder.root / LEARNABLE / names[-1]).write(content)
     return channel.gather_json(names)[0]
 
 
@@ -65,8 +64,8 @@ def load_rows(folder: RunFolder, names: list[str], rows: LearnedRows, matrices: 
 
 def _read_rows(folder: RunFolder, name: str) -> pa.RecordBatch:
     """Reads one file on every rank, and refuses a damaged one by name. Collective."""
-    file, parsed = folder.root / FOLDER / name, _OURS.fullmatch(name)
-    content = folder.read(f"{FOLDER}/{name}") if parsed else b""
+    file, parsed = folder.root / LEARNABLE / name, _OURS.fullmatch(name)
+    content = folder.read(f"{LEARNABLE}/{name}") if parsed else b""
     with folder.ranks.together():
         if parsed and parsed["crc32"] and int(parsed["crc32"], 16) != zlib.crc32(content):
             raise DataError(f"{file} is truncated or damaged (its checksum differs)")
@@ -95,7 +94,7 @@ class _Index:
 
 def remove_unlisted(folder: RunFolder) -> None:
     """Our files that neither checkpoint lists: those of earlier ones, and what a kill left. For rank 0."""
-    files, listed = folder.root / FOLDER, set[str]()
+    files, listed = folder.root / LEARNABLE, set[str]()
     for file in filter(lambda file: file.exists(), (folder.root / LAST, folder.root / BEST)):
         for group in Checkpoint.decode(file.read(), str(file)).meta.learnable.values():
             listed.update(*group.values())

@@ -1,4 +1,4 @@
-"""A run's folder. Only rank 0 touches it, so hosts need not share it."""
+"""A run's folder. Only rank 0 reads and writes it, so hosts need not share it."""
 
 import json
 from collections.abc import Callable
@@ -11,13 +11,15 @@ from launch.config import Config
 from launch.console import flatten
 from launch.errors import ConfigError
 from launch.settings import read_file
+from partition.folders import refuse_foreign_files
 from partition.generate import GraphShape
 from partition.location import Location
-from sampling.ranks import Ranks
+from sampling.ranks import JobError, Ranks
 
 CONFIG, METRICS = "config.yaml", "metrics.json"
 HISTORY, VALIDATION, BOARD = "history.jsonl", "validation.jsonl", "tensorboard"
 LAST, BEST = "last.safetensors", "best.safetensors"
+LEARNABLE = "learnable"
 
 
 class RunFolder:
@@ -40,8 +42,16 @@ class RunFolder:
         return self.ranks.main.broadcast(self.on_first_rank((self.root / name).read) or b"")
 
     def read_checkpoint(self, name: str) -> tuple[Checkpoint, bytes] | None:
-        if not self.ranks.main.any(bool(self.on_first_rank((self.root / name).exists))):
+        with self.ranks.together():
+            visible = self.ranks.local_rank == 0 and (self.root / name).exists()
+        visible_by_rank = self.ranks.main.gather_json(visible)
+        if not any(visible_by_rank):
             return None
+        if not visible_by_rank[0]:  # After a restart, rank 0 may be on another host, and would begin the run anew.
+            raise JobError(
+                f"{self.root / name} is on the host of rank {visible_by_rank.index(True)}, and not on that of rank 0; "
+                "copy the run there, or put `run` on a shared disk or at a URL"
+            )
         content = self.read(name)
         with self.ranks.together():
             checkpoint = Checkpoint.decode(content, str(self.root / name))
@@ -59,10 +69,12 @@ class RunFolder:
         for name in (CONFIG, METRICS, HISTORY, VALIDATION, BEST):
             if (self.root / name).exists():
                 raise ConfigError(f"{self.root} holds {name} but no {LAST} to resume from; choose another `run`")
+        refuse_foreign_files(self.root, "run", {LEARNABLE, "search"})
 
     def write_config(self, config: Config) -> None:
         # Saved, overwrite=true would go on replacing outputs that no one has asked to replace.
-        left_out = {"overwrite", "format", "out", "example", "explain", "profile", "diagnose", "designs", "search"}
+        left_out = {"overwrite", "verify", "format", "out", "example"}
+        left_out |= {"explain", "profile", "diagnose", "designs", "search"}
         settings = config.model_dump(mode="json", exclude={*left_out, *GraphShape.model_fields})
         (self.root / CONFIG).write(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
 

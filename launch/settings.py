@@ -57,6 +57,8 @@ def read_file(file: Location) -> dict[str, Any]:
     settings = _parse(file.read(), str(file)) or {}
     if not isinstance(settings, dict):
         raise ConfigError(f"{file} is not a config: it should hold `key: value` lines")
+    if settings.get("verify") == "false":  # Every run of the first release saved this, when it meant nothing to a job.
+        del settings["verify"]
     # A section whose lines are all commented out reads as null.
     return {key: value for key, value in settings.items() if value is not None}
 

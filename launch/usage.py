@@ -26,7 +26,7 @@ class Command(NamedTuple):
 
 
 _MACHINE = "plugins backend device threads"
-_TRAINING = f"store run seed model learnable sampler task train infer.memory {_MACHINE}"
+_TRAINING = f"store run seed model learnable sampler task train infer.memory verify {_MACHINE}"
 COMMANDS = {
     "init": Command("write a starter config for your tables", "data.dir=DIR", "data.dir example out overwrite format"),
     "generate": Command(
@@ -35,24 +35,31 @@ COMMANDS = {
         "out nodes edges features classes seed overwrite format",
     ),
     "partition": Command(
-        "build a store from tables", "data.dir=DIR store=DIR", "store data partition seed threads overwrite format"
+        "build a store from tables",
+        "data.dir=DIR store=DIR",
+        "store data partition seed threads verify overwrite format",
     ),
     "inspect": Command("describe a store, and check it", "store=DIR verify=true", "store verify format"),
     "train": Command("train a model, or resume a run", "store=DIR run=DIR", f"{_TRAINING} timeout format", True),
     "infer": Command(
-        "write embeddings and predictions", "run=DIR", f"run store infer {_MACHINE} timeout overwrite format", True
+        "write embeddings and predictions",
+        "run=DIR",
+        f"run store infer {_MACHINE} timeout verify overwrite format",
+        True,
     ),
-    "serve": Command("serve those over HTTP", "run=DIR serve.port=8000", "run infer.output serve"),
+    "serve": Command("serve those over HTTP", "run=DIR serve.port=8000", "run infer.output serve verify"),
     "models": Command("list the architectures", "", "format"),
     "explain": Command(
         "a model's slots, reach and cost",
         "model.name=gat explain.against=gcn",
-        "explain store run seed model learnable.width sampler task train.batch_size plugins format",
+        "explain store run seed model learnable.width sampler task train.batch_size plugins verify format",
     ),
     "profile": Command(
-        "degrees, homophily, spectral gap", "store=DIR", "store profile task.node_type task.split task.fold format"
+        "degrees, homophily, spectral gap",
+        "store=DIR",
+        "store profile task.node_type task.split task.fold verify format",
     ),
-    "diagnose": Command("a report on a trained run", "run=DIR", "run store diagnose overwrite format"),
+    "diagnose": Command("a report on a trained run", "run=DIR", "run store diagnose verify overwrite format"),
     "designs": Command(
         "count and sample possible layers",
         "designs.hops=1 designs.sample=5",

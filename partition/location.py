@@ -1,8 +1,10 @@
 """A path on any fsspec file system."""
 
+import errno
 import fcntl
 import os
 import posixpath
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,6 +17,18 @@ from fsspec.implementations.local import LocalFileSystem
 from partition.errors import DataError
 
 _BLOCK_BYTES = 1 << 24  # What a remote file buffers. With S3's 10,000 parts, a file can have 160 GB.
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def name_full_disk(path: object) -> Iterator[None]:
+    """Adds `path` to the error of a full disk, since that of a failed write names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in FULL_DISK and error.filename is None:
+            error.filename = str(path)
+        raise
 
 
 def cache_folder() -> Path:
@@ -25,7 +39,10 @@ def cache_folder() -> Path:
 
 @dataclass(frozen=True)
 class Location:
-    """Uses only those fsspec calls that take a path literally: `rm`, `mv` and `get` would expand globs."""
+    """Uses only those fsspec calls that take a path literally: `rm`, `mv` and `get` would expand globs.
+
+    Beyond the local disk it needs only what an object store has: no append, no rename and no folders.
+    """
 
     fs: fsspec.AbstractFileSystem
     path: str
@@ -66,7 +83,9 @@ class Location:
         return self.fs.exists(self.path)
 
     def entries(self) -> list["Location"]:
-        return [Location(self.fs, path.rstrip("/")) for path in sorted(self.fs.ls(self.path, detail=False))]
+        paths = [path.rstrip("/") for path in sorted(self.fs.ls(self.path, detail=False))]
+        # An object store may list an empty object that stands for the folder itself.
+        return [Location(self.fs, path) for path in paths if path != self.path or self.fs.isfile(path)]
 
     def size(self) -> int:
         return self.fs.size(self.path)
@@ -81,12 +100,17 @@ class Location:
     def create(self) -> Iterator[IO[bytes]]:
         """Opens a new file, whose bytes are on disk when the block ends."""
         self.parent._make_folder()
+        with self._name_write_errors(), self.open("wb") as file:
+            yield file
+            if self.is_local:
+                file.flush()
+                os.fsync(file.fileno())
+
+    @contextmanager
+    def _name_write_errors(self) -> Iterator[None]:
         try:
-            with self.open("wb") as file:
-                yield file
-                if self.is_local:
-                    file.flush()
-                    os.fsync(file.fileno())
+            with name_full_disk(self):
+                yield
         except OSError as error:
             if not self.is_local:  # An object store's errors do not say where.
                 raise OSError(f"cannot write {self}: {error}") from error
@@ -99,6 +123,10 @@ class Location:
 
     def write(self, content: bytes) -> None:
         """Replaces the file in one step: a reader, or a kill, finds the old content or the new."""
+        if self.fs.async_impl:  # An object store, where an object appears whole or not at all.
+            with self._name_write_errors():
+                self.fs.pipe_file(self.path, content)
+            return
         draft = self.draft
         try:
             with draft.create() as file:
@@ -111,9 +139,14 @@ class Location:
         target.parent._make_folder()
         if self.is_local:
             os.replace(self.path, target.path)
-        else:
-            self.fs.cp_file(self.path, target.path)
-            self.fs.rm_file(self.path)
+            return
+        try:
+            with target._name_write_errors():
+                self.fs.cp_file(self.path, target.path)
+        except NotImplementedError:
+            with self.open() as source, target.create() as copy:
+                shutil.copyfileobj(source, copy, _BLOCK_BYTES)
+        self.fs.rm_file(self.path)
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):

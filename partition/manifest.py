@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 from partition.config import Encode
 from partition.errors import DataError
 from partition.location import Location
-from partition.publish import MANIFEST, read_manifest
+from partition.publish import MANIFEST, read_manifest, verify_manifest
 
 KIND = "store"
 VERSION = 1
@@ -176,8 +176,9 @@ class Manifest(BaseModel):
             raise DataError(f"there is no store at {root} ({MANIFEST} is missing); `ugnn partition` builds one")
         if raw.get("version") != VERSION:
             raise DataError(
-                f"the store at {root} has format version {raw.get('version')}; this release reads version {VERSION}"
+                f"{root / MANIFEST} has format version {raw.get('version')}; this release reads version {VERSION}"
             )
+        verify_manifest(root, raw)
         try:
             return cls.model_validate(raw)
         except ValidationError as error:

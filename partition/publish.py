@@ -8,18 +8,23 @@ deleting a file that is not ours.
 import json
 import os
 import posixpath
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from partition.errors import DataError
+from partition.folders import refuse_foreign_files
 from partition.location import Location
 
 MANIFEST = "_manifest.json"  # Parquet readers pass over names that start with "_" or ".".
 STAGING = ".staging"
 _JOURNAL = f"{STAGING}/journal.json"
 _NOTE = ".done"
+_CHECKSUM = "crc32"
+_CONFIG_KEYS = {"store": "store", "embeddings": "infer.output"}
+"""The kinds that need a folder of their own, and the key that names it."""
 
 
 def read_manifest(root: Location, kind: str) -> dict[str, Any] | None:
@@ -36,6 +41,16 @@ def read_manifest(root: Location, kind: str) -> dict[str, Any] | None:
         raise DataError(f"{root} holds {found!r}, not {kind!r}")
     _check_inside(names, file)
     return manifest
+
+
+def verify_manifest(root: Location, manifest: dict[str, Any]) -> None:
+    """Refuses a manifest whose content has changed. Those of the first release have no checksum, and pass."""
+    if _CHECKSUM in manifest and manifest[_CHECKSUM] != _compute_checksum(manifest):
+        raise DataError(f"{root / MANIFEST} is damaged: its checksum differs")
+
+
+def _compute_checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps({key: value for key, value in manifest.items() if key != _CHECKSUM}).encode())
 
 
 def _check_inside(names: Iterable[str], listing: Location) -> None:
@@ -55,7 +70,22 @@ class Publication:
         manifest = read_manifest(self.root, self.kind)
         if manifest is not None and not self.overwrite:
             raise DataError(f"{self.root} already exists; pass overwrite=true to replace it")
+        if manifest is None and self.kind in _CONFIG_KEYS:
+            left_by_a_kill = {name.partition("/")[0] for name in self._read_journal()}
+            refuse_foreign_files(self.root, _CONFIG_KEYS[self.kind], left_by_a_kill)
         return list(manifest["files"]) if manifest else []
+
+    def _read_journal(self) -> list[str]:
+        """Returns the files that an unfinished writer has named, if there is one."""
+        journal = self.root / _JOURNAL
+        if not journal.exists():
+            return []
+        try:
+            names = json.loads(journal.read())
+        except ValueError as error:
+            raise DataError(f"{journal} is damaged ({error}); remove {journal.parent} to start anew") from error
+        _check_inside(names, journal)
+        return names
 
     def staged(self, name: str) -> Location:
         """Where to write the file that will be `name`. The suffix hides it from recursive globs."""
@@ -94,24 +124,24 @@ class Publication:
 
     def is_writing(self, names: list[str]) -> bool:
         """Lets another process check that it sees the folder in which `writing(names)` has begun."""
-        journal = self.root / _JOURNAL
-        journal.fs.invalidate_cache()
-        return journal.exists() and set(names) <= set(json.loads(journal.read()))
+        self.root.fs.invalidate_cache()
+        return (self.root / _JOURNAL).exists() and set(names) <= set(self._read_journal())
 
     def commit(self, manifest: dict[str, Any]) -> None:
         self.root.fs.invalidate_cache()
         for name in manifest["files"]:
             if self.staged(name).exists() or not (self.root / name).exists():  # A killed commit may have moved it.
                 self.staged(name).move(self.root / name)
-        (self.root / MANIFEST).write(json.dumps({**manifest, "kind": self.kind}, indent=1).encode())
+        manifest = {**manifest, "kind": self.kind}
+        manifest[_CHECKSUM] = _compute_checksum(manifest)
+        (self.root / MANIFEST).write(json.dumps(manifest, indent=1).encode())
 
     def _clear_up(self) -> None:
         """Removes the journal's files, but for those that the manifest lists."""
         journal = self.root / _JOURNAL
         if not journal.exists():
             return
-        names = json.loads(journal.read())
-        _check_inside(names, journal)
+        names = self._read_journal()
         kept = (read_manifest(self.root, self.kind) or {}).get("files", {})
         notes = [self.staged(name + _NOTE) for name in names if name.endswith(".parquet")]
         litter = [*notes, *(note.draft for note in notes), *map(self.staged, names)]  # No note outlasts its file.

@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
+from partition.location import name_full_disk
+
 
 class Spill(BaseModel):
     path: str
@@ -26,7 +28,7 @@ class Spill(BaseModel):
 
     def append(self, values: np.ndarray) -> Self:
         self.dtype, self.shape = values.dtype.str, values.shape[1:]
-        with open(self.path, "ab") as file:
+        with name_full_disk(self.path), open(self.path, "ab") as file:
             file.write(np.ascontiguousarray(values).reshape(-1).data)
         self.rows += len(values)
         return self

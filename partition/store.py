@@ -1,13 +1,14 @@
 """Opens a store, mapping only the parts that are asked for."""
 
 import os
-import zlib
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import pyarrow as pa
 
+from partition.checksums import compute_crc32
 from partition.errors import DataError
-from partition.location import Location, cache_folder
+from partition.location import Location, cache_folder, name_full_disk
 from partition.manifest import File, FileRole, Manifest, part_folder
 
 
@@ -39,18 +40,28 @@ class Store:
             tell(done / len(self.manifest.files))
 
     def _verify(self, name: str, copy: Location) -> None:
-        crc = 0
-        with copy.open() as stream:
-            while block := stream.read(1 << 24):
-                crc = zlib.crc32(block, crc)
-        if crc != self.manifest.files[name].crc32:
+        if compute_crc32(copy) != self.manifest.files[name].crc32:
             raise DataError(f"{self.root / name} is damaged: its checksum differs from the manifest's")
 
-    def map(self, parts: list[int]) -> None:
-        """Memory-maps these parts. Those of a remote store are first cached on local disk."""
+    def prepare(self, parts: list[int], verify: bool = True, worker: int = 0, workers: int = 1) -> None:
+        """Compares the files of these parts with their checksums, and caches those of a remote store on local disk.
+
+        Several `workers` of a host can each take a share of the files. A download is always checked.
+        """
         self.check(parts)
+        largest_first = sorted(self._files(parts), key=lambda entry: -entry[1].size)
+        for name, file in largest_first[worker::workers]:
+            if not self.root.is_local:
+                self._cache(name, file, verify)
+            elif verify:
+                self._verify(name, self.root / name)
+
+    def map(self, parts: list[int], prepared: bool = False) -> None:
+        """Memory-maps these parts, after it has called `prepare` unless they are `prepared`."""
+        if not prepared:
+            self.prepare(parts)
         for name, file in self._files(parts):
-            path = (self.root / name).path if self.root.is_local else self._cached(name, file)
+            path = (self.root / name).path if self.root.is_local else str(self._cache_path(file))
             try:
                 batch = pa.ipc.open_file(pa.memory_map(path)).get_batch(0)
                 batch.validate()
@@ -66,15 +77,21 @@ class Store:
         wanted = set(parts)
         return [(name, file) for name, file in self.manifest.files.items() if file.part in wanted]
 
-    def _cached(self, name: str, file: File) -> str:
-        copy = cache_folder() / self.manifest.fingerprint / part_folder(file.part) / f"{file.role}-{file.index}.arrow"
-        if not copy.exists() or copy.stat().st_size != file.size:
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            draft = Location.of(copy.with_suffix(f".{os.getpid()}"))
-            try:
+    def _cache_path(self, file: File) -> Path:
+        return cache_folder() / self.manifest.fingerprint / part_folder(file.part) / f"{file.role}-{file.index}.arrow"
+
+    def _cache(self, name: str, file: File, verify: bool) -> None:
+        """Downloads a file, unless the cache has a sound copy of it."""
+        path = self._cache_path(file)
+        copy = Location.of(path)
+        if copy.exists() and copy.size() == file.size and (not verify or compute_crc32(copy) == file.crc32):
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = Location.of(path.with_suffix(f".{os.getpid()}"))
+        try:
+            with name_full_disk(draft):
                 self.root.fs.get_file((self.root / name).path, draft.path)
-                self._verify(name, draft)
-                draft.move(Location.of(copy))
-            finally:
-                draft.remove()
-        return str(copy)
+            self._verify(name, draft)
+            draft.move(copy)
+        finally:
+            draft.remove()

@@ -1,6 +1,5 @@
 """What a build works with: a scratch folder whose finished stages survive a kill, threads, and a budget."""
 
-import errno
 import hashlib
 import itertools
 import json
@@ -20,7 +19,7 @@ from pydantic import BaseModel
 
 from partition.budget import Budget
 from partition.errors import DataError
-from partition.location import Location, cache_folder
+from partition.location import FULL_DISK, Location, cache_folder
 from partition.spill import Ids, Spill
 
 log = logging.getLogger(__name__)
@@ -70,10 +69,11 @@ class Workspace:
                 yield
             except BaseException as error:
                 keep = not isinstance(error, DataError)
-                if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                if isinstance(error, OSError) and error.errno in FULL_DISK:
                     raise DataError(
-                        f"the disk is full ({error.strerror}), and no store was written. Make room and run the same "
-                        f"command to go on from the stages in {self.folder}, or set partition.scratch to another disk"
+                        f"the disk is full at {error.filename or self.folder} ({error.strerror}), and no store was "
+                        f"written. Make room and run the same command to go on from the stages in {self.folder}, or "
+                        "set partition.scratch to another disk"
                     ) from error
                 raise
             finally:

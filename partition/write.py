@@ -1,9 +1,7 @@
 """Renumbers a placed graph and writes it as a store."""
 
 import secrets
-import zlib
 from collections.abc import Iterator
-from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +9,7 @@ import pyarrow as pa
 from partition.arrays import to_arrow
 from partition.assign import Placement
 from partition.caching import compiled
+from partition.checksums import ChecksumWriter
 from partition.csc import EdgeList, sorted_edges
 from partition.graph import Edges, Graph, Nodes
 from partition.manifest import File, FileRole, Manifest, NodeType, Relation, part_folder, relation_column
@@ -18,24 +17,6 @@ from partition.numbering import Numbering
 from partition.publish import Publication
 from partition.spill import Spill
 from partition.workspace import Workspace
-
-_BLOCK_BYTES = 1 << 22
-
-
-class _Sink:
-    """Checksums what passes, and passes it in blocks: a remote file copies all that one write gives it."""
-
-    closed = False
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.size, self.crc32 = file, 0, 0
-
-    def write(self, content: pa.Buffer | bytes) -> None:
-        view = memoryview(content)
-        for start in range(0, len(view), _BLOCK_BYTES):
-            block = view[start : start + _BLOCK_BYTES]
-            self.file.write(block)
-            self.size, self.crc32 = self.size + len(block), zlib.crc32(block, self.crc32)
 
 
 class _Writer:
@@ -72,7 +53,7 @@ class _Writer:
             batch = pa.record_batch({n: to_arrow(c) if isinstance(c, np.ndarray) else c for n, c in own.items()})
             name, options = self.name(part, role, index), pa.ipc.IpcWriteOptions(allow_64bit=True)
             with self.publication.staged(name).create() as file:
-                sink = _Sink(file)
+                sink = ChecksumWriter(file)
                 with pa.ipc.new_file(pa.PythonFile(sink, "w"), batch.schema, options=options) as writer:
                     writer.write_batch(batch)
             return name, File(part=part, role=role, index=index, size=sink.size, crc32=sink.crc32)

@@ -28,7 +28,8 @@ NONE = np.empty(0, np.int64)
 class ShardedGraph:
     """Opening it, and every method that takes a channel, is collective."""
 
-    def __init__(self, url: str, ranks: Ranks) -> None:
+    def __init__(self, url: str, ranks: Ranks, verify: bool | None = None) -> None:
+        """Unless `verify` is False, no rank returns before every host has checked the checksums of its parts."""
         self.ranks, self.spans_hosts = ranks, len(ranks.hosts) > 1
         with ranks.together():
             self.store = Store(url)
@@ -41,10 +42,10 @@ class ShardedGraph:
             self.owners = np.array(assign_parts(self.manifest.parts, [copies[h[0]]["parts"] for h in ranks.hosts]))
             """Each part's host."""
             self.parts: list[int] = np.flatnonzero(self.owners == ranks.host).tolist()
-        for turn in (ranks.local_rank == 0, ranks.local_rank > 0):  # A remote part is downloaded once for a host.
-            with ranks.together():
-                if turn:
-                    self.store.map(self.parts)
+        with ranks.together():  # A file is downloaded, or checked, once for a host.
+            self.store.prepare(self.parts, verify is not False, ranks.local_rank, ranks.local_size)
+        with ranks.together():
+            self.store.map(self.parts, prepared=True)
         self._peers = np.array([own[ranks.local_rank % len(own)] for own in ranks.hosts])[self.owners]
         self.kinds = [nodes.name for nodes in self.manifest.node_types]
         starts = offsets_of(np.array([nodes.count for nodes in self.manifest.node_types])).tolist()

@@ -34,7 +34,7 @@ def diagnose(config: Config, ranks: Ranks) -> dict[str, Any]:
     if asked.output and output.exists() and not config.overwrite:
         raise ConfigError(f"{output} exists; overwrite=true replaces it")
     saved, checkpoint, _ = best_of(run)
-    store = ShardedGraph(config.store or saved.path("store"), ranks)
+    store = ShardedGraph(config.store or saved.path("store"), ranks, config.verify)
     trained = Trained(run, checkpoint, saved, store, torch.device("cpu"))
     model, piece = trained.model, excerpt(trained.graph, trained.traits.needs, asked.nodes)
     assert isinstance(model, Model)

@@ -34,12 +34,12 @@ def explain(config: Config, ranks: Ranks) -> dict[str, Any]:
     run, asked = RunFolder(config.run, ranks) if config.run else None, config.explain
     if run and ("model" not in config.model_fields_set or _has_trained(run, config)):
         saved, checkpoint, _ = best_of(run)
-        store = ShardedGraph(config.store or saved.path("store"), ranks)
+        store = ShardedGraph(config.store or saved.path("store"), ranks, config.verify)
         trained = Trained(run, checkpoint, saved, store, _CPU)
         assert isinstance(trained.model, Model)
         config, model, manifest, store, weights = saved, trained.model, store.manifest, trained.graph, str(run.root)
     else:
-        store = ShardedGraph(config.store, ranks) if config.store else None  # type: ignore[assignment]
+        store = ShardedGraph(config.store, ranks, config.verify) if config.store else None  # type: ignore[assignment]
         (model, manifest), weights = _untrained(config, store), f"untrained, from seed {config.seed}"
     layer, traits, name = model.layers[0], Traits.of(model, manifest, _CPU), config.model.name
     named = [ZOO[name].family] if name and ZOO[name].layer == layer.spec else []

@@ -37,7 +37,7 @@ def labels_and_splits(graph: ShardedGraph, task: TaskConfig) -> tuple[np.ndarray
 
 
 def profile(config: Config, ranks: Ranks) -> dict[str, Any]:
-    graph = ShardedGraph(config.path("store"), ranks)
+    graph = ShardedGraph(config.path("store"), ranks, config.verify)
     manifest, classed = graph.manifest, [own.name for own in graph.manifest.node_types if own.label == "class"]
     degrees, firsts = np.concatenate([in_degrees(graph, kind) for kind in graph.kinds]), components(graph)
     sizes, (median, p90, p99) = np.bincount(firsts), np.quantile(degrees, [0.5, 0.9, 0.99]).tolist()

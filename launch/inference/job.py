@@ -11,7 +11,7 @@ from launch.checkpoint import Meta
 from launch.config import Config
 from launch.errors import ConfigError
 from launch.inference.embeddings import Embeddings
-from launch.inference.output import KIND, Output
+from launch.inference.output import KIND, Output, similarity_of
 from launch.inference.pairs import PairScores
 from launch.inference.requests import numbers_of, read_request
 from launch.inference.trained import Trained, best_of
@@ -40,13 +40,15 @@ def infer(config: Config, ranks: Ranks, module: nn.Module | None = None) -> dict
     with ranks.together():
         publication = Publication(Location.of(root), KIND, config.overwrite)
     with machine.prepared(config, ranks) as device:
-        graph, before = ShardedGraph(config.store or saved.path("store"), ranks), ranks.main.received
+        graph = ShardedGraph(config.store or saved.path("store"), ranks, config.verify)
+        before = ranks.main.received
         trained = Trained(run, checkpoint, saved, graph, device, module)
         origin = {"store": graph.manifest.fingerprint, "checkpoint": hashlib.sha256(content).hexdigest()[:32]}
         work, counts, request = _work(trained)
         options = settings.model_dump(include={"held_out", "probabilities"}) | {
             "request": request,
             "holds": next(iter(counts)),
+            "similarity": similarity_of(trained.task.decoder),
         }
         output = Output(publication, ranks, origin | options, work.shards)
         with output.writing(), console.progress() as bars, console.watched(bars, "embedding") as watch:

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from launch.errors import ConfigError
+from partition.checksums import ChecksumWriter
 from partition.publish import Publication
 from sampling.ranks import Ranks
 
@@ -27,13 +28,26 @@ def rows_of_a_shard(count: int, parts: int, row_bytes: int) -> int:
     return max(1, min(_SHARD_BYTES // row_bytes, max(_LEAST_ROWS, -(-count // (parts * _SHARDS_A_PART)))))
 
 
+def similarity_of(decoder: str | None) -> str:
+    """Returns the metric of nearest neighbours that suits a run with this edge decoder, or with none.
+
+    Only `dot` trains a similarity of two embeddings. The other decoders and the label heads have weights of their own,
+    under which a raw dot product means nothing; there the cosine finds the nodes that the model treats alike.
+    """
+    return "dot" if decoder == "dot" else "cosine"
+
+
 class Output:
     def __init__(self, publication: Publication, ranks: Ranks, origin: dict[str, Any], shards: list[Shard]) -> None:
         """`origin` is all that decides the content, and so tells a resumed job from another."""
         self._publication, self._ranks, self._origin, self._shards = publication, ranks, origin, shards
         self._build = hashlib.sha256(json.dumps([origin, shards]).encode()).hexdigest()[:12]
         self._open: tuple[Shard, dict[str, pq.ParquetWriter]] | None = None
-        self._held, self._rows, self._written = ExitStack(), dict[str, int](), dict[str, int]()
+        self._held = ExitStack()
+        self._rows: dict[str, int] = {}
+        self._sinks: dict[str, ChecksumWriter] = {}
+        self._written: dict[str, dict[str, int]] = {}
+        """The manifest's entry for each file that this rank has finished."""
         self.finished: set[Shard] = set()
         """By an earlier job."""
 
@@ -61,11 +75,8 @@ class Output:
             with self._held:
                 yield
                 self._finish_shard()
-            files = {
-                n: {"rows": rows}
-                for own in [*earlier.values(), *ranks.main.gather_json(self._written)]
-                for n, rows in own.items()
-            }
+            entries = [*earlier.values(), *ranks.main.gather_json(self._written)]
+            files = {name: entry for some in entries for name, entry in some.items()}
             with ranks.together():
                 if ranks.rank == 0:
                     publication.commit({**self._origin, "files": dict(sorted(files.items()))})
@@ -76,7 +87,8 @@ class Output:
             self._finish_shard()
         self._open = self._open or (shard, {})
         if (name := self._name(stem)) not in (writers := self._open[1]):
-            sink = self._held.enter_context(self._publication.staged(name).create())
+            self._sinks[name] = ChecksumWriter(self._held.enter_context(self._publication.staged(name).create()))
+            sink = pa.PythonFile(self._sinks[name], "w")
             # Embeddings neither compress nor gain from statistics, and trying would take as long as computing them.
             options = {"compression": "none", "use_dictionary": ["prediction"], "write_statistics": ["id"]}
             writers[name] = self._held.enter_context(pq.ParquetWriter(sink, table.schema, **options))
@@ -86,5 +98,7 @@ class Output:
     def _finish_shard(self) -> None:
         if self._open:
             self._held.close()
-            self._publication.note(self._name(self._open[0][0]), self._rows)
-            self._open, self._written, self._rows = None, self._written | self._rows, {}
+            entries = {name: {"rows": rows, "crc32": self._sinks[name].crc32} for name, rows in self._rows.items()}
+            self._publication.note(self._name(self._open[0][0]), entries)
+            self._written |= entries
+            self._open, self._rows, self._sinks = None, {}, {}

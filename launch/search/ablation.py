@@ -33,7 +33,8 @@ _CONFIDENCE = 0.95
 def _score(settings: dict[str, Any], folder: Path, metric: str) -> float | str:
     """Or why there is none. A run is named after its settings, so a finished one is not trained again."""
     name = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
-    config = Config.of(merged(settings, {"run": str(folder / "ablation" / name), "train": {"tensorboard": False}}))
+    run = folder / "ablation" / name
+    config = Config.of(merged(settings, {"run": str(run), "verify": False, "train": {"tensorboard": False}}))
     try:
         return train(config, own_ranks())["val"][metric]
     except Stopped:

@@ -20,14 +20,15 @@ from launch.analysis.profile import profile
 from launch.config import Config
 from launch.errors import ConfigError
 from launch.run import METRICS, differences
-from launch.search.ablation import ablate
+from launch.search.ablation import RESULT, ablate
 from launch.search.space import OWN, Space, builds
 from launch.search.suggestions import Suggestion, suggestions
 from launch.search.trials import JOURNAL, TRIALS, Worker, open_study, ranked
 from launch.search.workers import is_small, pool, shared_settings, worker_count
 from launch.settings import merged
 from launch.tasks.task import Task
-from partition.location import Location
+from partition.folders import refuse_foreign_files
+from partition.location import Location, name_full_disk
 from partition.manifest import Manifest
 from sampling.ranks import JobError, Ranks
 from sampling.shards import ShardedGraph
@@ -46,12 +47,14 @@ def search(config: Config, ranks: Ranks) -> dict[str, Any]:
     root = Location.of(config.search.output) if config.search.output else Location.of(config.path("run")) / "search"
     if not root.is_local:
         raise ConfigError(f"a search needs a local folder, and {root} is none; set search.output")
-    graph = ShardedGraph(config.path("store"), ranks)
+    graph = ShardedGraph(config.path("store"), ranks, config.verify)
     task = config.task.resolved(graph.manifest, config.sampler.temporal)
     if not len(Task(task, graph, config.seed, config.sampler.temporal, config.infer.memory).examples["val"]):
         raise ConfigError("a search chooses by validation, and no example is in the validation split")
-    config = config.model_copy(update={"store": str(graph.store.root)})
-    with root.locked():
+    config = config.model_copy(update={"store": str(graph.store.root), "verify": False})  # It has been checked.
+    if not (root / JOURNAL).exists():
+        refuse_foreign_files(root, "search.output", {"ablation", RESULT, TRIALS, LEADERBOARD})
+    with root.locked(), name_full_disk(root):
         if config.search.mode == "ablation":
             return ablate(config, graph.manifest, Path(root.path), str(task.metric))
         return _search(config, ranks, graph.manifest, Path(root.path), str(task.metric))

@@ -71,7 +71,7 @@ class Worker:
     def _objective(self, trial: optuna.Trial) -> float:
         settings, run, pruned = self.space.settings(trial), self.folder / TRIALS / str(trial.number), []
         trial.set_user_attr("settings", settings)
-        config = Config.of(merged(settings, {"run": str(run), "train": {"tensorboard": False}}))
+        config = Config.of(merged(settings, {"run": str(run), "verify": False, "train": {"tensorboard": False}}))
         best, epochs = min if self.metric in LOWER_IS_BETTER else max, list[float]()
 
         def halts(step: int, metrics: dict[str, float] | None) -> bool:

@@ -47,7 +47,7 @@ def train(
     if (last := run.read_checkpoint(LAST)) and config.sampler.name is None:
         config = _with_sampler_of(last[0], config)
     with machine.prepared(config, ranks) as device, ExitStack() as held:
-        trainer = Trainer(config, ShardedGraph(store, ranks), device, module)
+        trainer = Trainer(config, ShardedGraph(store, ranks, config.verify), device, module)
         run.on_first_rank(lambda: held.enter_context(run.root.locked()))
         return _Loop(trainer, run, held.enter_context(console.progress()), halts).run()
 
@@ -81,7 +81,7 @@ class _Loop:
                 try:
                     self._steps()
                 except Stopped:
-                    self._save()
+                    self._save(stopped=True)
                     raise Stopped(
                         f"stopped by SIGTERM; the same command resumes after step {standing.step:,}"
                     ) from None
@@ -190,8 +190,9 @@ class _Loop:
         if self.logs:
             self.logs.add(name, {"step": self.state.standing.step, **record})
 
-    def _save(self) -> None:
-        self.folder.on_first_rank(lambda: self.logs.flush() if self.logs else None)
+    def _save(self, stopped: bool = False) -> None:
+        last = stopped or not self._unfinished()
+        self.folder.on_first_rank(lambda: self.logs.flush(last) if self.logs else None)
         self.state.save()
 
     def _finish(self) -> dict[str, Any]:
