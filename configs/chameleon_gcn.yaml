@@ -1,10 +1,9 @@
 # GCN on the filtered Chameleon graph.
+include: [base/full_graph.yaml]
 data: {dir: data/chameleon_filtered}
 store: stores/chameleon_filtered
-partition: {parts: 4}
 
 model: {name: gcn}
-sampler: {name: full}
-task: {split: split_0, metric: accuracy}
+task: {split: split_0}
 train: {epochs: 150, patience: 100, lr: 0.01}
 run: runs/chameleon-gcn

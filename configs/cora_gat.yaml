@@ -1,7 +1,5 @@
 # GAT on Cora.
-data: {dir: data/cora, normalize: row}
-store: stores/cora
-partition: {parts: 4}
+include: [base/cora_normalized.yaml, base/full_graph.yaml]
 
 model:
   name: gat
@@ -9,7 +7,5 @@ model:
   dropout: 0.7
   input_dropout: 0.7
   layer: {propagation: {name: attention, dropout: 0.3}}
-sampler: {name: full}
-task: {metric: accuracy}
 train: {epochs: 250, patience: null, lr: 0.01, weight_decay: 0.0005}
 run: runs/cora-gat

@@ -1,7 +1,5 @@
 # GCN on Cora with the Planetoid split. data.dir holds nodes.parquet and edges.parquet (docs/data.md).
-data: {dir: data/cora, normalize: row}
-store: stores/cora
-partition: {parts: 4}
+include: [base/cora_normalized.yaml]
 
 model: {name: gcn, hidden: 64, layers: 2, dropout: 0.8, input_dropout: 0.8}
 sampler: {name: neighbor, fanouts: [15, 10]}

@@ -1,7 +1,5 @@
 # Link prediction on Cora, with a random 85/5/10 split of its edges.
-data: {dir: data/cora}
-store: stores/cora-plain
-partition: {parts: 4}
+include: [base/cora.yaml]
 
 model: {name: gcn, dropout: 0}
 sampler: {name: neighbor, fanouts: [15, 10]}

@@ -1,7 +1,5 @@
 # SGFormer on Cora. It validates better with no residual and no norm, as in its paper's GCN branch.
-data: {dir: data/cora}
-store: stores/cora-plain
-partition: {parts: 4}
+include: [base/cora.yaml, base/full_graph.yaml]
 
 model:
   name: sgformer
@@ -13,7 +11,5 @@ model:
     propagation: [{name: kernelized, features: sgformer, share: 0.1}, {name: symmetric, share: 0.9}]
     ego: none
     update: activation
-sampler: {name: full}
-task: {metric: accuracy}
 train: {epochs: 150, patience: null, lr: 0.01, weight_decay: 0.01}
 run: runs/cora-sgformer

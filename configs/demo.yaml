@@ -1,15 +1,14 @@
 # Every stage of `make demo`: generate, partition, train and infer.
+include: [base/demo.yaml]
 out: build/demo/tables
 nodes: 50000
 edges: 500000
 features: 32
 classes: 8
 
-data: {dir: build/demo/tables}
-store: build/demo/store
+data: {dir: '${out}'}
 partition: {parts: 4}
 
-model: {name: sage, hidden: 64, layers: 2, dropout: 0.2}
+model: {name: sage}
 sampler: {name: neighbor, fanouts: [15, 10]}
-train: {epochs: 15, batch_size: 512, lr: 0.01}
 run: build/demo/sage

@@ -1,5 +1,5 @@
 # The demo's baseline, with its seven slots spelled out. P = I reads no edges, which leaves an MLP.
-store: build/demo/store
+include: [base/demo.yaml]
 model:
   layer:
     domain: nodes
@@ -9,8 +9,4 @@ model:
     mix: sum
     ego: none
     update: {name: activation, function: relu}
-  hidden: 64
-  layers: 2
-  dropout: 0.2
-train: {epochs: 15, batch_size: 512, lr: 0.01}
 run: build/demo/no-edges

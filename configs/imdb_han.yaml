@@ -1,10 +1,6 @@
 # HAN on IMDb, over its relations.
-data: {dir: data/imdb}
-store: stores/imdb
-partition: {parts: 4}
+include: [base/imdb.yaml]
 
 model: {name: han, heads: 8}
-sampler: {name: full}
-task: {metric: accuracy}
-train: {epochs: 40, lr: 0.005, weight_decay: 0.001}
+train: {epochs: 40}
 run: runs/imdb-han

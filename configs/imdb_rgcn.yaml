@@ -1,10 +1,6 @@
 # R-GCN on IMDb.
-data: {dir: data/imdb}
-store: stores/imdb
-partition: {parts: 4}
+include: [base/imdb.yaml]
 
 model: {name: rgcn}
-sampler: {name: full}
-task: {metric: accuracy}
-train: {epochs: 50, lr: 0.005, weight_decay: 0.001}
+train: {epochs: 50}
 run: runs/imdb-rgcn

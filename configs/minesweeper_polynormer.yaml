@@ -1,10 +1,6 @@
 # Polynormer on Minesweeper.
-data: {dir: data/minesweeper}
-store: stores/minesweeper
-partition: {parts: 4}
+include: [base/minesweeper.yaml]
 
-model: {name: polynormer, layers: 8, hidden: 32, heads: 2, dropout: 0.2, encoder: linear, jumping: sum}
-sampler: {name: full}
-task: {split: split_0, metric: roc_auc}
+model: {name: polynormer, heads: 2, jumping: sum}
 train: {epochs: 400, patience: 100, lr: 0.01, schedule: cosine, warmup_steps: 20, clip: 1}
 run: runs/minesweeper-polynormer

@@ -1,7 +1,7 @@
 # GIN on PROTEINS.
+include: [base/common.yaml]
 data: {dir: data/proteins}
 store: stores/proteins
-partition: {parts: 4}
 
 model: {name: gin, layers: 3, hidden: 32, dropout: 0, jumping: concat}
 task: {name: graph_classification, fold: 0, metric: accuracy}

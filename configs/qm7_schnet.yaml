@@ -1,9 +1,9 @@
 # SchNet on QM7: the energy of atomisation, in kcal/mol.
+include: [base/small_graphs.yaml]
 data: {dir: data/qm7}
 store: stores/qm7
-partition: {parts: 4}
 
-model: {name: schnet, layers: 3}
+model: {name: schnet}
 task: {name: graph_regression, metric: mae}
-train: {epochs: 12, batch_size: 64, lr: 0.002, schedule: cosine}
+train: {epochs: 12, batch_size: 64}
 run: runs/qm7-schnet

@@ -5,7 +5,7 @@ edges: 61859140
 features: 100
 classes: 47
 
-data: {dir: build/reference/tables}
+data: {dir: '${out}'}
 store: build/reference/store
 partition: {parts: 8}
 

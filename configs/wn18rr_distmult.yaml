@@ -1,8 +1,8 @@
 # DistMult on WN18RR, over learnable embeddings to which a layer adds a little of each word's hypernyms and hyponyms.
 # It validates worse the more the layer adds, and far worse under a whole R-GCN.
+include: [base/common.yaml]
 data: {dir: data/wn18rr}
 store: stores/wn18rr
-partition: {parts: 4}
 
 model:
   layer:

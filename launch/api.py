@@ -9,7 +9,7 @@ from launch import console
 from launch.config import Config
 from launch.inference.job import infer
 from launch.models import input_widths
-from launch.settings import merged, read_arguments
+from launch.settings import read_arguments
 from launch.tasks.task import target_of
 from launch.training.feed import Feed
 from launch.training.job import train
@@ -25,7 +25,7 @@ class Job:
     def __init__(self, *arguments: str, ranks: Ranks | None = None, **settings: Any) -> None:
         self.ranks = ranks or own_ranks()
         console.start_logging(self.ranks.rank == 0)
-        self.config = Config.of(merged(read_arguments(list(arguments)), settings))
+        self.config = Config.of(read_arguments(list(arguments), settings))
         self.graph = ShardedGraph(self.config.path("store"), self.ranks, self.config.verify)
 
     @property

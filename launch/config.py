@@ -18,7 +18,7 @@ from pydantic.fields import FieldInfo
 
 from launch.analysis.config import DesignsConfig, DiagnoseConfig, ExplainConfig, ProfileConfig
 from launch.errors import ConfigError
-from launch.models import load_plugins
+from launch.plugins import load_plugins
 from launch.search.config import SearchConfig
 from launch.serving.config import ServeConfig
 from launch.tasks.config import TaskConfig

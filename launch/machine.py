@@ -21,29 +21,29 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def keep_freed_memory() -> None:
-    """By default glibc hands large blocks back to the system, and every step then faults its pages in anew."""
+    """Stops glibc from handing large blocks back to the system, after which every step would fault them in anew."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         for setting, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
             libc.mallopt(setting, value)
 
 
-def _threads(ranks: Ranks) -> int:
+def _count_threads(ranks: Ranks) -> int:
     # torchrun sets OMP_NUM_THREADS=1 whenever it starts several ranks, which would leave most cores idle.
     if ranks.local_size == 1 or os.environ.get("OMP_NUM_THREADS", "1") != "1":
         return torch.get_num_threads()
     return max(1, usable_cores() // ranks.local_size)
 
 
-def _device(config: Config, ranks: Ranks) -> torch.device:
+def _choose_device(config: Config, ranks: Ranks) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    enough = all(ranks.main.gather_json(gpus >= ranks.local_size))
+    enough_gpus = all(ranks.main.gather_json(gpus >= ranks.local_size))
     with ranks.together():
         if config.device == "cuda" and gpus < ranks.local_size:
             raise ConfigError(f"device=cuda, but this host has {gpus} CUDA devices for {ranks.local_size} ranks")
-    if config.device == "auto" and gpus and not enough:
+    if config.device == "auto" and gpus and not enough_gpus:
         log.warning("Running on the CPU, since a host has fewer CUDA devices than ranks")
-    if not all(ranks.main.gather_json(enough and config.device != "cpu")):
+    if not all(ranks.main.gather_json(enough_gpus and config.device != "cpu")):
         return torch.device("cpu")
     torch.cuda.set_device(ranks.local_rank)
     return torch.device("cuda", ranks.local_rank)
@@ -51,10 +51,11 @@ def _device(config: Config, ranks: Ranks) -> torch.device:
 
 @contextmanager
 def prepared(config: Config, ranks: Ranks) -> Iterator[torch.device]:
+    """Sets this rank up for a job, and yields its device. Every rank must call it."""
     keep_freed_memory()
     ranks.set_timeout(config.timeout)
-    torch.set_num_threads(config.threads or _threads(ranks))
-    device = _device(config, ranks)
+    torch.set_num_threads(config.threads or _count_threads(ranks))
+    device = _choose_device(config, ranks)
     with ops.use_backend(config.backend):
         with ranks.together():
             backend, reason = ops.choose_backend(device)

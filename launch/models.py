@@ -1,8 +1,5 @@
 """Fits a model to a store: what it is built from, and what it asks of the sampler."""
 
-import importlib
-import os
-import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,17 +12,6 @@ from sampling.column import Column
 from sampling.config import SamplerConfig
 from sampling.shards import ShardedGraph
 from unified import Model, ModelConfig, Schema, UnifiedLayer, ops
-
-
-def load_plugins(modules: list[str]) -> None:
-    """Imports the user's modules, which register fillings. They may lie in the working directory."""
-    if modules and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    for module in modules:
-        try:
-            importlib.import_module(module)
-        except ModuleNotFoundError as error:
-            raise ConfigError(f"plugins: cannot import {module!r} ({error})") from error
 
 
 def features_of(manifest: Manifest) -> dict[str, Features | None]:

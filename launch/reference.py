@@ -12,16 +12,71 @@ from launch.settings import typed
 from launch.usage import Key
 
 _NAMED = {"data.nodes": "<type>", "data.edges": "<relation>"}
-_OPENING = """\
-# Config
+_OPENING = r"""# Config
 
-Every command takes `config=FILE` and `key=value` overrides, and either may stand alone. One file can hold every
-stage. Relative paths are relative to the working directory, and a path may be any fsspec URL. Text stays as it is
-typed: `run=010` is a folder named `010`. An unknown key is an error, and `null` leaves a key unset.
+Every command takes `config=FILE` and `key=value` overrides, and either may stand alone. One file can hold every stage,
+from the tables to serving. Here two experiments share their data and training settings:
+
+```yaml
+# shared.yaml
+store: ${oc.env:STORES,stores}/mine
+model: {hidden: 32}
+train: {epochs: 5, lr: 0.01}
+run: runs/${model.name}-${model.hidden}
+```
+
+```yaml
+# attention.yaml
+include: [shared.yaml]
+model:
+  name: gat
+  layer: {propagation: {name: attention, dropout: 0.3}}
+train: {lr: 0.005}
+```
 
 ```sh
-ugnn train config=ugnn.yaml run=runs/other train.lr=0.005 'sampler.fanouts=[10,5]'
+ugnn train config=shared.yaml model.name=gcn
+ugnn train config=attention.yaml model.hidden=16 model.layer.propagation.dropout=0.1 'sampler.fanouts=[10,5]'
 ```
+
+Both read `stores/mine`, unless the environment variable `STORES` names another folder. The first writes `runs/gcn-32`.
+The second writes `runs/gat-16`, and trains for the 5 epochs of `shared.yaml` at its own rate of 0.005.
+
+## How settings combine
+
+Later settings win. The order is: what a file includes, that file, further `config=` files, the overrides, and last the
+keyword arguments of Python's `Job`. Sections are merged key by key, and a list replaces the one before it.
+
+`include` lists files to merge first, in order. Each is relative to the file that includes it, or is any fsspec URL. All
+other relative paths are relative to the working directory, and they too may be fsspec URLs.
+
+A slot of `model.layer` takes one filling, so a value that names a filling replaces the earlier one, options and all.
+To change one option and keep the others, give its own key, as `model.layer.propagation.dropout=0.1` does above.
+
+Text stays as it is typed: `run=010` is a folder named `010`, and `id: no` is a column named `no`. An unknown key is an
+error, and `null` leaves a key unset.
+
+## Interpolation
+
+[OmegaConf](https://omegaconf.readthedocs.io) resolves these once everything is merged, so they see the overrides.
+
+| Write | To get |
+|---|---|
+| `${model.hidden}` | Another key or a whole section. A file or an argument must set it: defaults are not seen. |
+| `${oc.env:NAME}` | An environment variable, as text. It is an error if it is not set. |
+| `${oc.env:NAME,DEFAULT}` | The same, with a value for when it is not set. |
+| `\${` | A literal `${`. |
+
+Inside `[...]` or `{...}`, YAML needs quotes around an interpolation: `data: {dir: '${out}'}`. In a shell, put the whole
+argument in single quotes: `'run=runs/${model.name}'`.
+
+## The config that a run saves
+
+`<run>/config.yaml` holds the resolved values, and is never interpolated again. It has `***` in place of a URL's
+password or token, and of any variable that is named like a credential, such as `PGPASSWORD`, `HF_TOKEN`, `API_KEY` or
+`CLIENT_SECRET`. To resume or infer from a store whose URL holds one, give `store` again.
+
+## Top-level keys
 
 `ugnn COMMAND --help` lists the keys that a command reads. `make docs` writes this page from the code."""
 _SECTIONS = {
@@ -35,38 +90,42 @@ _SECTIONS = {
 }
 
 
-def _choices(kind: Any) -> list[str]:
-    if get_origin(kind) is Literal:
-        return list(get_args(kind))
-    return [] if get_origin(kind) is dict else [choice for member in get_args(kind) for choice in _choices(member)]
+def _list_choices(annotation: Any) -> list[str]:
+    """Returns the literal values that a field's type allows."""
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    if get_origin(annotation) is dict:
+        return []
+    return [choice for member in get_args(annotation) for choice in _list_choices(member)]
 
 
 def describe(section: BaseModel, prefix: str = "") -> Iterator[Key]:
-    """A section with a docstring of its own is one key."""
+    """Yields each key of a section and of those inside it. A section with a docstring of its own is one key."""
     for name, field in type(section).model_fields.items():
         key = prefix + name
         if field.description is None and (inner := section_of(field)):
             defaults = getattr(section, name) or inner.model_construct()
             yield from describe(defaults, f"{key}.{_NAMED[key]}." if key in _NAMED else f"{key}.")
             continue
-        text, choices = " ".join((field.description or "").split()), _choices(field.annotation)
+        text = " ".join((field.description or "").split())
+        choices = _list_choices(field.annotation)
         if len(choices) > 1:
             some = "Any" if get_origin(field.annotation) is list else "One"
             text += f" {some} of {', '.join(f'`{choice}`' for choice in choices)}."
         yield Key(key, "(required)" if field.is_required() else typed(getattr(section, name)), text)
 
 
-def _table(keys: list[Key]) -> str:
+def _format_table(keys: list[Key]) -> str:
     rows = [f"| `{key.name}` | {'' if key.default == 'null' else key.default} | {key.description} |" for key in keys]
     return "\n".join(["| Key | Default | |", "|---|---|---|", *rows])
 
 
 def files() -> dict[str, str]:
-    """Their contents, by path in the repository."""
+    """Returns the contents of the generated files, by path in the repository."""
     keys = list(describe(Config()))
-    parts = [_OPENING, _table([key for key in keys if "." not in key.name])]
+    parts = [_OPENING, _format_table([key for key in keys if "." not in key.name])]
     for names, pointer in _SECTIONS.items():
-        parts += [f"## {', '.join(names.split())}", pointer, _table([key for key in keys if key.is_in(names)])]
+        parts += [f"## {', '.join(names.split())}", pointer, _format_table([key for key in keys if key.is_in(names)])]
     lines = ",\n".join(map(json.dumps, keys))
     return {"docs/config.md": "\n\n".join(parts) + "\n", "launch/keys.json": f"[\n{lines}\n]\n"}
 

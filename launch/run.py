@@ -9,6 +9,7 @@ import yaml
 from launch.checkpoint import Checkpoint
 from launch.config import Config
 from launch.console import flatten
+from launch.credentials import hide_credentials
 from launch.errors import ConfigError
 from launch.settings import read_file
 from partition.folders import refuse_foreign_files
@@ -75,7 +76,7 @@ class RunFolder:
         # Saved, overwrite=true would go on replacing outputs that no one has asked to replace.
         left_out = {"overwrite", "verify", "format", "out", "example"}
         left_out |= {"explain", "profile", "diagnose", "designs", "search"}
-        settings = config.model_dump(mode="json", exclude={*left_out, *GraphShape.model_fields})
+        settings = hide_credentials(config.model_dump(mode="json", exclude={*left_out, *GraphShape.model_fields}))
         (self.root / CONFIG).write(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
 
 

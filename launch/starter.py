@@ -11,7 +11,8 @@ from typing import Any
 from launch.config import Config
 from launch.console import printable
 from launch.errors import ConfigError
-from launch.settings import merged, typed
+from launch.interpolation import escape_interpolations
+from launch.settings import flatten_file, merged, typed
 from launch.usage import described_keys
 from partition.ingest.guess import Proposal, propose
 from partition.location import Location
@@ -53,7 +54,7 @@ def init(config: Config) -> dict[str, Any]:
     elif config.data.dir is None and config.example in examples():
         if others := config.model_fields_set - {"example", *_OWN}:
             raise ConfigError(f"an example is copied as it is; set `{min(others)}` in the copy, or when you run it")
-        text = examples()[str(config.example)].read_text()
+        text = flatten_file(Location.of(examples()[str(config.example)].resolve()))
     else:
         raise ConfigError(f"give either data.dir=DIR, or example=NAME with one of {', '.join(examples())}")
     file.write(text.encode())
@@ -72,8 +73,9 @@ def _starter(config: Config, folder: str, out: str) -> str:
     settings = {key: settings[key] for key in (*_SHOWN, *settings)}
     settings["partition"]["memory"] = filled.partition.memory
     notes = {tuple(key.name.split(".")): [key.description] for key in described_keys()} | notes
+    settings = escape_interpolations(settings)
     argument = shlex.quote(f"config={out}")
-    commands = ["ugnn partition", "torchrun --nproc-per-node=2 -m launch.train", "ugnn infer"]
+    commands = ["ugnn partition", "torchrun --nproc-per-node=2 --no-python ugnn train", "ugnn infer"]
     opening = ["`ugnn COMMAND --help` lists the other keys. To run it:", *(f"  {c} {argument}" for c in commands)]
     return "\n".join([*(f"# {_one_line(line)}" for line in opening), *_lines(settings, notes, ())]) + "\n"
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from launch.config import Config
 from launch.errors import ConfigError
-from launch.settings import merged, read_arguments
+from launch.settings import read_arguments
 from sampling.ranks import own_ranks
 
 TOOLS = {
@@ -37,7 +37,7 @@ def tool(name: str, config: Config) -> dict[str, Any]:
 
 
 def _call(name: str, *arguments: str, **settings: Any) -> dict[str, Any]:
-    return tool(name, Config.of(merged(read_arguments(list(arguments)), settings) | {"format": "json"}))
+    return tool(name, Config.of(read_arguments(list(arguments), settings) | {"format": "json"}))
 
 
 explain, profile, diagnose, designs, search = (partial(_call, name) for name in TOOLS)

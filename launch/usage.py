@@ -8,21 +8,27 @@ from typing import NamedTuple
 
 
 class Key(NamedTuple):
+    """A dotted key of the config, as the help shows it."""
+
     name: str
     default: str
-    """As it would be typed."""
+    """The default, as a user would type it."""
     description: str
 
     def is_in(self, sections: str) -> bool:
+        """Whether it is one of these space-separated keys, or lies in one of these sections."""
         return any(f"{self.name}.".startswith(f"{section}.") for section in sections.split())
 
 
 class Command(NamedTuple):
+    """What the help says of a command."""
+
     summary: str
     example: str
     reads: str
-    """Keys, and whole sections."""
+    """The keys and whole sections that it reads, separated by spaces."""
     on_ranks: bool = False
+    """Whether it can run under torchrun."""
 
 
 _MACHINE = "plugins backend device threads"
@@ -74,21 +80,26 @@ def described_keys() -> list[Key]:
 
 
 def overview() -> str:
+    """Returns the text of `ugnn --help`."""
     rows = [f"  {name:<11}{command.summary:<41}{command.example}".rstrip() for name, command in COMMANDS.items()]
     return "\n".join(
         [
             "usage: ugnn COMMAND [config=FILE] [key=value ...]\n",
             *rows,
             "\n`ugnn COMMAND --help` lists a command's keys and their defaults.",
-            "On many ranks: torchrun --nproc-per-node=N -m launch.train ..., and launch.infer likewise.",
+            "On many ranks: torchrun --nproc-per-node=N --no-python ugnn train ..., and infer likewise.",
         ]
     )
 
 
 def help_for(name: str) -> str:
-    command, width, keys = COMMANDS[name], min(shutil.get_terminal_size().columns, 120), described_keys()
+    """Returns the text of `ugnn NAME --help`: the usage, an example, and each key that the command reads."""
+    command = COMMANDS[name]
+    width = min(shutil.get_terminal_size().columns, 120)
+    keys = described_keys()
     lines = [f"usage: ugnn {name} [config=FILE] [key=value ...]"]
-    lines += [f"   or: torchrun --nproc-per-node=N -m launch.{name} ..."] * command.on_ranks
+    if command.on_ranks:
+        lines.append(f"   or: torchrun --nproc-per-node=N --no-python ugnn {name} ...")
     lines += [f"\n{command.summary[0].upper()}{command.summary[1:]}: ugnn {name} {command.example}".rstrip(), ""]
     for key in (key for section in command.reads.split() for key in keys if key.is_in(section)):
         lines.append(f"  {key.name}={key.default}")

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import posixpath
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -49,6 +50,8 @@ class Location:
 
     @classmethod
     def of(cls, url: str | os.PathLike[str]) -> "Location":
+        if re.search(r"://.*\*\*\*", os.fspath(url)):
+            raise DataError(f"a run does not save the credential in {url}; give that key again, as in store=URL")
         try:
             location = cls(*fsspec.url_to_fs(os.fspath(url)))
             location.exists()

@@ -99,7 +99,7 @@ def test_what_a_page_names_is_there(page):
         subprocess.run(["make", "--dry-run", target], cwd=ROOT, check=True, capture_output=True)
 
 
-@pytest.mark.parametrize("file", sorted((ROOT / "configs").rglob("*.yaml")), ids=lambda file: file.name)
+@pytest.mark.parametrize("file", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda file: file.name)
 def test_shipped_configs_load(file):
     found = config(f"config={file}")
     assert found.store and found.run and (found.data.dir or file.name == "demo_no_edges.yaml")

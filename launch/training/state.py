@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from launch.checkpoint import Checkpoint, Meta
+from launch.credentials import hide_credentials
 from launch.errors import ConfigError
 from launch.learned import load_rows, remove_unlisted, save_rows
 from launch.models import features_of, relations_of
@@ -35,7 +36,7 @@ def _settings(trainer: Trainer) -> dict[str, Any]:
         "model": {"module": type(trainer.model).__qualname__, "width": trainer.width} if trainer.own_module else model,
         "learnable": {"width": config.learnable_width, "lr": config.learnable.lr} if trainer.learned else {},
         "sampler": config.sampler.model_dump(include=used) | {"fanouts": fanouts},
-        "task": config.task.model_dump(),
+        **hide_credentials({"task": config.task.model_dump()}),
         "train": config.train.model_dump(exclude=FREE_KEYS),
         "seed": config.seed,
     }

@@ -10,7 +10,9 @@ def from_yaml(tmp_path, text, *overrides):
     return config(*overrides, f"config={tmp_path / 'c.yaml'}")
 
 
-@pytest.mark.parametrize("text", ["010", "no", "1e3", "1.10", "2024-01-01", "12", "${HOME}/x", "1_000", "12:30"])
+@pytest.mark.parametrize(
+    "text", ["010", "no", "1e3", "1.10", "2024-01-01", "12", "$HOME/x", "???", r"\???", "1_000", "12:30"]
+)
 def test_text_stays_as_typed(tmp_path, text):
     assert config(f"run={text}").run == from_yaml(tmp_path, f"run: {text}").run == text
 
@@ -70,7 +72,8 @@ def test_a_mistake_names_its_key(argument, message):
     ("text", "message"),
     [
         ("seed: 1\nrun: a\nseed: 2\n", "line 3: 'seed' is given twice"),
-        ("train:\n\tlr: 1\n", "line 2"),
+        ("train:\n\tlr: 1\n", "line 2.* not tabs"),
+        ("train:\n  lr:\xa01\n  epochs: 2\n", "no-break space"),
         ("just words", "is not a config"),
         ("run: !!python/name:os.getcwd ''", "could not determine a constructor"),
         ("run: café".encode("cp1252"), "not YAML in UTF-8"),

@@ -1,0 +1,2 @@
+# What the configs of the real graphs share.
+partition: {parts: 4}
