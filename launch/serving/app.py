@@ -5,36 +5,21 @@ from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
-from fastapi import FastAPI, Header, HTTPException, Request, Response
-from fastapi.exceptions import RequestValidationError
+from fastapi import Depends, FastAPI, Header, HTTPException, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Info, generate_latest
-from pydantic import BaseModel, Field, FiniteFloat, StrictInt, StrictStr
 from pydantic_core import to_json
 from starlette.types import ASGIApp
 
+from launch.serving.bodies import BodyParser, Lookup, Search, describe_body
 from launch.serving.config import ServeConfig
 from launch.serving.guard import OPEN, Guard
 from launch.serving.shelf import Id, Shelf
 from launch.serving.versions import Version, Versions
 
 ARROW = "application/vnd.apache.arrow.stream"
-MOST_NEIGHBORS, MOST_FOUND = 1000, 100_000
+MOST_FOUND = 100_000
 
-Ids = list[StrictInt | Annotated[StrictStr, Field(max_length=1 << 21)]]  # Measuring it also refuses broken Unicode.
 Accept = Annotated[str, Header(description=f"`{ARROW}` for an Arrow stream")]
-
-
-class Lookup(BaseModel, extra="forbid"):
-    ids: Ids
-    type: str | None = Field(default=None, description="The node type, where there are several")
-
-
-class Search(BaseModel, extra="forbid"):
-    ids: Ids | None = None
-    vectors: list[list[FiniteFloat]] | None = None
-    type: str | None = Field(default=None, description="The type of the ids, where there are several")
-    among: str | None = Field(default=None, description="The type to search; by default the same")
-    k: int = Field(default=10, ge=1, le=MOST_NEIGHBORS)
 
 
 def _json(content: Any, status: int = 200) -> Response:
@@ -103,47 +88,44 @@ def application(versions: Versions, config: ServeConfig, token: str | None) -> A
     asked = Counter("ugnn_ids", "Ids looked up", ["known"], registry=registry)
     served = Info("ugnn_output", "The version that is being served", registry=registry)
 
-    def require_few(count: int, k: int = 0) -> None:
-        if count > config.max_ids:
-            raise HTTPException(413, f"a request may have at most {config.max_ids:,} ids or vectors (serve.max_ids)")
-        if count * k > MOST_FOUND:
-            raise HTTPException(413, f"a request may ask for at most {MOST_FOUND:,} neighbours in all")
+    parser = BodyParser(config.max_ids)
+
+    async def read_lookup(request: Request) -> Lookup:
+        return await parser.parse(request, Lookup)
+
+    async def read_search(request: Request) -> Search:
+        return await parser.parse(request, Search)
 
     def find(shelf: Shelf, ids: list[Id]) -> tuple[np.ndarray, np.ndarray]:
-        require_few(len(ids))
         known = (rows := shelf.find(ids)) >= 0
         asked.labels("true").inc(int(known.sum()))
         asked.labels("false").inc(int((~known).sum()))
         return known, rows[known]
 
-    @app.exception_handler(RequestValidationError)
-    def malformed(request: Request, error: RequestValidationError) -> Response:
-        """FastAPI's own answer repeats the input, which may be large, or no valid JSON."""
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])).encode(errors="replace").decode()
-        return _json({"detail": f"{where:.200}: {first['msg']}; the body is JSON, sent as application/json"}, 422)
-
-    @app.post("/embeddings")
-    def embeddings(body: Lookup, accept: Accept = "") -> Response:
+    @app.post("/embeddings", openapi_extra=describe_body(Lookup))
+    def embeddings(body: Annotated[Lookup, Depends(read_lookup)], accept: Accept = "") -> Response:
         """Each id's `embedding`."""
         shelf = _shelf(version := versions.current, body.type)
         known, rows = find(shelf, body.ids)
-        return _answer(version, body.ids, known, {"embedding": shelf.take("embedding", rows)}, accept)
+        found = {name: shelf.take(name, rows) for name in ("embedding", "time") if name in shelf.columns}
+        return _answer(version, body.ids, known, found, accept)
 
-    @app.post("/predictions")
-    def predictions(body: Lookup, accept: Accept = "") -> Response:
+    @app.post("/predictions", openapi_extra=describe_body(Lookup))
+    def predictions(body: Annotated[Lookup, Depends(read_lookup)], accept: Accept = "") -> Response:
         """Each id's `prediction`, and any `probabilities` of the `classes`."""
         shelf = _shelf(version := versions.current, body.type, "prediction")
         known, rows = find(shelf, body.ids)
-        found = {name: shelf.take(name, rows) for name in ("prediction", "probabilities") if name in shelf.columns}
+        names = [name for name in ("prediction", "probabilities", "time") if name in shelf.columns]
+        found = {name: shelf.take(name, rows) for name in names}
         return _answer(version, body.ids, known, found, accept, classes=shelf.classes)
 
-    @app.post("/neighbors")
-    def neighbors(body: Search, accept: Accept = "") -> Response:
-        """The `neighbors` of each id, apart from itself, or of each vector, and their `scores`."""
+    @app.post("/neighbors", openapi_extra=describe_body(Search))
+    def neighbors(body: Annotated[Search, Depends(read_search)], accept: Accept = "") -> Response:
+        """The `neighbors` of each id, apart from itself, or of each vector, and their `scores` under the `metric`."""
         if config.metric is None or (body.ids is None) == (body.vectors is None):
             raise HTTPException(422, "give either `ids` or `vectors`" if config.metric else "serve.metric is null")
-        require_few(len(body.ids or body.vectors or []), body.k)
+        if len(body.ids or body.vectors or []) * body.k > MOST_FOUND:
+            raise HTTPException(413, f"a request may ask for at most {MOST_FOUND:,} neighbours in all")
         among = _shelf(version := versions.current, body.among or body.type)
         width, own_rows = among.matrices["embedding"].shape[1], None
         if body.ids is not None:
@@ -154,7 +136,8 @@ def application(versions: Versions, config: ServeConfig, token: str | None) -> A
         else:
             vectors = np.array(body.vectors, np.float32).reshape(-1, width)
             known = np.ones(len(vectors), bool)
-        return _answer(version, body.ids, known, _neighbors(among, vectors, body.k, own_rows), accept)
+        found = _neighbors(among, vectors, body.k, own_rows)
+        return _answer(version, body.ids, known, found, accept, metric=among.metric)
 
     @app.get(OPEN)
     async def health() -> Response:

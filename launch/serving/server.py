@@ -4,13 +4,16 @@ import logging
 import os
 import socket
 import threading
+from functools import partial
 
 import uvicorn
 
 from launch.config import Config
 from launch.errors import ConfigError
-from launch.run import CONFIG
+from launch.inference.output import similarity_of
+from launch.run import BEST, CONFIG
 from launch.serving.app import application
+from launch.serving.connections import TimedConnection
 from launch.serving.guard import is_loopback
 from launch.serving.versions import Versions
 from launch.settings import read_file
@@ -19,6 +22,7 @@ from partition.location import Location
 log = logging.getLogger(__name__)
 
 TOKEN = "UGNN_TOKEN"  # Not a key of the config, which runs save and `ps` shows.
+_SHUTDOWN_SECONDS = 5
 
 
 def _output(config: Config) -> Location:
@@ -27,6 +31,13 @@ def _output(config: Config) -> Location:
     run = Location.of(config.path("run"))
     saved = read_file(run / CONFIG).get("infer", {}).get("output") if (run / CONFIG).exists() else None
     return Location.of(str(saved)) if saved else run / "embeddings"
+
+
+def _read_similarity(config: Config, output: Location) -> str:
+    """Returns the similarity of the run behind an output of the first release, whose manifest does not name one."""
+    run = output.parent if config.run is None else Location.of(config.run)
+    saved = read_file(run / CONFIG) if (run / CONFIG).exists() and (run / BEST).exists() else {}
+    return similarity_of(saved.get("task", {}).get("decoder"))
 
 
 def serve(config: Config) -> None:
@@ -42,11 +53,20 @@ def serve(config: Config) -> None:
             listener.bind((settings.host, settings.port))
         except OSError as error:
             raise ConfigError(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}") from error
-        versions = Versions(_output(config), settings.metric)
+        output = _output(config)
+        versions = Versions(output, settings.metric, _read_similarity(config, output), config.verify is not False)
         app = application(versions, settings, token)
         threading.Thread(target=versions.follow, args=(settings.poll, stop), daemon=True).start()
         listener.listen()
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         log.info(f"Serving version {versions.current.name} at http://{host}:{listener.getsockname()[1]}")
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none")).run([listener])
+        options = uvicorn.Config(
+            app,
+            http=partial(TimedConnection, timeout=settings.timeout),  # type: ignore[arg-type]
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+        )
+        uvicorn.Server(options).run([listener])
         stop.set()

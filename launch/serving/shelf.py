@@ -53,14 +53,32 @@ def stock(folder: Path, files: dict[Location, int], metric: str | None) -> None:
     keys = np.concatenate(
         [_keys(table["id"][at : at + _IDS_AT_ONCE].to_pylist()) for at in range(0, len(table), _IDS_AT_ONCE)]
     )
-    np.save(folder / "keys.npy", np.stack([keys[order := keys.argsort()], order.astype(np.uint64)]))
+    served = _find_latest_rows(table, next(iter(files)).parent)
+    order = served[keys[served].argsort()]
+    (folder / "keys").write_bytes(np.stack([keys[order], order.astype(np.uint64)]).data)
     with pa.ipc.new_file(folder / "rows.arrow", table.schema) as writer:
         writer.write_table(table.combine_chunks())
     (folder / "widths.json").write_text(json.dumps(shapes))
     if metric:
         index = Index(ndim=shapes["embedding"], metric=_METRICS[metric], dtype="f32")
-        index.add(np.arange(len(table)), np.memmap(folder / "embedding", np.float32, "r").reshape(len(table), -1))
-        index.save(folder / "index")
+        embeddings = np.memmap(folder / "embedding", np.float32, "r").reshape(len(table), -1)
+        index.add(served, embeddings if len(served) == len(table) else embeddings[served])
+        try:
+            index.save(folder / "index")
+        except (RuntimeError, ValueError) as error:
+            raise OSError(f"cannot write {folder / 'index'}: {error}") from error
+
+
+def _find_latest_rows(table: pa.Table, source: Location) -> np.ndarray:
+    """Returns the rows to serve: all of them or, where rows are as of a `time`, the latest of each id."""
+    if "time" not in table.column_names:
+        return np.arange(len(table))
+    if pa.types.is_string(table["time"].type) or pa.types.is_large_string(table["time"].type):
+        raise DataError(f"the times of {source} are text, so an id's latest row is not known")
+    # A row with no time has seen everything, and sorts last.
+    by_time = table.select(["id", "time"]).append_column("row", pa.array(np.arange(len(table)))).sort_by("time")
+    latest = by_time.group_by("id", use_threads=False).aggregate([("row", "last")])
+    return np.sort(latest["row_last"].to_numpy())
 
 
 class Shelf:
@@ -68,7 +86,7 @@ class Shelf:
 
     def __init__(self, folder: Path, metric: str | None) -> None:
         self.metric, self._rows = metric, pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow"))).get_batch(0)
-        self._keys, self._order = np.load(folder / "keys.npy", mmap_mode="r")
+        self._keys, self._order = np.memmap(folder / "keys", np.uint64, "r").reshape(2, -1)
         self.matrices = {
             name: np.memmap(folder / name, np.float32, "r", shape=(len(self), width))
             for name, width in json.loads((folder / "widths.json").read_text()).items()
@@ -86,7 +104,7 @@ class Shelf:
         """Each id's row, or -1."""
         keys, rows = _keys(ids), np.full(len(ids), -1)
         places, left = self._keys.searchsorted(keys), np.arange(len(ids))
-        while len(left := left[places[left] < len(self)]):  # Again only where two ids have one key.
+        while len(left := left[places[left] < len(self._keys)]):  # Again only where two ids have one key.
             left = left[self._keys[places[left]] == keys[left]]
             found = self._order[places[left]]
             names = self._rows["id"].take(found).to_pylist()
@@ -100,7 +118,7 @@ class Shelf:
 
     def nearest(self, vectors: np.ndarray, k: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each vector, rows from the nearest on, and their cosines, dot products or distances."""
-        found = (self._index.search(vector, min(k, len(self)), threads=1) for vector in vectors)
+        found = (self._index.search(vector, min(k, len(self._keys)), threads=1) for vector in vectors)
         return [
             (own.keys, np.sqrt(own.distances) if self.metric == "euclidean" else 1 - own.distances) for own in found
         ]

@@ -6,14 +6,18 @@ import logging
 import shutil
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 
 from launch.serving.shelf import Shelf, stock
+from partition.checksums import compute_crc32
 from partition.errors import DataError
-from partition.location import Location, cache_folder
-from partition.publish import MANIFEST, read_manifest
+from partition.location import Location, cache_folder, name_full_disk
+from partition.publish import MANIFEST, read_manifest, verify_manifest
 from partition.workspace import digest
 
 log = logging.getLogger(__name__)
+
+_CHECKSUMS = "checksums.json"
 
 
 @dataclass(frozen=True)
@@ -26,9 +30,13 @@ class Version:
 class Versions:
     """A request reads `current` once, and so sees one version from start to end."""
 
-    def __init__(self, output: Location, metric: str | None) -> None:
-        self._output, self._metric = output, metric
-        self._cache = cache_folder() / "serving" / digest([str(output), metric])
+    def __init__(self, output: Location, metric: str | None, similarity: str = "cosine", verify: bool = True) -> None:
+        """With the `metric` "auto", an output's manifest names it, and `similarity` serves for one that does not."""
+        self._output = output
+        self._metric = metric
+        self._similarity = similarity
+        self._verify = verify
+        self._cache = cache_folder() / "serving" / digest([str(output), metric, similarity])
         self.failure: str | None = None
         """Why the newest version is not the one being served."""
         self.current = self._load(*self._newest())
@@ -39,6 +47,7 @@ class Versions:
             raise DataError(
                 f"there is no finished output at {self._output} ({MANIFEST} is missing); `ugnn infer` writes one"
             )
+        verify_manifest(self._output, manifest)
         return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()[:16], manifest
 
     def _load(self, name: str, manifest: dict) -> Version:
@@ -47,18 +56,37 @@ class Versions:
         kinds: dict[str, dict[Location, int]] = {}
         for file, about in manifest["files"].items():
             kinds.setdefault(file.partition("/")[0], {})[self._output / file] = about["rows"]
+        metric = manifest.get("similarity", self._similarity) if self._metric == "auto" else self._metric
         folder, draft = self._cache / name, self._cache / "draft"
-        with Location.of(self._cache).locked(wait=True):  # Several servers may share the cache.
-            if not folder.exists():
-                log.info(f"Preparing version {name} of {self._output}" + ", and its index" * bool(self._metric))
-                shutil.rmtree(draft, ignore_errors=True)
+        with Location.of(self._cache).locked(wait=True), name_full_disk(self._cache):  # Servers may share the cache.
+            if not self._is_unpacked(folder):
+                log.info(f"Preparing version {name} of {self._output}" + ", and its index" * bool(metric))
+                self._verify_files(manifest)
+                for stale in (folder, draft):
+                    shutil.rmtree(stale, ignore_errors=True)
                 draft.mkdir()
                 for place, files in enumerate(kinds.values()):
-                    stock(draft / str(place), files, self._metric)
+                    stock(draft / str(place), files, metric)
+                if self._verify:
+                    (draft / _CHECKSUMS).write_text(_list_checksums(draft))
                 draft.rename(folder)
             for other in set(self._cache.iterdir()) - {folder}:
                 shutil.rmtree(other)
-            return Version(name, {kind: Shelf(folder / str(place), self._metric) for place, kind in enumerate(kinds)})
+            return Version(name, {kind: Shelf(folder / str(place), metric) for place, kind in enumerate(kinds)})
+
+    def _is_unpacked(self, folder: Path) -> bool:
+        """Tells whether an earlier server has left this version in the cache, and it is undamaged."""
+        if not self._verify:
+            return folder.exists()
+        checksums = folder / _CHECKSUMS
+        return checksums.exists() and checksums.read_bytes() == _list_checksums(folder).encode()
+
+    def _verify_files(self, manifest: dict) -> None:
+        """Refuses a changed file by name. The outputs of the first release have no checksums."""
+        for name, about in manifest["files"].items():
+            file = self._output / name
+            if self._verify and "crc32" in about and (not file.exists() or compute_crc32(file) != about["crc32"]):
+                raise DataError(f"{file} is missing or damaged: its checksum differs from the manifest's")
 
     def follow(self, seconds: float, stop: threading.Event) -> None:
         """Looks for a newer version at this interval. Until one is wholly ready, the old one is served."""
@@ -73,3 +101,9 @@ class Versions:
                 if str(error) != self.failure:
                     log.warning(f"Still serving version {self.current.name}: {error}")
                 self.failure = str(error)
+
+
+def _list_checksums(folder: Path) -> str:
+    """Returns JSON with the CRC-32 of each file of an unpacked version."""
+    files = sorted(folder.glob("*/*"))
+    return json.dumps({str(file.relative_to(folder)): compute_crc32(Location.of(file)) for file in files})

@@ -1,12 +1,17 @@
 """`ugnn serve`, as a real process on loopback."""
 
+import json
+import re
 import shutil
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
+import httpx
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -14,6 +19,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from launch.api import Job
 from launch.serving import shelf
+from launch.serving.versions import Versions
+from partition.errors import DataError
 from partition.location import Location
 from tests import jobs
 
@@ -198,3 +205,140 @@ def test_ids_that_share_a_key_are_told_apart(run, tmp_path, monkeypatch):
     shelf.stock(tmp_path / "shelf", files, None)
     rows = (stocked := shelf.Shelf(tmp_path / "shelf", None)).find(["n599", "n3", "x599", "n42", "longer"])
     assert stocked.take("id", rows[rows >= 0]).to_pylist() == ["n599", "n3", "n42"] and rows[2] == rows[4] == -1
+
+
+@contextmanager
+def server_process(cache, *arguments):
+    """The process of `ugnn serve`, and a client of it."""
+    process = jobs.start([*jobs.UGNN, "serve", *arguments, "serve.port=0"], XDG_CACHE_HOME=str(cache))
+    with jobs.running(process):
+        while not (url := re.search(r"http://\S+", line := process.stderr.readline())):
+            assert line and "error" not in line, line
+        with httpx.Client(base_url=url[0], trust_env=False, timeout=jobs.TIMEOUT) as client:
+            yield process, client
+
+
+def repeated(item, count):
+    return b",".join([item] * count)
+
+
+BAD_BODIES = [
+    b'{"ids": [%s]}' % repeated(b"1.5", 400_000),
+    b'{"ids": [%s]}' % repeated(b"1", 1_900_000),
+    b'{"ids": [%s]}' % repeated(b"[]", 1_300_000),
+    b'{"ids": [%s]}' % repeated(b'"\\\\"', 700_000),
+    b'{"ids": [%s]}' % (b"9" * 3_000_000),
+    b'{"ids": %s%s}' % (b"[" * 5000, b"]" * 5000),
+    b"[" * 3_900_000,
+    b"{%s}" % b",".join(b'"%d":0' % key for key in range(300_000)),
+    b'{"ids": [1], "%s": 0}' % (b"k" * 3_000_000),
+    b'{"vectors": [[%s]]}' % repeated(b"0", 1_900_000),
+    b'{"vectors": [[%s]]}' % repeated(b"null", 700_000),
+    b'{"vectors": [%s]}' % repeated(b"[%s]" % repeated(b"null", 70), 10_000),
+    b'{"vectors": [[%s]]}' % (b"9" * 1000),
+    b"\xff" * 100,
+]
+
+
+def test_a_huge_bad_request_is_refused_cheaply(run, tmp_path):
+    """The cost is the server's own CPU time, which does not depend on what else the machine is doing."""
+    with server_process(tmp_path, f"run={run}") as (process, client):
+        server, as_json = psutil.Process(process.pid), {"Content-Type": "application/json"}
+        awkward = ['[{,"\\' * 3] * 10_000
+        assert client.post("/embeddings", json={"ids": awkward}).json()["unknown"] == awkward
+        memory = server.memory_info().rss
+        for body in BAD_BODIES:
+            for path in ("/embeddings", "/neighbors"):
+                before = sum(server.cpu_times()[:2])
+                response = client.post(path, content=body, headers=as_json)
+                assert response.status_code in (413, 422) and len(response.content) < 500, body[:30]
+                assert sum(server.cpu_times()[:2]) - before < 1, body[:30]
+                assert server.memory_info().rss - memory < 300e6, body[:30]
+        assert client.get("/health").is_success
+
+
+def stall(client):
+    """Connections that stop before the headers, in them, in the body, and without reading the answers."""
+    head = b"POST /embeddings HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    body = json.dumps({"ids": ["n1"] * 10_000}).encode()
+    whole = head + b"Content-Length: %d\r\n\r\n" % len(body) + body
+    connections = []
+    for content in (b"", head, whole[:-9], whole * 3):
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        connection.connect((client.base_url.host, client.base_url.port))
+        connection.sendall(content)
+        connections.append(connection)
+    assert client.get("/health", headers={"Connection": "close"}).is_success
+    return connections
+
+
+def test_stalled_clients_are_dropped(run, tmp_path):
+    with server_process(tmp_path, f"run={run}", "serve.timeout=1") as (process, client):
+        connections, server = stall(client), psutil.Process(process.pid)
+        jobs.wait_for(lambda: time.sleep(0.1) or len(server.net_connections()) == 1, process, seconds=60)
+        assert client.post("/embeddings", json={"ids": ["n1"]}).is_success
+        process.terminate()
+        assert "Traceback" not in process.communicate(timeout=60)[1]
+    for connection in connections:
+        connection.close()
+
+
+def test_stalled_clients_do_not_hold_up_a_shutdown(run, tmp_path):
+    with server_process(tmp_path, f"run={run}", "serve.timeout=1000") as (process, client):
+        connections = stall(client)
+        process.terminate()
+        assert "Traceback" not in process.communicate(timeout=60)[1]
+    for connection in connections:
+        connection.close()
+
+
+def test_neighbours_after_a_dot_decoder_are_by_dot_product(stores, ranks, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    run = embedded(stores("plain"), tmp_path / "run", ranks, "task.name=link_prediction")
+    moved = shutil.copytree(run / "embeddings", tmp_path / "moved")
+    nodes = Versions(Location.of(moved), "auto").current.shelves["node"]
+    vectors = np.array(list(by_id(moved / "node").values()), np.float32)
+    products, found = vectors @ vectors.T, nodes.nearest(vectors, 10)
+    exact = np.argsort(-products)[:, :10]
+    assert np.mean([np.isin(rows, best) for (rows, _), best in zip(found, exact, strict=True)]) >= 0.95
+    assert found[0][1] == pytest.approx(products[0, found[0][0]], abs=1e-4)
+
+
+def test_a_released_run_is_served_by_its_decoder_and_not_by_its_saved_metric(tmp_path):
+    old = shutil.copytree(jobs.ROOT / "tests" / "released" / "format-2", tmp_path / "old")
+    rows = by_id(shutil.move(old / "embeddings", old / "run" / "embeddings") / "node")
+    with serving(tmp_path, f"run={old / 'run'}") as client:
+        found = client.post("/neighbors", json={"vectors": [vector := next(iter(rows.values()))], "k": 1}).json()
+    assert found["metric"] == "dot"
+    assert found["scores"][0] == pytest.approx([max(np.array(list(rows.values())) @ vector)], abs=1e-5)
+
+
+def test_an_id_with_several_times_is_served_as_of_the_latest(tmp_path):
+    embedding = pa.array([[1, 0], [0, 1], [1, 1], [2, 1], [3, 0]], pa.list_(pa.float32(), 2))
+    times = pa.array([5, 9, 1, 7, 2], pa.timestamp("us"))
+    pq.write_table(pa.table({"id": [7, 7, 8, 7, 8], "time": times, "embedding": embedding}), tmp_path / "rows")
+    shelf.stock(tmp_path / "shelf", {Location.of(tmp_path / "rows"): 5}, "dot")
+    stocked = shelf.Shelf(tmp_path / "shelf", "dot")
+    assert stocked.find([7, 8, 9]).tolist() == [1, 4, -1]
+    assert stocked.nearest(np.array([[1, 0]], np.float32), 10)[0][0].tolist() == [4, 1]
+
+
+def test_a_damaged_output_is_refused_and_a_damaged_cache_is_rebuilt(run, tmp_path, monkeypatch):
+    def damage(file):
+        content = bytearray(file.read_bytes())
+        content[len(content) // 2] ^= 1
+        file.write_bytes(content)
+
+    def load():
+        return np.array(Versions(Location.of(output), None).current.shelves["node"].matrices["embedding"])
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    output = shutil.copytree(run / "embeddings", tmp_path / "out")
+    expected = load()
+    damage(next((tmp_path / "cache").rglob("embedding")))
+    assert np.array_equal(load(), expected)
+    shutil.rmtree(tmp_path / "cache")
+    damage(file := next(output.glob("node/*")))
+    with pytest.raises(DataError, match=f"{file.name} is missing or damaged"):
+        load()

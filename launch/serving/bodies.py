@@ -1,0 +1,91 @@
+"""The bodies of requests, and their parsing at a cost that a bad one cannot raise."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any, TypeVar
+
+from fastapi import HTTPException, Request
+from pydantic import BaseModel, Field, FiniteFloat, StrictInt, StrictStr, ValidationError
+from starlette.requests import ClientDisconnect
+
+MOST_NEIGHBORS = 1000
+_INLINE_BYTES = 1 << 14
+"""A body up to this size is parsed in less time than it takes to hand it to a thread."""
+_OTHER_VALUES = 16
+"""Room for a body's keys and options, beside its ids or vectors."""
+
+# Without fail_fast, pydantic builds an error for every bad item. Measuring a string also refuses broken Unicode.
+Ids = Annotated[list[StrictInt | Annotated[StrictStr, Field(max_length=1 << 21)]], Field(fail_fast=True)]
+Vectors = Annotated[list[Annotated[list[FiniteFloat], Field(fail_fast=True)]], Field(fail_fast=True)]
+Body = TypeVar("Body", bound=BaseModel)
+
+
+class Lookup(BaseModel, extra="forbid"):
+    ids: Ids
+    type: str | None = Field(default=None, description="The node type, where there are several")
+
+
+class Search(BaseModel, extra="forbid"):
+    ids: Ids | None = None
+    vectors: Vectors | None = None
+    type: str | None = Field(default=None, description="The type of the ids, where there are several")
+    among: str | None = Field(default=None, description="The type to search; by default the same")
+    k: int = Field(default=10, ge=1, le=MOST_NEIGHBORS)
+
+
+def describe_body(model: type[BaseModel]) -> dict[str, Any]:
+    """Returns the OpenAPI entry for a path whose body `BodyParser` reads."""
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": model.model_json_schema()}}}}
+
+
+class BodyParser:
+    """FastAPI would make Python objects of a whole body, on the event loop, before it looked at any of them."""
+
+    def __init__(self, max_ids: int) -> None:
+        self._max_ids = max_ids
+        # One thread, so that many large bodies take the memory of one, and the event loop gets its turn between them.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="parser")
+
+    async def parse(self, request: Request, model: type[Body]) -> Body:
+        """Reads a request's body as `model`, or raises the HTTP error that says why it is none."""
+        media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if media_type != "application/json" and not media_type.endswith("+json"):
+            raise HTTPException(422, "the body must be JSON, sent as application/json")
+        try:
+            content = await request.body()
+        except ClientDisconnect:
+            raise HTTPException(408, "the body did not arrive") from None
+        if len(content) <= _INLINE_BYTES:
+            result = self._validate(content, model)
+        else:
+            result = await asyncio.get_running_loop().run_in_executor(self._thread, self._validate, content, model)
+        if isinstance(result, HTTPException):
+            raise result
+        return result
+
+    def _validate(self, content: bytes, model: type[Body]) -> Body | HTTPException:
+        """Returns an error and does not raise it, since its traceback would keep all that was parsed alive."""
+        too_many = HTTPException(413, f"a request may have at most {self._max_ids:,} ids or vectors (serve.max_ids)")
+        if _has_more_values(content, self._max_ids + _OTHER_VALUES, count_numbers=model is Lookup):
+            return too_many
+        try:
+            body = model.model_validate_json(content)
+        except ValidationError as error:
+            # A misspelt key also makes the right one missing, and that one's name is the greater help.
+            problems = error.errors(include_url=False, include_context=False, include_input=False)
+            first = min(problems, key=lambda problem: problem["type"] == "extra_forbidden")
+            where = ".".join(map(str, ["body", *first["loc"]]))
+            return HTTPException(422, f"{where:.200}: {first['msg']:.200}")
+        lengths = [len(getattr(body, name, None) or []) for name in ("ids", "vectors")]
+        return too_many if max(lengths) > self._max_ids else body
+
+
+def _has_more_values(content: bytes, limit: int, count_numbers: bool) -> bool:
+    """Tells, without parsing, whether some JSON has over `limit` strings, or lists and objects, or perhaps items."""
+    unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 2 * limit:
+        return True
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    if outside_strings.count(b"[") + outside_strings.count(b"{") > limit:
+        return True
+    return count_numbers and outside_strings.count(b",") > limit
