@@ -10,10 +10,12 @@ from partition.config import DataConfig, PartitionConfig
 from partition.expander import expander, require_plain
 from partition.graph import Graph
 from partition.ingest import GraphReader, Sources, open_sources
+from partition.ingest.overlap import refuse_store_among_tables
 from partition.location import Location
 from partition.manifest import KIND
 from partition.publish import Publication
 from partition.store import Store
+from partition.summary import list_table_lines
 from partition.workspace import Watch, Workspace, scratch_folder, unwatched
 from partition.write import write_store
 
@@ -33,11 +35,18 @@ def build_store(
     """`sources` stands in for the tables that `data` would name. After a kill, the same call continues."""
     publication = Publication(Location.of(store), KIND, overwrite)
     publication.check()
-    like = None if data.like is None else Store(data.like).manifest
+    refuse_store_among_tables(data, publication.root)
+    like = None if data.like is None else Store(data.like)
     work = Workspace(scratch_folder(publication.root, config.scratch), Budget(config.memory, threads), watch)
     reader = GraphReader(work, sources or open_sources(data), data, like, seed)
     _plan(work, reader.estimate(), data, config, publication.root)
-    inputs = [version("unified-gnn"), data.model_dump(), reader.sources.stamp(), like and like.fingerprint, seed]
+    inputs = [
+        version("unified-gnn"),
+        data.model_dump(),
+        reader.sources.stamp(),
+        like and like.manifest.fingerprint,
+        seed,
+    ]
     with work.held():
         nodes = work.stage("nodes", inputs, Graph, reader.read_nodes)
         graph = work.stage("edges", inputs, Graph, lambda: reader.read_edges(nodes))
@@ -52,6 +61,8 @@ def build_store(
             graph.edges.append(expander(work, graph, data.expander, seed))
         log.info(f"Writing {publication.root}")
         write_store(work, graph, placement, publication)
+    for line in list_table_lines(graph.tables):
+        log.info(line)
     return Store(store)
 
 

@@ -1,8 +1,18 @@
 """The `data` and `partition` sections of a config."""
 
-from typing import Annotated, Any, Literal, Self
+import codecs
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, Field, FiniteFloat, NonNegativeInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    model_validator,
+)
 
 from partition.section import Section
 
@@ -12,11 +22,25 @@ Column = NonNegativeInt | str
 Encode = Literal["number", "categorical", "multi_hot"]
 Fill = FiniteFloat | Literal["mean"]
 Separator = Annotated[str, Field(min_length=1)]
+TimeUnit = Literal["s", "ms", "us", "ns"]
+LabelKind = Literal["class", "number"]
 Balance = Literal["nodes", "edges", "train"]
 
 
 def _listed(given: Any) -> Any:
     return given if isinstance(given, list) else [given]
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"{name!r} is not the name of an encoding, as cp1252 and utf-16 are") from None
+    return codecs.lookup(name).name
+
+
+Spellings = Annotated[list[str], BeforeValidator(_listed)]
+TextEncoding = Annotated[str, AfterValidator(_known_encoding)]
 
 
 class FeatureConfig(BaseModel, extra="forbid"):
@@ -40,24 +64,36 @@ class FeatureConfig(BaseModel, extra="forbid"):
 
 
 class TableConfig(Section):
-    path: str
-    """A file, a folder or a glob."""
+    path: str = ""
+    """A file, a folder, a glob or a Delta table. Unset beside `data.dir`, whose table then takes these keys."""
     header: bool | None = None
     """Whether a text table has one. Unset, it is found."""
     skip: NonNegativeInt = 0
     """Title lines to pass over."""
+    encoding: TextEncoding | None = None
+    """Of a text table, such as `cp1252` or `utf-16`. Unset, UTF-8."""
+    pad_rows: bool = False
+    """A text row with too few cells ends in empty ones."""
+    missing: Spellings | None = None
+    """Further spellings of "no value", in place of `data.missing`."""
     features: Annotated[list[FeatureConfig], BeforeValidator(_listed)] | None = None
-    """Columns, or mappings of `column` and any of `encode`, `separator` and `fill`. Unset, `feat`."""
+    """Columns, or mappings of `column` and any of `encode`, `separator` and `fill`. Unset, `feat` or plain columns."""
     fill: Fill | None = None
     """A number or `mean`, for missing values in every feature."""
     label: Annotated[list[Column], BeforeValidator(_listed)] | None = None
     """A column, or several. Unset, `label`."""
+    label_kind: LabelKind | None = None
+    """Whether the label's values are classes or amounts. Unset, it is found."""
     label_separator: Separator | None = None
     """What divides the classes in a cell."""
     split: Column | None = None
-    """A column. Unset, every `split*`, and `fold`."""
+    """A column. Unset, every `split*`, or masks such as `train_mask`; and `fold`."""
     time: Column | None = None
-    """A column. Unset, `time`."""
+    """A column. Unset, `time`, or the only column of dates."""
+    time_unit: TimeUnit | None = None
+    """What times that are numbers count, since 1970."""
+    time_format: str | None = None
+    """How dates are spelled, as for `strptime`: `%d/%m/%Y`."""
 
 
 class GraphTableConfig(TableConfig):
@@ -87,6 +123,9 @@ class EdgeTableConfig(TableConfig):
     """A column. Unset, `weight`."""
 
 
+Config = TypeVar("Config", bound=TableConfig)
+
+
 class DataConfig(Section):
     dir: str | None = None
     """A folder of tables, in place of `data.nodes`, `data.edges` and `data.graphs`."""
@@ -100,11 +139,21 @@ class DataConfig(Section):
     expander: int = Field(default=0, ge=0, le=64)
     """Add this many random cycles through all nodes, as the relation that `exphormer` needs."""
     dangling: Literal["error", "drop"] = "error"
-    """What to do with an edge to an unknown node."""
+    """What to do with an edge whose end is unknown or missing."""
     verbatim: bool = False
     """A text file's ids stay text, and similar classes are not refused."""
     fill: Fill | None = None
     """The `fill` of every table."""
+    missing: Spellings | None = None
+    """Further spellings of "no value" in every table, such as `[unknown, -1]`."""
+    encoding: TextEncoding | None = None
+    """The `encoding` of every table."""
+    label_kind: LabelKind | None = None
+    """The `label_kind` of every table."""
+    time_unit: TimeUnit | None = None
+    """The `time_unit` of every table."""
+    time_format: str | None = None
+    """The `time_format` of every table."""
     normalize: Literal["none", "row"] | None = None
     """`row` divides each row of features by the sum of its magnitudes. Unset, as in `data.like`, or `none`."""
     dtype: Literal["float32", "float16"] | None = None
@@ -114,11 +163,29 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if self.dir is not None and (self.nodes or self.edges or self.graphs):
-            raise ValueError("give either data.dir, or data.nodes and data.edges, not both")
+        for key, table in self.tables.items():
+            if self.dir is not None and table.path:
+                raise ValueError("give either data.dir, or data.nodes and data.edges with their paths, not both")
+            if self.dir is None and not table.path:
+                raise ValueError(f"{key}.path is required")
         if self.reverse and not self.directed:
             raise ValueError("data.reverse keeps the out-edges of a directed graph; set data.directed=true as well")
         return self
+
+    @property
+    def tables(self) -> dict[str, TableConfig]:
+        """Every table that is named, by its key."""
+        tables: dict[str, TableConfig] = {f"data.nodes.{name}": table for name, table in self.nodes.items()}
+        tables |= {f"data.edges.{name}": table for name, table in self.edges.items()}
+        return tables | ({"data.graphs": self.graphs} if self.graphs else {})
+
+    def with_defaults(self, table: Config) -> Config:
+        """Returns a table's config, with this section's value for each shared key that it leaves unset."""
+        shared = ("fill", "missing", "encoding", "label_kind", "time_unit", "time_format")
+        unset = [key for key in shared if getattr(table, key) is None]
+        if table.time_format and "time_unit" in unset:  # Its own format goes before the others' unit.
+            unset.remove("time_unit")
+        return table.model_copy(update={key: getattr(self, key) for key in unset})
 
     @property
     def both_ways(self) -> bool:

@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from partition.budget import Size
-from partition.manifest import SPLITS, Schema, split_column
+from partition.manifest import SPLITS, Schema, TableRecord, split_column
 from partition.spill import Ids, Spill
 
 
@@ -44,6 +44,7 @@ class Graph(BaseModel):
     graphs: Nodes | None = None
     """For a set of small graphs. Every node type then has the column `graph`."""
     directed: bool = False
+    tables: list[TableRecord] = []
 
     def by_type(self, values: np.ndarray) -> dict[str, np.ndarray]:
         """Splits an array over all nodes, type after type."""

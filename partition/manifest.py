@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from partition.config import Encode
+from partition.config import Encode, TimeUnit
 from partition.errors import DataError
 from partition.location import Location
 from partition.publish import MANIFEST, read_manifest, verify_manifest
@@ -33,6 +33,29 @@ class Times(BaseModel):
     """The times are microseconds since 1970. Otherwise they are the user's own numbers."""
     first: int | float
     last: int | float
+    nanoseconds: bool | None = optional()
+    """The times are nanoseconds since 1970, since microseconds would merge some. They are then not `dated`."""
+
+    @property
+    def since_1970(self) -> bool:
+        return self.dated or bool(self.nanoseconds)
+
+
+class TableRecord(BaseModel):
+    """How one of the user's tables was read."""
+
+    key: str
+    """Where the config holds it, as in `data.nodes.paper`."""
+    columns: dict[str, list[str]]
+    """The names of the columns for each role, such as `id`, `src`, `label`, `time` or `features`."""
+    left_out: dict[str, str]
+    """Why each other column was not used."""
+    missing: list[str] | None = None
+    time_unit: TimeUnit | None = None
+    time_format: str | None = None
+    label: str | None = None
+    """What the label was taken for."""
+    times: Times | None = None
 
 
 class Encoding(BaseModel):
@@ -136,12 +159,24 @@ class Manifest(BaseModel):
     """Where the store is a set of small graphs, they are numbered and described as nodes are."""
     train_nodes: list[int]
     files: dict[str, File]
+    tables: list[TableRecord] | None = optional()
+    """The tables that it was built from. They are no part of the fingerprint."""
 
     @property
     def fingerprint(self) -> str:
         """Depends on content alone, so equal builds at different paths share it."""
-        content = self.model_dump_json(exclude={"files"}) + "".join(f.model_dump_json() for f in self.files.values())
+        content = self.model_dump_json(exclude={"files", "tables"})
+        content += "".join(file.model_dump_json() for file in self.files.values())
         return hashlib.sha256(content.encode()).hexdigest()[:32]
+
+    @property
+    def times(self) -> Times | None:
+        """The unit and the range of all the store's times. None also for a store that was built without this record."""
+        schemas = [*self.node_types, *self.relations, *([self.graphs] if self.graphs else [])]
+        if not (found := [schema.times for schema in schemas if schema.times]):
+            return None
+        first, last = min(times.first for times in found), max(times.last for times in found)
+        return found[0].model_copy(update={"first": first, "last": last})
 
     @property
     def has_reverses(self) -> bool:

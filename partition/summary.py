@@ -1,10 +1,14 @@
 """The figures that `ugnn inspect` reports."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from partition.manifest import TableRecord, Times
 from partition.store import Store
+
+_MOST_NAMES = 30
 
 
 def summarize(store: Store) -> dict[str, Any]:
@@ -52,4 +56,35 @@ def summarize(store: Store) -> dict[str, Any]:
             "__".join(relation.key): {"edges": relation.count, "columns": relation.columns}
             for relation in manifest.relations
         },
+        "columns": [row for record in manifest.tables or [] for row in _list_columns(record)],
     }
+
+
+def _list_columns(record: TableRecord) -> Iterator[dict[str, Any]]:
+    """Yields a row for each of a table's roles, and for each reason to leave columns out."""
+    notes = {"label": record.label, "time": record.times and _describe_range(record.times)}
+    for role, names in record.columns.items():
+        yield {"table": record.key, "columns": names, "used_as": role, "note": notes.get(role) or ""}
+    for reason in dict.fromkeys(record.left_out.values()):
+        names = [name for name, own in record.left_out.items() if own == reason]
+        yield {"table": record.key, "columns": names, "used_as": "left out", "note": reason}
+
+
+def _describe_range(times: Times) -> str:
+    if not times.since_1970:
+        return f"from {times.first} to {times.last}"
+    unit = "ns" if times.nanoseconds else "us"
+    first, last = np.datetime_as_string(np.array([times.first, times.last], f"datetime64[{unit}]"), "auto")
+    return f"from {first} to {last}"
+
+
+def list_table_lines(records: list[TableRecord]) -> Iterator[str]:
+    """Yields a line of the log for each table: what each of its columns was used as, or why it was not."""
+    for record in records:
+        clauses = []
+        for row in _list_columns(record):
+            more = len(row["columns"]) - _MOST_NAMES
+            names = ", ".join(name or "(no name)" for name in row["columns"][:_MOST_NAMES])
+            names += f" and {more:,} more" if more > 0 else ""
+            clauses.append(f"{row['used_as']}: {names}" + (f" ({row['note']})" if row["note"] else ""))
+        yield f"{record.key}: {'; '.join(clauses) or 'no rows'}"

@@ -161,5 +161,6 @@ def write_store(work: Workspace, graph: Graph, placement: Placement, publication
             graphs=graphs,
             train_nodes=placement.train,
             files=writer.files,
+            tables=graph.tables,
         )
         publication.commit(manifest.model_dump())

@@ -71,7 +71,7 @@ def _work(trained: Trained) -> tuple[Embeddings | PairScores, dict[str, int], st
     settings, graph = trained.config.infer, trained.graph
     if settings.pairs:
         features = trained.meta.target.features if trained.task.on_edges else None
-        table, digest = read_request("infer.pairs", settings.pairs, features, graph.ranks)
+        table, digest = read_request("infer.pairs", settings.pairs, features, graph.manifest, graph.ranks)
         pairs = PairScores(trained, table, settings.pairs)
         return pairs, {"pairs": len(table)}, f"{digest} {settings.pairs.src_type} {settings.pairs.dst_type}"
     if not settings.nodes:
@@ -79,6 +79,6 @@ def _work(trained: Trained) -> tuple[Embeddings | PairScores, dict[str, int], st
     kind = settings.node_type or (graph.kinds[0] if len(graph.kinds) == 1 else trained.task.node_type)
     if kind is None or kind not in graph.kinds:
         raise JobError(f"set infer.node_type to the type of infer.nodes: one of {', '.join(graph.kinds)}")
-    table, digest = read_request("infer.nodes", settings.nodes, None, graph.ranks)
+    table, digest = read_request("infer.nodes", settings.nodes, None, graph.manifest, graph.ranks)
     nodes = np.unique(numbers_of(graph, kind, table["id"], settings.nodes.path))
     return Embeddings(trained, {kind: graph.here(graph.nodes(kind), nodes)}), {"nodes": len(nodes)}, digest

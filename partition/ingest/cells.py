@@ -1,5 +1,6 @@
 """Checks a batch of one column, and converts it to numbers, ids or lists."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -8,12 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from partition.errors import DataError
+from partition.ingest.names import SPLIT_WORDS, mask_split
 from partition.ingest.tables import Table
-from partition.manifest import SPLITS
 
-NO_VALUE = ["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"]
+NO_VALUE = ["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "<na>", "nat"]
+_NO_ID = ["", "#N/A", "N/A", "n/a", "NULL", "null", "NaN", "nan", "\\N", "<NA>", "#REF!", "#VALUE!"]
+_DOUBTFUL_ID = ["NA", "None"]  # Namibia, or nothing.
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
-_SPLIT_WORDS = SPLITS | {"training": 1, "valid": 2, "validation": 2, "dev": 2, "testing": 3}
 AS_IS = " (data.verbatim=true takes text as it is written)"
 _NUMBERS_NEEDED = "numbers or lists of numbers are needed"
 
@@ -34,13 +36,75 @@ def simplified(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One array, with one type for all text and one for decimals."""
     values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
     if pa.types.is_dictionary(values.type):
-        values = values.dictionary_decode()
+        return simplified(values.dictionary).take(values.indices)
+    if isinstance(values.type, pa.BaseExtensionType):
+        return simplified(values.storage)
+    if values.type == pa.binary(16):
+        return _spell_uuids(values)
+    if pa.types.is_struct(values.type) and values.type.names == ["type", "size", "indices", "values"]:
+        return _expand_spark_vectors(values)
+    if pa.types.is_float16(values.type):
+        return values.cast(pa.float32())
     if pa.types.is_string(values.type) or pa.types.is_string_view(values.type):
         return values.cast(pa.large_string())
     if pa.types.is_decimal(values.type):
         text = values.cast(pa.large_string())
         return text.cast(pa.float64()) if values.type.scale else as_integers(text)
     return values
+
+
+def _spell_uuids(values: pa.Array) -> pa.Array:
+    """Writes 16 bytes as a UUID is usually written."""
+    content = memoryview(values.buffers()[1] or b"")[16 * values.offset : 16 * (values.offset + len(values))]
+    digits = pa.Array.from_buffers(pa.binary(32), len(values), [None, pa.py_buffer(content.hex().encode())])
+    text = pc.replace_substring_regex(digits.cast(pa.large_string()), "^(.{8})(.{4})(.{4})(.{4})", r"\1-\2-\3-\4-")
+    return pc.if_else(values.is_valid(), text, None)
+
+
+def _expand_spark_vectors(vectors: pa.Array) -> pa.Array:
+    """Turns Spark ML's vectors into lists. Those of type 0 are sparse: a size, and indices beside the values."""
+    kinds, sizes, indices, values = vectors.flatten()
+    is_sparse = to_mask(pc.equal(kinds, 0))
+    counts = pc.list_value_length(values).fill_null(0).to_numpy()
+    lengths = np.where(is_sparse, sizes.fill_null(0).to_numpy(), counts)
+    rows = np.repeat(np.arange(len(vectors)), counts)
+    places = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+    given = indices.filter(is_sparse).flatten().to_numpy()
+    if len(given) != is_sparse[rows].sum() or ((given < 0) | (given >= lengths[rows[is_sparse[rows]]])).any():
+        return vectors  # Not what Spark writes, so it is refused for its type.
+    places[is_sparse[rows]] = given
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+    dense = np.zeros(offsets[-1], np.float32)
+    dense[offsets[rows] + places] = values.flatten().to_numpy(zero_copy_only=False)
+    return pa.LargeListArray.from_arrays(offsets, dense, mask=vectors.is_null())
+
+
+def without_missing(values: pa.Array, spellings: list[str] | None) -> pa.Array:
+    """Puts null for the user's spellings of "no value". A number matches however it is written."""
+    if not spellings:
+        return values
+    numbers = pa.array([float(word) for word in spellings if re.match(NUMBER, word)], pa.float64())
+    if is_text(values):
+        is_missing = pc.is_in(values, pa.array(spellings, values.type))
+        if len(numbers):
+            written = pc.if_else(_matching(values, NUMBER), values, None).cast(pa.float64())
+            is_missing = pc.or_(is_missing, pc.is_in(written, numbers))
+    elif pa.types.is_floating(values.type):
+        is_missing = pc.is_in(values, numbers.cast(values.type, safe=False))
+    elif pa.types.is_integer(values.type):
+        is_missing = pc.is_in(values.cast(pa.float64(), safe=False), numbers)
+    else:
+        return values
+    return pc.if_else(is_missing, None, values)
+
+
+def given_values(values: pa.Array, keep_places: bool = False) -> pa.Array:
+    """Leaves out null, NaN and the usual words for no value or, to `keep_places`, makes them null."""
+    if is_text(values):
+        values = pc.if_else(pc.is_in(pc.utf8_lower(values), pa.array(NO_VALUE, values.type)), None, values)
+    elif pa.types.is_floating(values.type):
+        values = pc.if_else(pc.is_nan(values), None, values)
+    return values if keep_places else values.drop_null()
 
 
 def as_integers(text: pa.Array) -> pa.Array:
@@ -89,11 +153,19 @@ class Cells:
         if self.table.is_text and is_text(self.values):
             self.refuse(pc.match_substring(self.values, "\n"), "a quote seems not to be closed")
 
+    def find_missing_ids(self, doubtful: bool) -> pa.Array:
+        """Marks the cells that hold no id. `NA` and `None` are among them if `doubtful` ones are."""
+        is_missing = self.values.is_null(nan_is_null=True)
+        if not is_text(self.values) or self.verbatim:
+            return is_missing
+        return pc.or_(is_missing, pc.is_in(self.values, pa.array(_NO_ID + _DOUBTFUL_ID * doubtful, self.values.type)))
+
     def ids(self) -> pa.Array:
         """Integers or text."""
         values = self.values
         if values.null_count:
             self.refuse(values.is_null(), "an id is needed")
+        self.refuse(self.find_missing_ids(doubtful=False), "an id is needed" + AS_IS * is_text(values))
         if pa.types.is_floating(values.type):
             # Beyond its mantissa a float has already lost digits.
             numbers = values.to_numpy()
@@ -174,7 +246,9 @@ class Cells:
             words = pc.if_else(pc.equal(words, word), digit, words)
         bad = np.zeros(len(text), bool)
         bad[pc.list_parent_indices(lists).to_numpy()[~to_mask(_matching(words, rf"{NUMBER}|^nan$|^[-+]?inf"))]] = True
-        self.refuse(bad, f"{_NUMBERS_NEEDED} (`encode: categorical` takes a feature of words)")
+        if bad.sum() < len(text) - text.null_count:
+            self.refuse(bad, f"{_NUMBERS_NEEDED}; mend the cell, or list it under `missing` if it means no value")
+        self.refuse(bad, f"{_NUMBERS_NEEDED} (`missing` lists words for no value; `encode: categorical` takes others)")
         return pa.ListArray.from_arrays(lists.offsets, words.cast(pa.float32()))
 
     def lists(self, separator: str | None) -> pa.Array:
@@ -210,34 +284,12 @@ class Cells:
         self.refuse(weights < 0, 'a weight cannot be negative (`weight: ""` ignores the column)')
         return weights + np.float32(0)  # Rows pair off by their bytes, so -0 must be 0.
 
-    def times(self) -> np.ndarray:
-        """Whole numbers as int64, other numbers as float64, and dates as microseconds since 1970."""
-        self.refuse(self.values.is_null(), 'a time is needed (`time: ""` ignores the column)')
-        values = self.with_decimal_points()
-        if is_text(values):
-            numeric = not _matching(values, NUMBER).false_count
-            zoned = _matching(values, r":.*(Z|[-+][\d:]+)$").true_count
-            values = as_integers(values)
-            kind = pa.float64() if numeric else pa.timestamp("us", "UTC" if zoned else None)
-        else:
-            kind = pa.timestamp("us") if pa.types.is_temporal(values.type) else pa.float64()
-        try:
-            values = values.cast(pa.int64()) if pa.types.is_integer(values.type) else values.cast(kind, safe=False)
-        except pa.ArrowException as error:
-            raise DataError(
-                f'{self.where}: times are numbers or ISO 8601 dates, and `time: ""` ignores the column ({error})'
-            ) from None
-        times = (values.cast(pa.int64()) if pa.types.is_temporal(values.type) else values).to_numpy()
-        self.refuse(~np.isfinite(times), "a time is needed")
-        whole = times.dtype.kind == "f" and ((times == np.round(times)) & (np.abs(times) < 2**53)).all()
-        return times.astype(np.int64) if whole else times
-
     def splits(self) -> np.ndarray:
         if self.values.null_count == len(self.values):
             return np.zeros(len(self.values), np.int8)
         if not is_text(self.values):
             raise self.wrong_type("a split is train, val, test or empty")
-        known, coded = _SPLIT_WORDS | dict.fromkeys(NO_VALUE, 0), self.values.fill_null("").dictionary_encode()
+        known, coded = SPLIT_WORDS | dict.fromkeys(NO_VALUE, 0), self.values.fill_null("").dictionary_encode()
         codes = np.array([known.get(word.strip().lower(), -1) for word in coded.dictionary.to_pylist()], np.int8)
         codes = codes[coded.indices.to_numpy()]
         self.refuse(codes < 0, "a split is train, val, test or empty")
@@ -247,3 +299,14 @@ class Cells:
         folds = np.nan_to_num(self.matrix(1)[:, 0], nan=-1)
         self.refuse((folds != np.round(folds)) | (folds >= 2**16), "folds are numbered from 0")
         return np.maximum(folds, -1).astype(np.int32)
+
+
+def combine_masks(*masks: Cells) -> np.ndarray:
+    """Makes one split of columns such as `train_mask` and `test_mask`."""
+    codes = np.zeros(len(masks[0].values), np.int8)
+    for mask in masks:
+        flags = np.nan_to_num(mask.matrix(1)[:, 0])
+        mask.refuse((flags != 0) & (flags != 1), 'a mask is true or false (`split: ""` ignores the masks)')
+        mask.refuse((flags == 1) & (codes != 0), "another mask holds it too, and a row is in one split")
+        codes[flags == 1] = mask_split(mask.name)
+    return codes

@@ -35,23 +35,11 @@ class Encoder:
 
 
 class Plain(Encoder):
-    def __init__(self, convert: Callable[[Cells], np.ndarray | pa.Array]) -> None:
+    def __init__(self, convert: Callable[..., np.ndarray | pa.Array]) -> None:
         self._convert = convert
 
     def encode(self, *cells: Cells) -> np.ndarray | pa.Array:
         return self._convert(*cells)
-
-
-class Times(Encoder):
-    """int64, unless some are fractions."""
-
-    surveys, _dtype = True, np.dtype(np.int64)
-
-    def survey(self, *cells: Cells) -> None:
-        self._dtype = np.promote_types(self._dtype, cells[0].times().dtype)
-
-    def encode(self, *cells: Cells) -> np.ndarray:
-        return cells[0].times().astype(self._dtype)
 
 
 class Relations(Encoder):

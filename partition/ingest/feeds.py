@@ -25,8 +25,8 @@ def in_memory(values: np.ndarray) -> Feed:
     return lambda rows: (values[first : first + rows] for first in range(0, len(values), rows))
 
 
-def counting(count: int) -> Feed:
-    return lambda rows: (np.arange(first, min(first + rows, count)) for first in range(0, count, rows))
+def counting(count: int, first: int = 0) -> Feed:
+    return lambda rows: (first + np.arange(start, min(start + rows, count)) for start in range(0, count, rows))
 
 
 def column_of(feed: Feed, column: int) -> Feed:

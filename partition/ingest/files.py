@@ -25,12 +25,22 @@ _CODECS: dict[str, Callable[[IO[bytes]], Any]] = {
 }
 COMPRESSED = rf"(?:\.(?:{'|'.join(_CODECS)}))?"
 _SAMPLE_BYTES = 1 << 23
-_UNREADABLE = (pa.ArrowException, OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, csv.Error)
+_UNREADABLE = (
+    UnicodeError,
+    pa.ArrowException,
+    OSError,
+    EOFError,
+    zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    csv.Error,
+)
 
 
 @contextmanager
-def reading(file: Location, hint: str = "") -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+def reading(file: Location, hint: str = "", key: str = "data") -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     """Yields the file's content, and the file as it is stored. A failure to read or parse it names the file."""
+    advice = f"if it is text, set {key}.encoding, as in cp1252 or utf-16"
     try:
         with file.open() as raw:
             codec = _CODECS.get(file.name.lower().rpartition(".")[2])
@@ -41,8 +51,10 @@ def reading(file: Location, hint: str = "") -> Iterator[tuple[IO[bytes], IO[byte
                 with codec(raw) as content:
                     yield content, raw
     except UnicodeDecodeError as error:
-        raise DataError(f"{file} is not UTF-8 text, Parquet, Arrow or .npy; save it as one of these") from error
+        raise DataError(f"{file} is not {error.encoding.upper()} text, Parquet, Arrow or .npy; {advice}") from error
     except _UNREADABLE as error:
+        if "invalid UTF8" in str(error):
+            raise DataError(f"{file} is not UTF-8 text; {advice}") from error
         raise DataError(f"cannot read {file}: {str(error)[:300]}{hint * ('parse error' in str(error))}") from error
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -13,34 +13,60 @@ from partition.errors import DataError
 from partition.graph import Edges, Graph, Nodes
 from partition.ingest.encoders import Relations
 from partition.ingest.ids import IdMap
-from partition.ingest.labels import is_labelled
 from partition.ingest.rows import RowReader, Rows
-from partition.ingest.sources import Sources
-from partition.manifest import SPLITS, Manifest, Schema, split_column
+from partition.ingest.sources import Source, Sources
+from partition.ingest.splits import draw_split
+from partition.ingest.times import TimeEncoder, settle_unit
+from partition.manifest import Manifest, NodeType, Schema, Times, split_column
 from partition.spill import Spill
+from partition.store import Store
 from partition.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-RANDOM_SPLIT = {"train": 0.6, "val": 0.2, "test": 0.2}
 _ENDS = ("src", "dst")
 
 
 class GraphReader:
-    def __init__(self, work: Workspace, sources: Sources, data: DataConfig, like: Manifest | None, seed: int) -> None:
+    def __init__(self, work: Workspace, sources: Sources, data: DataConfig, earlier: Store | None, seed: int) -> None:
+        """`earlier` is the store of `data.like`."""
+        self._earlier, self._unit_is_settled = earlier, False
+        like = earlier.manifest if earlier else None
         self.work, self.sources, self.data, self.seed = work, sources, data, seed
         for name in [*sources.nodes, *(name for key in sources.edges for name in key[::2])]:
             if not name or name[0] in "._" or re.search(r"[/\\\0]", name):
                 raise DataError(f"the node type {name!r} will name a folder: no slashes, and no leading '.' or '_'")
         types: dict[str, Schema] = {nodes.name: nodes for nodes in like.node_types} if like else {}
         relations: dict[object, Schema] = {r.key: r for r in like.relations if not r.reverse_of} if like else {}
-        self._nodes = {
-            n: RowReader(work, s, data, _counterpart(types, n, sources.nodes)) for n, s in sources.nodes.items()
-        }
-        self._edges = {
-            k: RowReader(work, s, data, _counterpart(relations, k, sources.edges)) for k, s in sources.edges.items()
-        }
-        self._graphs = sources.graphs and RowReader(work, sources.graphs, data, like.graphs if like else None)
+
+        def open_reader(source: Source, counterpart: Schema | None, listed: Collection[str] = ()) -> RowReader:
+            return RowReader(work, _spelled_like(source, data, like), data, counterpart, listed)
+
+        self._nodes = {n: open_reader(s, _counterpart(types, n, sources.nodes)) for n, s in sources.nodes.items()}
+        self._edges = {}
+        for key, source in sources.edges.items():
+            listed = [end for end, name in zip(_ENDS, key[::2], strict=True) if name in sources.nodes]
+            self._edges[key] = open_reader(source, _counterpart(relations, key, sources.edges), listed)
+        self._graphs = sources.graphs and open_reader(sources.graphs, like.graphs if like else None)
+
+    def _settle_time_unit(self) -> None:
+        if self._unit_is_settled:
+            return
+        readers = [*self._nodes.values(), *self._edges.values(), *([self._graphs] if self._graphs else [])]
+        columns = [column for reader in readers if (column := reader.measure_times())]
+        settle_unit(columns, self._earlier.manifest.times if self._earlier else None)
+        self._unit_is_settled = True
+
+    def _describe(self, reader: RowReader, columns: dict[str, Spill]) -> Schema:
+        about = reader.describe(list(columns))
+        about.times = self._measure_range(reader, [columns["time"]] if "time" in columns else [])
+        return about
+
+    def _measure_range(self, reader: RowReader, spills: list[Spill]) -> Times | None:
+        chunks = (spill.read(*span) for spill in spills for span in self.work.spans(len(spill), 8))
+        extremes = [extreme.item() for chunk in chunks for extreme in (chunk.min(), chunk.max())]
+        encoder = reader.encoders.get("time")
+        return encoder.describe(min(extremes), max(extremes)) if extremes and isinstance(encoder, TimeEncoder) else None
 
     def estimate(self) -> Size:
         """Nodes that only edges name are not counted."""
@@ -56,10 +82,14 @@ class GraphReader:
         )
 
     def read_nodes(self) -> Graph:
+        self._settle_time_unit()
         graph = Graph(directed=self.data.directed)
         graph.graphs = self._table("graph", self._graphs, None) if self._graphs else None
         members = IdMap(self.work, graph.graphs.ids if graph.graphs else None)
         graph.nodes = {name: self._table(name, reader, members) for name, reader in self._nodes.items()}
+        if self._graphs and graph.graphs:
+            graph.tables.append(self._graphs.record(graph.graphs.about.times))
+        graph.tables += [reader.record(graph.nodes[name].about.times) for name, reader in self._nodes.items()]
         if graph.graphs is None and len(members):
             ids, new = members.sorted()
             graph.graphs = Nodes(ids=ids)
@@ -90,12 +120,19 @@ class GraphReader:
             self._append(columns, rows.columns)
         if not len(ids):
             raise DataError(f"{reader.source.config.path} has no rows")
-        nodes = Nodes(ids=ids.ids, columns=columns, about=reader.describe(list(columns)))
+        nodes = Nodes(ids=ids.ids, columns=columns, about=self._describe(reader, columns))
         if "fold" in columns:
             nodes.about.folds = np.flatnonzero(np.bincount(columns["fold"].mapped() + 1)[1:]).tolist()
         elif nodes.about.label and not nodes.about.splits:
-            self._draw_split(nodes)
-            log.info(f"{name!r} has no split column: drew a random 60/20/20 split of its labels with seed {self.seed}")
+            like = reader.like if isinstance(reader.like, NodeType) else None
+            codes = draw_split(self.work, ids, columns["label"], self.seed, self._earlier, like)
+            nodes.columns[split_column("split")] = self.work.spill().append(codes)
+            nodes.about.columns, nodes.about.splits, nodes.about.random_split = list(nodes.columns), ["split"], True
+            by_time = "; since they have times, a run splits them by time instead" * ("time" in columns)
+            log.info(
+                f"{name!r} has no split column: drew a 60/20/20 split of its labels from their ids and the seed "
+                f"{self.seed}{by_time}"
+            )
         return nodes
 
     def _append(self, columns: dict[str, Spill], batch: dict[str, np.ndarray]) -> None:
@@ -111,18 +148,9 @@ class GraphReader:
         numbers.remove()
         return result
 
-    def _draw_split(self, nodes: Nodes) -> None:
-        labels, column = nodes.columns["label"], split_column("split")
-        spans = self.work.spans(len(labels), labels.row_bytes)
-        labelled = np.concatenate([is_labelled(labels.read(*span)) for span in spans])
-        ends = np.round(np.cumsum([0, *RANDOM_SPLIT.values()]) * labelled.sum()).astype(int)
-        codes, drawn = np.zeros(len(labels), np.int8), np.array([SPLITS[split] for split in RANDOM_SPLIT], np.int8)
-        codes[labelled] = np.random.default_rng(self.seed).permutation(drawn.repeat(np.diff(ends)))
-        nodes.columns[column] = self.work.spill().append(codes)
-        nodes.about.columns, nodes.about.splits, nodes.about.random_split = list(nodes.columns), ["split"], True
-
     def read_edges(self, graph: Graph) -> Graph:
         """Adds the edges to what `read_nodes` gave, and the node types that have no table."""
+        self._settle_time_unit()
         bare = sorted({name for key in self._edges for name in key[::2]} - graph.nodes.keys())
         if graph.graphs and (
             loose := [*bare, *(n for n, nodes in graph.nodes.items() if "graph" not in nodes.columns)]
@@ -130,7 +158,12 @@ class GraphReader:
             raise DataError(f"in a set of graphs every node needs a graph_id column; set data.nodes.{loose[0]}.graph")
         maps = {name: IdMap(self.work, nodes.ids) for name, nodes in graph.nodes.items()}
         maps |= {name: IdMap(self.work) for name in bare}
-        edges = [found for key, reader in self._edges.items() for found in self._relations(key, reader, graph, maps)]
+        edges, tables = list[Edges](), list(graph.tables)
+        for key, reader in self._edges.items():
+            found = self._relations(key, reader, graph, maps)
+            times = [relation.columns["time"] for relation in found if "time" in relation.columns]
+            tables.append(reader.record(self._measure_range(reader, times)))
+            edges += found
         for name in bare:
             if not len(maps[name]):
                 raise DataError(f"there are no nodes of type {name!r}: it has no table, and no edge names one")
@@ -155,7 +188,7 @@ class GraphReader:
                 )
                 raise DataError(f"the relation {relation.name!r} {why}")
             seen.add(key)
-        return graph.model_copy(update={"edges": edges})
+        return graph.model_copy(update={"edges": edges, "tables": tables})
 
     def _relations(
         self, key: tuple[str, str, str], reader: RowReader, graph: Graph, maps: dict[str, IdMap]
@@ -173,7 +206,7 @@ class GraphReader:
         names = encoder.vocabulary.words if isinstance(encoder, Relations) and tables else [key[1]]
         for code, spills in sorted(tables.items()) or [(0, {end: self.work.spill("i4") for end in _ENDS})]:
             src, dst = spills.pop("src"), spills.pop("dst")
-            about = reader.describe(list(spills)) if tables else Schema()
+            about = self._describe(reader, spills) if tables else Schema()
             ends = {"src_type": key[0], "dst_type": key[2], "src": src, "dst": dst}
             relations.append(Edges(name=str(names[code]), **ends, columns=spills, about=about))  # type: ignore[arg-type]
         return relations
@@ -202,6 +235,8 @@ class GraphReader:
             if graph.graphs:
                 _check_within_graphs(graph, types, columns, rows)
             yield columns
+        if reader.dropped:
+            log.warning(f"{reader.dropped:,} of the {total + reader.dropped:,} {key[1]!r} edges lack an end; dropped")
         if dangling:
             found = (
                 f"{dangling:,} of the {total:,} {key[1]!r} edges name{'s' * (dangling == 1)} an unknown node: {example}"
@@ -209,6 +244,16 @@ class GraphReader:
             if self.data.dangling == "error":
                 raise DataError(f"{found}; data.dangling=drop leaves such edges out")
             log.warning(f"{found}; dropped")
+
+
+def _spelled_like(source: Source, data: DataConfig, like: Manifest | None) -> Source:
+    """Takes the spellings of times and of "no value" from the same table of `data.like`, where they are unset."""
+    config = data.with_defaults(source.config)
+    for record in like.tables or [] if like else []:
+        if record.key == source.key:
+            unset = [key for key in ("missing", "time_unit", "time_format") if getattr(config, key) is None]
+            config = config.model_copy(update={key: getattr(record, key) for key in unset})
+    return replace(source, config=config)
 
 
 def _counterpart(earlier: dict, key: object, given: dict) -> Schema | None:

@@ -7,9 +7,11 @@ from typing import Any, Literal
 from partition.config import EdgeTableConfig, NodeTableConfig
 from partition.errors import DataError
 from partition.ingest.layout import LAYOUT, open_folder
+from partition.ingest.names import ENDS
 from partition.ingest.ogb import is_ogb
-from partition.ingest.sniff import column_at, encodings_of, features_of
-from partition.ingest.sources import DEFAULT_RELATION, DEFAULT_TYPE, ENDS, Source
+from partition.ingest.sample import column_at
+from partition.ingest.sniff import encodings_of, features_of
+from partition.ingest.sources import DEFAULT_RELATION, DEFAULT_TYPE, Source
 from partition.ingest.tables import Table, plain
 from partition.location import Location
 

@@ -1,5 +1,6 @@
 """Labels: one class, a set of classes, or numbers."""
 
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -7,13 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from partition.arrays import to_arrow
+from partition.config import TableConfig
 from partition.errors import DataError
-from partition.ingest.cells import Cells, is_list, is_text, to_mask
+from partition.ingest.cells import NO_VALUE, Cells, is_list, is_text, simplified, to_mask, without_missing
 from partition.ingest.encoders import Encoder, items
 from partition.ingest.vocabulary import Vocabulary
 from partition.manifest import UNLABELLED, Schema
 
 MAX_CLASSES = 1 << 17
+_FEW_CLASSES = 20
+_NO_LABEL = {*NO_VALUE, "unknown", "unk", "unlabeled", "unlabelled", "missing", "undefined", "?", "-", "--", "."}
 
 
 class Labels(Encoder):
@@ -22,8 +26,12 @@ class Labels(Encoder):
     surveys = True
     kind: Literal["class", "multi", "number"] | None = None
 
-    def __init__(self, separator: str | None, like: Schema | None) -> None:
-        self._separator, self._like = separator, like if like and like.label else None
+    def __init__(self, config: TableConfig, key: str, like: Schema | None) -> None:
+        self._config, self._key, self._separator = config, key, config.label_separator
+        self._like = like if like and like.label else None
+        self._rows = 0
+        self._one_item = False
+        """Every list holds one item, which is the label."""
         self._vocabulary, self._where = Vocabulary(MAX_CLASSES), ""
         self._lengths: set[int | None] = set()  # None for a value that is no list
         self._columns: list[str] = []
@@ -49,6 +57,9 @@ class Labels(Encoder):
             self._floats |= pa.types.is_floating(values.type)
         elif values.null_count < len(values):
             self._lengths.add(None)
+        values = simplified(values)
+        values = without_missing(values, self._config.missing) if self._lengths == {1} else values
+        self._rows += len(values) - values.is_null(nan_is_null=True).true_count
         self._vocabulary.add(cells[0], values)
 
     def settle(self) -> None:
@@ -59,13 +70,24 @@ class Labels(Encoder):
             return
         if listed and None in lengths:
             raise DataError(f"{self._where} has both lists and single values")
+        self._one_item = lengths == {1} and not self._separator and not (like and like.label == "multi")
+        listed &= not self._one_item
         vectors = listed and len(lengths) == 1 and not self._separator and str not in kinds
         self.width = (next(iter(lengths)) or 1) if vectors else 1
         self._flags = vectors and set(vocabulary.meanings().values()) <= {0, 1, None}
         numbers = float in kinds or vocabulary.overflowed or (vectors and self._floats and not self._flags)
+        if self._config.label_kind:
+            numbers = self._config.label_kind == "number"
+            if not numbers and vocabulary.overflowed:
+                raise DataError(f"{self._where} has over {MAX_CLASSES:,} classes; set {self._key}.label_kind=number")
+        elif not listed:
+            self._check_for_no_label()
+            numbers = numbers or (not like and kinds == {int} and self._are_amounts())
         if like:
             numbers, self._flags = like.label == "number", self._flags and len(like.classes) == self.width
         self.kind = "number" if numbers else "multi" if listed else "class"
+        if numbers and not listed and (word := self._find_stray_word()):
+            raise DataError(f"{self._where} has {word!r:.80} among numbers; mend it, or list it in {self._key}.missing")
         if numbers and (str in kinds or (listed and not vectors)):
             raise DataError(
                 f'{self._where} has neither numbers nor at most {MAX_CLASSES:,} classes; `label: ""` ignores it'
@@ -79,7 +101,57 @@ class Labels(Encoder):
             vocabulary.settle(like.classes if like else None)
             self.classes, self.width = vocabulary.words, len(vocabulary.words) if listed else 1
 
+    def _find_stray_word(self) -> str | None:
+        """Returns a word among labels that are otherwise numbers."""
+        words = self._vocabulary.list_words()
+        is_stray = 0 < len(words) <= 2 <= len(self._vocabulary.meanings()) - len(words)
+        return words[0] if is_stray else None
+
+    def _check_for_no_label(self) -> None:
+        """Asks about a value that may be a class, or may mark the rows that have no label."""
+        values = set(self._vocabulary.meanings().values()) - {None}
+        words = sorted(value for value in values if isinstance(value, str))
+        doubtful: list = [word for word in words if word.strip().lower() in _NO_LABEL]
+        doubtful += filter(None, [self._find_stray_word()])
+        if all(type(value) is int for value in values) and len(values) > 1 and values != {-1, 1}:
+            negative = [value for value in values if value < 0]
+            doubtful += negative if len(negative) == 1 and str(negative[0]).strip("-019") == "" else []
+        known = set(map(str, self._like.classes)) if self._like else set()
+        if doubtful := [value for value in doubtful if str(value) not in known]:
+            raise DataError(
+                f"{self._where} has {doubtful[0]!r:.80}, which may mean that a row has no label. If so, list it in "
+                f"data.missing or {self._key}.missing; if not, set {self._key}.label_kind to class or number"
+            )
+        if not self._like and len(words) > max(_FEW_CLASSES, 0.9 * self._rows):
+            raise DataError(
+                f"{self._where} has {len(words):,} different words in {self._rows:,} rows, so they seem to be names; "
+                f'set {self._key}.label to another column or to "", or {self._key}.label_kind=class'
+            )
+
+    def _are_amounts(self) -> bool:
+        """Tells whether whole numbers are amounts rather than classes, and asks where that is not plain."""
+        values = set(self._vocabulary.meanings().values()) - {None}
+        count, least, most = len(values), min(values), max(values)
+        seldom_repeat = (count >= 8 and 2 * count > self._rows) or (count > 100 and 10 * count > self._rows)
+        if seldom_repeat and most - least > 2 * count:
+            return True
+        are_codes = least in (0, 1) and most < 1.1 * count and 2 * count <= self._rows
+        if count <= _FEW_CLASSES or are_codes:
+            return False
+        raise DataError(
+            f"{self._where} has {count:,} different whole numbers from {least} to {most}, which may be classes or "
+            f"amounts; set data.label_kind or {self._key}.label_kind to class or number"
+        )
+
+    def describe(self) -> str:
+        if self.kind == "number":
+            return "a number" if self.width == 1 else f"{self.width} numbers"
+        return f"{'any' if self.kind == 'multi' else 'one'} of {len(self.classes):,} classes" if self.kind else "empty"
+
     def encode(self, *cells: Cells) -> np.ndarray:
+        if self._one_item and is_list(lists := self._values(cells)):
+            values = without_missing(simplified(pc.list_element(lists, 0)), self._config.missing)
+            cells = (replace(cells[0], values=values),)
         if self.kind == "number" or self._flags:
             matrix = np.hstack([column.matrix(self.width // len(cells)) for column in cells])
             cells[0].refuse(np.isinf(matrix).any(1), "a label is finite")

@@ -1,15 +1,24 @@
 """From the `data` section to sources: the tables that it names, or those of a folder."""
 
+import logging
 import re
+from typing import Any
 
-from partition.config import DataConfig, EdgeTableConfig, GraphTableConfig, NodeTableConfig
+from partition.config import Config, DataConfig, EdgeTableConfig, GraphTableConfig, NodeTableConfig
 from partition.errors import DataError
+from partition.ingest.feeds import FeedTable, counting
 from partition.ingest.files import COMPRESSED
+from partition.ingest.keys import guess_ends
+from partition.ingest.market import MatrixMarketTable
+from partition.ingest.names import are_two_types, entity_of, list_id_names, split_of_file
 from partition.ingest.ogb import is_ogb, open_ogb
 from partition.ingest.sources import DEFAULT_RELATION, DEFAULT_TYPE, Source, Sources
+from partition.ingest.tables import plain
 from partition.location import Location
 
-_FORMATS = "parquet|pq|arrow|feather|ipc|csv|tsv|txt|jsonl|ndjson|npy"
+log = logging.getLogger(__name__)
+
+_FORMATS = "parquet|pq|arrow|feather|ipc|csv|tsv|txt|jsonl|ndjson|npy|mtx"
 LAYOUT = re.compile(rf"(nodes|edges|graphs)(?:_([^.]+))?(?:\.(?:{_FORMATS}){COMPRESSED})?", re.IGNORECASE)
 
 
@@ -20,29 +29,96 @@ def open_folder(url: str) -> Location:
     return folder
 
 
+def list_split_files(folder: Location) -> list[Location]:
+    """Returns a folder's train, valid and test files, if it has a training file and another."""
+    files = [file for file in folder.entries() if split_of_file(file.name) and folder.fs.isfile(file.path)]
+    splits = {split_of_file(file.name) for file in files}
+    return files if "train" in splits and len(splits) > 1 else []
+
+
 def open_sources(data: DataConfig) -> Sources:
     if data.dir is not None:
         folder = open_folder(data.dir)
-        return open_ogb(folder) if is_ogb(folder) else _scan(folder)
+        if not is_ogb(folder):
+            return _scan(folder, data)
+        if data.tables:
+            raise DataError(f"{folder} is an OGB data set, whose tables take no keys; remove {min(data.tables)}")
+        return open_ogb(folder)
     if not data.edges:
         raise DataError("no edge table is given; set data.dir, or data.edges.<name>.path")
-    sources = Sources({name: Source.open(f"data.nodes.{name}", config) for name, config in data.nodes.items()})
-    sources.graphs = Source.open("data.graphs", data.graphs) if data.graphs else None
-    for name, config in data.edges.items():
-        _add_edges(sources, name, config)
+    sources = Sources()
+    for name, nodes in data.nodes.items():
+        sources.nodes[name] = Source.open(f"data.nodes.{name}", data.with_defaults(nodes))
+    sources.graphs = Source.open("data.graphs", data.with_defaults(data.graphs)) if data.graphs else None
+    edges = [(name, Source.open(f"data.edges.{name}", data.with_defaults(own))) for name, own in data.edges.items()]
+    return _with_edges(sources, edges)
+
+
+def _with_edges(sources: Sources, edges: list[tuple[str, Source[EdgeTableConfig]]]) -> Sources:
+    ids = {name: _list_names_of_ids(name, source) for name, source in sources.nodes.items()}
+    for name, source in edges:
+        src, dst = find_end_types(source, ids)
+        sources.edges[src, name, dst] = source
+    untyped = [source for key, source in sources.edges.items() if DEFAULT_TYPE in key[::2] and not ids]
+    guessed = {key[0] for key, source in sources.edges.items() if source.config.src_type is None} - {DEFAULT_TYPE}
+    if untyped and guessed and untyped[0].config.src_type is None:
+        raise DataError(
+            f"there are several node types, such as {min(guessed)}; set {untyped[0].key}.src_type and dst_type"
+        )
+    for key, source in sources.edges.items():
+        if len(source.tables) == 1 and isinstance(matrix := source.tables[0], MatrixMarketTable):
+            for name, count in zip(key[::2], matrix.shape, strict=True):
+                if name not in sources.nodes and len(edges) == 1:  # Its size counts nodes that no edge names.
+                    table = FeedTable(matrix.file, count, {"id": counting(count, first=1)})
+                    config = NodeTableConfig(path=str(matrix.file))
+                    sources.nodes[name] = Source(f"data.nodes.{name}", config, [table], [matrix.file])
     return sources
 
 
-def _add_edges(sources: Sources, name: str, config: EdgeTableConfig, at: Location | None = None) -> None:
-    key, types = f"data.edges.{name}", list(sources.nodes) or [DEFAULT_TYPE]
-    for end in ("src_type", "dst_type"):
-        if getattr(config, end) is None and len(types) > 1:
-            raise DataError(f"there are several node types ({', '.join(types)}); set {key}.{end}")
-    src, dst = (types[0] if given is None else given for given in (config.src_type, config.dst_type))
-    sources.edges[src, name, dst] = Source.open(key, config, at)
+def _list_names_of_ids(name: str, source: Source[NodeTableConfig]) -> list[str]:
+    """Returns the names under which an edge table may refer to these nodes."""
+    given = source.config.id
+    return [*list_id_names(name), *([plain(given)] if isinstance(given, str) and plain(given) != "id" else [])]
 
 
-def _scan(folder: Location) -> Sources:
+def find_end_types(source: Source[EdgeTableConfig], ids: dict[str, list[str]]) -> tuple[str, str]:
+    """Returns the node types of an edge table's ends. `ids` has the names of the ids of each type that has a table."""
+    config = source.config
+    if config.src_type is not None and config.dst_type is not None:
+        return config.src_type, config.dst_type
+    names = _name_ends(source)
+    found = [next((kind for kind, known in ids.items() if plain(name) in known), None) for name in names]
+    is_open = config.src_type is None and config.dst_type is None
+    if is_open and not ids and source.tables and isinstance(matrix := source.tables[0], MatrixMarketTable):
+        return (DEFAULT_TYPE, DEFAULT_TYPE) if matrix.shape[0] == matrix.shape[1] else ("row", "column")
+    # One node table that is named for neither end holds the nodes of both.
+    if is_open and None in found and (not ids or any(found)):
+        two_types = are_two_types(*names)
+        if two_types is None:
+            raise DataError(
+                f"the columns {names[0]!r} and {names[1]!r} of {config.path} may hold one type of node or two; set "
+                f"{source.key}.src_type and {source.key}.dst_type, to the same name or to different ones"
+            )
+        if two_types:
+            found = [kind or entity_of(name) for kind, name in zip(found, names, strict=True)]
+            log.info(f"{source.key}: the columns {names[0]!r} and {names[1]!r} are taken for two types of node")
+    types = []
+    for end, given, kind in zip(("src_type", "dst_type"), (config.src_type, config.dst_type), found, strict=True):
+        if given is None and kind is None and len(ids) > 1:
+            raise DataError(f"there are several node types ({', '.join(ids)}); set {source.key}.{end}")
+        types.append(given if given is not None else kind or next(iter(ids), DEFAULT_TYPE))
+    return types[0], types[1]
+
+
+def _name_ends(source: Source[EdgeTableConfig]) -> list[str]:
+    if not source.tables or source.tables[0].names is None:
+        return ["", ""]
+    table, config = source.tables[0], source.config.model_copy(update=guess_ends(source))
+    picks = [source.find(table, end, getattr(config, end), end) for end in ("src", "dst")]
+    return [table.name(pick) if isinstance(pick, int) else "" for pick in picks]
+
+
+def _scan(folder: Location, data: DataConfig) -> Sources:
     found: dict[tuple[str, str | None], Location] = {}
     for file in folder.entries():
         if match := LAYOUT.fullmatch(file.name):
@@ -50,20 +126,31 @@ def _scan(folder: Location) -> Sources:
                 raise DataError(f"data.dir holds both {other.name} and {file.name}; keep one, or name the tables")
         elif re.match(r"(nodes|edges|graphs)[._].*\.(parquet|csv|tsv)$", file.name):
             raise DataError(f"cannot tell what {file} is: in data.dir, a type's or a relation's name has no dots")
-    sources = Sources()
-    for (kind, name), file in found.items():
+    sources, edges, keys = Sources(), [], set[str]()
+
+    def open_table(key: str, kind: type[Config], at: Location | list[Location], **settings: Any) -> Source[Config]:
+        keys.add(key)
+        path = str(folder if isinstance(at, list) else at)
+        config: Any = data.tables.get(key, kind()).model_copy(update={"path": path, **settings})
+        return Source.open(key, data.with_defaults(config), at)
+
+    for (kind, name), file in sorted(found.items(), key=lambda entry: entry[0][0] == "edges"):
         if kind == "nodes":
             name = name or DEFAULT_TYPE
-            sources.nodes[name] = Source.open(f"data.nodes.{name}", NodeTableConfig(path=str(file)), file)
+            sources.nodes[name] = open_table(f"data.nodes.{name}", NodeTableConfig, file)
         elif (kind, name) == ("graphs", None):
-            sources.graphs = Source.open("data.graphs", GraphTableConfig(path=str(file)), file)
-    for (kind, name), file in found.items():
-        if (kind, name) == ("edges", None):
-            _add_edges(sources, DEFAULT_RELATION, EdgeTableConfig(path=str(file)), file)
+            sources.graphs = open_table("data.graphs", GraphTableConfig, file)
+        elif (kind, name) == ("edges", None):
+            edges.append((DEFAULT_RELATION, open_table(f"data.edges.{DEFAULT_RELATION}", EdgeTableConfig, file)))
         elif kind == "edges" and len(words := str(name).split("__")) == 3:
-            _add_edges(sources, words[1], EdgeTableConfig(path=str(file), src_type=words[0], dst_type=words[2]), file)
+            types = {"src_type": words[0], "dst_type": words[2]}
+            edges.append((words[1], open_table(f"data.edges.{words[1]}", EdgeTableConfig, file, **types)))
         elif kind == "edges":
             raise DataError(f"{file} is not named edges_<source type>__<relation>__<target type>")
-    if not sources.edges:
+    if not edges and (files := list_split_files(folder)):
+        edges.append((DEFAULT_RELATION, open_table(f"data.edges.{DEFAULT_RELATION}", EdgeTableConfig, files)))
+    if not edges:
         raise DataError(f"data.dir: {folder} has no edge table, such as edges.csv; `ugnn init` takes other names")
-    return sources
+    if unknown := data.tables.keys() - keys:
+        raise DataError(f"{min(unknown)} is not a table of data.dir, which has {', '.join(sorted(keys)):.400}")
+    return _with_edges(sources, edges)

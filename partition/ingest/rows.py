@@ -1,29 +1,31 @@
 """Reads one source, over all its files, as batches of the columns that the store holds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from partition.budget import require_disk
-from partition.config import DataConfig, EdgeTableConfig, NodeTableConfig
+from partition.config import DataConfig, NodeTableConfig
 from partition.errors import DataError
-from partition.ingest.cells import Cells, is_list, simplified
-from partition.ingest.encoders import Encoder, Feature, Plain, Positions, Relations, Times, feature_encoder
+from partition.ingest.cells import AS_IS, Cells, combine_masks, is_list, is_text, simplified, to_mask, without_missing
+from partition.ingest.columns import MASKS, Picks, guess_columns, pick_columns
+from partition.ingest.encoders import Encoder, Feature, Plain, Positions, Relations, feature_encoder
 from partition.ingest.feeds import Cursor, Npy
 from partition.ingest.labels import Labels
-from partition.ingest.sources import ENDS, Pick, Source
+from partition.ingest.sources import Pick, Source
 from partition.ingest.tables import Table, plain
+from partition.ingest.times import TimeEncoder
 from partition.location import Location
-from partition.manifest import Features, Schema, split_column
+from partition.manifest import Features, Schema, TableRecord, Times, split_column
 from partition.workspace import Workspace
 
-Picks = dict[str, list[Pick]]
-"""For each field, the columns of a table that it is made of. The fields `feat/0`, `feat/1` ... make the features."""
-
+_ENDS = ("src", "dst")
 _PEEK_ROWS, _MOST_BATCH_BYTES = 64, 1 << 24
 
 
@@ -38,91 +40,70 @@ class Rows:
 
 
 class RowReader:
-    def __init__(self, work: Workspace, source: Source, data: DataConfig, like: Schema | None) -> None:
-        self.work, self.source, self.data, self.like = work, source, data, like
+    def __init__(
+        self, work: Workspace, source: Source, data: DataConfig, like: Schema | None, listed: Collection[str] = ()
+    ) -> None:
+        """`listed` are those of an edge table's ends whose nodes have a table of their own."""
+        guesses = guess_columns(replace(source, config=data.with_defaults(source.config)), like)
+        self.work, self.source, self.data, self.like = work, guesses.source, data, like
         self.count = sum(table.rows for table in source.tables)
-        self.encoders: dict[str, Encoder] = {}
-        self._features: dict[str, str] = {}
-        self._picks = [self._pick(table) for table in source.tables]
+        self.dropped = 0
+        """How many edges the last pass left out for a missing end."""
+        self._left_out, self._listed = guesses.left_out, listed
+        self._picks = [pick_columns(self.source, table) for table in source.tables]
+        self._features = self._name_features(source.tables[0], self._picks[0]) if source.tables else {}
+        self._check_tables_agree()
+        self.encoders = self._make_encoders() if source.tables else {}
         self._arrays = {
             p: Npy(Location.of(p)) for picks in self._picks[:1] for p in _distinct(picks) if isinstance(p, str)
         }
         if source.files is not None:
-            source.files = source.files + [array.file for array in self._arrays.values()]
+            source.files.extend(array.file for array in self._arrays.values())
         with closing(self._cells(list(self.encoders), _PEEK_ROWS)) as batches:  # type: ignore[type-var]
             self._peek = next(batches, (None, {}))[1]
         earlier = like.features if like else None
         self._normalize = data.normalize or (earlier.normalize if earlier else "none")
         self._dtype = data.dtype or (earlier.dtype if earlier else "float32")
 
-    def _pick(self, table: Table) -> Picks:
-        """The first table's choice makes the encoders, and the others must match it."""
+    def _name_features(self, table: Table, picks: Picks) -> dict[str, str]:
+        features = {name: found[0] for name, found in picks.items() if name.startswith("feat/")}
+        return {name: plain(table.name(at)) if isinstance(at, int) else "feat" for name, at in features.items()}
+
+    def _check_tables_agree(self) -> None:
+        for table, picks in zip(self.source.tables, self._picks, strict=True):
+            files = f"{self.source.tables[0].file} and {table.file}"
+            if self._name_features(table, picks) != self._features:
+                raise DataError(f"{files} do not have the same feature columns")
+            if differing := sorted(picks.keys() ^ self._picks[0].keys()):
+                raise DataError(f"only one of {files} has the column {differing[0]!r}")
+
+    def _make_encoders(self) -> dict[str, Encoder]:
         source, config = self.source, self.source.config
-        fields: dict[str, tuple[list[Pick], Callable[[], Encoder]]] = {}
-
-        def one(name: str, setting: str, usual: str, make: Callable[[], Encoder]) -> None:
-            if (pick := source.find(table, setting, getattr(config, setting), usual)) is not None:
-                fields[name] = [pick], make
-
-        ids = partial(Plain, Cells.ids)
-        fields |= {name: ([pick], ids) for name, pick in self._id_columns(table).items()}
-        if isinstance(config, EdgeTableConfig):
-            one("relation", "relation", "relation", Relations)
-            one("weight", "weight", "weight", partial(Plain, Cells.weights))
-        elif config.split is None and (fold := source.find(table, "split", None, "fold")) is not None:
-            fields["fold"] = [fold], partial(Plain, Cells.folds)
-        if isinstance(config, NodeTableConfig):
-            one("graph", "graph", "graph_id", ids)
-            one("pos", "pos", "pos", Positions)
-        if labels := source.labels(table):
-            fields["label"] = labels, partial(Labels, config.label_separator, self.like)
-        one("time", "time", "time", Times)
-        fields |= {split_column(n): ([pick], partial(Plain, Cells.splits)) for n, pick in source.splits(table).items()}
         known = {e.column: e for e in self.like.features.encodings} if self.like and self.like.features else {}
-        fill, features = self.data.fill if config.fill is None else config.fill, {}
-        for index, (pick, feature) in enumerate(source.features(table)):
-            name = plain(table.name(pick)) if isinstance(pick, int) else "feat"
-            for role in ("id", "label"):
-                if role in fields and pick in fields[role][0]:
-                    raise DataError(f"{source.key}.features includes the {role} column {name!r} of {table.file}")
-            features[f"feat/{index}"] = name
-            fields[f"feat/{index}"] = [pick], partial(feature_encoder, feature, fill, known.get(name))
-        # A column that is named as a feature is not also taken for what its name suggests.
-        taken = [fields[name][0] for name in features]
-        for name in ("relation", "weight", "pos", "time"):
-            if name in fields and getattr(config, name) is None and fields[name][0] in taken:
-                del fields[name]
-        if not self.encoders:
-            self.encoders, self._features = {name: make() for name, (_, make) in fields.items()}, features
-        files = f"{source.tables[0].file} and {table.file}"
-        if features != self._features:
-            raise DataError(f"{files} do not have the same feature columns")
-        if differing := sorted(fields.keys() ^ self.encoders.keys()):
-            raise DataError(f"only one of {files} has the column {differing[0]!r}")
-        return {name: columns for name, (columns, _) in fields.items()}
+        features = {f"feat/{index}": feature for index, (_, feature) in enumerate(source.features(source.tables[0]))}
+        converters = {"weight": Cells.weights, "fold": Cells.folds, MASKS: combine_masks}
+        converters |= dict.fromkeys(("id", "graph", *_ENDS), Cells.ids)
+        encoders: dict[str, Encoder] = {}
+        for name in self._picks[0]:
+            if name in features:
+                encoders[name] = feature_encoder(features[name], config.fill, known.get(self._features[name]))
+            elif name == "label":
+                encoders[name] = Labels(config, source.key, self.like)
+            elif name == "time":
+                encoders[name] = TimeEncoder(config, source.key)
+            elif name in ("relation", "pos"):
+                encoders[name] = Relations() if name == "relation" else Positions()
+            else:
+                encoders[name] = Plain(converters.get(name, Cells.splits))  # type: ignore[arg-type]
+        return encoders
 
-    def _id_columns(self, table: Table) -> dict[str, Pick]:
-        source, config = self.source, self.source.config
-        if not isinstance(config, EdgeTableConfig):
-            usual = "id" if isinstance(config, NodeTableConfig) else "graph_id"
-            found = [source.find(table, "id", config.id, name) for name in (usual, "id")]
-            if found == [None, None] and table.names is not None:
-                raise source.missing(table, "id", usual)
-            return {"id": next((pick for pick in found if pick is not None), 0)}
-        src, dst = source.find(table, "src", config.src, "src"), source.find(table, "dst", config.dst, "dst")
-        names = [plain(name) for name in table.names or []]
-        for pair in ENDS:
-            if src is None and dst is None and all(names.count(name) == 1 for name in pair):
-                src, dst = map(names.index, pair)
-        if table.width >= 2 and not any(names[2:]):  # Headerless, or of two columns and perhaps some blank ones.
-            src = src if src is not None else int(dst == 0)
-            dst = dst if dst is not None else int(src != 1)
-        if src is None or dst is None:
-            setting = "src" if src is None else "dst"
-            raise source.missing(table, setting, setting)
-        if src == dst:
-            raise DataError(f"{source.key}.src and {source.key}.dst are the same column of {table.file}")
-        return {"src": src, "dst": dst}
+    def measure_times(self) -> TimeEncoder | None:
+        """Reads the whole time column, if there is one, so that the store's unit can be settled before `read`."""
+        if not isinstance(encoder := self.encoders.get("time"), TimeEncoder):
+            return None
+        for _, cells in self._watched("surveying", ["time"]):
+            encoder.measure(cells["time"][0])
+        return encoder if encoder.where else None
 
     def row_bytes(self) -> int:
         """About what a row takes in the store, apart from an edge's ends."""
@@ -143,7 +124,9 @@ class RowReader:
 
     def _cells(self, fields: list[str], rows: int) -> Iterator[tuple[Table, dict[str, list[Cells]]]]:
         """The fields' columns, `rows` at a time. The ids come too, since messages name rows by them."""
-        fields, total = list(dict.fromkeys(["id"] * ("id" in self.encoders) + fields)), 0
+        keys = ("id", *_ENDS) if self.data.dangling == "drop" else ("id",)
+        fields = list(dict.fromkeys([name for name in keys if name in self.encoders] + fields))
+        total = self.dropped = 0
         chosen = [{name: picks[name] for name in fields} for picks in self._picks]
         cursors = {path: Cursor(array, rows) for path, array in self._arrays.items() if path in _distinct(chosen[0])}
         for table, picks in zip(self.source.tables, chosen, strict=True):
@@ -154,20 +137,41 @@ class RowReader:
                     values: dict[Pick, Any] = dict(zip(positions, (c.slice(first, count) for c in block), strict=True))
                     values |= {path: cursor.take(count) for path, cursor in cursors.items()}
                     self._check_arrays(total + count, finished=False)
-                    yield table, self._named(table, picks, values, total - before)
+                    cells = self._named(table, picks, values, range(total - before, total - before + count))
+                    if "src" in cells and (kept := self._find_whole_edges(cells)) is not None:
+                        values = {pick: simplified(column).take(kept) for pick, column in values.items()}
+                        cells = self._named(table, picks, values, total - before + kept)
+                    if len(next(iter(cells.values()))[0].values):
+                        yield table, cells
                     total += count
         self._check_arrays(total, finished=True)
 
-    def _named(self, table: Table, picks: Picks, values: dict[Pick, Any], first: int) -> dict[str, list[Cells]]:
+    def _find_whole_edges(self, cells: dict[str, list[Cells]]) -> np.ndarray | None:
+        """Returns the rows that have both ends, or None if all do."""
+        missing = {end: cells[end][0].find_missing_ids(doubtful=end not in self._listed) for end in _ENDS}
+        either: pa.Array = reduce(pc.or_, missing.values())
+        if not either.true_count:
+            return None
+        for end in _ENDS if self.data.dangling == "error" else ():
+            advice = "; data.dangling=drop leaves such edges out" * self.source.key.startswith("data.")
+            is_word = is_text(cells[end][0].values) and not cells[end][0].values.null_count
+            cells[end][0].refuse(missing[end], f"an end is missing{advice}{AS_IS * is_word}")
+        self.dropped += either.true_count
+        return np.flatnonzero(~to_mask(either))
+
+    def _named(
+        self, table: Table, picks: Picks, values: dict[Pick, Any], rows: range | np.ndarray
+    ) -> dict[str, list[Cells]]:
         noun = "node" if isinstance(self.source.config, NodeTableConfig) else "graph"
 
         def row_name(field: str, row: int) -> str:
             given = values[picks["id"][0]][row].as_py() if "id" in picks and field != "id" else None
-            return f"row {first + row + 1}" if given is None else f"{noun} {given!r:.80}"
+            return f"row {rows[row] + 1}" if given is None else f"{noun} {given!r:.80}"
 
         def cells(field: str, pick: Pick) -> Cells:
             name = table.name(pick) if isinstance(pick, int) else pick
-            return Cells(table, name, simplified(values[pick]), partial(row_name, field), self.data.verbatim)
+            column = without_missing(simplified(values[pick]), self.source.config.missing)
+            return Cells(table, name, column, partial(row_name, field), self.data.verbatim)
 
         return {field: [cells(field, pick) for pick in columns] for field, columns in picks.items()}
 
@@ -215,6 +219,8 @@ class RowReader:
 
     def _encode(self, table: Table, cells: dict[str, list[Cells]]) -> Rows:
         columns = {name: encoder.encode(*cells[name]) for name, encoder in self.encoders.items()}
+        if MASKS in columns:
+            columns[split_column("split")] = columns.pop(MASKS)
         if "label" in columns and not columns["label"].size:
             del columns["label"]
         if matrices := [columns.pop(name) for name in self._features]:
@@ -245,3 +251,27 @@ class RowReader:
             if found:
                 raise DataError(f"the features of {self.source.key} differ from those of data.like: {found}")
         return about
+
+    def record(self, times: Times | None) -> TableRecord:
+        """Says, after `read`, what each column was used for."""
+        config, columns = self.source.config, dict[str, list[str]]()
+        left_out, label = {}, None
+        if self.source.tables:
+            table = self.source.tables[0]
+            for name, picks in self._picks[0].items():
+                role = "features" if name in self._features else "split" if name == MASKS else name.partition(":")[0]
+                columns.setdefault(role, []).extend(table.name(at) if isinstance(at, int) else at for at in picks)
+            left_out = {table.name(at) or str(at): reason for at, reason in sorted(self._left_out.items())}
+        if isinstance(labels := self.encoders.get("label"), Labels):
+            label = labels.describe()
+        clock = self.encoders.get("time")
+        return TableRecord(
+            key=self.source.key,
+            columns=columns,
+            left_out=left_out,
+            missing=config.missing,
+            time_unit=config.time_unit if isinstance(clock, TimeEncoder) and clock.has_numbers else None,
+            time_format=config.time_format,
+            label=label,
+            times=times,
+        )

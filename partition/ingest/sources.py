@@ -2,29 +2,37 @@
 
 import re
 import secrets
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 from urllib.parse import unquote
 
-from partition.config import Column, EdgeTableConfig, FeatureConfig, GraphTableConfig, NodeTableConfig, TableConfig
+from partition.config import (
+    Column,
+    Config,
+    EdgeTableConfig,
+    FeatureConfig,
+    GraphTableConfig,
+    NodeTableConfig,
+    TableConfig,
+)
 from partition.errors import DataError
 from partition.ingest.feeds import npy_table
 from partition.ingest.files import COMPRESSED, list_files, reading
+from partition.ingest.lakes import DELTA_LOG, DeltaTable, is_delta, refuse_table_formats
+from partition.ingest.market import BANNER, MatrixMarketTable
+from partition.ingest.names import mask_split, split_of_file
 from partition.ingest.tables import ArrowTable, JsonTable, ParquetTable, Table, WithConstants, plain
-from partition.ingest.text import TextTable
+from partition.ingest.text import TextTable, read_two_long_rows
 from partition.location import Location
 
 DEFAULT_TYPE, DEFAULT_RELATION = "node", "edge"
-ENDS = (("src", "dst"), ("source", "target"), ("from", "to"))
-"""The usual names of an edge's ends."""
 
 Pick = int | str
 """A column's position, or the path of a .npy file with a row for each of the table's."""
 
-Config = TypeVar("Config", bound=TableConfig)
 
-
-def open_table(file: Location, config: TableConfig, key: str) -> Table:
+def open_table(file: Location, config: TableConfig, key: str, known: Collection[str] = ()) -> Table:
     """By its first bytes, since Spark's and Hive's files have no suffix. `key` is where the config holds it."""
     with reading(file) as (content, _):
         start = content.read(16)
@@ -35,8 +43,20 @@ def open_table(file: Location, config: TableConfig, key: str) -> Table:
     if start.startswith(b"\x93NUMPY"):
         return npy_table(file, edges=isinstance(config, EdgeTableConfig))
     if re.search(rf"\.(jsonl?|ndjson){COMPRESSED}$", file.name.lower()):
-        return JsonTable(file)
-    return TextTable(file, config, key)
+        return JsonTable(file, config.encoding, key)
+    if start.startswith(BANNER):
+        return MatrixMarketTable(file, key)
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise DataError(f"{file} is a workbook or a zip archive; save its table as CSV or Parquet")
+    return read_two_long_rows(file, config, key) or TextTable(file, config, key, known)
+
+
+def _is_split_by_file(files: list[Location], tables: list[Table], config: TableConfig) -> bool:
+    """Tells whether files such as train.txt and test.txt are all that says which split a row is in."""
+    splits = {split_of_file(file.name) for file in files}
+    names = [plain(name) for table in tables for name in table.names or []]
+    has_column = any(name.startswith("split") or name == "fold" or mask_split(name) for name in names)
+    return config.split is None and None not in splits and len(splits) > 1 and not has_column
 
 
 @dataclass
@@ -50,16 +70,32 @@ class Source(Generic[Config]):
     """All that it reads. None for a graph in memory."""
 
     @classmethod
-    def open(cls, key: str, config: Config, at: Location | None = None) -> "Source[Config]":
+    def open(
+        cls, key: str, config: Config, at: Location | list[Location] | None = None, known: Collection[str] = ()
+    ) -> "Source[Config]":
+        """Opens the files of `config.path`, or those `at` a place. A first row with a `known` name is a header."""
         at = at or Location.of(config.path)
-        files, tables = list_files(at, f"{key}.path"), []
+        if isinstance(at, list):
+            at, files = at[0], at
+        elif is_delta(at):
+            delta = DeltaTable(at)
+            return cls(key, config, [delta] if delta.rows else [], list_files(at / DELTA_LOG, f"{key}.path"))
+        elif (files := list_files(at, f"{key}.path")) != [at]:
+            refuse_table_formats(files, f"{key}.path")
+        tables = list[Table]()
         below = len(re.split(r"[*?\[]", at.path)[0].rpartition("/")[0])
         for file in files:
-            table = open_table(file, config, key)
+            table = open_table(file, config, key, known)
             pairs = re.findall(r"([^/=]+)=([^/]*)/", file.path[below:]) if table.names else []
             constants = {unquote(n): None if v == "__HIVE_DEFAULT_PARTITION__" else unquote(v) for n, v in pairs}
             constants = {name: value for name, value in constants.items() if name not in (table.names or [])}
             tables.append(WithConstants(table, constants) if constants else table)
+        if _is_split_by_file(files, tables, config):
+            tables = [WithConstants(t, {"split": split_of_file(f.name)}) for f, t in zip(files, tables, strict=True)]
+            if headerless := [table for table in tables if table.rows and table.names is None]:
+                if len({table.width for table in tables if table.rows}) > 1:
+                    raise DataError(f"the files of {config.path} have different numbers of columns")
+                config = config.model_copy(update={"split": headerless[0].width - 1})
         return cls(key, config, [table for table in tables if table.rows], files)
 
     def find(self, table: Table, setting: str, column: Column | None, usual: str) -> Pick | None:

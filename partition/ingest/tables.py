@@ -1,12 +1,12 @@
 """A table is a stream of batches of columns. These are the formats that carry their own types."""
 
-import codecs
 import io
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.json
 import pyarrow.parquet as pq
@@ -32,6 +32,10 @@ class Table(ABC):
     width: int
     rows: int
     """About how many it has, found without reading them all. 0 only if it has none."""
+    index: str | None = None
+    """The column that pandas recorded as the index."""
+    constants = 0
+    """How many of the last columns come from the file's path."""
     is_text = False
     decimal_comma = False
     """Whether a comma may be a decimal mark."""
@@ -41,6 +45,10 @@ class Table(ABC):
     @abstractmethod
     def batches(self, positions: list[int], rows: int) -> Batches:
         """These distinct columns, at most about `rows` rows at a time."""
+
+    @property
+    def stored_width(self) -> int:
+        return self.width - self.constants
 
     def name(self, position: int) -> str:
         return self.names[position].strip() if self.names else str(position)
@@ -55,6 +63,15 @@ class ParquetTable(Table):
         with reading(file) as (content, _):
             parquet = pq.ParquetFile(content)
             self.rows, self.names = parquet.metadata.num_rows, parquet.schema_arrow.names
+            indexes = (parquet.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+        self._range: dict | None = None
+        """pandas keeps an index of evenly spaced integers in the metadata alone."""
+        if len(indexes) == 1 and isinstance(indexes[0], str):
+            self.index = indexes[0]
+        elif len(indexes) == 1 and len(range(*(indexes[0][key] for key in ("start", "stop", "step")))) == self.rows:
+            name = str(indexes[0]["name"] or "__index_level_0__")
+            if name not in self.names:
+                self._range, self.index, self.names = indexes[0], name, [*self.names, name]
         self.width = len(self.names)
 
     def batches(self, positions: list[int], rows: int) -> Batches:
@@ -64,7 +81,13 @@ class ParquetTable(Table):
         with reading(self.file) as (content, _):
             # Buffered, or a whole row group would be held, however large.
             buffer = max(2 * BLOCK_BYTES // len(names), 1 << 12)
-            for batch in pq.ParquetFile(content, buffer_size=buffer, pre_buffer=False).iter_batches(rows, None, names):
+            stored, done = [name for name in names if not (self._range and name == self.index)], 0
+            parquet = pq.ParquetFile(content, buffer_size=buffer, pre_buffer=False)
+            for batch in parquet.iter_batches(rows, None, stored or self.names[:1]):
+                if self._range and self.index in names:
+                    index = self._range["start"] + self._range["step"] * np.arange(done, done + len(batch))
+                    batch = batch.append_column(self.index, pa.array(index))
+                done += len(batch)
                 yield [batch[name] for name in names]
 
 
@@ -77,6 +100,8 @@ class ArrowTable(Table):
         self.file, self._is_stream = file, is_stream
         with self._opened() as (schema, batches):
             self.names, self.width, self.rows = schema.names, len(schema), sum(map(len, batches))
+        indexes = (schema.pandas_metadata or {}).get("index_columns", [])
+        self.index = indexes[0] if len(indexes) == 1 and isinstance(indexes[0], str) else None
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
@@ -99,16 +124,16 @@ class JsonTable(Table):
     file: Location
     names: list[str]
 
-    def __init__(self, file: Location) -> None:
-        self.file = file
+    def __init__(self, file: Location, encoding: str | None, key: str) -> None:
+        self.file, self._encoding, self._key = file, encoding or "utf-8", key
         self.names = list(dict.fromkeys(itertools.chain.from_iterable(block.column_names for block in self._blocks())))
         self.width, self.rows = len(self.names), count_lines(file) if self.names else 0
 
     def _blocks(self) -> Iterator[pa.Table]:
-        with reading(self.file, " (JSON Lines has one object on each line)") as (content, _):
-            lines = io.BufferedReader(content)  # type: ignore[type-var]
-            while block := (lines.read(BLOCK_BYTES) + lines.readline()):
-                if not (block := block.removeprefix(codecs.BOM_UTF8)).strip():
+        with reading(self.file, " (JSON Lines has one object on each line)", self._key) as (content, _):
+            lines = io.TextIOWrapper(content, self._encoding)
+            while text := (lines.read(BLOCK_BYTES) + lines.readline()):
+                if not (block := text.removeprefix("\ufeff").encode()).strip():
                     continue
                 options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
                 table = pyarrow.json.read_json(pa.BufferReader(block), options)
@@ -130,7 +155,8 @@ class WithConstants(Table):
     def __init__(self, table: Table, constants: dict[str, str | None]) -> None:
         vars(self).update(vars(table), is_text=table.is_text)
         self._table, self._values = table, list(constants.values())
-        self.names, self.width = [*(table.names or []), *constants], table.width + len(constants)
+        self.names = table.names and [*table.names, *constants]
+        self.width, self.constants = table.width + len(constants), table.constants + len(constants)
 
     def batches(self, positions: list[int], rows: int) -> Batches:
         stored = [position for position in positions if position < self._table.width] or [0]

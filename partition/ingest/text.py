@@ -4,27 +4,44 @@ import csv
 import io
 import logging
 import re
+from collections.abc import Collection, Iterator
 from functools import reduce
-from itertools import compress
+from itertools import compress, islice
+from typing import IO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from partition.config import EdgeTableConfig, TableConfig
 from partition.errors import DataError
+from partition.ingest.feeds import FeedTable, in_memory
 from partition.ingest.files import count_lines, reading
+from partition.ingest.names import ENDS, is_id_name
 from partition.ingest.tables import BLOCK_BYTES, Batches, Table, plain
 from partition.location import Location
 
 log = logging.getLogger(__name__)
 
 _USUAL_NAMES = {"id", "src", "dst", "source", "target", "from", "to", "label", "feat", "weight", "split", "graph_id"}
+_USUAL_NAMES |= {
+    "time",
+    "timestamp",
+    "relation",
+    "node_id",
+    "user_id",
+    "item_id",
+    *(name for pair in ENDS for name in pair),
+}
 _COLUMN_KEYS = {"id", "src", "dst", "label", "split", "time", "weight", "relation", "graph", "pos"}
 _COMMENT = r"^([#%]+(\s|$)|%%)"  # "#python,#java" is an edge.
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _SAMPLE_BYTES, _MOST_TITLE_LINES = 1 << 16, 20
 _WHITESPACE = ""  # as a delimiter: any run of spaces and tabs
+_LEAST_LONG_ROW, _MOST_PADDED_ROWS = 8, 1 << 14
+
+csv.field_size_limit(max(csv.field_size_limit(), BLOCK_BYTES))  # Its default is less than a line may have.
 
 
 def _is_data(line: str) -> bool:
@@ -37,26 +54,56 @@ def _split(lines: list[str], delimiter: str) -> list[list[str]]:
     return list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
 
 
+def _decoded(content: IO[bytes], config: TableConfig) -> IO[str]:
+    return io.TextIOWrapper(content, "utf-8-sig" if config.encoding in (None, "utf-8") else config.encoding)
+
+
+def read_two_long_rows(file: Location, config: TableConfig, key: str) -> Table | None:
+    """Reads an `edge_index` that was saved as text: a line of sources above a line of destinations."""
+    if not isinstance(config, EdgeTableConfig) or config.header or (config.src, config.dst) != (None, None):
+        return None
+    with reading(file, key=key) as (content, _):
+        lines = list(islice(filter(_is_data, islice(_decoded(content, config), config.skip, None)), 3))
+    rows = [re.split(r"[\s,;]+", line.strip()) for line in lines] if len(lines) == 2 else [[], []]
+    if not (len(rows[0]) == len(rows[1]) > 2 and all(_NUMBER.fullmatch(cell) for row in rows for cell in row)):
+        return None
+    if not all(float(cell).is_integer() for row in rows for cell in row) or config.weight is not None:
+        return None
+    if len(rows[0]) < _LEAST_LONG_ROW:
+        raise DataError(
+            f"{file} may hold two edges, or {len(rows[0])} sources above their destinations; set {key}.src=0 for the "
+            "first, or save it with an edge on each line"
+        )
+    table = FeedTable(file, len(rows[0]), {"src": in_memory(np.array(rows[0])), "dst": in_memory(np.array(rows[1]))})
+    table.is_text = True
+    return table
+
+
 class TextTable(Table):
     """Every cell is read as text, so that "007" survives; a blank cell is null."""
 
     file: Location
     is_text = True
 
-    def __init__(self, file: Location, config: TableConfig, key: str) -> None:
+    def __init__(self, file: Location, config: TableConfig, key: str, known: Collection[str] = ()) -> None:
+        self._known = set(map(plain, known))
         self.file, self._key, self._config, self.marks = file, key, config, set()
-        with reading(file) as (content, _):
-            stream = io.TextIOWrapper(content, "utf-8-sig")
+        with reading(file, key=key) as (content, _):
+            stream = _decoded(content, config)
             lines = [stream.readline() for _ in range(config.skip)]
             while (line := stream.readline()) and not _is_data(line):
                 lines.append(line)
-            if lines and lines[0].startswith("%%MatrixMarket"):  # Its first row gives the matrix's size.
-                lines, line = [*lines, line], stream.readline()
+            if declared := re.fullmatch(r'"?sep=(.)"?[,;\t]*\n', line):  # Excel's way to name the delimiter.
+                lines.append(line)
+                while (line := stream.readline()) and not _is_data(line):
+                    lines.append(line)
             sample = [line, *stream.readlines(_SAMPLE_BYTES)]
+            if "\0" in line:
+                raise DataError(f"{file} is not UTF-8 text; if it is text, set {key}.encoding, as in utf-16-le")
             self._has_comments = any(re.match(_COMMENT, line) for line in lines)
             titles = self._titles(sample) if config.header is not False else 0
             self._skip, sample = len(lines) + titles, list(filter(_is_data, sample[titles:]))
-            self._delimiter = self._find_delimiter(sample) if sample else ","
+            self._delimiter = declared[1] if declared else self._find_delimiter(sample) if sample else ","
             rows = _split(sample, self._delimiter)
         self._spaced_quotes = any(f'{self._delimiter} "' in line for line in sample)
         self.decimal_comma = self._delimiter in (";", "\t")
@@ -100,8 +147,20 @@ class TextTable(Table):
     def _has_header(self, rows: list[list[str]]) -> bool:
         first = [plain(cell) for cell in rows[0]]
         usual = _USUAL_NAMES.intersection(first)
-        if self._named() or len(usual) >= 2 or "id" in usual:
+        if self._named() or len(usual) >= 2 or "id" in usual or self._known.intersection(first):
             return True
+        if not first[0] and all(first[1:]) and all(row[0].strip() for row in rows[1:]):  # pandas' index has no name.
+            return True
+        if len(first) > 1 and all(is_id_name(name) and "_" in name and not re.search(r"\d", name) for name in first):
+            return True
+        others = [row for row in rows[1:] if row != rows[0]]
+        if (
+            len(first) == 3
+            and not usual
+            and not _NUMBER.fullmatch(first[1])
+            and rows[0][1:2] in [r[1:2] for r in others]
+        ):
+            return False  # A triple, whose relation comes again.
         numeric = [bool(_NUMBER.fullmatch(cell)) for cell in first]
         for position, is_number in enumerate(numeric):
             below = [row[position].strip() for row in rows[1:] if position < len(row)]
@@ -114,48 +173,102 @@ class TextTable(Table):
             # pandas names unnamed columns 0, 1, 2.
             numbers = list(compress(first, numeric))
             counting = len(first) > 2 and len(numbers) > 1 and numbers == list(map(str, range(len(numbers))))
-            if numbers and not usual and not counting:
+            if numbers and not usual and not counting and not self._may_be_numbered_header(rows):
                 return False
         raise DataError(
             f"cannot tell whether the first row of {self.file} ({', '.join(rows[0][:4])[:200]}) is a header; set "
             f"{self._key}.header to true or false or, if it is a title, {self._key}.skip to the number of title lines"
         )
 
-    def batches(self, positions: list[int], rows: int) -> Batches:
-        hint = f" (the first row has {self.width} columns; {self._key}.skip=N passes over N title lines)"
-        by_line, wanted = self._delimiter == _WHITESPACE, list(dict.fromkeys([0, *positions]))
-        names, header = list(map(str, range(1 if by_line else self.width))), self.names is not None
-        with reading(self.file, hint) as (content, _):
-            options = (
-                pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=BLOCK_BYTES, skip_rows=self._skip, column_names=names
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter="\x1f" if by_line else self._delimiter,
-                    quote_char=not by_line and '"',
-                    newlines_in_values=not by_line,
-                    invalid_row_handler=lambda row: "error" if _is_data(row.text) else "skip",
-                ),
-                pyarrow.csv.ConvertOptions(
-                    column_types=dict.fromkeys(names, pa.large_string()),
-                    include_columns=names if by_line else [names[position] for position in wanted],
-                ),
-            )
-            with pyarrow.csv.open_csv(content, *options) as blocks:
-                for block in blocks:
-                    block, header = block[int(header) :], header and not len(block)
-                    cells = self._words(block[0], wanted, hint) if by_line else map(self._trimmed, block.columns)
-                    columns = dict(zip(wanted, cells, strict=True))
-                    if not pc.all(kept := self._data_rows(columns), min_count=0).as_py():
-                        columns = {position: column.filter(kept) for position, column in columns.items()}
-                    yield [columns[position] for position in positions]
+    def _may_be_numbered_header(self, rows: list[list[str]]) -> bool:
+        """A first row of 0,1 is data only if it belongs there: the rows are in order, and its ids come again."""
+        if rows[0] not in (["0"], ["0", "1"]) or self._delimiter in (_WHITESPACE, " ") or len(rows) == 1:
+            return False
+        if not all(row and row[0].strip().isdecimal() for row in rows):
+            return True
+        firsts, below = [int(row[0]) for row in rows], {cell.strip() for row in rows[1:] for cell in row}
+        if len(rows[0]) == 1:
+            return firsts != list(range(len(rows)))
+        return firsts != sorted(firsts) or rows[0] in rows[1:] or not {"0", "1"} <= below
 
-    def _words(self, lines: pa.Array, wanted: list[int], hint: str) -> list[pa.Array]:
+    def batches(self, positions: list[int], rows: int) -> Batches:
+        wanted, has_header = list(dict.fromkeys([0, *positions])), self.names is not None
+        read_blocks = self._read_padded if self._config.pad_rows else self._read_blocks
+        for cells in read_blocks(wanted):
+            if not len(cells[0]):
+                continue
+            columns = {position: column[int(has_header) :] for position, column in zip(wanted, cells, strict=True)}
+            has_header = False
+            if not pc.all(kept := self._data_rows(columns), min_count=0).as_py():
+                columns = {position: column.filter(kept) for position, column in columns.items()}
+            yield [columns[position] for position in positions]
+
+    def _refuse_row(self, text: str, count: int, number: int | None = None) -> DataError:
+        where = f"line {number:,}" if number else "a line"
+        if count < self.width:
+            advice = f"if it lacks only its last, empty cells, set {self._key}.pad_rows=true"
+        else:
+            advice = f"quote a cell that holds the delimiter or, if the first row is a title, set {self._key}.skip"
+        found = f"Expected {self.width} columns, got {count}"
+        return DataError(f"cannot read {self.file}, {where} ({text[:80]!r}): {found}; {advice}")
+
+    def _read_blocks(self, wanted: list[int]) -> Iterator[list[pa.Array]]:
+        by_line, refused = self._delimiter == _WHITESPACE, list[DataError]()
+        names = list(map(str, range(1 if by_line else self.width)))
+
+        def judge_row(row: pyarrow.csv.InvalidRow) -> str:
+            if not _is_data(row.text):
+                return "skip"
+            refused.append(self._refuse_row(row.text, row.actual_columns, row.number))
+            return "error"
+
+        options = (
+            pyarrow.csv.ReadOptions(
+                use_threads=False,
+                block_size=BLOCK_BYTES,
+                skip_rows=self._skip,
+                column_names=names,
+                encoding=self._config.encoding or "utf8",
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter="\x1f" if by_line else self._delimiter,
+                quote_char=not by_line and '"',
+                newlines_in_values=not by_line,
+                invalid_row_handler=judge_row,
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.large_string()),
+                include_columns=names if by_line else [names[position] for position in wanted],
+            ),
+        )
+        with reading(self.file, key=self._key) as (content, _):
+            try:
+                with pyarrow.csv.open_csv(content, *options) as blocks:
+                    for block in blocks:
+                        yield self._words(block[0], wanted) if by_line else list(map(self._trimmed, block.columns))
+            except pa.ArrowInvalid as error:
+                if refused:
+                    raise refused[0] from error
+                raise
+
+    def _read_padded(self, wanted: list[int]) -> Iterator[list[pa.Array]]:
+        """Arrow can only skip a short row, so these files go through Python's slower reader."""
+        with reading(self.file, key=self._key) as (content, _):
+            lines = islice(_decoded(content, self._config), self._skip, None)
+            parsed = csv.reader(lines, delimiter=self._delimiter) if self._delimiter else map(str.split, lines)
+            rows = (row for row in parsed if _is_data(" ".join(row)))
+            while block := list(islice(rows, max(_MOST_PADDED_ROWS // self.width, 2048))):
+                if long := next((row for row in block if any(row[self.width :])), None):
+                    raise self._refuse_row((self._delimiter or " ").join(long), len(long))
+                columns = ([row[at] if at < len(row) else "" for row in block] for at in wanted)
+                yield [self._trimmed(pa.array(column, pa.large_string())) for column in columns]
+
+    def _words(self, lines: pa.Array, wanted: list[int]) -> list[pa.Array]:
         lines = pc.utf8_trim_whitespace(lines)
         lines = lines.filter(pc.invert(pc.match_substring_regex(lines, f"{_COMMENT}|^$")))
         words = pc.ascii_split_whitespace(lines)
         if len(odd := lines.filter(pc.not_equal(pc.list_value_length(words), self.width))):
-            raise DataError(f"cannot read {self.file}: the line {odd[0].as_py()[:100]!r} has other columns{hint}")
+            raise self._refuse_row(odd[0].as_py(), len(odd[0].as_py().split()))
         return [pc.list_element(words, position) for position in wanted]
 
     def _trimmed(self, cells: pa.Array) -> pa.Array:

@@ -47,6 +47,11 @@ class Vocabulary:
             return parsed
         return {value: value if isinstance(value, str) else str(parsed[value]) for value in parsed}
 
+    def list_words(self) -> list[str]:
+        """Returns the values that spell neither a number, nor a boolean, nor "no value"."""
+        text = (value for value in self._seen if isinstance(value, str))
+        return sorted(value for value in text if isinstance(_parsed(value), str) and not value.isdigit())
+
     def kinds(self) -> set[type]:
         return {type(meaning) for meaning in self.meanings().values() if meaning is not None}
 

@@ -121,7 +121,7 @@ def test_like_keeps_the_meaning_of_every_feature_and_class(tmp_path):
         ("id,p,q\na,1,5\nb,2,6\nc,0,0\n", {"label": "1..2"}, "number", [], [[1, 5], [2, 6], [0, 0]]),
         ("id;label\na;1,5\nb;2\nc;-1\n", {}, "number", [], [1.5, 2, -1]),
         ("id,label\na,10\nb,NA\nc,9.0\n", {}, "class", [9, 10], [1, -1, 0]),
-        ("id,label\na,EU\nb,NA\nc,01\n", {}, "class", ["01", "EU", "NA"], [1, 2, 0]),
+        ("id,label\na,EU\nb,NA\nc,01\n", {"label_kind": "class"}, "class", ["01", "EU", "NA"], [1, 2, 0]),
         ("id,label\na,True\nb,false\nc,TRUE\n", {}, "class", [False, True], [1, 0, 1]),
         ({"label": ["10", "9", "9"]}, {}, "class", ["10", "9"], [0, 1, 1]),
     ],

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 
 from partition.errors import DataError
+from partition.hashing import hash_ids, split_codes
 from tests.graphs import Stored, build, write
 
 EDGES = {"src": ["a"], "dst": ["b"]}
@@ -197,7 +198,7 @@ def test_whole_floats_are_classes_and_a_missing_split_is_drawn(tmp_path):
     stored = Stored(build(tmp_path))
     assert stored.labels() == {i: i % 3 if i < 100 else None for i in range(110)}
     split = stored.by_id("split:split")
-    assert [list(split.values()).count(code) for code in range(4)] == [10, 60, 20, 20]
+    assert [split[i] for i in range(100)] == split_codes(hash_ids(pa.array(range(100)), 0), (0.6, 0.2, 0.2)).tolist()
     assert not any(split[i] for i in range(100, 110)) and stored.manifest["node_types"][0]["random_split"]
 
 

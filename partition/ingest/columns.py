@@ -1,0 +1,250 @@
+"""Decides what each column of a table is for: by the config, by its name, or by its first rows."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from partition.config import EdgeTableConfig, FeatureConfig, NodeTableConfig
+from partition.errors import DataError
+from partition.ingest.cells import Cells, given_values, is_text
+from partition.ingest.keys import guess_ends, guess_id
+from partition.ingest.names import LABEL_NAMES, explain_unfit_name, is_time_name, mask_split, split_words
+from partition.ingest.sample import (
+    SAMPLE_ROWS,
+    Content,
+    as_numbers,
+    classify_content,
+    column_at,
+    find_label_copies,
+    read_sample,
+)
+from partition.ingest.sources import Pick, Source
+from partition.ingest.tables import Table, plain
+from partition.ingest.times import LEAST_UNIX_TIME
+from partition.manifest import Schema, split_column
+
+Picks = dict[str, list[Pick]]
+"""For each field, the columns of a table that it is made of. The fields `feat/0`, `feat/1` ... make the features."""
+
+MASKS = "masks"
+"""The field of columns such as `train_mask`, which together make one split."""
+
+_INPUTS = ("relation", "weight", "pos", "time")
+_ENCODINGS: dict[Content, Any] = {
+    "numbers": None,
+    "numbers and words": None,  # Reading it then names the word.
+    "categories": "categorical",
+    "lists": "multi_hot",
+}
+_UNFIT: dict[Content, str] = {
+    "empty": "its first rows are empty",
+    "dates": "it holds dates, and is not the table's time",
+    "text": "its text seldom repeats",
+    "other": "its type cannot be a feature",
+}
+_COPY = "it repeats the label"
+_LEAST_NAMES = 5
+
+
+def pick_columns(source: Source, table: Table) -> Picks:
+    """Finds the columns that the config names and, where it names none, those that have the usual names."""
+    config = source.config
+    is_edges = isinstance(config, EdgeTableConfig)
+    picks: Picks = {}
+
+    def pick(setting: str, usual: str) -> None:
+        if (found := source.find(table, setting, getattr(config, setting), usual)) is not None:
+            picks[setting] = [found]
+
+    for setting in ("src", "dst") if is_edges else ("id",):
+        pick(setting, setting)
+        if setting not in picks:
+            raise source.missing(table, setting, setting)
+    if is_edges:
+        if picks["src"] == picks["dst"]:
+            raise DataError(f"{source.key}.src and {source.key}.dst are the same column of {table.file}")
+        pick("relation", "relation")
+        pick("weight", "weight")
+    elif config.split is None and (fold := source.find(table, "split", None, "fold")) is not None:
+        picks["fold"] = [fold]
+    if isinstance(config, NodeTableConfig):
+        pick("graph", "graph_id")
+        pick("pos", "pos")
+    if labels := source.labels(table):
+        picks["label"] = labels
+    pick("time", "time")
+    splits = source.splits(table)
+    picks |= {split_column(name): [found] for name, found in splits.items()}
+    masks: list[Pick] = [at for at, name in enumerate(table.names or []) if mask_split(name)]
+    if config.split is None and not splits and any(mask_split(table.name(int(at))) == 1 for at in masks):
+        picks[MASKS] = masks
+    picks |= {f"feat/{index}": [found] for index, (found, _) in enumerate(source.features(table))}
+    _keep_roles_apart(source, table, picks)
+    return picks
+
+
+def _keep_roles_apart(source: Source, table: Table, picks: Picks) -> None:
+    """A column that the config names for one role is not also taken for what its name suggests."""
+    config, labels = source.config, picks.get("label", [])
+    features = {name: found[0] for name, found in picks.items() if name.startswith("feat/")}
+    for name, found in features.items():
+        for role in ("id", "label"):
+            if found in picks.get(role, []) and config.features is not None:
+                shown = plain(table.name(found)) if isinstance(found, int) else found
+                raise DataError(f"{source.key}.features includes the {role} column {shown!r} of {table.file}")
+        if found in labels:
+            del picks[name]
+    for role in _INPUTS:
+        if role not in picks:
+            continue
+        if getattr(config, role) is None and picks[role][0] in [*features.values(), *labels]:
+            del picks[role]
+        elif picks[role][0] in labels:
+            raise DataError(f'{source.key}.{role} is the label of {table.file}, which is never an input; set it to ""')
+
+
+@dataclass
+class Guesses:
+    """What a table's config leaves open."""
+
+    source: Source
+    """The source, with the guesses in its config."""
+    keys: dict[str, Any] = field(default_factory=dict)
+    left_out: dict[int, str] = field(default_factory=dict)
+    """Why each unused column of the first table is not used."""
+    sample: dict[int, Cells] = field(default_factory=dict)
+
+    def set(self, **keys: Any) -> None:
+        self.keys |= keys
+        self.source = replace(self.source, config=self.source.config.model_copy(update=keys))
+
+    def find_unused(self) -> list[int]:
+        table = self.source.tables[0]
+        used = {found for columns in pick_columns(self.source, table).values() for found in columns}
+        return [at for at in range(table.width) if at not in used and at not in self.left_out]
+
+
+def guess_columns(source: Source, like: Schema | None = None) -> Guesses:
+    """Completes a table's config from its first file. `like` describes the same table in an earlier store."""
+    guesses = Guesses(source)
+    if not source.tables:
+        return guesses
+    guesses.set(**(guess_ends(source) if isinstance(source.config, EdgeTableConfig) else guess_id(source)))
+    _drop_display_names(guesses)
+    if like and source.config.features is None:
+        _follow_features(guesses, like)
+    guesses.sample = read_sample(source, guesses.find_unused())
+    contents = {at: classify_content(cells) for at, cells in guesses.sample.items()}
+    _guess_time(guesses, contents)
+    _drop_copied_inputs(guesses)
+    _guess_features(guesses, contents)
+    return guesses
+
+
+def _drop_display_names(guesses: Guesses) -> None:
+    """Gephi and Cytoscape call a node's name its label."""
+    source = guesses.source
+    labels = source.labels(source.tables[0])
+    if source.config.label is not None or source.config.label_kind or source.config.label_separator or not labels:
+        return
+    (cells,) = read_sample(source, [int(labels[0])]).values()
+    words = given_values(cells.values)
+    if is_text(words) and len(words.unique()) == len(words) >= _LEAST_NAMES and classify_content(cells) == "text":
+        is_listed = words[0].as_py().startswith("[")
+        if not is_listed:
+            guesses.set(label=[""])
+            guesses.left_out[int(labels[0])] = "it is a name, since no two rows share it"
+
+
+def _follow_features(guesses: Guesses, like: Schema) -> None:
+    table = guesses.source.tables[0]
+    names = [plain(table.name(at)) for at in range(table.width)]
+    wanted = [encoding.column for encoding in like.features.encodings] if like.features else []
+    if wanted or "feat" not in names:
+        found = [names.index(name) for name in wanted if name in names]
+        guesses.set(features=[FeatureConfig(column=column_at(table, at)) for at in found])
+
+
+def _holds_times(cells: Cells, content: Content) -> bool:
+    if content == "dates":
+        return True
+    if content != "numbers" or (numbers := as_numbers(cells)) is None:
+        return False
+    suggests_time = {"time", "date", "created", "updated", "epoch", "t", "when"} & set(split_words(cells.name))
+    return is_time_name(cells.name) or (bool(suggests_time) and np.median(numbers) > LEAST_UNIX_TIME)
+
+
+def _guess_time(guesses: Guesses, contents: dict[int, Content]) -> None:
+    """Takes a lone column of dates for the time: to ignore it, or to make it a feature, would let the future in."""
+    source, table = guesses.source, guesses.source.tables[0]
+    found = [at for at, content in contents.items() if _holds_times(guesses.sample[at], content)]
+    if found and source.config.time is None and "time" not in pick_columns(source, table):
+        if len(found) > 1:
+            raise DataError(
+                f"{table.file} has several columns of times ({', '.join(map(table.name, found)):.200}); set "
+                f'{source.key}.time to the one from which a row is known, or to "" for none'
+            )
+        guesses.set(time=column_at(table, found.pop()))
+    guesses.left_out |= dict.fromkeys(found, _UNFIT["dates"])
+
+
+def _find_copies(source: Source, candidates: list[int], exactly: bool = False) -> set[int]:
+    labels = [at for at in source.labels(source.tables[0]) if isinstance(at, int)]
+    return {at for label in labels for at in find_label_copies(source, label, candidates, exactly)}
+
+
+def _drop_copied_inputs(guesses: Guesses) -> None:
+    source = guesses.source
+    picks = pick_columns(source, source.tables[0])
+    for role in _INPUTS:
+        at = picks.get(role, [None])[0]
+        is_guessed = isinstance(at, int) and (role in guesses.keys or getattr(source.config, role) is None)
+        if isinstance(at, int) and is_guessed and _find_copies(source, [at], exactly=role == "time"):
+            guesses.set(**{role: ""})
+            guesses.left_out[at] = _COPY
+
+
+def _explain_no_features(source: Source, picks: Picks) -> str | None:
+    """Says why none of a table's plain columns is a feature, if none is."""
+    if source.config.features is not None:
+        return "it is not among `features`"
+    if "feat/0" in picks:
+        return "the table has `feat`; `features` can name both"
+    if isinstance(source.config, EdgeTableConfig) and "label" not in picks:
+        return "edges without labels take only the `features` that are named"
+    if source.tables[0].names is None and source.config.label is None:
+        return "the table has no header; `features` and `label` take positions"
+    return None
+
+
+def _guess_features(guesses: Guesses, contents: dict[int, Content]) -> None:
+    source, table = guesses.source, guesses.source.tables[0]
+    picks = pick_columns(source, table)
+    general, fit = _explain_no_features(source, picks), list[int]()
+    has_scalar_x = any(
+        plain(cells.name) == "x" and as_numbers(cells) is not None for cells in guesses.sample.values()
+    )  # Then `y` is a coordinate.
+    for at in guesses.find_unused():
+        name = table.name(at)
+        reason = explain_unfit_name(name) if table.names else None
+        if "label" not in picks and plain(name) in LABEL_NAMES[:-1] and not (has_scalar_x and plain(name) == "y"):
+            reason = "it is named like a label; `label` can name it"
+        if reason := reason or general or _UNFIT.get(contents[at]):
+            guesses.left_out[at] = reason
+        elif contents[at] == "categories" and _is_constant(guesses.sample[at].values, source):
+            guesses.left_out[at] = "it has one value"
+        else:
+            fit.append(at)
+    copies = _find_copies(source, fit)
+    guesses.left_out |= dict.fromkeys(copies, _COPY)
+    if fit := [at for at in fit if at not in copies]:
+        guesses.set(
+            features=[FeatureConfig(column=column_at(table, at), encode=_ENCODINGS[contents[at]]) for at in fit]
+        )
+
+
+def _is_constant(values: pa.Array, source: Source) -> bool:
+    is_whole = len(source.tables) == 1 and source.tables[0].rows <= min(SAMPLE_ROWS, len(values) + 2)
+    return is_whole and len(values.unique()) == 1

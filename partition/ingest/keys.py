@@ -1,0 +1,112 @@
+"""Finds the column of a table's ids, or those of its edges' ends, where the config does not name them."""
+
+from typing import Any
+
+import pyarrow as pa
+
+from partition.config import NodeTableConfig
+from partition.errors import DataError
+from partition.ingest.cells import Cells, given_values, is_text
+from partition.ingest.names import ENDS, is_id_name, is_index_name, list_id_names
+from partition.ingest.sample import as_numbers, classify_content, column_at, read_sample
+from partition.ingest.sources import Source
+from partition.ingest.tables import Table, plain
+
+
+def find_index(table: Table) -> int | None:
+    """Returns the position of the index of a table that pandas wrote."""
+    names = table.names or []
+    if table.index in names:
+        return names.index(table.index)
+    return next((at for at, name in enumerate(names) if is_index_name(name) and (name.strip() or at == 0)), None)
+
+
+def counts_rows(cells: Cells) -> bool:
+    numbers = as_numbers(cells)
+    return numbers is not None and numbers.tolist() == list(range(len(cells.values)))
+
+
+def could_be_ids(cells: Cells) -> bool:
+    """Tells whether a sample holds distinct whole numbers or words."""
+    values, numbers = given_values(cells.values), as_numbers(cells)
+    if pa.types.is_nested(values.type) or len(values.unique()) < len(cells.values):
+        return False
+    return classify_content(cells) == "text" if numbers is None else bool((numbers % 1 == 0).all())
+
+
+def guess_id(source: Source) -> dict[str, Any]:
+    """Returns the key `id`, unless the config or the usual name settles it."""
+    table, is_nodes = source.tables[0], isinstance(source.config, NodeTableConfig)
+    if source.config.id is not None:
+        return {}
+    if table.names is None:
+        return {"id": 0}
+    names = [plain(name) for name in table.names]
+    usual = ["id", *list_id_names(source.key.rpartition(".")[2])[:9], *list_id_names("node")]
+    for name in usual if is_nodes else ["graph_id", "id"]:
+        if name in names:
+            return {} if name == "id" else {"id": name}
+    index = find_index(table)
+    if index is None:
+        raise source.missing(table, "id", "id" if is_nodes else "graph_id")
+    others = [at for at in range(table.width) if at != index and names[at] not in ("feat", "label", "time")]
+    sample = read_sample(source, [index, *(at for at in others if at == others[0] or is_id_name(table.name(at)))])
+    rivals = [at for at, cells in sample.items() if at != index and could_be_ids(cells)]
+    rivals = [at for at in rivals if counts_rows(sample[index]) or is_id_name(table.name(at))]
+    if rivals and is_index_name(table.name(index)):
+        raise DataError(
+            f"the ids of {table.file} may be pandas' index or the column {table.name(rivals[0])!r}; "
+            f"set {source.key}.id to {index} or to {rivals[0]}"
+        )
+    return {"id": column_at(table, index)}
+
+
+def guess_ends(source: Source) -> dict[str, Any]:
+    """Returns the keys `src` and `dst`, and for triples `relation`, unless the config or the usual names do."""
+    table, config = source.tables[0], source.config
+    src, dst = source.find(table, "src", config.src, "src"), source.find(table, "dst", config.dst, "dst")
+    if src is not None and dst is not None:
+        return {}
+    if table.names is None:
+        if src is None and dst is None and table.stored_width >= 3 and _holds_triples(source):
+            return {"src": 0, "dst": 2, "relation": 1 if config.relation is None else config.relation}
+        found = list(range(min(table.stored_width, 2)))
+    else:
+        found = _find_named_ends(table)
+    if src is None and dst is None and len(found) == 2:
+        return {"src": column_at(table, found[0]), "dst": column_at(table, found[1])}
+    rest = [at for at in found if at not in (src, dst)]
+    setting = "src" if src is None else "dst"
+    if (src is None and dst is None) or not rest or (table.names and len(rest) > 1):
+        raise source.missing(table, setting, setting)
+    return {setting: column_at(table, rest[0])}
+
+
+def _find_named_ends(table: Table) -> list[int]:
+    names = [plain(name) for name in table.names or []]
+    for pair in ENDS:
+        if all(names.count(name) == 1 for name in pair):
+            return [names.index(name) for name in pair]
+    filled = [at for at, name in enumerate(names) if not is_index_name(name) and at < table.stored_width]
+    if len(filled) == 2:
+        return filled
+    ids = [at for at in filled if is_id_name(table.name(at)) and names[at] not in ("id", "edge_id", "graph_id")]
+    return ids if len(ids) == 2 else []
+
+
+def _holds_triples(source: Source) -> bool:
+    """Tells whether the rows of a table with no header are a head, a relation and a tail."""
+    sample = read_sample(source, [0, 1, 2])
+    if any(pa.types.is_nested(cells.values.type) for cells in sample.values()):
+        return False
+    first, second, third = (set(map(str, cells.values.unique().to_pylist())) for cells in sample.values())
+    is_words = is_text(sample[1].values) and as_numbers(sample[1]) is None
+    if is_words and not second & (first | third):
+        if first & third or (classify_content(sample[2]) == "text" and 2 * len(second) <= len(sample[1].values)):
+            return True
+    elif 2 * len(second) < len(third) < 2 * len(first & third) and source.config.weight is None:
+        raise DataError(
+            f"the second column of {source.tables[0].file} may be a relation or a destination; "
+            f"set {source.key}.dst=2 and {source.key}.relation=1, or {source.key}.dst=1"
+        )
+    return False

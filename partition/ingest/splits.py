@@ -1,0 +1,53 @@
+"""Draws the split of labelled nodes or graphs that have none."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from partition.hashing import hash_ids, split_codes
+from partition.ingest.files import reading
+from partition.ingest.ids import IdMap
+from partition.ingest.labels import is_labelled
+from partition.manifest import SPLITS, NodeType, split_column
+from partition.spill import Spill
+from partition.store import Store
+from partition.workspace import Workspace
+
+SHARES = (0.6, 0.2, 0.2)
+
+
+def draw_split(
+    work: Workspace, ids: IdMap, labels: Spill, seed: int, earlier: Store | None, like: NodeType | None
+) -> np.ndarray:
+    """Returns each row's split, by a hash of its id. Rows that `like`, a table of `earlier`, had drawn keep theirs."""
+    codes, values = np.zeros(len(labels), np.int8), ids.ids.mapped()
+    for first, last in work.spans(len(labels), labels.row_bytes + 64):
+        drawn = split_codes(hash_ids(values[first:last], seed), SHARES)
+        codes[first:last] = drawn * is_labelled(labels.read(first, last))
+    is_new = codes > 0
+    if earlier and like and like.random_split:
+        for old_ids, old_codes in _read_split(earlier, like):
+            rows = ids.find(old_ids.cast(pa.large_string()))
+            kept = (rows >= 0) & (old_codes > 0) & (codes[rows] > 0)
+            codes[rows[kept]] = old_codes[kept]
+            is_new[rows[kept]] = False
+    if codes.any() and not (codes == SPLITS["train"]).any():
+        rows = np.flatnonzero(is_new if is_new.any() else codes)
+        codes[rows[hash_ids(values.take(rows), seed).argmin()]] = SPLITS["train"]
+    return codes
+
+
+def _read_split(store: Store, table: NodeType) -> Iterator[tuple[pa.Array, np.ndarray]]:
+    """Yields the ids and the split of each part, and reads no other column."""
+    manifest, names = store.manifest, ["id", split_column("split")]
+    wanted = ("graphs", 0) if table is manifest.graphs else ("nodes", manifest.node_types.index(table))
+    for name, file in manifest.files.items():
+        if (file.role, file.index) == wanted:
+            with reading(store.root / name) as (content, _):
+                schema = pa.ipc.open_file(content).schema
+                options = pa.ipc.IpcReadOptions(included_fields=list(map(schema.get_field_index, names)))
+                batch = pa.ipc.open_file(content, options=options).get_batch(0)
+                batch.validate(full=True)
+            if len(batch):
+                yield batch[names[0]], batch[names[1]].to_numpy()

@@ -1,0 +1,210 @@
+"""Reads columns of times, and brings all those of a store into one unit."""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from partition.config import TableConfig
+from partition.errors import DataError
+from partition.ingest.cells import NO_VALUE, NUMBER, Cells, as_integers, is_text
+from partition.ingest.encoders import Encoder
+from partition.manifest import Times
+
+OTHER_UNIT = 300
+"""Times that are this many times as large as others are suspected of having another unit."""
+LEAST_UNIX_TIME = 1e8
+DAY_AND_MONTH = r"^\d{1,2}[-/.]\d{1,2}[-/.](\d{4}|\d\d)($|[ T,])"
+
+_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
+_MICROSECONDS = {"s": 10**6, "ms": 10**3, "us": 1}
+_LAST_MICROSECOND = 253_402_300_800 * 10**6  # The end of the year 9999.
+_MOST_COMPARED = 1 << 20
+_DAYS = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d %Y", "%B %d %Y", "%a %d %b %Y")
+_HOURS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %H:%M:%S%z", " %H:%M:%S %z")
+_CLEAR_FORMATS = [day + hour for hour in _HOURS for day in _DAYS]
+
+
+@dataclass
+class ParsedTimes:
+    values: np.ndarray
+    dated: bool
+    """The values are microseconds since 1970, rounded down. Otherwise they are the user's own numbers."""
+    nanoseconds: np.ndarray | int = 0
+    """What the rounding took off."""
+
+    def in_nanoseconds(self) -> np.ndarray:
+        return self.values * 1000 + self.nanoseconds
+
+
+def parse_times(cells: Cells, config: TableConfig, key: str) -> ParsedTimes:
+    """Reads a batch of times. A date without a zone is taken as UTC. `key` is where the config holds the table."""
+    needed = f'a time is needed ({key}.time names another column, and "" none)'
+    values = cells.with_decimal_points()
+    cells.refuse(values.is_null(nan_is_null=True), needed)
+    if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
+        return _from_timestamps(values)
+    if is_text(values):
+        cells.refuse(pc.is_in(pc.utf8_lower(values), pa.array(NO_VALUE, values.type)), needed)
+        if pc.match_substring_regex(values, NUMBER).false_count:
+            return _from_text(cells, values, config.time_format, key)
+        values = as_integers(values)
+    elif pa.types.is_duration(values.type):
+        values = values.cast(pa.duration("us"), safe=False).cast(pa.int64())
+    elif not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
+        raise cells.wrong_type(needed)
+    if config.time_unit is None and re.fullmatch(r"(%\w)+", config.time_format or ""):  # As in 20200131.
+        return _from_text(cells, cells.values.cast(pa.large_string()), config.time_format, key)
+    numbers = values.cast(pa.int64() if pa.types.is_integer(values.type) else pa.float64(), safe=False).to_numpy()
+    cells.refuse(~np.isfinite(numbers), needed)
+    if numbers.dtype.kind == "f" and ((numbers == np.round(numbers)) & (np.abs(numbers) < 2**53)).all():
+        numbers = numbers.astype(np.int64)
+    return _from_unit(cells, numbers, config.time_unit, key) if config.time_unit else ParsedTimes(numbers, False)
+
+
+def _from_timestamps(values: pa.Array) -> ParsedTimes:
+    if pa.types.is_timestamp(values.type) and values.type.unit == "ns":
+        microseconds, rest = np.divmod(values.cast(pa.int64()).to_numpy(), 1000)
+        return ParsedTimes(microseconds, True, rest)
+    return ParsedTimes(values.cast(pa.timestamp("us"), safe=False).cast(pa.int64()).to_numpy(), True)
+
+
+def _from_unit(cells: Cells, numbers: np.ndarray, unit: str, key: str) -> ParsedTimes:
+    scale = _MICROSECONDS.get(unit, 1e-3)
+    cells.refuse(np.abs(numbers * float(scale)) > _LAST_MICROSECOND, f"that is no date in {unit}; set {key}.time_unit")
+    if unit == "ns":
+        microseconds, rest = np.divmod(numbers, 1000)
+        return ParsedTimes(microseconds.astype(np.int64), True, rest.astype(np.int64))
+    whole, fraction = np.divmod(numbers, 1)
+    return ParsedTimes(whole.astype(np.int64) * scale + np.round(fraction * scale).astype(np.int64), True)
+
+
+def _from_text(cells: Cells, text: pa.Array, time_format: str | None, key: str) -> ParsedTimes:
+    if time_format is None and (parsed := _from_iso(text)):
+        return parsed
+    coded = text.dictionary_encode()
+    formats, dates = [time_format] if time_format else list(_CLEAR_FORMATS), []
+    for word in coded.dictionary.to_pylist():
+        date = _parse_date(word if time_format else word.replace(",", ""), formats)
+        if date is None:
+            if time_format and (parsed := _from_iso(text)):  # `data.time_format` may be meant for other tables.
+                return parsed
+            cells.refuse(pc.equal(text, word), _explain_bad_date(word, time_format, key))
+        else:
+            dates.append(date)
+    if len({date.tzinfo is None for date in dates}) > 1:
+        raise DataError(f"{cells.where} has times with a zone and times without; give all of them one")
+    microseconds = [(date.replace(tzinfo=date.tzinfo or UTC) - _EPOCH) // _MICROSECOND for date in dates]
+    return ParsedTimes(np.array(microseconds, np.int64)[coded.indices.to_numpy()], True)
+
+
+def _from_iso(text: pa.Array) -> ParsedTimes | None:
+    text = pc.replace_substring_regex(text, r" ?(UTC|GMT)$", "Z")
+    zone = "UTC" if pc.match_substring_regex(text, r":.*(Z|[-+][\d:]+)$").true_count else None
+    unit = "ns" if pc.match_substring_regex(text, r"\.\d{7}").true_count else "us"
+    try:
+        return _from_timestamps(text.cast(pa.timestamp(unit, zone)))
+    except pa.ArrowInvalid:
+        return None
+
+
+def _parse_date(word: str, formats: list[str]) -> datetime | None:
+    """Tries each format, and moves the one that fits to the front, where the next word will meet it first."""
+    for place, time_format in enumerate(formats):
+        try:
+            date = datetime.strptime(word, time_format)
+        except (ValueError, re.error):
+            continue
+        formats.insert(0, formats.pop(place))
+        return date
+    return None
+
+
+def _explain_bad_date(word: str, time_format: str | None, key: str) -> str:
+    if time_format:
+        return f"that is no date in the format {time_format!r}; set {key}.time_format"
+    if re.match(DAY_AND_MONTH, word):
+        return f"the day or the month may come first; set {key}.time_format, as in %d/%m/%Y or %m/%d/%Y"
+    return f'times are numbers or dates; set {key}.time_format, or {key}.time to another column or to ""'
+
+
+class TimeEncoder(Encoder):
+    """Gives int64, or float64 where the user's own numbers have fractions. `settle_unit` comes before `encode`."""
+
+    def __init__(self, config: TableConfig, key: str) -> None:
+        self.config, self.key, self.where = config, key, ""
+        self.dated = self.in_nanoseconds = self.has_nanoseconds = self.has_numbers = False
+        self.first, self.last = np.inf, -np.inf
+        self.instants: np.ndarray | None = np.empty(0, np.int64)
+        """The distinct dates in nanoseconds, or None where they are too many to keep."""
+        self._dtype = np.dtype(np.int64)
+
+    @property
+    def magnitude(self) -> float:
+        return max(abs(self.first), abs(self.last))
+
+    def measure(self, cells: Cells) -> None:
+        """Takes in a batch. Every batch of every table comes before `settle_unit`."""
+        times = parse_times(cells, self.config, self.key)
+        if self.where and times.dated != self.dated:
+            raise DataError(f"{cells.where} mixes dates and numbers; set {self.key}.time_unit to s, ms, us or ns")
+        self.where, self.dated = self.where or cells.where, times.dated
+        self.first, self.last = min(self.first, times.values.min().item()), max(self.last, times.values.max().item())
+        self._dtype = np.promote_types(self._dtype, times.values.dtype)
+        self.has_nanoseconds |= bool(np.any(times.nanoseconds))
+        self.has_numbers |= bool(re.match(NUMBER, str(cells.values[0].cast(pa.large_string()))))
+        if times.dated and self.instants is not None:
+            instants = np.union1d(self.instants, times.in_nanoseconds())
+            self.instants = instants if len(instants) <= _MOST_COMPARED else None
+
+    def encode(self, *cells: Cells) -> np.ndarray:
+        times = parse_times(cells[0], self.config, self.key)
+        return times.in_nanoseconds() if self.in_nanoseconds else times.values.astype(self._dtype)
+
+    def describe(self, first: float, last: float) -> Times:
+        dated = self.dated and not self.in_nanoseconds
+        return Times(dated=dated, first=first, last=last, nanoseconds=self.in_nanoseconds or None)
+
+
+def settle_unit(columns: list[TimeEncoder], like: Times | None) -> None:
+    """Refuses columns that may be in different units. Keeps nanoseconds where microseconds would merge two times."""
+    dates = [column for column in columns if column.dated]
+    numbers = sorted((column for column in columns if not column.dated), key=lambda column: column.magnitude)
+    if numbers and (dates or (like and like.since_1970)):
+        raise DataError(
+            f"{numbers[0].where} has times that are numbers, and {dates[0].where if dates else 'data.like'} has dates; "
+            f"set data.time_unit or {numbers[0].key}.time_unit to s, ms, us or ns since 1970"
+        )
+    if dates and like and not like.since_1970:
+        raise DataError(f"{dates[0].where} has dates, and the times of data.like are numbers with no `time_unit`")
+    _check_magnitudes([column for column in numbers if column.magnitude])
+    keep = bool(like.nanoseconds) if like else _would_merge(dates)
+    for column in dates:
+        if keep and column.magnitude * 1000 >= 2**63:
+            raise DataError(f"{column.where} has dates outside the years 1678 to 2261, beside others in nanoseconds")
+        column.in_nanoseconds = keep
+
+
+def _check_magnitudes(rising: list[TimeEncoder]) -> None:
+    for column in rising:
+        if column.first > LEAST_UNIX_TIME and column.last > OTHER_UNIT * column.first:
+            raise DataError(
+                f"{column.where} runs from {column.first} to {column.last}, so it seems to mix units; "
+                f"bring its rows into one, or set {column.key}.time_unit if they are"
+            )
+    if rising and rising[-1].magnitude > OTHER_UNIT * rising[0].magnitude:
+        small, large = rising[0], rising[-1]
+        raise DataError(
+            f"the times in {small.where} run to {small.last}, and those in {large.where} to {large.last}, so their "
+            f"units may differ; set {small.key}.time_unit and {large.key}.time_unit to s, ms, us or ns"
+        )
+
+
+def _would_merge(dates: list[TimeEncoder]) -> bool:
+    if not any(column.has_nanoseconds for column in dates):
+        return False
+    kept = [column.instants for column in dates if column.instants is not None]
+    return len(kept) < len(dates) or bool((np.diff(np.unique(np.concatenate(kept)) // 1000) == 0).any())
