@@ -46,7 +46,7 @@ def products(trainer: Trainer, in_torch: bool) -> Contender:
 
     def step(_: int) -> None:
         for product, grad in layers:
-            out = product.plainly() if in_torch else affine([product])
+            out = product.compute_in_torch() if in_torch else affine([product])
             torch.autograd.grad(out, [factor for factor in product if factor.requires_grad], grad)
 
     return each(step)

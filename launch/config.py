@@ -111,7 +111,7 @@ class Config(GraphShape):
     """Python modules that register your own fillings."""
     model: ModelConfig = ModelConfig()
     backend: Backend = "auto"
-    """What runs the graph primitives."""
+    """What runs the graph primitives. `torch` has second derivatives, as forces and gradient penalties need."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes CUDA if every host has a device for each rank."""
     threads: int | None = Field(default=None, ge=1, le=1024)

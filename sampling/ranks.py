@@ -176,14 +176,28 @@ class _Sum(torch.autograd.Function):
 class _Concat(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, counts: np.ndarray, channel: Channel) -> Tensor:
-        ctx.channel, ctx.counts, ctx.own = channel, counts, np.full(channel.size, len(rows))
+        ctx.channel, ctx.counts = channel, counts
         copies = np.concatenate([rows.detach().cpu().numpy()] * channel.size)
-        return torch.from_numpy(channel.exchange(copies, ctx.own, counts)).to(rows.device)
+        return torch.from_numpy(channel.exchange(copies, np.full(channel.size, len(rows)), counts)).to(rows.device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        terms = torch.from_numpy(ctx.channel.exchange(grad.cpu().numpy(), ctx.counts, ctx.own))
-        return terms.unflatten(0, (len(ctx.own), int(ctx.own[0]))).sum(0).to(grad.device), None, None
+        return _ReduceScatter.apply(grad, ctx.counts, ctx.channel), None, None
+
+
+class _ReduceScatter(torch.autograd.Function):
+    """Gives each rank the sum over ranks of its own run of rows. It and `_Concat` are each other's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, counts: np.ndarray, channel: Channel) -> Tensor:
+        ctx.channel, ctx.counts = channel, counts
+        num_rows = int(counts[channel.rank])
+        terms = channel.exchange(rows.detach().cpu().numpy(), counts, np.full(channel.size, num_rows))
+        return torch.from_numpy(terms).unflatten(0, (channel.size, num_rows)).sum(0).to(rows.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Concat.apply(grad, ctx.counts, ctx.channel), None, None
 
 
 class Ranks:

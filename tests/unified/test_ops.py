@@ -11,13 +11,11 @@ from unified.ops import portable
 from unified.ops.rows import Rows, row_addresses
 
 
-@pytest.fixture(params=["native", "portable", pytest.param("dgl", marks=needs_dgl)])
-def backend(request, monkeypatch):
-    """`portable` is what the native backend runs on a GPU."""
+@pytest.fixture(params=["native", "torch", pytest.param("dgl", marks=needs_dgl)])
+def backend(request):
+    """`torch` is also what the native backend runs on a GPU."""
     torch.manual_seed(0)
-    if request.param == "portable":
-        monkeypatch.setattr(ops, "_backend", lambda edges: portable)
-    with ops.use_backend("dgl" if request.param == "dgl" else "native"):
+    with ops.use_backend(request.param):
         yield ops
 
 

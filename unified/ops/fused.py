@@ -2,13 +2,14 @@
 
 Rows are [count, heads, width]. Where sources have one head, it serves them all. The kernels are:
 
-- `sum_rows`: `ops.aggregate`, with the scales of the destinations, the sources and the own rows. If it is asked for
-  one head of the weights' several, it adds them up.
+- `sum_rows`: `ops.aggregate`, with the destinations' scales, the sources' scales and the self-loops' weights. If it is
+  asked for one head of the weights' several, it adds them up.
 - `dot`: `ops.edge_dot`.
-- `attend`: `ops.attend`; also the softmax, before and after dropout.
-- `softmax_backward`, and `slopes`: a destination's sum of its edges' gradients, times leaky_relu's slope at their ends.
-- `take`: some rows.
-- `transpose`: the reversed edges' offsets and sources, and where each came from.
+- `attend`: `ops.attend`. It also returns the attention weights, before and after dropout.
+- `softmax_backward`: the gradient of the scores, from that of their softmax.
+- `slopes`: a destination's sum of its edges' gradients, each times leaky_relu's slope at the sum of its ends.
+- `take`: gathers rows.
+- `transpose`: the reversed edges' offsets and sources, and the id that each edge had before.
 """
 
 from collections.abc import Sequence
@@ -17,65 +18,73 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from unified.graph.adjacency import Adjacency
-from unified.ops.portable import scaled, with_own
+from unified.ops.portable import add_self_loops, scaled
 from unified.ops.rows import Rows, dense
 from unified.ops.score import Score
+from unified.ops.switches import refuse_second_derivatives
 
-_UNSCALED = None, None, None
+UNSCALED = None, None, None
 
 
 def aggregate(
     kernels: ModuleType, edges: Adjacency, x: Tensor | Rows, weight: Tensor | None, scales: Sequence[Tensor | None]
 ) -> Tensor:
-    dst_scale, src_scale, own = scales
-    if any(scale is not None and scale.requires_grad for scale in scales):
-        total = scaled(aggregate(kernels, edges, scaled(dense(x), src_scale), weight, _UNSCALED), dst_scale)
-        return with_own(total, dense(x), own)
-    x = dense(x) if weight is not None and weight.requires_grad else x
+    dst_scale, src_scale, self_weight = scales
+    if any(scale is not None and scale.requires_grad for scale in scales):  # The kernels take scales as constants.
+        x = dense(x)
+        total = aggregate(kernels, edges, scaled(x, src_scale), weight, UNSCALED)
+        return add_self_loops(scaled(total, dst_scale), x, self_weight)
+    if weight is not None and weight.requires_grad:
+        x = dense(x)
     if weight is not None and weight.ndim == 2:
         return _Aggregate.apply(kernels, edges, x, weight, *scales)
-    rows = x if isinstance(x, Rows) else x.reshape(len(x), 1, x.shape[1:].numel())
-    total = _Aggregate.apply(kernels, edges, rows, None if weight is None else weight[:, None], *scales)
+    one_head = x if isinstance(x, Rows) else x.reshape(len(x), 1, x.shape[1:].numel())
+    total = _Aggregate.apply(kernels, edges, one_head, None if weight is None else weight[:, None], *scales)
     return total.view(edges.num_dst, *x.shape[1:])
 
 
-def attend(kernels: ModuleType, edges: Adjacency, score: Score, values: Tensor, kept: Tensor | None) -> Tensor:
-    return _Attend.apply(kernels, edges, kept, values, *score)
+def attend(kernels: ModuleType, edges: Adjacency, score: Score, values: Tensor, dropout_mask: Tensor | None) -> Tensor:
+    return _Attend.apply(kernels, edges, dropout_mask, values, *score)
+
+
+def edge_dot(kernels: ModuleType, edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
+    return _EdgeDot.apply(kernels, edges, src, dst)
 
 
 def reversed_edges(kernels: ModuleType, edges: Adjacency) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the offsets and the sources of the transposed relation, and each of its edges' id in `edges`."""
     return edges.cached("transpose", lambda: kernels.transpose(edges.offsets, edges.sources, edges.num_src))
 
 
-def _sum_back(
-    kernels: ModuleType, edges: Adjacency, x: Tensor, weight: Tensor | None, heads: int, scales: Any = _UNSCALED
+def _sum_to_sources(
+    kernels: ModuleType, edges: Adjacency, x: Tensor, weight: Tensor | None, heads: int, scales: Any = UNSCALED
 ) -> Tensor:
-    """From the destinations to the sources."""
-    offsets, sources, origin = reversed_edges(kernels, edges)
-    weight = None if weight is None else kernels.take(weight, origin)
+    """Aggregates the destinations' rows along the reversed edges."""
+    offsets, sources, edge_ids = reversed_edges(kernels, edges)
+    weight = None if weight is None else kernels.take(weight, edge_ids)
     return kernels.sum_rows(offsets, sources, x, weight, scales, heads)
 
 
 def _dot_backward(kernels: ModuleType, edges: Adjacency, src: Tensor, dst: Tensor, grad: Tensor) -> tuple[Any, Tensor]:
-    forth = kernels.sum_rows(edges.offsets, edges.sources, src, grad, _UNSCALED, dst.shape[1])
-    return _sum_back(kernels, edges, dst, grad, src.shape[1]) if src.requires_grad else None, forth
+    dst_grad = kernels.sum_rows(edges.offsets, edges.sources, src, grad, UNSCALED, dst.shape[1])
+    src_grad = _sum_to_sources(kernels, edges, dst, grad, src.shape[1]) if src.requires_grad else None
+    return src_grad, dst_grad
 
 
-class EdgeDot(torch.autograd.Function):
+class _EdgeDot(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: ModuleType, edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
-        ctx.on = kernels, edges
+        ctx.kernels, ctx.edges = kernels, edges
         ctx.save_for_backward(src, dst)
         return kernels.dot(edges.offsets, edges.sources, src, dst)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (kernels, edges), (src, dst) = ctx.on, ctx.saved_tensors
-        return None, None, *_dot_backward(kernels, edges, src, dst, grad)
+        refuse_second_derivatives()
+        src, dst = ctx.saved_tensors
+        return None, None, *_dot_backward(ctx.kernels, ctx.edges, src, dst, grad)
 
 
 class _Aggregate(torch.autograd.Function):
@@ -83,52 +92,66 @@ class _Aggregate(torch.autograd.Function):
     def forward(
         ctx: Any, kernels: ModuleType, edges: Adjacency, x: Tensor | Rows, weight: Tensor | None, *scales: Any
     ) -> Tensor:
-        ctx.on, ctx.shape = (kernels, edges), x.shape
-        ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, weight, *scales)
+        ctx.kernels, ctx.edges = kernels, edges
+        ctx.x_shape = x.shape
+        weight_needs_grad = ctx.needs_input_grad[3]
+        ctx.save_for_backward(x if weight_needs_grad else None, weight, *scales)
         heads = 1 if weight is None else weight.shape[1]
         return kernels.sum_rows(edges.offsets, edges.sources, x, weight, scales, heads)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (kernels, edges), (x, weight, dst_scale, src_scale, own) = ctx.on, ctx.saved_tensors
+        refuse_second_derivatives()
+        kernels, edges = ctx.kernels, ctx.edges
+        x, weight, dst_scale, src_scale, self_weight = ctx.saved_tensors
+        x_needs_grad, weight_needs_grad = ctx.needs_input_grad[2:4]
         x_grad = weight_grad = None
-        if ctx.needs_input_grad[2]:
-            x_grad = _sum_back(kernels, edges, grad, weight, ctx.shape[1], (src_scale, dst_scale, own))
-        if ctx.needs_input_grad[3]:
+        if x_needs_grad:
+            x_grad = _sum_to_sources(kernels, edges, grad, weight, ctx.x_shape[1], (src_scale, dst_scale, self_weight))
+        if weight_needs_grad:
             weight_grad = kernels.dot(edges.offsets, edges.sources, x, grad)
             weight_grad = scaled(weight_grad, None if src_scale is None else src_scale[edges.sources])
             weight_grad = scaled(weight_grad, None if dst_scale is None else dst_scale[edges.targets])
-        return None, None, x_grad, weight_grad, *_UNSCALED
+        return None, None, x_grad, weight_grad, *UNSCALED
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, kernels: ModuleType, edges: Adjacency, kept: Tensor | None, values: Tensor, *parts: Any
+        ctx: Any, kernels: ModuleType, edges: Adjacency, dropout_mask: Tensor | None, values: Tensor, *score_fields: Any
     ) -> Tensor:
-        score = Score(*parts)
-        out, shares, weights = kernels.attend(edges.offsets, edges.sources, score, kept, values)
-        ctx.on, ctx.slope = (kernels, edges), score.slope
-        ctx.save_for_backward(values, shares, weights, kept, score.src, score.dst, score.vectors)
+        score = Score(*score_fields)
+        out, attention, after_dropout = kernels.attend(edges.offsets, edges.sources, score, dropout_mask, values)
+        ctx.kernels, ctx.edges = kernels, edges
+        ctx.slope = score.slope
+        ctx.save_for_backward(values, attention, after_dropout, dropout_mask, score.src, score.dst, score.vectors)
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (kernels, edges), (values, shares, weights, kept, src, dst, vectors) = ctx.on, ctx.saved_tensors
-        grad, wanted = grad.contiguous(), ctx.needs_input_grad
-        of_values = _sum_back(kernels, edges, grad, weights, values.shape[1]) if wanted[3] else None
-        of_shares = kernels.dot(edges.offsets, edges.sources, values, grad)
-        of_scores = kernels.softmax_backward(edges.offsets, shares, of_shares if kept is None else of_shares * kept)
-        of_src = of_dst = of_vectors = None
+        refuse_second_derivatives()
+        kernels, edges = ctx.kernels, ctx.edges
+        values, attention, after_dropout, dropout_mask, src, dst, vectors = ctx.saved_tensors
+        values_need_grad, _, _, vectors_need_grad, bias_needs_grad = ctx.needs_input_grad[3:8]
+        grad = grad.contiguous()
+        values_grad = src_grad = dst_grad = vectors_grad = None
+
+        if values_need_grad:
+            values_grad = _sum_to_sources(kernels, edges, grad, after_dropout, values.shape[1])
+        attention_grad = kernels.dot(edges.offsets, edges.sources, values, grad)
+        if dropout_mask is not None:
+            attention_grad = attention_grad * dropout_mask
+        scores_grad = kernels.softmax_backward(edges.offsets, attention, attention_grad)
+
         if vectors is not None:
-            offsets, sources, origin = reversed_edges(kernels, edges)
-            back = kernels.slopes(offsets, sources, dst, src, kernels.take(of_scores, origin), ctx.slope)
-            forth = kernels.slopes(edges.offsets, edges.sources, src, dst, of_scores, ctx.slope)
-            # leaky_relu(x) is x times its slope, and x is the sum of the ends.
-            of_vectors = (back * src).sum(0) + (forth * dst).sum(0) if wanted[6] else None
-            of_src, of_dst = back.mul_(vectors), forth.mul_(vectors)
+            offsets, sources, edge_ids = reversed_edges(kernels, edges)
+            src_slopes = kernels.slopes(offsets, sources, dst, src, kernels.take(scores_grad, edge_ids), ctx.slope)
+            dst_slopes = kernels.slopes(edges.offsets, edges.sources, src, dst, scores_grad, ctx.slope)
+            if vectors_need_grad:  # leaky_relu(x) is x times its slope, and x is the sum of the ends.
+                vectors_grad = (src_slopes * src).sum(0) + (dst_slopes * dst).sum(0)
+            src_grad = src_slopes.mul_(vectors)
+            dst_grad = dst_slopes.mul_(vectors)
         elif src is not None:
-            of_src, of_dst = _dot_backward(kernels, edges, src, dst, of_scores)
-        return None, None, None, of_values, of_src, of_dst, of_vectors, of_scores if wanted[7] else None, None
+            src_grad, dst_grad = _dot_backward(kernels, edges, src, dst, scores_grad)
+        bias_grad = scores_grad if bias_needs_grad else None
+        return None, None, None, values_grad, src_grad, dst_grad, vectors_grad, bias_grad, None

@@ -1,29 +1,31 @@
-"""The native backend on a CPU."""
+"""The native backend on a CPU: the primitives on our compiled kernels, with their gradients."""
 
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from unified.graph.adjacency import Adjacency
 from unified.ops import cpu, fused
+from unified.ops.switches import refuse_second_derivatives
 
-aggregate, attend, edge_dot = (partial(f, cpu) for f in (fused.aggregate, fused.attend, fused.EdgeDot.apply))
+aggregate = partial(fused.aggregate, cpu)
+attend = partial(fused.attend, cpu)
+edge_dot = partial(fused.edge_dot, cpu)
 
 
 def edge_score(edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
-    ends = (end.reshape(len(end), 1, end.shape[1:].numel()) for end in (src, dst))
-    return _AddEnds.apply(edges, *ends).view(len(edges.sources), *src.shape[1:])
+    sums = _AddEnds.apply(edges, _as_one_head(src), _as_one_head(dst))
+    return sums.view(len(edges.sources), *src.shape[1:])
 
 
 def at_sources(edges: Adjacency, x: Tensor) -> Tensor:
-    return _AtEnd.apply(edges, x, True)
+    return _Gather.apply(edges, x, True)
 
 
 def at_targets(edges: Adjacency, x: Tensor) -> Tensor:
-    return _AtEnd.apply(edges, x, False)
+    return _Gather.apply(edges, x, False)
 
 
 def edge_softmax(edges: Adjacency, scores: Tensor) -> Tensor:
@@ -35,20 +37,27 @@ def maximum(edges: Adjacency, x: Tensor) -> Tensor:
 
 
 def _sum_by_end(edges: Adjacency, rows: Tensor, by_source: bool) -> Tensor:
-    """Of a row for each edge."""
-    offsets, *_, order = fused.reversed_edges(cpu, edges) if by_source else (edges.offsets, edges.by_edge.sources)
-    return cpu.sum_rows(offsets, order, rows.reshape(len(rows), 1, rows.shape[1:].numel()), None, (None,) * 3, 1)
+    """Sums a row for each edge into a row for each source, or for each destination."""
+    if by_source:
+        offsets, _, edge_ids = fused.reversed_edges(cpu, edges)
+    else:
+        offsets, edge_ids = edges.offsets, edges.by_edge.sources
+    return cpu.sum_rows(offsets, edge_ids, _as_one_head(rows), None, fused.UNSCALED, 1)
 
 
-class _AtEnd(torch.autograd.Function):
+def _as_one_head(x: Tensor) -> Tensor:
+    return x.reshape(len(x), 1, x.shape[1:].numel())
+
+
+class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, edges: Adjacency, x: Tensor, by_source: bool) -> Tensor:
         ctx.edges, ctx.by_source, ctx.shape = edges, by_source, x.shape
         return cpu.take(x, edges.sources if by_source else edges.targets)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        refuse_second_derivatives()
         return None, _sum_by_end(ctx.edges, grad, ctx.by_source).view(ctx.shape), None
 
 
@@ -59,8 +68,8 @@ class _AddEnds(torch.autograd.Function):
         return cpu.add_ends(edges.offsets, edges.sources, src, dst)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
+        refuse_second_derivatives()
         grad = grad.contiguous()
         return None, _sum_by_end(ctx.edges, grad, True), _sum_by_end(ctx.edges, grad, False)
 
@@ -68,25 +77,25 @@ class _AddEnds(torch.autograd.Function):
 class _Softmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, offsets: Tensor, scores: Tensor) -> Tensor:
-        shares = cpu.softmax(offsets, scores)
-        ctx.save_for_backward(offsets, shares)
-        return shares
+        attention = cpu.softmax(offsets, scores)
+        ctx.save_for_backward(offsets, attention)
+        return attention
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        offsets, shares = ctx.saved_tensors
-        return None, cpu.softmax_backward(offsets, shares, grad)
+        refuse_second_derivatives()
+        offsets, attention = ctx.saved_tensors
+        return None, cpu.softmax_backward(offsets, attention, grad)
 
 
 class _Maximum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, edges: Adjacency, x: Tensor) -> Tensor:
-        out, ctx.winners = cpu.maximum(edges.offsets, edges.sources, x)
-        ctx.rows = len(x)
+        out, ctx.argmax = cpu.maximum(edges.offsets, edges.sources, x)
+        ctx.num_src = len(x)
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, cpu.maximum_backward(ctx.winners, grad, ctx.rows)
+        refuse_second_derivatives()
+        return None, cpu.maximum_backward(ctx.argmax, grad, ctx.num_src)

@@ -1,17 +1,18 @@
 """The DGL backend. It uses only the public API that DGL 1.1 and 2.x share, so a CUDA build serves too."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import dgl
 import torch
 from torch import Tensor
 
 from unified.graph.adjacency import Adjacency
-from unified.ops.portable import scaled, with_own, zero_if_unheard
+from unified.ops.portable import add_self_loops, scaled, zero_without_in_edges
 from unified.ops.rows import Rows, dense
+from unified.ops.switches import refuse_second_derivatives
 
 
-def _block(edges: Adjacency) -> dgl.DGLGraph:
+def _to_block(edges: Adjacency) -> dgl.DGLGraph:
     def build() -> dgl.DGLGraph:
         in_order = torch.arange(len(edges.sources), device=edges.sources.device)  # Some kernels need explicit edge ids.
         structure = ("csc", (edges.offsets, edges.sources, in_order))
@@ -20,28 +21,37 @@ def _block(edges: Adjacency) -> dgl.DGLGraph:
     return edges.cached("dgl", build)
 
 
+def _run(operator: Callable[..., Tensor], edges: Adjacency, *inputs: Tensor) -> Tensor:
+    """Calls one of `dgl.ops`. Some of their gradients are constants to autograd, so none may be differentiated."""
+    out = operator(_to_block(edges), *(tensor.contiguous() for tensor in inputs))
+    if out.requires_grad:
+        out.register_hook(refuse_second_derivatives)
+    return out
+
+
 def aggregate(edges: Adjacency, x: Tensor | Rows, weight: Tensor | None, scales: Sequence[Tensor | None]) -> Tensor:
-    x, (dst_scale, src_scale, own) = dense(x), scales
-    sent = scaled(x, src_scale).contiguous()  # Scaling rows is several times cheaper in DGL than weighting edges.
+    dst_scale, src_scale, self_weight = scales
+    x = dense(x)
+    rows = scaled(x, src_scale)  # Scaling rows is several times cheaper in DGL than weighting edges.
     if weight is None:
-        total = dgl.ops.copy_u_sum(_block(edges), sent)
+        total = _run(dgl.ops.copy_u_sum, edges, rows)
     else:
-        weight = weight.reshape(*weight.shape, *[1] * (x.ndim - weight.ndim)).contiguous()
-        total = dgl.ops.u_mul_e_sum(_block(edges), sent, weight)
-    return with_own(scaled(total, dst_scale), x, own)
+        weight = weight.reshape(*weight.shape, *[1] * (x.ndim - weight.ndim))
+        total = _run(dgl.ops.u_mul_e_sum, edges, rows, weight)
+    return add_self_loops(scaled(total, dst_scale), x, self_weight)
 
 
 def edge_score(edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
-    return dgl.ops.u_add_v(_block(edges), src.contiguous(), dst.contiguous())
+    return _run(dgl.ops.u_add_v, edges, src, dst)
 
 
 def edge_softmax(edges: Adjacency, scores: Tensor) -> Tensor:
-    return dgl.ops.edge_softmax(_block(edges), scores.contiguous())
+    return _run(dgl.ops.edge_softmax, edges, scores)
 
 
 def edge_dot(edges: Adjacency, src: Tensor, dst: Tensor) -> Tensor:
-    return dgl.ops.u_dot_v(_block(edges), src.contiguous(), dst.contiguous()).squeeze(2)
+    return _run(dgl.ops.u_dot_v, edges, src, dst).squeeze(2)
 
 
 def maximum(edges: Adjacency, x: Tensor) -> Tensor:
-    return zero_if_unheard(edges, dgl.ops.copy_u_max(_block(edges), x.contiguous()))
+    return zero_without_in_edges(edges, _run(dgl.ops.copy_u_max, edges, x))

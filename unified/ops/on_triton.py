@@ -7,4 +7,6 @@ from unified.ops.portable import edge_score, edge_softmax, maximum
 
 __all__ = ["aggregate", "attend", "edge_dot", "edge_score", "edge_softmax", "maximum"]
 
-aggregate, attend, edge_dot = (partial(f, gpu) for f in (fused.aggregate, fused.attend, fused.EdgeDot.apply))
+aggregate = partial(fused.aggregate, gpu)
+attend = partial(fused.attend, gpu)
+edge_dot = partial(fused.edge_dot, gpu)

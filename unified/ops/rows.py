@@ -9,7 +9,7 @@ from torch import Tensor
 from partition.caching import compiled
 from unified.ops.compiled import in_parallel, pointer, prefetch, prefetch_row
 
-_AHEAD = 16
+_AHEAD = 16  # How many rows ahead to prefetch.
 
 
 @dataclass(eq=False)
@@ -54,10 +54,12 @@ class Rows:
 
 
 def dense(x: Tensor | Rows) -> Tensor:
+    """Returns `x` as a tensor, copying `Rows` out of their store."""
     return x[:] if isinstance(x, Rows) else x
 
 
 def row_addresses(matrix: np.ndarray) -> np.ndarray:
+    """Returns the memory address of each row."""
     return matrix.ctypes.data + matrix.strides[0] * np.arange(len(matrix))
 
 

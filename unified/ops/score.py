@@ -6,16 +6,24 @@ from torch import Tensor
 
 
 class Score(NamedTuple):
-    """For an edge e from j to i and a head k: bias[e, k], plus a function of the ends src[j, k] and dst[i, k].
+    """Describes the attention logit of an edge e from j to i, for a head k.
 
-    That is their dot product or, given `vectors`, vectors[k] . leaky_relu(their sum). Either part may be left out.
+        src[j, k] . dst[i, k] + bias[e, k]                              as in a Transformer
+        vectors[k] . leaky_relu(src[j, k] + dst[i, k]) + bias[e, k]     given `vectors`, as in GAT and GATv2
+
+    Either the two ends or the bias may be left out.
     """
 
     src: Tensor | None = None
+    """[num_src, heads, width]."""
     dst: Tensor | None = None
+    """[num_dst, heads, width]."""
     vectors: Tensor | None = None
+    """[heads, width]."""
     bias: Tensor | None = None
+    """[num_edges, heads]."""
     slope: float = 0.2
+    """The negative slope of leaky_relu."""
 
     @property
     def heads(self) -> int:

@@ -13,7 +13,7 @@ NO_ENDS, DOT, ADDITIVE = range(3)
 
 @compiled(inline="always", fastmath={"contract"})
 def exp32(x: np.float32) -> np.float32:
-    """For x up to 0, within 2e-7 of the result, in steps that vectorise. NaN passes through."""
+    """Computes exp(x) for x up to 0, within 2e-7 of the result, in steps that vectorise. NaN passes through."""
     f = np.float32
     whole = np.rint((x if x > f(-88) else f(-88)) * f(1.442695041))
     r = (f(-88) if x < f(-88) else x) - whole * f(0.693359375) + whole * f(2.12194440e-4)
@@ -24,41 +24,45 @@ def exp32(x: np.float32) -> np.float32:
 
 @compiled(fastmath={"contract"})
 def softmax(first: int, last: int, offsets: np.ndarray, scores: np.ndarray, out: np.ndarray, lanes: Lanes) -> None:
-    """`out` may be `scores`."""
-    heads, size = out.shape[1], out.itemsize
-    given, result, step = np.int64(scores.ctypes.data), np.int64(out.ctypes.data), heads * size
+    """Computes the softmax over each destination's edges, with the heads as lanes. `out` may be `scores`."""
+    heads, itemsize = out.shape[1], out.itemsize
+    scores_address, out_address, row_bytes = np.int64(scores.ctypes.data), np.int64(out.ctypes.data), heads * itemsize
     while first < last:
         stop = _next_stop(offsets, first, last)
         for i in range(first, stop):
             for head in range(0, heads, span(lanes)):
-                highest, places = (
+                highest, positions = (
                     splat(lanes, -np.inf),
-                    range(offsets[i] * step + head * size, offsets[i + 1] * step, step),
+                    range(offsets[i] * row_bytes + head * itemsize, offsets[i + 1] * row_bytes, row_bytes),
                 )
-                for at in places:
-                    score = load(lanes, given + at, heads - head)
+                for at in positions:
+                    score = load(lanes, scores_address + at, heads - head)
                     highest = if_positive(score - highest, score, highest)
-                for at in places:
-                    store(result + at, load(lanes, given + at, heads - head) - highest, heads - head)
-        powers = out[offsets[first] : offsets[stop]].reshape(-1)
-        for at in range(len(powers)):
-            powers[at] = exp32(np.float32(powers[at])) if size == 4 else np.exp(powers[at])
+                for at in positions:
+                    store(out_address + at, load(lanes, scores_address + at, heads - head) - highest, heads - head)
+        exponentials = out[offsets[first] : offsets[stop]].reshape(-1)
+        for at in range(len(exponentials)):
+            exponentials[at] = exp32(np.float32(exponentials[at])) if itemsize == 4 else np.exp(exponentials[at])
         for i in range(first, stop):
             for head in range(0, heads, span(lanes)):
-                places = range(result + offsets[i] * step + head * size, result + offsets[i + 1] * step, step)
-                found = lost = splat(lanes, 0)
-                for at in places:  # Kahan's sum, since a hub has a million terms.
-                    term = load(lanes, at, heads - head) - lost
-                    found, lost = found + term, ((found + term) - found) - term
-                factor = splat(lanes, 1) / found
-                for at in places:
+                positions = range(
+                    out_address + offsets[i] * row_bytes + head * itemsize,
+                    out_address + offsets[i + 1] * row_bytes,
+                    row_bytes,
+                )
+                acc = compensation = splat(lanes, 0)
+                for at in positions:  # Kahan's sum, since a hub has a million terms.
+                    term = load(lanes, at, heads - head) - compensation
+                    acc, compensation = acc + term, ((acc + term) - acc) - term
+                factor = splat(lanes, 1) / acc
+                for at in positions:
                     store(at, load(lanes, at, heads - head) * factor, heads - head)
         first = stop
 
 
 @compiled
 def _next_stop(offsets: np.ndarray, first: int, last: int) -> int:
-    """The end of a run of destinations whose edges' values stay in the cache."""
+    """Returns the end of a run of destinations whose edges' values stay in the cache."""
     stop = first + 1
     while stop < last and offsets[stop] - offsets[first] < _EDGES_AT_ONCE:
         stop += 1
@@ -67,18 +71,29 @@ def _next_stop(offsets: np.ndarray, first: int, last: int) -> int:
 
 @compiled
 def softmax_backward(
-    first: int, last: int, offsets: np.ndarray, shares: np.ndarray, grad: np.ndarray, out: np.ndarray, lanes: Lanes
+    first: int, last: int, offsets: np.ndarray, attention: np.ndarray, grad: np.ndarray, out: np.ndarray, lanes: Lanes
 ) -> None:
-    heads, size = out.shape[1], out.itemsize
-    given, incoming, result = np.int64(shares.ctypes.data), np.int64(grad.ctypes.data), np.int64(out.ctypes.data)
+    """out[e] = attention[e] * (grad[e] - the sum of attention * grad over the edges into e's destination)."""
+    heads, itemsize = out.shape[1], out.itemsize
+    attention_address, grad_address, out_address = (
+        np.int64(attention.ctypes.data),
+        np.int64(grad.ctypes.data),
+        np.int64(out.ctypes.data),
+    )
     for i in range(first, last):
         for head in range(0, heads, span(lanes)):
-            places = range((offsets[i] * heads + head) * size, offsets[i + 1] * heads * size, heads * size)
+            positions = range(
+                (offsets[i] * heads + head) * itemsize, offsets[i + 1] * heads * itemsize, heads * itemsize
+            )
             mean, count = splat(lanes, 0), heads - head
-            for at in places:
-                mean = mean + load(lanes, given + at, count) * load(lanes, incoming + at, count)
-            for at in places:
-                store(result + at, load(lanes, given + at, count) * (load(lanes, incoming + at, count) - mean), count)
+            for at in positions:
+                mean = mean + load(lanes, attention_address + at, count) * load(lanes, grad_address + at, count)
+            for at in positions:
+                store(
+                    out_address + at,
+                    load(lanes, attention_address + at, count) * (load(lanes, grad_address + at, count) - mean),
+                    count,
+                )
 
 
 @compiled
@@ -95,25 +110,27 @@ def _additive_scores(
     lanes: Lanes,
 ) -> None:
     """out[e, k] = vectors[k] . leaky_relu(src[j, k] + dst[i, k]). At width 1, the lanes are the heads."""
-    (heads, width), size, leak = vectors.shape, out.itemsize, splat(lanes, slope)
+    (heads, width), itemsize, negative_slope = vectors.shape, out.itemsize, splat(lanes, slope)
     runs, length = (1, heads) if width == 1 else (heads, width)
-    factors, start = np.int64(vectors.ctypes.data), np.int64(out.ctypes.data)
+    vectors_address, out_address = np.int64(vectors.ctypes.data), np.int64(out.ctypes.data)
     for i in range(first, last):
-        near = address(dst, np.int64(i))
+        dst_row = address(dst, np.int64(i))
         for edge in range(offsets[i], offsets[i + 1]):
-            far = address(src, sources[edge])
-            prefetch_row(ahead(src, sources, edge), heads * width * size)
+            src_row = address(src, sources[edge])
+            prefetch_row(ahead(src, sources, edge), heads * width * itemsize)
             for run in range(runs):
-                found = splat(lanes, 0)
+                acc = splat(lanes, 0)
                 for column in range(0, length, span(lanes)):
-                    skip, count = (run * length + column) * size, length - column
-                    both = load(lanes, far + skip, count) + load(lanes, near + skip, count)
-                    terms = load(lanes, factors + skip, count) * if_positive(both, both, leak * both)
-                    found = found + terms
+                    byte_offset, count = (run * length + column) * itemsize, length - column
+                    end_sum = load(lanes, src_row + byte_offset, count) + load(lanes, dst_row + byte_offset, count)
+                    terms = load(lanes, vectors_address + byte_offset, count) * if_positive(
+                        end_sum, end_sum, negative_slope * end_sum
+                    )
+                    acc = acc + terms
                     if width == 1:
-                        store(start + edge * heads * size + skip, terms, count)
+                        store(out_address + edge * heads * itemsize + byte_offset, terms, count)
                 if width > 1:
-                    out[edge, run] = total(found)
+                    out[edge, run] = total(acc)
 
 
 @compiled
@@ -130,21 +147,21 @@ def slopes(
     lanes: Lanes,
 ) -> None:
     """out[i, k] = the sum over i's edges of grad[e, k] * the slope of leaky_relu at src[j, k] + dst[i, k]."""
-    (_, heads, width), size, leak = out.shape, out.itemsize, splat(lanes, slope)
+    (_, heads, width), itemsize, negative_slope = out.shape, out.itemsize, splat(lanes, slope)
     runs, length = (1, heads) if width == 1 else (heads, width)
-    incoming, start = np.int64(grad.ctypes.data), np.int64(out.ctypes.data)
+    grad_address, out_address = np.int64(grad.ctypes.data), np.int64(out.ctypes.data)
     for i in range(first, last):
         for run in range(runs):
             for column in range(0, length, span(lanes)):
-                skip, count = (run * length + column) * size, min(length - column, span(lanes))
-                found, near = splat(lanes, 0), load(lanes, address(dst, np.int64(i)) + skip, count)
+                byte_offset, count = (run * length + column) * itemsize, min(length - column, span(lanes))
+                acc, dst_row = splat(lanes, 0), load(lanes, address(dst, np.int64(i)) + byte_offset, count)
                 for edge in range(offsets[i], offsets[i + 1]):
-                    prefetch_row(ahead(src, sources, edge) + skip, count * size)
-                    both = load(lanes, address(src, sources[edge]) + skip, count) + near
-                    at = incoming + edge * heads * size + skip
+                    prefetch_row(ahead(src, sources, edge) + byte_offset, count * itemsize)
+                    end_sum = load(lanes, address(src, sources[edge]) + byte_offset, count) + dst_row
+                    at = grad_address + edge * heads * itemsize + byte_offset
                     factor = load(lanes, at, count) if width == 1 else splat(lanes, grad[edge, run])
-                    found = found + if_positive(both, factor, leak * factor)
-                store(start + i * heads * width * size + skip, found, count)
+                    acc = acc + if_positive(end_sum, factor, negative_slope * factor)
+                store(out_address + i * heads * width * itemsize + byte_offset, acc, count)
 
 
 @compiled
@@ -159,30 +176,33 @@ def attend(
     vectors: np.ndarray,
     slope: float,
     bias: np.ndarray,
-    kept: np.ndarray,
+    dropout_mask: np.ndarray,
     values: Located,
-    shares: np.ndarray,
-    weights: np.ndarray,
+    attention: np.ndarray,
+    after_dropout: np.ndarray,
     out: np.ndarray,
     lanes: Lanes,
 ) -> None:
-    """Fills `shares` with the softmax, and `weights`, which is the same array unless some are `kept`."""
-    narrow, absent = (lanes[0],), np.empty(0, out.dtype)
+    """Computes `ops.attend`, and keeps the attention weights for the backward pass.
+
+    Without a dropout mask, `attention` and `after_dropout` are the same array.
+    """
+    narrow_lanes, absent = (lanes[0],), np.empty(0, out.dtype)
     while first < last:
         stop = _next_stop(offsets, first, last)
         begin, end = offsets[first], offsets[stop]
         if form == DOT:
-            edge_dot(first, stop, offsets, sources, src, dst, vectors.shape[1], shares, lanes)
+            edge_dot(first, stop, offsets, sources, src, dst, vectors.shape[1], attention, lanes)
         elif form == ADDITIVE and vectors.shape[1] == 1:
-            _additive_scores(first, stop, offsets, sources, src, dst, vectors, slope, shares, narrow)
+            _additive_scores(first, stop, offsets, sources, src, dst, vectors, slope, attention, narrow_lanes)
         elif form == ADDITIVE:
-            _additive_scores(first, stop, offsets, sources, src, dst, vectors, slope, shares, lanes)
-        scores, added = shares[begin:end].reshape(-1), bias[begin:end].reshape(-1)
-        for at in range(len(added) if form != NO_ENDS else 0):
-            scores[at] += added[at]
-        softmax(first, stop, offsets, bias if form == NO_ENDS else shares, shares, narrow)
-        factors, result = kept[begin:end].reshape(-1), weights[begin:end].reshape(-1)
-        for at in range(len(factors)):
-            result[at] = scores[at] * factors[at]
-        aggregate(first, stop, offsets, sources, values, weights, absent, absent, absent, out, lanes)
+            _additive_scores(first, stop, offsets, sources, src, dst, vectors, slope, attention, lanes)
+        scores, run_bias = attention[begin:end].reshape(-1), bias[begin:end].reshape(-1)
+        for at in range(len(run_bias) if form != NO_ENDS else 0):
+            scores[at] += run_bias[at]
+        softmax(first, stop, offsets, bias if form == NO_ENDS else attention, attention, narrow_lanes)
+        run_mask, run_after_dropout = dropout_mask[begin:end].reshape(-1), after_dropout[begin:end].reshape(-1)
+        for at in range(len(run_mask)):
+            run_after_dropout[at] = scores[at] * run_mask[at]
+        aggregate(first, stop, offsets, sources, values, after_dropout, absent, absent, absent, out, lanes)
         first = stop

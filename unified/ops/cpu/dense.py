@@ -30,7 +30,7 @@ def _multiply(
     lanes, like = _LANES, _LANES[0]
     for begin in range(0, depth, _DEPTH):
         for column in range(0, columns, PANEL):
-            count, known = columns - column, columns - column if add or begin else 0
+            count, columns_to_add = columns - column, columns - column if add or begin else 0
             for r0 in range(0, rows, 6):
                 r1, r2, r3 = min(r0 + 1, rows - 1), min(r0 + 2, rows - 1), min(r0 + 3, rows - 1)
                 r4, r5 = min(r0 + 4, rows - 1), min(r0 + 5, rows - 1)
@@ -45,10 +45,19 @@ def _multiply(
                     s4 = s4 + splat(lanes, pointer(left + r4 * a[1], like)[0]) * w
                     s5 = s5 + splat(lanes, pointer(left + r5 * a[1], like)[0]) * w
                     left, right = left + a[2], right + b[1]
-                if known:
-                    s0, s1 = s0 + load(lanes, at + r0 * c[1], known), s1 + load(lanes, at + r1 * c[1], known)
-                    s2, s3 = s2 + load(lanes, at + r2 * c[1], known), s3 + load(lanes, at + r3 * c[1], known)
-                    s4, s5 = s4 + load(lanes, at + r4 * c[1], known), s5 + load(lanes, at + r5 * c[1], known)
+                if columns_to_add:
+                    s0, s1 = (
+                        s0 + load(lanes, at + r0 * c[1], columns_to_add),
+                        s1 + load(lanes, at + r1 * c[1], columns_to_add),
+                    )
+                    s2, s3 = (
+                        s2 + load(lanes, at + r2 * c[1], columns_to_add),
+                        s3 + load(lanes, at + r3 * c[1], columns_to_add),
+                    )
+                    s4, s5 = (
+                        s4 + load(lanes, at + r4 * c[1], columns_to_add),
+                        s5 + load(lanes, at + r5 * c[1], columns_to_add),
+                    )
                 store(at + r0 * c[1], s0, count)
                 store(at + r1 * c[1], s1, count)
                 store(at + r2 * c[1], s2, count)
@@ -58,22 +67,24 @@ def _multiply(
 
 
 @compiled
-def _block(width: int) -> np.ndarray:
-    """Aligned, with room for a last panel, and with rows an odd number of cache lines apart."""
-    step = ((width + PANEL + 15) // 16 | 1) * 16
-    room = np.zeros(_ROWS * step + 16, np.float32)
-    skip = -np.int64(room.ctypes.data) % 64 // 4
-    return room[skip : skip + _ROWS * step].reshape(_ROWS, step)
+def _allocate_block(width: int) -> np.ndarray:
+    """Allocates a block of rows: aligned, with room for a last panel, and an odd number of cache lines apart."""
+    stride = ((width + PANEL + 15) // 16 | 1) * 16
+    buffer = np.zeros(_ROWS * stride + 16, np.float32)
+    skip = -np.int64(buffer.ctypes.data) % 64 // 4
+    return buffer[skip : skip + _ROWS * stride].reshape(_ROWS, stride)
 
 
 @compiled(inline="always")
-def _draw(words: np.ndarray, key: int, row: int) -> None:
+def _draw_mask(words: np.ndarray, key: int, row: int) -> None:
+    """Fills `words` with the random bits of one row's dropout mask."""
     for word in range(len(words)):
         words[word] = random_bits(key, row * len(words) + word)
 
 
 @compiled(inline="always")
-def _ask_for(products: np.ndarray, row: int) -> None:
+def _prefetch_inputs(products: np.ndarray, row: int) -> None:
+    """Prefetches one row of each product's x."""
     for p in range(len(products)):
         prefetch_row(products[p, 0] + row * products[p, 1], 4 * products[p, 2])
 
@@ -88,38 +99,40 @@ def forward(
     bias: np.ndarray,
     function: int,
     key: int,
-    dropped: int,
-    scale: np.float32,
+    drop_below: int,
+    keep_scale: np.float32,
     out: np.ndarray,
 ) -> None:
-    """Each value has 16 random bits, and is dropped if they are less than `dropped`."""
+    """Each value has 16 random bits, and is dropped if they are less than `drop_below`."""
     width, zero = out.shape[1], np.float32(0)
-    words, block, zeros = np.zeros((width + 3) // 4, np.uint64), _block(width), np.zeros(width, np.float32)
-    chances, threshold, sums = words.view(np.uint16), np.uint16(dropped), np.int64(block.ctypes.data)
+    words, block, zeros = np.zeros((width + 3) // 4, np.uint64), _allocate_block(width), np.zeros(width, np.float32)
+    random_values, threshold, block_address = words.view(np.uint16), np.uint16(drop_below), np.int64(block.ctypes.data)
     for begin in range(first, last, _ROWS):
         rows, covered = min(_ROWS, last - begin), 0
         for p in range(len(products)):  # The first ones cover the columns, and the rest add to them.
-            x, step, depth, weights, column, columns, _ = products[p]
-            a, b = (x + begin * step, step, 4), (weights, 4 * PANEL, 4 * PANEL * depth)
-            _multiply(a, b, (sums + 4 * column, block.strides[0]), rows, depth, columns, column < covered)
+            x, row_bytes, depth, weights, column, columns, _ = products[p]
+            a, b = (x + begin * row_bytes, row_bytes, 4), (weights, 4 * PANEL, 4 * PANEL * depth)
+            _multiply(a, b, (block_address + 4 * column, block.strides[0]), rows, depth, columns, column < covered)
             covered = max(covered, column + columns)
         for i in range(begin, begin + rows):
-            _ask_for(products, i + _ROWS)
-            if dropped:
-                _draw(words, key, i)
-            found, result = block[i - begin], out[i]
+            _prefetch_inputs(products, i + _ROWS)
+            if drop_below:
+                _draw_mask(words, key, i)
+            product_row, result = block[i - begin], out[i]
             left, right = addend[i] if len(addend) else zeros, other[i] if len(other) else zeros
             if function == ELU:
                 for at in range(width):
-                    value = found[at] + left[at] + right[at] + bias[at]
+                    value = product_row[at] + left[at] + right[at] + bias[at]
                     value = exp32(min(value, zero)) - np.float32(1) if value < zero else value
-                    result[at] = value * (scale if chances[at] >= threshold else zero)
+                    result[at] = value * (keep_scale if random_values[at] >= threshold else zero)
                 continue
-            least = zero if function == RELU else np.float32(-np.inf)
+            floor = zero if function == RELU else np.float32(-np.inf)
             for at in range(width):
-                value = found[at] + left[at] + right[at] + bias[at]
+                value = product_row[at] + left[at] + right[at] + bias[at]
                 # Written so that NaN passes through, as it does in torch.
-                result[at] = (least if value < least else value) * (scale if chances[at] >= threshold else zero)
+                result[at] = (floor if value < floor else value) * (
+                    keep_scale if random_values[at] >= threshold else zero
+                )
 
 
 @compiled(fastmath={"contract"})
@@ -131,55 +144,67 @@ def backward(
     out: np.ndarray,
     function: int,
     key: int,
-    dropped: int,
-    scale: np.float32,
-    passed: np.ndarray,
+    drop_below: int,
+    keep_scale: np.float32,
+    addend_grad: np.ndarray,
 ) -> np.ndarray:
-    """Fills the gradients of each x, and `passed` with the addends'. Here the panels are of the transposed weights.
+    """Fills the gradients of each x, and of the addends. Here the panels are of the transposed weights.
 
     Returns the gradients of the bias and of each product's [width of x, columns], in one row. No mask was kept: a
     positive result of relu was neither clipped nor dropped, and otherwise the mask is drawn again.
     """
     width, zero = grad.shape[1], np.float32(0)
-    words, block, sums = np.zeros((width + 3) // 4, np.uint64), _block(width), np.zeros(width, np.float32)
-    chances, threshold, start = words.view(np.uint16), np.uint16(dropped), np.int64(block.ctypes.data)
+    words, block, block_bias_grad = (
+        np.zeros((width + 3) // 4, np.uint64),
+        _allocate_block(width),
+        np.zeros(width, np.float32),
+    )
+    random_values, threshold, block_address = words.view(np.uint16), np.uint16(drop_below), np.int64(block.ctypes.data)
     length = width
     for p in range(len(products)):
         length += products[p, 2] * products[p, 5]
-    found, of_bias = np.zeros(length, np.float32), np.zeros(width)
+    parameter_grads, bias_grad = np.zeros(length, np.float32), np.zeros(width)
     for begin in range(first, last, _ROWS):
         rows = min(_ROWS, last - begin)
         for i in range(begin, begin + rows):
-            _ask_for(products, i)
-            if dropped and function != RELU:
-                _draw(words, key, i)
-            incoming, result = grad[i], block[i - begin]
-            given = incoming if function == NONE else out[i]
+            _prefetch_inputs(products, i)
+            if drop_below and function != RELU:
+                _draw_mask(words, key, i)
+            grad_row, result = grad[i], block[i - begin]
+            out_row = grad_row if function == NONE else out[i]
             if function == RELU:
                 for at in range(width):
-                    result[at] = incoming[at] * (scale if given[at] > zero else zero)
+                    result[at] = grad_row[at] * (keep_scale if out_row[at] > zero else zero)
             else:
-                bend = np.float32(function == ELU)
+                is_elu = np.float32(function == ELU)
                 for at in range(width):
-                    slope = scale + given[at] if bend * given[at] < zero else scale
-                    result[at] = incoming[at] * (slope if chances[at] >= threshold else zero)
+                    slope = keep_scale + out_row[at] if is_elu * out_row[at] < zero else keep_scale
+                    result[at] = grad_row[at] * (slope if random_values[at] >= threshold else zero)
             for at in range(width):
-                sums[at] += result[at]
-            if len(passed):
-                copy = passed[i]
+                block_bias_grad[at] += result[at]
+            if len(addend_grad):
+                copy = addend_grad[i]
                 for at in range(width):
                     copy[at] = result[at]
         for at in range(width):
-            of_bias[at], sums[at] = of_bias[at] + sums[at], zero
-        target = np.int64(found.ctypes.data) + 4 * width
+            bias_grad[at], block_bias_grad[at] = bias_grad[at] + block_bias_grad[at], zero
+        target = np.int64(parameter_grads.ctypes.data) + 4 * width
         for p in range(len(products)):
-            x, step, depth, weights, column, columns, x_grad = products[p]
-            own = start + 4 * column, block.strides[0]
-            _multiply((x + begin * step, 4, step), (*own, 4 * PANEL), (target, 4 * columns), depth, rows, columns, True)
+            x, row_bytes, depth, weights, column, columns, x_grad = products[p]
+            block_columns = block_address + 4 * column, block.strides[0]
+            _multiply(
+                (x + begin * row_bytes, 4, row_bytes),
+                (*block_columns, 4 * PANEL),
+                (target, 4 * columns),
+                depth,
+                rows,
+                columns,
+                True,
+            )
             if x_grad:
                 b = weights, 4 * PANEL, 4 * PANEL * columns
-                _multiply((*own, 4), b, (x_grad + begin * step, step), rows, columns, depth, False)
+                _multiply((*block_columns, 4), b, (x_grad + begin * row_bytes, row_bytes), rows, columns, depth, False)
             target += 4 * depth * columns
     for at in range(width):
-        found[at] = of_bias[at]
-    return found
+        parameter_grads[at] = bias_grad[at]
+    return parameter_grads

@@ -16,6 +16,7 @@ _GROUP, _WORD = 4, ir.IntType(32)
 
 
 def lanes_for(element: np.dtype, width: int) -> tuple[Any, ...]:
+    """Returns the `lanes` of a vector of 4, 16 or 64 elements, whichever suits rows of this width."""
     return (element.type(0),) * (16 if width > 32 else 4 if width > 4 else 1)
 
 
@@ -50,45 +51,46 @@ def _spread(builder: Any, value: Any, count: int) -> Any:
 
 
 def _mask(builder: Any, count: Any, lanes: int) -> Any:
-    places = ir.Constant(ir.VectorType(_WORD, lanes), [_WORD(lane) for lane in range(lanes)])
-    return builder.icmp_signed("<", places, _spread(builder, builder.trunc(count, _WORD), lanes))
+    indices = ir.Constant(ir.VectorType(_WORD, lanes), [_WORD(lane) for lane in range(lanes)])
+    return builder.icmp_signed("<", indices, _spread(builder, builder.trunc(count, _WORD), lanes))
 
 
 @intrinsic
 def span(_context: Any, lanes: Any) -> Any:
-    """How many elements a vector has."""
+    """Returns how many elements a vector has."""
     count = Vector.of(lanes).count
     return types.int64(lanes), lambda *_: ir.IntType(64)(count)
 
 
 @intrinsic
 def splat(_context: Any, lanes: Any, value: Any) -> Any:
+    """Returns a vector with `value` in every element."""
     vector = Vector.of(lanes)
     return vector(lanes, vector.element), lambda _, builder, __, args: _spread(builder, args[1], vector.count)
 
 
 @intrinsic
 def load(_context: Any, lanes: Any, address: Any, count: Any) -> Any:
-    """At most `count` elements from an integer address, and then zeros. Nothing after them is touched."""
+    """Loads at most `count` elements from an integer address, and then zeros. Nothing after them is touched."""
     vector = Vector.of(lanes)
 
     def build(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        kind = context.get_value_type(vector)
-        at, found = builder.inttoptr(args[1], kind.as_pointer()), cgutils.alloca_once(builder, kind)
+        vector_type = context.get_value_type(vector)
+        at, result = builder.inttoptr(args[1], vector_type.as_pointer()), cgutils.alloca_once(builder, vector_type)
         with builder.if_else(builder.icmp_signed(">=", args[2], args[2].type(vector.count))) as (whole, part):
             with whole:
-                builder.store(builder.load(at, align=1), found)
+                builder.store(builder.load(at, align=1), result)
             with part:
-                given = at, _WORD(1), _mask(builder, args[2], vector.count), ir.Constant(kind, None)
-                builder.store(_call(builder, f"llvm.masked.load.{vector.suffix}.p0", kind, *given), found)
-        return builder.load(found)
+                arguments = at, _WORD(1), _mask(builder, args[2], vector.count), ir.Constant(vector_type, None)
+                builder.store(_call(builder, f"llvm.masked.load.{vector.suffix}.p0", vector_type, *arguments), result)
+        return builder.load(result)
 
     return vector(lanes, types.int64, types.int64), build
 
 
 @intrinsic
 def store(_context: Any, address: Any, vector: Any, count: Any) -> Any:
-    """At most its first `count` elements."""
+    """Stores at most the vector's first `count` elements at an integer address."""
 
     def build(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         at = builder.inttoptr(args[0], args[1].type.as_pointer())
@@ -96,8 +98,8 @@ def store(_context: Any, address: Any, vector: Any, count: Any) -> Any:
             with whole:
                 builder.store(args[1], at, align=1)
             with part:
-                given = args[1], at, _WORD(1), _mask(builder, args[2], vector.count)
-                _call(builder, f"llvm.masked.store.{vector.suffix}.p0", ir.VoidType(), *given)
+                arguments = args[1], at, _WORD(1), _mask(builder, args[2], vector.count)
+                _call(builder, f"llvm.masked.store.{vector.suffix}.p0", ir.VoidType(), *arguments)
         return context.get_dummy_value()
 
     return types.void(types.int64, vector, types.int64), build
@@ -105,6 +107,8 @@ def store(_context: Any, address: Any, vector: Any, count: Any) -> Any:
 
 @intrinsic
 def total(_context: Any, vector: Any) -> Any:
+    """Returns the sum of a vector's elements."""
+
     def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         element, name = args[0].type.element, f"llvm.vector.reduce.fadd.{vector.suffix}"
         return _call(builder, name, element, element(-0.0), args[0], fastmath=("reassoc",))
@@ -114,6 +118,8 @@ def total(_context: Any, vector: Any) -> Any:
 
 @intrinsic
 def if_positive(_context: Any, test: Any, chosen: Any, otherwise: Any) -> Any:
+    """Returns `chosen` in the elements where `test` is positive, and `otherwise` in the rest."""
+
     def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">", args[0], ir.Constant(args[0].type, None)), *args[1:])
 

@@ -1,4 +1,9 @@
-"""Compiled loops over edges. An empty array stands for an absent factor."""
+"""Compiled loops over edges. An empty array stands for an absent factor.
+
+Each kernel computes the rows from `first` to `last`, which `in_parallel` hands out to threads. Destination i has the
+edges from `offsets[i]` to `offsets[i + 1]`, whose sources j are in `sources`. Indices are cast to unsigned so that
+Numba adds no check for negative ones.
+"""
 
 from typing import Any
 
@@ -9,21 +14,24 @@ from unified.ops.compiled import pointer, prefetch, prefetch_row
 from unified.ops.cpu.lanes import load, span, splat, store, total
 
 Located = tuple[int, int, int]
-"""Rows of heads. First the address of row 0 and the bytes from row to row or, where those are -1, the address of a
-table of the rows' addresses. Then the bytes from head to head: 0 if all heads are the same."""
+"""Where a [rows, heads, width] tensor lies: (the address of row 0, bytes from row to row, bytes from head to head).
+
+If the second is -1, the first is the address of a table of the rows' addresses. The third is 0 if one head serves all.
+"""
 Lanes = tuple[Any, ...]
 
-_AHEAD = 16
+_AHEAD = 16  # How many edges ahead to prefetch a source's row.
 
 
 @compiled(inline="always")
 def address(rows: Located, j: int) -> int:
+    """Returns the address of row j."""
     return rows[0] + j * rows[1] if rows[1] >= 0 else pointer(rows[0], rows[0])[j]
 
 
 @compiled(inline="always")
 def ahead(rows: Located, sources: np.ndarray, edge: int) -> int:
-    """The address of a row that will soon be read."""
+    """Returns the address of a row that will soon be read."""
     return address(rows, sources[np.uint64(min(edge + _AHEAD, len(sources) - 1))])
 
 
@@ -37,44 +45,50 @@ def aggregate(
     weight: np.ndarray,
     dst_scale: np.ndarray,
     src_scale: np.ndarray,
-    own: np.ndarray,
+    self_weight: np.ndarray,
     out: np.ndarray,
     lanes: Lanes,
 ) -> None:
-    """`out` is [destinations, heads or 1, width], and `weight` is [edges, heads]."""
+    """Computes `ops.aggregate`. `out` is [destinations, heads or 1, width], and `weight` is [edges, heads].
+
+    Where `out` has one head and `weight` has several, they are added up. A destination's sum stays in registers, for
+    one vector of columns at a time.
+    """
     _, heads, width = out.shape
-    size, one, start = out.itemsize, out.dtype.type(1), np.int64(out.ctypes.data)
-    merged, weighted, scaled = weight.shape[1] // heads, len(weight) > 0, len(src_scale) > 0
-    row_bytes = width * size + (weight.shape[1] - 1) * rows[2]
+    itemsize, one, out_address = out.itemsize, out.dtype.type(1), np.int64(out.ctypes.data)
+    heads_per_output, weighted, scaled = weight.shape[1] // heads, len(weight) > 0, len(src_scale) > 0
+    row_bytes = width * itemsize + (weight.shape[1] - 1) * rows[2]
     for i in range(first, last):
         begin, end = np.uint64(offsets[i]), np.uint64(offsets[i + 1])
         for head in range(heads):
             for column in range(0, width, span(lanes)):
-                count, skip = min(width - column, span(lanes)), head * rows[2] + column * size
-                found = splat(lanes, 0)
+                count, byte_offset = min(width - column, span(lanes)), head * rows[2] + column * itemsize
+                acc = splat(lanes, 0)
                 # The first pass asks for short rows whole, and each pass for its own part of long ones.
-                fresh = (
-                    row_bytes * (head + column == 0) if row_bytes <= 512 else count * size * (head == 0 or rows[2] > 0)
+                prefetch_bytes = (
+                    row_bytes * (head + column == 0)
+                    if row_bytes <= 512
+                    else count * itemsize * (head == 0 or rows[2] > 0)
                 )
                 for edge in range(begin, end):
                     j = np.uint64(sources[edge])
-                    if fresh:
-                        coming = ahead(rows, sources, np.int64(edge)) + skip
-                        for k in range(1 if row_bytes <= 512 else merged):
-                            prefetch_row(coming + k * rows[2], fresh)
-                    at, scale = address(rows, np.int64(j)) + skip, src_scale[j] if scaled else one
-                    if merged == 1:
+                    if prefetch_bytes:
+                        next_row = ahead(rows, sources, np.int64(edge)) + byte_offset
+                        for k in range(1 if row_bytes <= 512 else heads_per_output):
+                            prefetch_row(next_row + k * rows[2], prefetch_bytes)
+                    at, scale = address(rows, np.int64(j)) + byte_offset, src_scale[j] if scaled else one
+                    if heads_per_output == 1:
                         factor = scale * weight[edge, np.uint64(head)] if weighted else scale
-                        found = found + splat(lanes, factor) * load(lanes, at, count)
+                        acc = acc + splat(lanes, factor) * load(lanes, at, count)
                         continue
-                    for k in range(merged):
-                        found = found + splat(lanes, scale * weight[edge, k]) * load(lanes, at + k * rows[2], count)
+                    for k in range(heads_per_output):
+                        acc = acc + splat(lanes, scale * weight[edge, k]) * load(lanes, at + k * rows[2], count)
                 if len(dst_scale):
-                    found = found * splat(lanes, dst_scale[i])
-                for k in range(merged if i < len(own) else 0):
-                    at = address(rows, np.int64(i)) + skip + k * rows[2]
-                    found = found + splat(lanes, own[i]) * load(lanes, at, count)
-                store(start + ((i * heads + head) * width + column) * size, found, count)
+                    acc = acc * splat(lanes, dst_scale[i])
+                for k in range(heads_per_output if i < len(self_weight) else 0):
+                    at = address(rows, np.int64(i)) + byte_offset + k * rows[2]
+                    acc = acc + splat(lanes, self_weight[i]) * load(lanes, at, count)
+                store(out_address + ((i * heads + head) * width + column) * itemsize, acc, count)
 
 
 @compiled
@@ -90,19 +104,19 @@ def edge_dot(
     lanes: Lanes,
 ) -> None:
     """out[e, k] = src[j, k] . dst[i, k] for each edge e from j to i."""
-    heads, size = out.shape[1], out.itemsize
+    heads, itemsize = out.shape[1], out.itemsize
     for i in range(first, last):
-        near = address(dst, np.int64(i))
+        dst_row = address(dst, np.int64(i))
         for edge in range(offsets[i], offsets[i + 1]):
-            far, coming = address(src, sources[edge]), ahead(src, sources, edge)
+            src_row, next_row = address(src, sources[edge]), ahead(src, sources, edge)
             for head in range(heads):
-                found = splat(lanes, 0)
+                acc = splat(lanes, 0)
                 if head == 0 or src[2]:
-                    prefetch_row(coming + head * src[2], width * size)
+                    prefetch_row(next_row + head * src[2], width * itemsize)
                 for column in range(0, width, span(lanes)):
-                    left = load(lanes, far + head * src[2] + column * size, width - column)
-                    found = found + left * load(lanes, near + head * dst[2] + column * size, width - column)
-                out[edge, head] = total(found)
+                    left = load(lanes, src_row + head * src[2] + column * itemsize, width - column)
+                    acc = acc + left * load(lanes, dst_row + head * dst[2] + column * itemsize, width - column)
+                out[edge, head] = total(acc)
 
 
 @compiled
@@ -117,70 +131,71 @@ def edge_sum(
     lanes: Lanes,
 ) -> None:
     """out[e] = src[j] + dst[i] for each edge e from j to i."""
-    width, size, start = out.shape[1], out.itemsize, np.int64(out.ctypes.data)
+    width, itemsize, out_address = out.shape[1], out.itemsize, np.int64(out.ctypes.data)
     for i in range(first, last):
-        near = address(dst, np.int64(i))
+        dst_row = address(dst, np.int64(i))
         for edge in range(offsets[i], offsets[i + 1]):
-            far = address(src, sources[edge])
-            prefetch_row(ahead(src, sources, edge), width * size)
+            src_row = address(src, sources[edge])
+            prefetch_row(ahead(src, sources, edge), width * itemsize)
             for column in range(0, width, span(lanes)):
-                count, skip = width - column, column * size
-                both = load(lanes, far + skip, count) + load(lanes, near + skip, count)
-                store(start + edge * width * size + skip, both, count)
+                count, byte_offset = width - column, column * itemsize
+                end_sum = load(lanes, src_row + byte_offset, count) + load(lanes, dst_row + byte_offset, count)
+                store(out_address + edge * width * itemsize + byte_offset, end_sum, count)
 
 
 @compiled
 def take(first: int, last: int, order: np.ndarray, rows: Located, out: np.ndarray, lanes: Lanes) -> None:
-    width, size, start = out.shape[1], out.itemsize, np.int64(out.ctypes.data)
+    """out[i] = rows[order[i]]."""
+    width, itemsize, out_address = out.shape[1], out.itemsize, np.int64(out.ctypes.data)
     for i in range(first, last):
-        prefetch_row(ahead(rows, order, i), width * size)
+        prefetch_row(ahead(rows, order, i), width * itemsize)
         for column in range(0, width, span(lanes)):
-            row = load(lanes, address(rows, order[i]) + column * size, width - column)
-            store(start + (i * width + column) * size, row, width - column)
+            row = load(lanes, address(rows, order[i]) + column * itemsize, width - column)
+            store(out_address + (i * width + column) * itemsize, row, width - column)
 
 
 @compiled
 def maximum(
-    first: int, last: int, offsets: np.ndarray, sources: np.ndarray, x: np.ndarray, out: np.ndarray, winners: np.ndarray
+    first: int, last: int, offsets: np.ndarray, sources: np.ndarray, x: np.ndarray, out: np.ndarray, argmax: np.ndarray
 ) -> None:
-    """Each column's greatest value, and its source; 0 and -1 without in-edges. NaN wins, so that it passes through."""
+    """Finds each column's greatest value and its source; 0 and -1 without in-edges. NaN wins, and so passes through."""
     for i in range(first, last):
-        best, own = out[i], winners[i]
-        best[:], own[:] = -np.inf if offsets[i] < offsets[i + 1] else 0, -1
+        best, best_source = out[i], argmax[i]
+        best[:], best_source[:] = -np.inf if offsets[i] < offsets[i + 1] else 0, -1
         for edge in range(offsets[i], offsets[i + 1]):
             prefetch_row(ahead((np.int64(x.ctypes.data), x.strides[0], 0), sources, edge), x.strides[0])
             j = np.int32(sources[edge])
             row = x[j]
             for column in range(len(best)):
-                value, highest, winner = row[column], best[column], own[column]
+                value, highest, source = row[column], best[column], best_source[column]
                 better = (value > highest) | (value != value)
-                own[column], best[column] = j if better else winner, value if better else highest
+                best_source[column], best[column] = j if better else source, value if better else highest
 
 
 @compiled
-def maximum_backward(first: int, last: int, winners: np.ndarray, grad: np.ndarray, out: np.ndarray) -> None:
+def maximum_backward(first: int, last: int, argmax: np.ndarray, grad: np.ndarray, out: np.ndarray) -> None:
     """Threads divide the columns, 32 at a time, so that no two add to one entry."""
-    for i in range(len(winners)):
+    for i in range(len(argmax)):
         for column in range(32 * first, min(32 * last, grad.shape[1])):
-            if winners[i, column] >= 0:
-                out[winners[i, column], column] += grad[i, column]
+            if argmax[i, column] >= 0:
+                out[argmax[i, column], column] += grad[i, column]
 
 
 @compiled
 def transpose(offsets: np.ndarray, sources: np.ndarray, num_src: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The reversed edges' offsets and sources, and where each came from."""
+    """Returns the reversed edges' offsets and sources, and the id that each edge had before. It is a counting sort."""
     new_offsets = np.zeros(num_src + 2, np.int64)
     for j in sources:
         new_offsets[np.uint64(j + 2)] += 1
     for j in range(num_src):
         new_offsets[j + 2] += new_offsets[j + 1]
-    cursor, new_sources, origin = new_offsets[1:], np.empty_like(sources), np.empty_like(sources)
+    cursor, new_sources, edge_ids = new_offsets[1:], np.empty_like(sources), np.empty_like(sources)
     for i in range(len(offsets) - 1):
         for edge in range(offsets[i], offsets[i + 1]):
-            coming = 8 * cursor[np.uint64(sources[np.uint64(min(edge + _AHEAD, len(sources) - 1))])]
-            prefetch(np.int64(new_sources.ctypes.data) + coming)
-            prefetch(np.int64(origin.ctypes.data) + coming)
+            next_slot_offset = 8 * cursor[np.uint64(sources[np.uint64(min(edge + _AHEAD, len(sources) - 1))])]
+            prefetch(np.int64(new_sources.ctypes.data) + next_slot_offset)
+            prefetch(np.int64(edge_ids.ctypes.data) + next_slot_offset)
             j = np.uint64(sources[edge])
             slot = np.uint64(cursor[j])
-            cursor[j], new_sources[slot], origin[slot] = slot + np.uint64(1), i, edge
-    return new_offsets[:-1], new_sources, origin
+            cursor[j], new_sources[slot], edge_ids[slot] = slot + np.uint64(1), i, edge
+    return new_offsets[:-1], new_sources, edge_ids
