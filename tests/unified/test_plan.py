@@ -18,7 +18,7 @@ from unified.ops import affine, cpu
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
     torch.manual_seed(0)
-    for limit in ("_LEAST_ROWS", "_LEAST_WORK", "_LEAST_COLUMNS"):
+    for limit in ("_MIN_ROWS", "_MIN_WORK", "_MIN_COLUMNS"):
         monkeypatch.setattr(affine, limit, 1)
     monkeypatch.setattr(affine, "_has_wide_registers", lambda: True)
 
