@@ -137,7 +137,7 @@ class Config(GraphShape):
     """Replace what the command would write, if it is there."""
     verify: bool | None = None
     """Check the checksums of a store or an output. Unset, all that compute from one do, and `partition` and `inspect`
-    do not. `false` counts only as an argument, not in a file."""
+    do not. A `false` in a run's saved config does not count."""
     format: Literal["table", "json"] = "table"
     """`json` prints one JSON value, and nothing else, on standard output."""
 

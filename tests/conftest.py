@@ -2,6 +2,7 @@ import os
 from functools import cache
 from pathlib import Path
 
+import fsspec.config
 import pytest
 import torch
 
@@ -65,6 +66,7 @@ def stores(tmp_path_factory):
 def s3(tmp_path, monkeypatch):
     """A mock server on loopback, with the bucket `graphs`."""
     import boto3
+    from moto.s3.models import s3_backends
     from moto.server import ThreadedMotoServer
 
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
@@ -74,7 +76,10 @@ def s3(tmp_path, monkeypatch):
         S3_KEYS | {"FSSPEC_S3_ENDPOINT_URL": endpoint, "XDG_CACHE_HOME": str(tmp_path / "cache")}
     ).items():
         monkeypatch.setenv(name, value)
+    # fsspec reads its variables at import, so without this a client in this process would miss the mock.
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})
     client = boto3.client("s3", "us-east-1", endpoint_url=endpoint)
     client.create_bucket(Bucket="graphs")
     yield client
     server.stop()
+    s3_backends.reset()  # The servers of one process share their buckets.

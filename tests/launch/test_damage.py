@@ -115,7 +115,7 @@ def test_the_workers_of_a_host_check_each_file_once(store, monkeypatch):
     assert sorted(read) == sorted(map(str, store.glob("part-0000[12]/*")))
 
 
-def test_only_an_argument_switches_the_check_off(damaged, ranks, tmp_path):
+def test_a_saved_config_does_not_switch_the_check_off(damaged, ranks, tmp_path):
     run = tmp_path / "run"
     train(config(*QUICK, f"store={damaged}", f"run={run}", "verify=false"), ranks)
     with (run / "config.yaml").open("a") as saved:
