@@ -18,7 +18,9 @@ from optuna.trial import TrialState
 from launch.analysis.config import ProfileConfig
 from launch.analysis.profile import profile
 from launch.config import Config
+from launch.credentials import hide_credentials
 from launch.errors import ConfigError
+from launch.interpolation import escape_interpolations
 from launch.run import METRICS, differences
 from launch.search.ablation import RESULT, ablate
 from launch.search.space import OWN, Space, builds
@@ -130,7 +132,7 @@ def _conclude(study: optuna.Study, folder: Path, metric: str) -> dict[str, Any]:
     writer.writerows(rows)
     Location.of(folder / LEADERBOARD).write(table.getvalue().encode())
     run, settings = folder / TRIALS / str(leaders[0].number), leaders[0].user_attrs["settings"]
-    ready = settings | {"run": str(folder / f"trained-{leaders[0].number}")}
+    ready = escape_interpolations(hide_credentials(settings | {"run": str(folder / f"trained-{leaders[0].number}")}))
     Location.of(folder / BEST_CONFIG).write(yaml.safe_dump(ready, sort_keys=False, allow_unicode=True).encode())
     states = [trial.state for trial in trials]
     return {
