@@ -62,7 +62,7 @@ def init(config: Config) -> dict[str, Any]:
 
 
 def _starter(config: Config, folder: str, out: str) -> str:
-    proposal = propose(folder)
+    proposal = propose(folder, config.data)
     data, notes = _data(proposal, folder)
     given = config.model_dump(exclude_unset=True, exclude=_OWN)
     del given["data"]["dir"]
@@ -103,8 +103,6 @@ def _choices(proposal: Proposal, config: Config) -> dict[str, Any]:
         model["name"] = "gin"
     elif config.model.layer is None and len(types) > 1:
         model["name"] = "rgcn"
-    if any("features" in table.keys for table in tables):  # Columns come in any units.
-        model["scaling"] = "standardize"
     unlabelled = tables and not any(table.labelled for table in tables)
     return {"model": model, "task": {"name": "link_prediction"} if unlabelled else {}}
 

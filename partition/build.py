@@ -34,8 +34,8 @@ def build_store(
 ) -> Store:
     """`sources` stands in for the tables that `data` would name. After a kill, the same call continues."""
     publication = Publication(Location.of(store), KIND, overwrite)
-    publication.check()
     refuse_store_among_tables(data, publication.root)
+    publication.check()
     like = None if data.like is None else Store(data.like)
     work = Workspace(scratch_folder(publication.root, config.scratch), Budget(config.memory, threads), watch)
     reader = GraphReader(work, sources or open_sources(data), data, like, seed)

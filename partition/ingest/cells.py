@@ -308,5 +308,5 @@ def combine_masks(*masks: Cells) -> np.ndarray:
         flags = np.nan_to_num(mask.matrix(1)[:, 0])
         mask.refuse((flags != 0) & (flags != 1), 'a mask is true or false (`split: ""` ignores the masks)')
         mask.refuse((flags == 1) & (codes != 0), "another mask holds it too, and a row is in one split")
-        codes[flags == 1] = mask_split(mask.name)
+        codes[flags == 1] = mask_split(mask.name) or 0
     return codes

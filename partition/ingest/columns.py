@@ -167,7 +167,8 @@ def _follow_features(guesses: Guesses, like: Schema) -> None:
         guesses.set(features=[FeatureConfig(column=column_at(table, at)) for at in found])
 
 
-def _holds_times(cells: Cells, content: Content) -> bool:
+def holds_times(cells: Cells, content: Content) -> bool:
+    """Tells whether a column holds dates, or numbers that its name and size show to be points in time."""
     if content == "dates":
         return True
     if content != "numbers" or (numbers := as_numbers(cells)) is None:
@@ -179,7 +180,7 @@ def _holds_times(cells: Cells, content: Content) -> bool:
 def _guess_time(guesses: Guesses, contents: dict[int, Content]) -> None:
     """Takes a lone column of dates for the time: to ignore it, or to make it a feature, would let the future in."""
     source, table = guesses.source, guesses.source.tables[0]
-    found = [at for at, content in contents.items() if _holds_times(guesses.sample[at], content)]
+    found = [at for at, content in contents.items() if holds_times(guesses.sample[at], content)]
     if found and source.config.time is None and "time" not in pick_columns(source, table):
         if len(found) > 1:
             raise DataError(

@@ -1,5 +1,6 @@
 """Finds the column of a table's ids, or those of its edges' ends, where the config does not name them."""
 
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -7,7 +8,7 @@ import pyarrow as pa
 from partition.config import NodeTableConfig
 from partition.errors import DataError
 from partition.ingest.cells import Cells, given_values, is_text
-from partition.ingest.names import ENDS, is_id_name, is_index_name, list_id_names
+from partition.ingest.names import ENDS, entity_of, is_id_name, is_index_name, list_id_names
 from partition.ingest.sample import as_numbers, classify_content, column_at, read_sample
 from partition.ingest.sources import Source
 from partition.ingest.tables import Table, plain
@@ -50,9 +51,9 @@ def guess_id(source: Source) -> dict[str, Any]:
     if index is None:
         raise source.missing(table, "id", "id" if is_nodes else "graph_id")
     others = [at for at in range(table.width) if at != index and names[at] not in ("feat", "label", "time")]
-    sample = read_sample(source, [index, *(at for at in others if at == others[0] or is_id_name(table.name(at)))])
-    rivals = [at for at, cells in sample.items() if at != index and could_be_ids(cells)]
-    rivals = [at for at in rivals if counts_rows(sample[index]) or is_id_name(table.name(at))]
+    sample = read_sample(source, [index, *others])
+    rivals = [at for at in others if counts_rows(sample[index]) or is_id_name(table.name(at))]
+    rivals = [at for at in rivals if could_be_ids(sample[at])]
     if rivals and is_index_name(table.name(index)):
         raise DataError(
             f"the ids of {table.file} may be pandas' index or the column {table.name(rivals[0])!r}; "
@@ -68,11 +69,11 @@ def guess_ends(source: Source) -> dict[str, Any]:
     if src is not None and dst is not None:
         return {}
     if table.names is None:
-        if src is None and dst is None and table.stored_width >= 3 and _holds_triples(source):
+        if src is None and dst is None and table.stored_width >= 3 and holds_triples(source):
             return {"src": 0, "dst": 2, "relation": 1 if config.relation is None else config.relation}
         found = list(range(min(table.stored_width, 2)))
     else:
-        found = _find_named_ends(table)
+        found = _find_named_ends(table, source.key.rpartition(".")[2])
     if src is None and dst is None and len(found) == 2:
         return {"src": column_at(table, found[0]), "dst": column_at(table, found[1])}
     rest = [at for at in found if at not in (src, dst)]
@@ -82,7 +83,7 @@ def guess_ends(source: Source) -> dict[str, Any]:
     return {setting: column_at(table, rest[0])}
 
 
-def _find_named_ends(table: Table) -> list[int]:
+def _find_named_ends(table: Table, relation: str) -> list[int]:
     names = [plain(name) for name in table.names or []]
     for pair in ENDS:
         if all(names.count(name) == 1 for name in pair):
@@ -90,13 +91,17 @@ def _find_named_ends(table: Table) -> list[int]:
     filled = [at for at, name in enumerate(names) if not is_index_name(name) and at < table.stored_width]
     if len(filled) == 2:
         return filled
-    ids = [at for at in filled if is_id_name(table.name(at)) and names[at] not in ("id", "edge_id", "graph_id")]
+    own = {"", "edge", "graph", entity_of(relation), entity_of(relation).removesuffix("s")}  # The row's own id.
+    ids = [at for at in filled if is_id_name(table.name(at))]
+    if len(ids) > 2 or {"id", "edge_id", "graph_id"} & set(names):
+        ids = [at for at in ids if entity_of(table.name(at)) not in own or names[at][-1].isdigit()]
     return ids if len(ids) == 2 else []
 
 
-def _holds_triples(source: Source) -> bool:
+def holds_triples(source: Source) -> bool:
     """Tells whether the rows of a table with no header are a head, a relation and a tail."""
-    sample = read_sample(source, [0, 1, 2])
+    largest = max(source.tables, key=lambda table: table.rows)
+    sample = read_sample(replace(source, tables=[largest]), [0, 1, 2])
     if any(pa.types.is_nested(cells.values.type) for cells in sample.values()):
         return False
     first, second, third = (set(map(str, cells.values.unique().to_pylist())) for cells in sample.values())

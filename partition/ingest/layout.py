@@ -151,6 +151,10 @@ def _scan(folder: Location, data: DataConfig) -> Sources:
         edges.append((DEFAULT_RELATION, open_table(f"data.edges.{DEFAULT_RELATION}", EdgeTableConfig, files)))
     if not edges:
         raise DataError(f"data.dir: {folder} has no edge table, such as edges.csv; `ugnn init` takes other names")
+    read = {file.path for _, source in edges for file in source.files or []}
+    unread = [file.name for file in folder.entries() if file.path not in read and not LAYOUT.fullmatch(file.name)]
+    if unread := [name for name in unread if re.search(rf"\.({_FORMATS}){COMPRESSED}$", name)]:
+        log.warning(f"Not read, since data.dir knows no table by such a name: {', '.join(unread):.400}")
     if unknown := data.tables.keys() - keys:
         raise DataError(f"{min(unknown)} is not a table of data.dir, which has {', '.join(sorted(keys)):.400}")
     return _with_edges(sources, edges)

@@ -18,6 +18,7 @@ BANNER = b"%%MatrixMarket"
 class MatrixMarketTable(Table):
     """Ids count from 1, as in the file. It is streamed, where SciPy's reader would hold all of it."""
 
+    file: Location
     is_text = True
 
     def __init__(self, file: Location, key: str) -> None:

@@ -19,6 +19,7 @@ Content = Literal["empty", "dates", "numbers", "numbers and words", "categories"
 
 SAMPLE_ROWS, MOST_CATEGORIES = 2000, 200
 _LEAST_EVIDENCE = 8  # Fewer rows than this may agree by chance.
+_DRESSED_NUMBER = r"^[-+$€£]?\d{1,3}([.,'\pZ]\d{3})*([.,]\d+)?\pZ?[%€]?$"  # As in $1,200.50.
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = (
     rf"(?i)^\d{{4}}[-/.]\d\d?[-/.]\d\d?($|[ T])|{DAY_AND_MONTH}"
@@ -64,7 +65,7 @@ def classify_content(cells: Cells) -> Content:
     words = simplified(values.flatten()) if is_list(values) else values
     if not is_text(words):
         return "other"
-    others = words.filter(pc.invert(pc.match_substring_regex(words, rf"{NUMBER}|^[-+]?\d[\d., ]*$")))
+    others = words.filter(pc.invert(pc.match_substring_regex(words, f"{NUMBER}|{_DRESSED_NUMBER}")))
     if not (is_code or is_list(values)) and 2 * len(others) < len(words) and len(others.unique()) <= 2:
         return "numbers and words"
     if len(words.unique()) > min(MOST_CATEGORIES, len(words) // 2):

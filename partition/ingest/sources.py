@@ -51,6 +51,14 @@ def open_table(file: Location, config: TableConfig, key: str, known: Collection[
     return read_two_long_rows(file, config, key) or TextTable(file, config, key, known)
 
 
+def _follow_training_file(files: list[Location], config: TableConfig, key: str) -> TableConfig:
+    """Where train.txt has no header, the much shorter test.txt beside it has none either."""
+    training = [file for file in files if split_of_file(file.name) == "train"]
+    if len(files) > 1 and config.header is None and training and open_table(training[0], config, key).names is None:
+        return config.model_copy(update={"header": False})
+    return config
+
+
 def _is_split_by_file(files: list[Location], tables: list[Table], config: TableConfig) -> bool:
     """Tells whether files such as train.txt and test.txt are all that says which split a row is in."""
     splits = {split_of_file(file.name) for file in files}
@@ -76,7 +84,8 @@ class Source(Generic[Config]):
         """Opens the files of `config.path`, or those `at` a place. A first row with a `known` name is a header."""
         at = at or Location.of(config.path)
         if isinstance(at, list):
-            at, files = at[0], at
+            files = at
+            at = files[0]
         elif is_delta(at):
             delta = DeltaTable(at)
             return cls(key, config, [delta] if delta.rows else [], list_files(at / DELTA_LOG, f"{key}.path"))
@@ -84,8 +93,9 @@ class Source(Generic[Config]):
             refuse_table_formats(files, f"{key}.path")
         tables = list[Table]()
         below = len(re.split(r"[*?\[]", at.path)[0].rpartition("/")[0])
+        opening = _follow_training_file(files, config, key)
         for file in files:
-            table = open_table(file, config, key, known)
+            table = open_table(file, opening, key, known)
             pairs = re.findall(r"([^/=]+)=([^/]*)/", file.path[below:]) if table.names else []
             constants = {unquote(n): None if v == "__HIVE_DEFAULT_PARTITION__" else unquote(v) for n, v in pairs}
             constants = {name: value for name, value in constants.items() if name not in (table.names or [])}

@@ -44,6 +44,14 @@ _LEAST_LONG_ROW, _MOST_PADDED_ROWS = 8, 1 << 14
 csv.field_size_limit(max(csv.field_size_limit(), BLOCK_BYTES))  # Its default is less than a line may have.
 
 
+class ShortRowError(DataError):
+    """A row has fewer cells than the first."""
+
+
+class UnclearHeaderError(DataError):
+    """The first row may be a header, or data."""
+
+
 def _is_data(line: str) -> bool:
     return bool(line.strip(' \t\n,;|"')) and not re.match(_COMMENT, line)
 
@@ -175,7 +183,7 @@ class TextTable(Table):
             counting = len(first) > 2 and len(numbers) > 1 and numbers == list(map(str, range(len(numbers))))
             if numbers and not usual and not counting and not self._may_be_numbered_header(rows):
                 return False
-        raise DataError(
+        raise UnclearHeaderError(
             f"cannot tell whether the first row of {self.file} ({', '.join(rows[0][:4])[:200]}) is a header; set "
             f"{self._key}.header to true or false or, if it is a title, {self._key}.skip to the number of title lines"
         )
@@ -210,7 +218,8 @@ class TextTable(Table):
         else:
             advice = f"quote a cell that holds the delimiter or, if the first row is a title, set {self._key}.skip"
         found = f"Expected {self.width} columns, got {count}"
-        return DataError(f"cannot read {self.file}, {where} ({text[:80]!r}): {found}; {advice}")
+        error = ShortRowError if count < self.width else DataError
+        return error(f"cannot read {self.file}, {where} ({text[:80]!r}): {found}; {advice}")
 
     def _read_blocks(self, wanted: list[int]) -> Iterator[list[pa.Array]]:
         by_line, refused = self._delimiter == _WHITESPACE, list[DataError]()
@@ -282,7 +291,9 @@ class TextTable(Table):
         """Not blank rows, nor the headers and comments of files that were joined into this one."""
         first = columns[0]
         kept = pc.is_valid(pc.coalesce(*columns.values()) if first.null_count else first)
-        if self.names and len(columns) > 1 and pc.equal(first, self.name(0)).true_count:
+        # A row of numbers that equals pandas' header of 0,1 is data.
+        has_words = any(name.strip() and not _NUMBER.fullmatch(name) for name in self.names or [])
+        if has_words and len(columns) > 1 and pc.equal(first, self.name(0)).true_count:
             same = (pc.equal(column, self.name(position)) for position, column in columns.items())
             kept = pc.and_not(kept, reduce(pc.and_, same).fill_null(False))
         if self._has_comments:

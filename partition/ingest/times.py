@@ -181,6 +181,13 @@ def settle_unit(columns: list[TimeEncoder], like: Times | None) -> None:
     if dates and like and not like.since_1970:
         raise DataError(f"{dates[0].where} has dates, and the times of data.like are numbers with no `time_unit`")
     _check_magnitudes([column for column in numbers if column.magnitude])
+    latest = max((column.magnitude for column in dates), default=0)
+    for column in dates if latest > LEAST_UNIX_TIME * 10**6 else []:
+        if column.has_numbers and 0 < OTHER_UNIT * column.magnitude < latest:
+            raise DataError(
+                f"in {column.config.time_unit}, {column.where} ends early in 1970, long before the other times; "
+                f"set {column.key}.time_unit to its own unit, or save it as dates"
+            )
     keep = bool(like.nanoseconds) if like else _would_merge(dates)
     for column in dates:
         if keep and column.magnitude * 1000 >= 2**63:

@@ -1,5 +1,7 @@
 """`ugnn init`: what it writes must build and train as it stands, or say what to set."""
 
+import json
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +12,7 @@ from launch.starter import examples, init
 from launch.training.job import train
 from partition.build import build_store
 from partition.errors import DataError
+from tests.graphs import Stored
 from tests.jobs import ROOT, config
 
 RING = "".join(f"{i},{(i + 1) % 40}\n" for i in range(40))
@@ -49,16 +52,19 @@ def test_a_folder_in_the_usual_layout_trains(stores, ranks, name, model, task):
 
 
 def test_columns_of_other_names_become_features_and_the_label(tmp_path, ranks):
-    header = "paper_id,title,year,venue,author_id,class,class_name,train_mask"
-    papers = rows(header, lambda i: f"{i},About {i},{2000 + i if i else ''},{'ab'[i % 2]},{i * 7},{i % 3},c{i % 3},1")
+    header = "paper_id,title,year,venue,author_id,class,class_name,train_mask,val_mask"
+    papers = rows(
+        header,
+        lambda i: f"{i},About {i},{2000 + i if i else ''},{'ab'[i % 2]},{i * 7},{i % 3},c{i % 3},{i < 30},{i >= 30}",
+    )
     files = {"papers.csv": papers, "cites.csv": "citing,cited\n" + RING, "README.md": "Words", "empty.csv": ""}
     found = started(tmp_path, files)
     manifest, text = built(found), (tmp_path / "ugnn.yaml").read_text()
     (nodes,), (edges,) = manifest.node_types, manifest.relations
     assert {own.column: own.encode for own in nodes.features.encodings} == {"year": "number", "venue": "categorical"}
     assert (nodes.name, nodes.count, nodes.classes, edges.count) == ("papers", 40, [0, 1, 2], 80)
-    assert "Not used: the columns title, author_id, class_name, train_mask" in text and "empty.csv is left out" in text
-    assert found.model.scaling == "standardize" and train(found, ranks)["steps"] == 2
+    assert "Not used: title, class_name (it is a name)" in text and "empty.csv is left out" in text
+    assert train(found, ranks)["steps"] == 2
 
 
 def test_the_types_of_an_edges_ends_follow_from_the_ids_names(tmp_path, ranks):
@@ -81,7 +87,7 @@ def test_a_node_table_of_any_name_is_taken_beside_the_edges(tmp_path, edges):
 
 def test_headerless_tables_go_by_position(tmp_path):
     content = "".join(
-        f"{i}\t" + "\t".join(str((i * j + 1) % 2) for j in range(30)) + f"\t{'xy'[i % 2]}\n" for i in range(40)
+        f"{i}\t" + "\t".join(str((i * j + 1) % 2) for j in range(30)) + f"\t{'xy'[i // 20]}\n" for i in range(40)
     )
     found = started(tmp_path, {"words.content": content, "refs.cites": RING.replace(",", "\t")})
     assert [feature.column for feature in found.data.nodes["words"].features] == ["1..30"]
@@ -102,6 +108,54 @@ def test_what_is_ambiguous_is_left_for_the_user_to_set(tmp_path, files, key):
     assert f"Set `{key.rpartition('.')[2]}`" in (tmp_path / "ugnn.yaml").read_text()
     with pytest.raises(DataError, match=f"set {key}"):
         built(found)
+
+
+@pytest.mark.parametrize("first", [0, 100])
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_pandas_index_is_the_id_and_no_id_is_a_feature(tmp_path, first, suffix):
+    table = {"salary": range(1000, 1040), "teamId": range(40), "managerid": range(40)}
+    files = {"links.csv": rows("src,dst", lambda i: f"{first + i},{first + (i + 1) % 40}")}
+    if suffix == "csv":
+        files["people.csv"] = rows("," + ",".join(table), lambda i: f"{first + i},{1000 + i},{i % 7},{i % 5}")
+    else:  # pandas keeps such an index in the metadata alone.
+        index = {"kind": "range", "name": None, "start": first, "stop": first + 40, "step": 1}
+        table |= {"teamId": [i % 7 for i in range(40)], "managerid": [i % 5 for i in range(40)]}
+        metadata = {"pandas": json.dumps({"index_columns": [index]})}
+        pq.write_table(pa.table(table, metadata=metadata), tmp_path / "t" / "people.parquet")
+    found = started(tmp_path, files)
+    built(found)
+    assert Stored(found.store).by_id("feat") == {first + i: [1000 + i] for i in range(40)}
+
+
+@pytest.mark.parametrize(
+    ("name", "header"), [("labels.csv", "paper,topic"), ("topics.csv", "paper,class"), ("labels.txt", "")]
+)
+def test_a_file_of_labels_is_never_taken_for_edges(tmp_path, name, header):
+    files = {name: rows(header, lambda i: f"{i},{i % 3}"), "cites.csv": "citing,cited\n" + RING}
+    manifest = built(started(tmp_path, files))
+    assert ([own.classes for own in manifest.node_types], len(manifest.relations)) == ([[0, 1, 2]], 1)
+
+
+def test_a_file_of_labels_beside_a_node_table_is_no_node_type(tmp_path):
+    files = {"labels.csv": rows("id,label", lambda i: f"{i},{i % 3}"), "papers.csv": rows("id,x", lambda i: f"{i},1")}
+    manifest = built(started(tmp_path, files | {"cites.csv": "citing,cited\n" + RING}))
+    assert [own.name for own in manifest.node_types] == ["papers"]
+    assert "labels.csv is left out: to learn its labels, join" in (tmp_path / "ugnn.yaml").read_text()
+
+
+def test_short_rows_are_padded_and_the_date_is_the_time(tmp_path):
+    header = "raceId,round,date,time,practice_date"
+    races = rows(header, lambda i: f"{i},{i % 9},2009-03-29,06:00:00" + ",2009-03-27" * (i < 30))
+    found = started(tmp_path, {"races.csv": races, "edges.csv": "src,dst\n" + RING})
+    assert (found.data.nodes["races"].pad_rows, found.data.nodes["races"].time) == (True, "date")
+    (nodes,) = built(found).node_types
+    assert (nodes.count, nodes.times.first, nodes.features.encodings[0].column) == (40, 1_238_284_800 * 10**6, "round")
+
+
+def test_train_and_test_files_of_triples_are_one_table(tmp_path):
+    triples = rows("", lambda i: f"e{i}\tr{i % 2}\te{(i + 1) % 40}")
+    manifest = built(started(tmp_path, {"train.txt": triples, "test.txt": "e1\tr0\te7\ne2\tr0\te9\n"}))
+    assert (manifest.node_types[0].count, [own.count for own in manifest.relations]) == (40, [22, 20, 22, 20])
 
 
 def test_names_stay_text(tmp_path):

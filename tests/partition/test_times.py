@@ -71,6 +71,12 @@ def test_tables_in_different_units_are_asked_about_and_then_agree(tmp_path, node
     assert [relation["times"] for relation in stored.manifest["relations"]] == [times, times]
 
 
+def test_a_unit_that_puts_one_table_in_1970_is_asked_about(tmp_path):
+    files = {"nodes.csv": "id,time\n1,2020-01-31\n", "edges.csv": f"src,dst,time\n1,1,{JANUARY_31}\n"}
+    with pytest.raises(DataError, match="ends early in 1970"):
+        from_files(tmp_path, files, time_unit="ms")
+
+
 def test_plain_numbers_stay_as_they_are(tmp_path):
     assert edge_times(tmp_path, [7, 2.5]) == ([7, 2.5], {"dated": False, "first": 2.5, "last": 7})
 
