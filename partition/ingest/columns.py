@@ -230,6 +230,8 @@ def _guess_features(guesses: Guesses, contents: dict[int, Content]) -> None:
     for at in guesses.find_unused():
         name = table.name(at)
         reason = explain_unfit_name(name) if table.names else None
+        if plain(name) in _INPUTS and getattr(source.config, plain(name), None) is not None:
+            reason = f"`{plain(name)}` names another column, or none"
         if "label" not in picks and plain(name) in LABEL_NAMES[:-1] and not (has_scalar_x and plain(name) == "y"):
             reason = "it is named like a label; `label` can name it"
         if reason := reason or general or _UNFIT.get(contents[at]):

@@ -46,7 +46,7 @@ def guess_id(source: Source) -> dict[str, Any]:
     usual = ["id", *list_id_names(source.key.rpartition(".")[2])[:9], *list_id_names("node")]
     for name in usual if is_nodes else ["graph_id", "id"]:
         if name in names:
-            return {} if name == "id" else {"id": name}
+            return {} if name == "id" else {"id": table.name(names.index(name))}
     index = find_index(table)
     if index is None:
         raise source.missing(table, "id", "id" if is_nodes else "graph_id")

@@ -46,6 +46,11 @@ def test_a_table_with_feat_or_built_like_another_keeps_its_features(tmp_path):
     assert later.by_id("feat")[5] == [5, 0, 0, 1]
 
 
+def test_a_column_that_the_config_ignores_is_no_feature(tmp_path):
+    stored = of_nodes(tmp_path, {"time": IDS, "pos": IDS, "weight": IDS}, nodes={"node": {"time": "", "pos": ""}})
+    assert feature_names(stored.manifest["node_types"][0]) == ["weight"]
+
+
 def test_copies_of_a_label_are_found_however_its_rows_are_sorted(tmp_path):
     ids = np.arange(40_000)
     late = ids >= 35_000
