@@ -23,7 +23,7 @@ PEER_BATCHES = (4096, 32_768)  # A round for each. Its faster round is set again
 def ours(trainer: Trainer) -> Tensor:
     model: Any = trainer.model
     result = torch.empty(trainer.graph.count, model.width)
-    exact = LayerwisePass(model, trainer.graph, trainer.feed.features, trainer.config.infer.memory, trainer.device)
+    exact = LayerwisePass(model, trainer.graph, trainer.loaders.features, trainer.config.infer.memory, trainer.device)
     for _, nodes, rows in exact.run(lambda share: None):
         result[nodes[0] : nodes[-1] + 1] = rows
     return result

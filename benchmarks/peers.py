@@ -24,11 +24,11 @@ _ALLOCATOR = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**63 - 1}:g
 
 
 def model_settings(trainer: Trainer) -> dict[str, Any]:
-    model, (features,) = trainer.config.model, trainer.feed.features.values()
+    model, (features,) = trainer.config.model, trainer.loaders.features.values()
     return {
         "name": model.name,
         "widths": [features.shape[0], *[model.hidden] * model.layers],
-        "classes": trainer.task.target.width,
+        "classes": trainer.data.target.width,
         "dropout": model.dropout,
         "heads": model.heads,
         "relations": [relation.name for relation in trainer.graph.manifest.relations],

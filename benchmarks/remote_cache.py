@@ -17,7 +17,7 @@ from launch.training.trainer import Trainer
 
 
 def count(trainer: Trainer) -> dict[str, Any]:
-    loader, ((kind, features),) = trainer.loader, trainer.feed.features.items()
+    loader, ((kind, features),) = trainer.loader, trainer.loaders.features.items()
     needed, fetched = np.zeros(trainer.graph.count, np.int64), 0
     for batch in map(loader.batch, range(trainer.total)):
         needed[batch.inputs[kind][features.rows(batch.inputs[kind]).addresses == 0]] += 1

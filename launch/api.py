@@ -10,10 +10,10 @@ from launch.config import Config
 from launch.inference.job import infer
 from launch.models import input_widths
 from launch.settings import read_arguments
-from launch.tasks.task import target_of
-from launch.training.feed import Feed
+from launch.tasks import resolve_task
 from launch.training.job import train
-from launch.training.trainer import fed
+from launch.training.loaders import Loaders
+from launch.training.setup import set_up_loaders
 from sampling.loader import Loader
 from sampling.ranks import Ranks, own_ranks
 from sampling.shards import ShardedGraph
@@ -37,8 +37,7 @@ class Job:
     @property
     def out_width(self) -> int:
         """How many outputs the task has for each example."""
-        config = self.config
-        return target_of(config.task.resolved(self.graph.manifest, config.sampler.temporal), self.graph).width
+        return resolve_task(self.config.task, self.graph.manifest).build_target(self.graph).width
 
     def train(self, module: nn.Module | None = None) -> dict[str, Any]:
         """As `ugnn train`. A module is left with its best weights."""
@@ -51,14 +50,14 @@ class Job:
     def loader(self, split: str = "train") -> Loader:
         """For a loop of your own."""
         if split != "train":
-            return self._feed.loader(split, self.ranks.background)
+            return self._loaders.build(split, self.ranks.background)
         return self._training
 
     @cached_property
-    def _feed(self) -> Feed:
-        return fed(self.config, self.graph)
+    def _loaders(self) -> Loaders:
+        return set_up_loaders(self.config, self.graph)
 
     @cached_property
     def _training(self) -> Loader:
-        self._feed.prepare(self.config.train.epochs * self._feed.train.steps_per_epoch)
-        return self._feed.train
+        self._loaders.prepare(self.config.train.epochs * self._loaders.train.steps_per_epoch)
+        return self._loaders.train

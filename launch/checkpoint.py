@@ -6,7 +6,7 @@ The header's metadata has a `crc32` of every other byte of the file.
 import json
 import zlib
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -14,8 +14,9 @@ from pydantic import BaseModel
 from safetensors import SafetensorError
 from torch import Tensor
 
+from launch.tasks.target import Target
 from partition.errors import DataError
-from partition.manifest import Features, Vocabulary
+from partition.manifest import Features
 
 VERSION = 3
 _FIRST_WITH_CHECKSUM = 3
@@ -33,22 +34,6 @@ class Standing(BaseModel):
     stale_epochs: int = 0
     unvalidated: bool = False
     """The step ends an epoch, whose validation is still to come."""
-
-
-class Target(BaseModel):
-    """What a task's head is built from."""
-
-    kind: Literal["class", "multi", "number", "link"]
-    classes: Vocabulary = []
-    width: int = 1
-    features: Features | None = None
-    """Those of the examples themselves, if they are edges or graphs."""
-    summed: int = 0
-    """How many sums of node features the baseline of a graph's label takes; 0 for no baseline."""
-    relations: int = 0
-    symmetric: bool = False
-    loops: bool = False
-    """Whether a node can be linked to itself."""
 
 
 class Meta(BaseModel):
@@ -138,7 +123,14 @@ def _from_version_1(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_version_2(raw: dict[str, Any]) -> dict[str, Any]:
-    """It had no checksums."""
+    """It had no checksums, looked for no mirrors, and split edges by the store's numbers if they had no column."""
+    task = raw["settings"]["task"]
+    if task.get("relations"):
+        task["mirrors"] = {}
+    if task.get("relations") and task["split"] is None:
+        task |= {"split_by": "numbers", "split_seed": raw["settings"]["seed"]}
+    else:
+        task["split_by"] = "column"
     return raw | {"version": 3}
 
 

@@ -12,6 +12,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializeAsAny,
     ValidationError,
 )
 from pydantic.fields import FieldInfo
@@ -21,12 +22,12 @@ from launch.errors import ConfigError
 from launch.plugins import load_plugins
 from launch.search.config import SearchConfig
 from launch.serving.config import ServeConfig
-from launch.tasks.config import TaskConfig
+from launch.tasks import TASKS, TaskConfig
 from partition.config import DataConfig, EdgeTableConfig, NodeTableConfig, PartitionConfig
 from partition.generate import GraphShape
 from partition.section import Section
-from sampling.config import SamplerConfig
 from sampling.ranks import TIMEOUT
+from sampling.samplers import SAMPLERS, SamplerConfig
 from unified import ModelConfig
 from unified.ops import Backend
 
@@ -85,7 +86,7 @@ class InferConfig(Section):
     memory: ByteSize = Field(default=ByteSize(4 * 10**9), ge=1000)
     """For each host. It sets the size of a chunk, also when training scores."""
     held_out: bool = False
-    """After link prediction, let the edges that the split column holds out carry messages."""
+    """After link prediction, let the validation and test edges carry messages."""
     probabilities: bool = True
     """Write the classes' probabilities."""
     nodes: Annotated[NodeTableConfig | None, BeforeValidator(_as_table)] = None
@@ -108,7 +109,7 @@ class Config(GraphShape):
     """The folder of the store."""
     partition: PartitionConfig = PartitionConfig()
     plugins: list[Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]] = Field(default_factory=list)
-    """Python modules that register your own fillings."""
+    """Python modules that register your own fillings, samplers and tasks."""
     model: ModelConfig = ModelConfig()
     backend: Backend = "auto"
     """What runs the graph primitives. `torch` has second derivatives, as forces and gradient penalties need."""
@@ -118,8 +119,12 @@ class Config(GraphShape):
     """For each rank. Unset, a host's ranks share its cores."""
     timeout: int = Field(default=TIMEOUT, ge=1, le=10**7)
     """Seconds that a rank waits for another before the job fails."""
-    sampler: SamplerConfig = SamplerConfig()
-    task: TaskConfig = TaskConfig()
+    sampler: Annotated[SerializeAsAny[SamplerConfig], BeforeValidator(SAMPLERS.validate)] = Field(
+        default_factory=SAMPLERS.build_default
+    )
+    task: Annotated[SerializeAsAny[TaskConfig], BeforeValidator(TASKS.validate)] = Field(
+        default_factory=TASKS.build_default
+    )
     train: TrainConfig = TrainConfig()
     learnable: LearnableConfig = LearnableConfig()
     infer: InferConfig = InferConfig()
@@ -203,5 +208,10 @@ def keys(section: type[BaseModel], near: list[str]) -> Iterator[str]:
 
 
 def section_of(field: FieldInfo) -> type[BaseModel] | None:
+    if field.default_factory in (
+        SAMPLERS.build_default,
+        TASKS.build_default,
+    ):  # These have the keys of every registered class.
+        return type(field.get_default(call_default_factory=True))
     kinds = (field.annotation, *get_args(field.annotation))
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)

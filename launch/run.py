@@ -20,7 +20,7 @@ from sampling.ranks import JobError, Ranks
 CONFIG, METRICS = "config.yaml", "metrics.json"
 HISTORY, VALIDATION, BOARD = "history.jsonl", "validation.jsonl", "tensorboard"
 LAST, BEST = "last.safetensors", "best.safetensors"
-LEARNABLE = "learnable"
+LEARNABLE, PREDICTIONS = "learnable", "predictions"
 
 
 class RunFolder:

@@ -179,6 +179,10 @@ class Manifest(BaseModel):
         return found[0].model_copy(update={"first": first, "last": last})
 
     @property
+    def node_count(self) -> int:
+        return sum(node_type.count for node_type in self.node_types)
+
+    @property
     def has_reverses(self) -> bool:
         """Whether relations of their own hold the out-edges."""
         return any(relation.reverse_of for relation in self.relations)
@@ -190,6 +194,17 @@ class Manifest(BaseModel):
 
     def node_type(self, name: str) -> NodeType:
         return {node_type.name: node_type for node_type in self.node_types}[name]
+
+    def transpose_of(self, index: int) -> int | None:
+        """Returns the relation that the store keeps this one's edges in the other way round, if there is one."""
+        relation = self.relations[index]
+        if self.undirected or relation.name == EXPANDER:
+            return index
+        for other_index, other in enumerate(self.relations):
+            is_paired = other.reverse_of == relation.name or relation.reverse_of == other.name
+            if is_paired and other.key[::2] == relation.key[::-2]:
+                return other_index
+        return None
 
     def relations_named(self, name: str, key: str) -> list[int]:
         """By a name, or by `<source type>__<name>__<target type>`. `key` is the config's, for the message."""

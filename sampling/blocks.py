@@ -39,7 +39,9 @@ class BlockSampler:
     def expand(self, frontier: Frontier, fanouts: Sequence[Fanout], key: int = 0) -> tuple[list[Graph], Frontier]:
         """The blocks around these distinct rows, outermost first, and that one's sources. Fanouts go outwards."""
         drawer, blocks = self.drawer, list[Graph]()
-        in_place = self.needs.in_place and not (self.needs.source_degrees and drawer.limits.alter_degrees)
+        in_place = self.needs.in_place and not (
+            (self.needs.source_degrees or self.needs.out_degrees) and drawer.limits.alter_degrees
+        )
         for hop, fanout in enumerate(fanouts):
             block, frontier = self.hop(frontier, fanout, random_key(key, hop), hop < len(fanouts) - 1 or not in_place)
             blocks.insert(0, block)
@@ -99,11 +101,19 @@ class BlockSampler:
             nodes = np.concatenate(runs)
             sources[kind], rows = relabel(nodes) if distinct else (nodes, np.arange(len(nodes)))
             places |= zip(indices, np.split(rows, np.cumsum([len(run) for run in runs])[:-1])[1:], strict=True)
-        degrees = self._source_degrees(sources) if self.needs.source_degrees else {}
+        within_one_type = [i for i, relation in enumerate(manifest.relations) if relation.src_type == relation.dst_type]
+        degrees = self._read_degrees(within_one_type, sources) if self.needs.source_degrees else {}
         relations = {
             relation.key: _adjacency(draws[i], places[i], len(sources[relation.src_type]), degrees.get(i))
             for i, relation in enumerate(manifest.relations)
         }
+        if self.needs.out_degrees:
+            in_degrees = self._read_degrees(range(len(manifest.relations)), sources)
+            for index, edges in enumerate(relations.values()):
+                transpose = manifest.transpose_of(index)
+                assert transpose is not None
+                about = in_degrees[transpose]
+                edges.out_degree = torch.from_numpy(about["degree" if "degree" in about else "count"])
         num_src, num_dst = ({kind: len(nodes) for kind, nodes in side.items()} for side in (sources, frontier))
         block = Graph(num_src, num_dst, relations, undirected=manifest.undirected)
         if self.needs.positions:
@@ -119,19 +129,19 @@ class BlockSampler:
         graph = self.drawer.graph
         return graph.read(graph.node_column(kind, name), rows & NODE_BITS if self.copies else rows, self.drawer.channel)
 
-    def _source_degrees(self, sources: Frontier) -> dict[int, dict[str, np.ndarray]]:
-        """As `Draw.nodes`, for each relation within one type."""
-        own = {i: r for i, r in enumerate(self.drawer.graph.manifest.relations) if r.src_type == r.dst_type}
+    def _read_degrees(self, indices: Sequence[int], rows: Frontier) -> dict[int, dict[str, np.ndarray]]:
+        """Returns what `Draw.nodes` would, for these relations and the rows of the type that each leads into."""
+        relations = self.drawer.graph.manifest.relations
         if self.drawer.limits.alter_degrees:
-            draws = self.drawer.draw([self._ask(index, sources[r.src_type], 0) for index, r in own.items()])
-            return {index: draw.nodes for index, draw in zip(own, draws, strict=True)}
-        found = {}
-        for index, relation in own.items():
-            kind, rows = relation.src_type, sources[relation.src_type]
-            found[index] = {"degree": self._read(kind, relation_column("in_degree", index), rows)}
-            if relation.self_loops:
-                found[index]["looped"] = self._read(kind, relation_column("looped", index), rows)
-        return found
+            draws = self.drawer.draw([self._ask(index, rows[relations[index].dst_type], 0) for index in indices])
+            return {index: draw.nodes for index, draw in zip(indices, draws, strict=True)}
+        degrees = {}
+        for index in indices:
+            ntype = relations[index].dst_type
+            degrees[index] = {"degree": self._read(ntype, relation_column("in_degree", index), rows[ntype])}
+            if relations[index].self_loops:
+                degrees[index]["looped"] = self._read(ntype, relation_column("looped", index), rows[ntype])
+        return degrees
 
 
 def _adjacency(draw: Draw, places: np.ndarray, num_src: int, degrees: dict[str, np.ndarray] | None) -> Adjacency:

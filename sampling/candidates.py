@@ -7,56 +7,88 @@ from sampling.draws import Ask, Drawer, Scope, induced
 from sampling.kernels import below, shuffled
 from sampling.runs import expand
 from sampling.shards import NONE, ShardedGraph
+from sampling.times import ordered_times
 
 MOST_TO_RANK_ALL = 50_000
 _KEY = 0  # Candidates do not follow the run's seed, so that runs compare.
 
 
 class Candidates:
-    """A type has all its nodes, or `count` of them that are drawn once. Building it is collective."""
+    """Each node type has a pool of candidates: all its nodes, or `count` of them that are drawn once.
+
+    If `timed`, the pool is large, and each edge draws `count` of its own from the nodes that exist at its time.
+    Building it is collective.
+    """
 
     def __init__(self, graph: ShardedGraph, relations: list[int], count: int | None, timed: bool) -> None:
-        """If `timed`, each edge has `count` of its own, out of many."""
-        self.graph, self._count, self.pools = graph, count or 0, {}
+        self.graph = graph
+        self.pools: dict[str, np.ndarray] = {}
+        self._count = count or 0
+        self._timed = timed
+        self._pool_times: dict[str, np.ndarray] = {}
         for nodes in graph.manifest.node_types:
             size = min(nodes.count, MOST_TO_RANK_ALL if timed else count or nodes.count)
-            self.pools[nodes.name] = np.sort(shuffled(0, size, nodes.count, _KEY))
+            self.pools[nodes.name] = pool = np.sort(shuffled(0, size, nodes.count, _KEY))
+            if timed and "time" in nodes.columns:
+                times = graph.read(graph.node_column(nodes.name, "time"), pool, graph.ranks.main)
+                self._pool_times[nodes.name] = ordered_times(graph, times)
+        self._scope = Scope(self.pools)
+        self._into_pool = {}
         asks = [Ask(index, self.pools[graph.manifest.relations[index].dst_type]) for index in relations]
-        self._scope, self._into_pool = Scope(self.pools), {}
-        for ask, draw in zip(asks, Drawer(graph, graph.ranks.main).draw(asks), strict=True):
+        draws = Drawer(graph, graph.ranks.main, data=("time",) if timed else ()).draw(asks)
+        for ask, draw in zip(asks, draws, strict=True):
             places = np.arange(len(ask.nodes)).repeat(np.diff(draw.offsets))
-            self._into_pool[ask.relation] = _Lists(draw.edges["src"], places)
+            times = ordered_times(graph, draw.edges["time"]) if timed else np.zeros_like(places)
+            self._into_pool[ask.relation] = _PoolEdges(draw.edges["src"], places, times)
 
-    def picks(self, kind: str, examples: np.ndarray) -> np.ndarray:
-        """Each example's own places in the pool."""
-        return below(len(self.pools[kind]), _KEY, examples[:, None] * self._count + np.arange(self._count))
+    def picks(self, ntype: str, examples: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Returns [examples, count]: each timed example's own candidates, as places in the pool."""
+        counters = examples[:, None] * self._count + np.arange(self._count)
+        if ntype not in self._pool_times:
+            return below(len(self.pools[ntype]), _KEY, counters)
+        oldest_first = self._pool_times[ntype].argsort(kind="stable")
+        num_existing = np.searchsorted(self._pool_times[ntype][oldest_first], times, "right")
+        return oldest_first[below(num_existing[:, None], _KEY, counters)]
 
-    def known(self, kind: str, end: int, relations: np.ndarray, ends: np.ndarray) -> csr_array:
-        """[edges, pool]: whether the edge, with this candidate at this end, is in the store under any split."""
+    def known(self, ntype: str, end: int, relations: np.ndarray, ends: np.ndarray, times: np.ndarray) -> csr_array:
+        """Returns [edges, pool]: whether the edge, with this candidate at this end, is in the store under any split.
+
+        A timed edge counts only at its own time, since a partner of another day is a wrong answer today. Without
+        times, `times` is all zeros.
+        """
         rows, columns = [NONE], [NONE]
         for index in np.unique(relations):
-            own = np.flatnonzero(relations == index)
-            lists = self._into_pool[index] if end else self._out_of_pool(index, np.unique(ends[own, 1]))
-            lengths, places = lists.of(ends[own, 1 - end])
-            rows.append(own.repeat(lengths))
-            columns.append(places)
+            edges = np.flatnonzero(relations == index)
+            pool_edges = self._into_pool[index] if end else self._out_of_pool(index, np.unique(ends[edges, 1]))
+            counts, places, known_times = pool_edges.of(ends[edges, 1 - end])
+            edges = edges.repeat(counts)
+            is_simultaneous = known_times == times[edges]
+            rows.append(edges[is_simultaneous])
+            columns.append(places[is_simultaneous])
         where = np.concatenate(rows), np.concatenate(columns)
-        return csr_array((np.ones(len(where[0]), bool), where), shape=(len(ends), len(self.pools[kind])))
+        return csr_array((np.ones(len(where[0]), bool), where), shape=(len(ends), len(self.pools[ntype])))
 
-    def _out_of_pool(self, index: int, targets: np.ndarray) -> "_Lists":
+    def _out_of_pool(self, index: int, dst: np.ndarray) -> "_PoolEdges":
         graph = self.graph
-        counts, edges = induced(graph, index, graph.spans[index].take(targets), self._scope)
+        counts, edges = induced(graph, index, graph.spans[index].take(dst), self._scope)
         pool = self.pools[graph.manifest.relations[index].src_type]
-        return _Lists(targets.repeat(counts), np.searchsorted(pool, graph.edge_column(index, "src").take(edges)))
+        places = np.searchsorted(pool, graph.edge_column(index, "src").take(edges))
+        times = ordered_times(graph, graph.edge_column(index, "time").take(edges)) if self._timed else 0 * places
+        return _PoolEdges(dst.repeat(counts), places, times)
 
 
-class _Lists:
-    """For some nodes, the places in a pool of those that they are joined to."""
+class _PoolEdges:
+    """Edges between any nodes and a pool's, indexed by the end that is outside the pool."""
 
-    def __init__(self, nodes: np.ndarray, places: np.ndarray) -> None:
+    def __init__(self, nodes: np.ndarray, places: np.ndarray, times: np.ndarray) -> None:
         order = nodes.argsort(kind="stable")
-        self._nodes, self._places = nodes[order].astype(np.int64), places[order]
+        self._nodes = nodes[order].astype(np.int64)
+        self._places = places[order]
+        self._times = times[order]
 
-    def of(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        first, last = (np.searchsorted(self._nodes, nodes + more) for more in (0, 1))
-        return last - first, self._places[expand(first, last - first)]
+    def of(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns how many edges each node has, and for each edge its other end's place in the pool and its time."""
+        first = np.searchsorted(self._nodes, nodes)
+        counts = np.searchsorted(self._nodes, nodes + 1) - first
+        edges = expand(first, counts)
+        return counts, self._places[edges], self._times[edges]

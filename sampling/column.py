@@ -1,7 +1,7 @@
 """One column of a store, indexed by whole-graph numbers although it lies in a file for each part."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -55,6 +55,17 @@ class Column:
         if not rows.addresses.all():
             raise DataError("the store is damaged: a part refers to rows that belong to another")
         return rows.copy().reshape(len(numbers), *self.shape)
+
+
+class TransformedColumn(Column):
+    """A column whose `take` gives a function of the stored rows, such as their scaled values."""
+
+    def __init__(self, column: Column, transform: Callable[[np.ndarray], np.ndarray]) -> None:
+        super().__init__(column.bounds.tolist(), column.pieces, column.shape, column.element)
+        self._transform = transform
+
+    def take(self, numbers: np.ndarray) -> np.ndarray:
+        return self._transform(super().take(numbers)).astype(self.element, copy=False)
 
 
 def part_of(bounds: Sequence[int] | np.ndarray, numbers: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 A node's draw depends only on the key, the node and its tag, so it is the same on whichever rank or thread it is made.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -14,7 +14,7 @@ from partition.manifest import relation_column
 from sampling.column import Column
 from sampling.kernels import count_up_to, draw_by_chance, draw_edges, edges_within, sieve_of
 from sampling.ranks import Channel
-from sampling.route import ask_for_lists
+from sampling.route import Route, ask_for_lists
 from sampling.runs import among, lengths_of, members_of, offsets_of, sums_of
 from sampling.shards import NONE, ShardedGraph
 from unified.ops.compiled import in_parallel
@@ -111,7 +111,7 @@ class Drawer:
         if limits.scope is not None:
             taken, edges, found = self._within(relation, nodes, spans, tags, limits.scope, about)
             taken, edges, found = (taken, edges, found) if fanout else (0 * taken, NONE, {})
-        elif limits.window is not None:
+        elif limits.window is not None and fanout:
             spans = _from_sources(graph, relation, spans, *(np.full(len(spans), end) for end in limits.window))
             taken, edges, found, about["boost"] = lengths_of(spans), members_of(spans), {}, np.ones(len(nodes), "f4")
         elif fanout > 0 and (weighted or self.by_source):
@@ -206,6 +206,23 @@ def edges_between(graph: ShardedGraph, relation: int, src: np.ndarray, dst: np.n
     here = graph.host_of(nodes, dst) == graph.ranks.host
     spans = _from_sources(graph, relation, graph.spans[relation].take(dst[here]), src[here], src[here] + 1)
     return np.unique(members_of(spans))
+
+
+def count_edges_between(
+    graph: ShardedGraph,
+    relation: int,
+    src: np.ndarray,
+    dst: np.ndarray,
+    only: Callable[[np.ndarray], np.ndarray] | None = None,
+) -> np.ndarray:
+    """Counts the edges from `src[i]` to `dst[i]`, on any host. `only` masks some edges, by number. Collective."""
+    route = Route(np.stack([src, dst], 1), graph.peers(graph.spans[relation].bounds, dst), graph.ranks.main)
+    asked_src, asked_dst = np.ascontiguousarray(route.asked.T)
+    spans = _from_sources(graph, relation, graph.spans[relation].take(asked_dst), asked_src, asked_src + 1)
+    counts = lengths_of(spans)
+    if only is not None:
+        counts = sums_of(only(members_of(spans)), counts).astype(np.int64)
+    return route.reply(counts)[route.places]
 
 
 def _from_sources(

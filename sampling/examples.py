@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from sampling.members import Members
 from sampling.ranks import Channel
 from sampling.runs import lengths_of, members_of
 from sampling.shards import ShardedGraph
-from sampling.views import ordered_times
+from sampling.times import latest_visible
 from unified.graph.segments import Segments
 
 
@@ -56,6 +57,10 @@ class Examples:
         found = all(name in self.graph.about(table).columns for table in self.members.tables)
         return torch.from_numpy(self.read(name, numbers)) if found else None
 
+    def identify(self, numbers: np.ndarray) -> dict[str, pa.Array]:
+        """Returns the columns that name some rising examples of this host in the user's terms. Collective."""
+        return {"id": self.graph.fetch_ids(self.members.tables[0], numbers)}
+
     def _of_rank(self, kind: str, nodes: np.ndarray, how: Planning) -> np.ndarray:
         """The places of this rank's nodes among its host's."""
         graph, ranks = self.graph, self.graph.ranks
@@ -80,7 +85,7 @@ class NodeExamples(Examples):
             batch = self.around(numbers[self._of_rank(kind, numbers, how)])
         batch.labels, batch.limits = self.optional("label", batch.examples), Limits(scope=scope)
         if how.timed:
-            batch.times = {kind: ordered_times(graph, self.read("time", batch.examples))}
+            batch.times = {kind: latest_visible(graph, self.read("time", batch.examples), strictly=False)}
         return batch
 
     def around(self, nodes: np.ndarray) -> Batch:

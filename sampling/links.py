@@ -4,15 +4,17 @@ Every rank learns all the edges of the global batch. Their ends are dealt out as
 that each is embedded once, and the ranks then exchange the embeddings.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
 
 import numpy as np
+import pyarrow as pa
 import torch
+from scipy.sparse import csr_array
 
-from partition.manifest import Manifest
+from partition.manifest import Manifest, Relation
 from partition.mixing import random_key
 from sampling.batch import Batch, Pairs
 from sampling.blocks import NODE_BITS
@@ -24,7 +26,7 @@ from sampling.kernels import below, shuffled
 from sampling.ranks import Channel
 from sampling.runs import among
 from sampling.shards import NONE, ShardedGraph
-from sampling.views import ordered_times
+from sampling.times import ordered_times
 from unified.graph import REVERSE
 
 NegativeKind = Literal["uniform", "degree", "in_batch"]
@@ -36,6 +38,15 @@ def reverse_of(manifest: Manifest, relation: int) -> int | None:
     keys = [found.key for found in manifest.relations]
     src_type, name, dst_type = keys[relation]
     return keys.index(key) if (key := (dst_type, REVERSE + name, src_type)) in keys else None
+
+
+def orient_pairs(
+    given: Relation, wanted: Relation, src: np.ndarray, dst: np.ndarray
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Returns the ways in which pairs of the `given` relation can be edges of the `wanted` one, by their types."""
+    forwards = [(src, dst)] if given.key[::2] == wanted.key[::2] else []
+    backwards = [(dst, src)] if given.key[::2] == wanted.key[::-2] else []
+    return forwards + backwards
 
 
 @dataclass
@@ -82,7 +93,8 @@ class EdgeExamples(Examples):
                 for g, mine, ends, r, known in pairs
             ],
             shares=np.array([len(share) for share in shares]),
-            times={kind: self._latest(times[found >> 32]) for kind, found in seeds.items()} if how.timed else None,
+            # An edge sees only what is strictly earlier.
+            times={kind: times[found >> 32] - 1 for kind, found in seeds.items()} if how.timed else None,
             limits=Limits({} if how.timed else self._removed(edges), scope),
             **self._given(own),
         )
@@ -94,6 +106,27 @@ class EdgeExamples(Examples):
             spans = graph.spans[index].take(graph.here(graph.nodes(kind), scope.members[kind]))
             found.append(first + induced(graph, index, spans, scope)[1])
         return self.members.of(np.concatenate(found))
+
+    def identify(self, numbers: np.ndarray) -> dict[str, pa.Array]:
+        graph, tables = self.graph, self.members.tables
+        relations = [graph.manifest.relations[index] for _, index in tables]
+        ends = [graph.ends(table[1], rows) for table, rows in zip(tables, self.members.by_table(numbers), strict=True)]
+        relation_of_row = part_of(self.members.firsts, numbers)
+        columns = {}
+        for end, name in enumerate(("src", "dst")):
+            nodes = np.concatenate([both[end] for both in ends])
+            ntypes = np.array([relation.key[2 * end] for relation in relations])
+            rows_by_type = {ntype: np.flatnonzero(ntypes[relation_of_row] == ntype) for ntype in np.unique(ntypes)}
+            ids = [graph.fetch_ids(graph.nodes(ntype), nodes[rows]) for ntype, rows in rows_by_type.items()]
+            id_type = ids[0].type if len({some.type for some in ids}) == 1 else pa.string()
+            order = np.concatenate(list(rows_by_type.values())).argsort()
+            columns[name] = pa.concat_arrays([some.cast(id_type) for some in ids]).take(order)
+        if len(relations) > 1:
+            names = [relation.name for relation in relations]
+            if len(set(names)) < len(names):
+                names = ["__".join(relation.key) for relation in relations]
+            columns["relation"] = pa.array(names).take(relation_of_row)
+        return columns
 
     def _gathered(self, own: np.ndarray, channel: Channel, timed: bool = False) -> np.ndarray:
         """A row for each edge of any rank, by rising number."""
@@ -124,9 +157,6 @@ class EdgeExamples(Examples):
     def _given(self, own: np.ndarray) -> dict:
         return {"labels": self.optional("label", own), "own_features": self.optional("feat", own)}
 
-    def _latest(self, times: np.ndarray) -> np.ndarray:
-        return times
-
     def _rivals(
         self, group: _Group, mine: np.ndarray, scope: Scope | None, key: int, how: Planning
     ) -> tuple[list[np.ndarray], list]:
@@ -143,9 +173,6 @@ class _Links(EdgeExamples):
     def _given(self, own: np.ndarray) -> dict:
         return {}
 
-    def _latest(self, times: np.ndarray) -> np.ndarray:
-        return times - 1
-
 
 @dataclass
 class TrainingLinks(_Links):
@@ -155,17 +182,35 @@ class TrainingLinks(_Links):
     """The view that holds no held-out edge."""
     negatives: NegativeKind
     count: int
+    companions: Mapping[int, list[int]]
+    """For each target relation, the relations whose edges between the same two nodes would give a target away."""
 
     def _rivals(
         self, group: _Group, mine: np.ndarray, scope: Scope | None, key: int, how: Planning
     ) -> tuple[list[np.ndarray], list]:
+        negatives = self._draw_negatives(group, scope, key, how)
+        if not how.timed:
+            return negatives, []
+        times = group.rows[mine, _TIME]
+        ends = zip(group.kinds, negatives, strict=True)
+        return negatives, [self._find_later(ntype, nodes[mine], times, how.channel) for ntype, nodes in ends]
+
+    def _find_later(self, ntype: str, negatives: np.ndarray, times: np.ndarray, channel: Channel) -> csr_array:
+        """Marks each edge's negatives that do not exist yet at its time. They count for nothing. Collective."""
+        graph = self.graph
+        if "time" not in graph.manifest.node_type(ntype).columns:
+            return csr_array(negatives.shape, dtype=bool)
+        created = ordered_times(graph, graph.read(graph.node_column(ntype, "time"), negatives.ravel(), channel))
+        return csr_array(created.reshape(negatives.shape) > times[:, None])
+
+    def _draw_negatives(self, group: _Group, scope: Scope | None, key: int, how: Planning) -> list[np.ndarray]:
         graph, owners = self.graph, group.rows[:, _NUMBER, None] if how.timed else np.zeros((1, 1), np.int64)
         draws = owners * self.count + np.arange(self.count)
         if self.negatives == "uniform":
             keys = [random_key(key, graph.kinds.index(kind)) for kind in group.kinds]
             sizes = [len(scope.members[k]) if scope else graph.manifest.node_type(k).count for k in group.kinds]
             places = [below(size, own, draws) for size, own in zip(sizes, keys, strict=True)]
-            return [scope.members[k][own] if scope else own for k, own in zip(group.kinds, places, strict=True)], []
+            return [scope.members[k][own] if scope else own for k, own in zip(group.kinds, places, strict=True)]
         ends = group.rows[:, _ENDS]  # In a subgraph these are a sample by degree already.
         if self.negatives == "degree" and scope is None:
             first, last = self.members.starts[[group.tables.start, group.tables.stop]]
@@ -173,19 +218,19 @@ class TrainingLinks(_Links):
             ends = self._gathered(graph.ranks.share(numbers), how.channel)[:, _ENDS]
         pools = [ends.ravel()] * 2 if graph.manifest.undirected else list(ends.T)
         if how.timed:
-            return [pool[below(len(pool), key + 1, draws)] for pool in pools], []
-        return [pool[None, shuffled(0, min(self.count, len(pool)), len(pool), key)] for pool in pools], []
+            return [pool[below(len(pool), key + 1, draws)] for pool in pools]
+        return [pool[None, shuffled(0, min(self.count, len(pool)), len(pool), key)] for pool in pools]
 
     def _removed(self, edges: np.ndarray) -> dict[int, np.ndarray]:
-        """Each target, its parallel copies, and the same the other way round."""
-        manifest, removed = self.graph.manifest, {}
-        for table, (_, index) in enumerate(self.members.tables):
-            ends, relation = edges[edges[:, _TABLE] == table, _ENDS], manifest.relations[index]
-            src, dst = (np.concatenate([ends, ends[:, ::-1]]) if relation.src_type == relation.dst_type else ends).T
-            removed[index] = edges_between(self.messages, index, src, dst) if len(ends) else NONE
-            if (back := reverse_of(manifest, index)) is not None:
-                removed[back] = edges_between(self.messages, back, dst, src) if len(ends) else NONE
-        return removed
+        """Returns the edges that join the ends of any of the step's targets, in either direction, by relation."""
+        relations = self.graph.manifest.relations
+        removed: dict[int, list[np.ndarray]] = {}
+        for table, (_, target) in enumerate(self.members.tables):
+            ends = edges[edges[:, _TABLE] == table, _ENDS].T
+            for index in self.companions[target]:
+                pairs = orient_pairs(relations[target], relations[index], *ends) if ends.size else []
+                removed.setdefault(index, [NONE]).extend(edges_between(self.messages, index, *pair) for pair in pairs)
+        return {index: np.unique(np.concatenate(found)) for index, found in removed.items()}
 
 
 @dataclass
@@ -200,9 +245,10 @@ class RankedLinks(_Links):
         own, rivals, known = group.rows[mine], [], []
         relations = np.array([index for _, index in self.members.tables])[own[:, _TABLE]]
         for end, kind in enumerate(group.kinds):
-            pool, edges = self.candidates.pools[kind], self.candidates.known(kind, end, relations, own[:, _ENDS])
+            pool = self.candidates.pools[kind]
+            edges = self.candidates.known(kind, end, relations, own[:, _ENDS], own[:, _TIME])
             if how.timed:
-                picks = self.candidates.picks(kind, group.rows[:, _NUMBER])
+                picks = self.candidates.picks(kind, group.rows[:, _NUMBER], group.rows[:, _TIME])
                 rivals.append(pool[picks])
                 known.append(edges[np.arange(len(own))[:, None], picks[mine]] if len(own) else edges[:, :0])
             else:

@@ -20,6 +20,7 @@ from sampling.device.placement import Placement
 from sampling.draws import Drawer, Limits
 from sampling.examples import Planning
 from sampling.ranks import JobError
+from sampling.samplers import Sampler
 from sampling.schedules import DRAWS, PLANS, Schedule
 from sampling.shards import ShardedGraph
 
@@ -34,24 +35,25 @@ class Loader:
     """The view whose edges carry messages."""
     schedule: Schedule
     how: Planning
+    sampler: Sampler | None = None
+    """With none, a batch has its examples and seeds, and no blocks."""
     fanouts: Sequence[Fanout] = ()
     """For each block, from the seeds outwards."""
     needs: Needs = field(default_factory=Needs)
     features: Mapping[str, Column] = field(default_factory=dict)
-    shadow: Sequence[Fanout] = ()
-    """The fanouts of the subgraph that each seed is to have of its own, if any."""
-    weighted: bool = False
-    by_source: bool = False
     terms: Mapping[Any, Sequence[Column]] = field(default_factory=dict)
     """Hop features, which stand in for the edges."""
-    constant: bool = False
-    """Every step has the same batch, which is therefore made once."""
     placement: Placement | None = None
     """If set, batches come on its device."""
 
     @property
     def steps_per_epoch(self) -> int:
         return self.schedule.steps_per_epoch
+
+    @property
+    def constant(self) -> bool:
+        """Whether every step has the same batch, which is then made once."""
+        return self.sampler is not None and self.sampler.constant
 
     def plan(self, step: int) -> Batch:
         schedule = self.schedule
@@ -61,30 +63,16 @@ class Loader:
         return batch
 
     def sample(self, batch: Batch, step: int) -> Batch:
-        drawer = Drawer(self.graph, self.how.channel, batch.limits, self.needs.edge_data, self.weighted, self.by_source)
-        sampler, key = BlockSampler(drawer, self.needs), random_key(self.schedule.seed, DRAWS, step)
-        if self.how.whole:
-            self._whole(batch, sampler)
-        elif batch.times is not None:
-            batch.blocks, batch.inputs = sampler.in_time(batch.seeds, batch.times, self.fanouts, key)
-        elif self.shadow:
-            batch.blocks, batch.inputs = sampler.shadows(batch.seeds, self.shadow, self.fanouts, key)
-        elif self.placement and (topology := self.placement.topology) and batch.limits == Limits():
-            batch.blocks, batch.inputs = topology.expand(batch.seeds, self.fanouts, key)
-        elif self.fanouts:
-            batch.blocks, batch.inputs = sampler.expand(batch.seeds, self.fanouts, key)
+        """Draws the blocks around the batch's seeds."""
+        if self.sampler is None:
+            return batch
+        key = random_key(self.schedule.seed, DRAWS, step)
+        if self.placement and self.placement.topology and batch.limits == Limits():
+            batch.blocks, batch.inputs = self.placement.topology.expand(batch.seeds, self.fanouts, key)
+            return batch
+        drawer = Drawer(self.graph, self.how.channel, batch.limits, self.needs.edge_data, self.sampler.config.weighted)
+        self.sampler.draw_blocks(batch, BlockSampler(drawer, self.needs), self.fanouts, key)
         return batch
-
-    def _whole(self, batch: Batch, sampler: BlockSampler) -> None:
-        """The graphs that are the examples, or that hold the seeds."""
-        graph, graphs = self.graph, batch.examples
-        if graph.manifest.graphs is None:
-            graphs = np.zeros(int(any(map(len, batch.seeds.values()))), np.int64)
-        elif batch.seeds:
-            graphs = np.unique(np.concatenate([graph.node_column(k, "graph").take(s) for k, s in batch.seeds.items()]))
-        block, batch.inputs = sampler.whole(graph.whole_runs(graphs))
-        batch.blocks = [block]
-        batch.picks = {k: torch.from_numpy(np.searchsorted(batch.inputs[k], own)) for k, own in batch.seeds.items()}
 
     def fetch(self, batch: Batch) -> Batch:
         for kind, column in self.features.items():

@@ -157,6 +157,25 @@ class ShardedGraph:
             [self.store.table(p, *table)["id"].take(rows[cuts[p] : cuts[p + 1]] - bounds[p]) for p in parts]
         )
 
+    def fetch_ids(self, table: Table, rows: np.ndarray) -> pa.Array:
+        """Returns the user's ids of any rows of any host, in the type that outputs give them. Collective."""
+        id_type = self.id_type(table)
+        wanted = self.ranks.main.union(rows)
+        mine = self.ranks.share(self.here(table, wanted))
+        ids = self.user_ids(table, mine).cast(id_type) if len(mine) else pa.array([], id_type)
+        answer = pa.record_batch({"row": mine, "id": ids})
+        messages = self.ranks.main.gather(np.frombuffer(answer.serialize(), np.uint8))
+        answers = [pa.ipc.read_record_batch(message.tobytes(), answer.schema) for message in messages]
+        known = pa.Table.from_batches(answers).sort_by("row")
+        return known["id"].take(np.searchsorted(wanted, rows)).combine_chunks()
+
+    def id_type(self, table: Table) -> pa.DataType:
+        """Returns the type in which outputs give the ids of these nodes or graphs."""
+        about = self.about(table)
+        assert isinstance(about, NodeType)
+        stored = pa.type_for_alias(about.id_type)
+        return pa.string() if pa.types.is_large_string(stored) else stored
+
     def fetch(self, column: Column, nodes: np.ndarray, channel: Channel) -> Rows:
         """Any nodes' rows. Local and cached ones stay in place, and each of the others is sent once."""
         rows = column.rows(nodes)

@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from partition.errors import DataError
 from partition.manifest import relation_column
 from sampling.chunks import Chunk, Chunker
 from sampling.column import Column
 from sampling.runs import lengths_of, members_of, offsets_of, sums_of
 from sampling.scratch import Scratch
 from sampling.shards import ShardedGraph, Table
+from sampling.times import ordered_times
 
 Hidden = Callable[[int, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 """Given a relation, and the numbers, sources and destinations of all the edges of some nodes, which are hidden."""
@@ -22,27 +22,12 @@ _CARRIED = ("src", "weight", "feat")
 _ALWAYS = np.iinfo(np.int64).min
 
 
-def _time_columns(graph: ShardedGraph) -> list[Column]:
-    tables = [*map(graph.nodes, graph.kinds), *map(graph.edges, range(len(graph.manifest.relations)))]
-    return [graph.column(table, "time") for table in tables if "time" in graph.about(table).columns]
-
-
-def ordered_times(graph: ShardedGraph, times: np.ndarray) -> np.ndarray:
-    """As integers in the same order. If any times of the store are fractions, all are read as float64."""
-    if all(column.element.kind == "i" for column in _time_columns(graph)):
-        return times
-    bits = (times.astype(np.float64) + 0.0).view(np.int64)
-    return bits ^ ((bits >> 63) & np.iinfo(np.int64).max)
-
-
 def rearranged(graph: ShardedGraph, hidden: Hidden | None, timed: bool, memory: int) -> ShardedGraph:
     """Hidden edges count in no degree. Collective.
 
     If `timed`, each node's edges rise by `time`: the later of an edge's own and its source's, where there are any.
     `degree` and `looped` are then those of the node when the edge arrives.
     """
-    if timed and not _time_columns(graph):
-        raise DataError("sampler.temporal needs a `time` column on the edges or the nodes, and the store has none")
     columns: dict[tuple[Table, str], Column] = {}
     spans = []
     for index, relation in enumerate(graph.manifest.relations):
@@ -63,6 +48,25 @@ def rearranged(graph: ShardedGraph, hidden: Hidden | None, timed: bool, memory: 
         columns |= {(graph.edges(index), name): made.finish() for name, made in of_edges.items()}
         columns |= {(nodes, name): made.finish() for name, made in of_nodes.items()}
     return graph.replaced(columns, spans)
+
+
+def derive_edge_codes(
+    graph: ShardedGraph, relation: int, compute: Callable[[np.ndarray, np.ndarray], np.ndarray], memory: int
+) -> Column:
+    """Returns an int8 for each edge of a relation. Collective.
+
+    `compute` takes the sources and the destinations of a chunk of edges. Every rank calls it equally often, so it may
+    be collective too.
+    """
+    about = graph.manifest.relations[relation]
+    codes = Scratch(graph, about.bounds, element=np.int8)
+    for chunk in Chunker(graph, memory).cut(about.dst_type, node_bytes=64, edge_bytes=128):
+        nodes = chunk.among(None)
+        spans = graph.spans[relation].take(nodes)
+        src = graph.edge_column(relation, "src").take(members_of(spans)).astype(np.int64)
+        dst = np.repeat(nodes, lengths_of(spans))
+        codes.write(int(spans[0, 0]) if len(nodes) else 0, compute(src, dst))
+    return codes.finish()
 
 
 def _rearrange(

@@ -16,24 +16,23 @@ def _splits(rng, count):
     return rng.choice(["train", "val", "test"], count, p=[0.6, 0.2, 0.2])
 
 
-def plain(folder, label="class", nodes=600, edges=3000, parts=4, **data):
-    """Undirected, with loops and parallel edges; weights, times and labels on the edges too."""
+def plain(folder, label="class", nodes=600, edges=3000, parts=4, timed=False, **data):
+    """Undirected, with loops and parallel edges; weights and labels on the edges too."""
     rng = np.random.default_rng(0)
     group, src, dst = _communities(rng, nodes, edges)
     x = rng.normal(size=(nodes, 6)).astype(np.float32) + np.eye(6, dtype=np.float32)[group]
     flags = np.where(rng.random((nodes, 3)) < 0.1, np.nan, x[:, :3] > 0.3)
     values = {"class": group % 3, "multi": flags.tolist(), "number": 100 + 10 * x[:, 0].astype(float)}[label]
     amount = rng.normal(size=edges).astype(np.float32)
-    write(
-        folder / "tables",
-        nodes={
+    tables = {
+        "nodes": {
             "id": [f"n{i}" for i in range(nodes)],
             "feat": x.tolist(),
             "label": values,
             "split": _splits(rng, nodes),
             "time": rng.integers(50, size=nodes),
         },
-        edges={
+        "edges": {
             "src": [f"n{i}" for i in src],
             "dst": [f"n{i}" for i in dst],
             "weight": rng.uniform(0.2, 2, edges).astype(np.float32),
@@ -41,7 +40,10 @@ def plain(folder, label="class", nodes=600, edges=3000, parts=4, **data):
             "feat": amount[:, None].tolist(),
             "label": amount + (group[src] == group[dst]) if label == "number" else amount > 0,
         },
-    )
+    }
+    if not timed:
+        del tables["nodes"]["time"], tables["edges"]["time"]
+    write(folder / "tables", **tables)
     return build(folder, parts, **data)
 
 
@@ -103,6 +105,7 @@ BUILDERS = {
     "plain": plain,
     "plain-multi": lambda folder: plain(folder, "multi"),
     "plain-number": lambda folder: plain(folder, "number"),
+    "timed": lambda folder: plain(folder, timed=True),
     "bare": bare,
     "typed": typed,
     "graphs": graphs,

@@ -48,7 +48,7 @@ def describe(name: str) -> dict[str, Any]:
             "hops": layer.hops,
             "support": "global" if layer.global_support else "local",
             "runs_on": "blocks and whole graphs" if model.on_blocks else "whole small graphs",
-            "needs": sorted(layer.needs - {"source_degrees"}),
+            "needs": sorted(layer.needs - {"source_degrees", "out_degrees"}),
             "symmetry": layer.symmetry,
         }
     return found | {"runs_on": "nothing here", "needs": needs}

@@ -44,8 +44,9 @@ class ModelConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     """Between layers."""
     input_dropout: Rate = 0.0
     """On the features."""
-    scaling: Scaling = "none"
-    """Of features, fitted on the training rows; for a type without labels, on all its rows."""
+    scaling: Scaling | None = None
+    """Of features, fitted on the training rows. `auto` scales only those far from unit scale or with long tails, of
+    edges and graphs too. Unset, a run takes `auto` if any feature needs it."""
     encodings: list[Encoding] = []
     """Appended to the features of whole graphs."""
     encoder: Literal["auto", "linear", "dense"] = "auto"
@@ -76,6 +77,17 @@ class ModelConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
             vars(self).update(
                 {k: v for k, v in named.defaults.items() if k not in self.model_fields_set}, name=named.name
             )
+        return self
+
+    def for_schema(self, schema: Schema) -> "ModelConfig":
+        """Returns the config as it applies to a graph. On a typed one the default architecture is R-GCN."""
+        if schema.is_plain or self.layer is not None:
+            return self
+        given = self.model_dump(exclude_unset=True)
+        if given.get("name") is None:
+            return ModelConfig.model_validate(given | {"name": "rgcn"})
+        if typed_slots := architecture(given["name"]).typed_slots:
+            return ModelConfig.model_validate(given | {"layer": typed_slots})
         return self
 
     @property
@@ -112,7 +124,7 @@ class Model(nn.Module):
             )
         self.domain = domain = build("domain", config.spec.domain, Shape(hidden, hidden, hidden, schema=schema))
         self.scalers = nn.ModuleList(
-            Scaler(config.scaling, widths[kind]) for kind in schema.node_types if config.scaling != "none"
+            Scaler(config.scaling, widths[kind]) for kind in schema.node_types if config.scaling not in (None, "none")
         )
         self.encodings = Encodings(config.encodings, schema)
         lifted = domain.input_widths({kind: widths[kind] + self.encodings.width for kind in schema.node_types})

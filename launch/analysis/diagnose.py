@@ -15,7 +15,7 @@ from launch.analysis.profile import labels_and_splits
 from launch.analysis.report import page
 from launch.config import Config
 from launch.errors import ConfigError
-from launch.inference.trained import Trained, best_of
+from launch.inference.trained import Trained, read_best
 from launch.run import HISTORY, VALIDATION, RunFolder
 from partition.location import Location
 from partition.manifest import SPLITS, UNLABELLED
@@ -33,7 +33,7 @@ def diagnose(config: Config, ranks: Ranks) -> dict[str, Any]:
     output = Location.of(asked.output) if asked.output else run.root / _REPORT
     if asked.output and output.exists() and not config.overwrite:
         raise ConfigError(f"{output} exists; overwrite=true replaces it")
-    saved, checkpoint, _ = best_of(run)
+    saved, checkpoint, _ = read_best(run)
     store = ShardedGraph(config.store or saved.path("store"), ranks, config.verify)
     trained = Trained(run, checkpoint, saved, store, torch.device("cpu"))
     model, piece = trained.model, excerpt(trained.graph, trained.traits.needs, asked.nodes)
@@ -43,7 +43,7 @@ def diagnose(config: Config, ranks: Ranks) -> dict[str, Any]:
         smoothness(model, piece.graph, features),
         sensitivity(model, piece.graph, features, asked.probes),
     )
-    degrees, homophily = _accuracies(trained, store) if trained.task.name == "node_classification" else ([], [])
+    degrees, homophily = _accuracies(trained, store) if trained.task.level == "node" else ([], [])
     verdicts = [findings.oversmoothing(layers), findings.oversquashing(distances)]
     found = {
         "report": str(output),
@@ -60,7 +60,7 @@ def diagnose(config: Config, ranks: Ranks) -> dict[str, Any]:
         "accuracy_by_degree": degrees,
         "accuracy_by_local_homophily": homophily,
     }
-    output.write(page(found, _lines(run, HISTORY), _lines(run, VALIDATION), str(trained.task.metric)).encode())
+    output.write(page(found, _lines(run, HISTORY), _lines(run, VALIDATION), str(trained.task.config.metric)).encode())
     return found
 
 
@@ -73,11 +73,11 @@ def _lines(run: RunFolder, name: str) -> list[dict[str, Any]]:
 @torch.no_grad()
 def _accuracies(trained: Trained, store: ShardedGraph) -> tuple[list[dict[str, Any]], ...]:
     """Of the validation nodes, from exact inference. No test label is read."""
-    kind = str(trained.task.node_type)
+    kind = str(trained.task.config.node_type)
     about = store.manifest.node_type(kind)
     if trained.meta.target.kind != "class" or about.classes != trained.meta.target.classes:
         return [], []
-    labels, codes = labels_and_splits(store, trained.task.resolved(store.manifest))
+    labels, codes = labels_and_splits(store, trained.task.config, trained.config)
     labels[codes == SPLITS["test"]] = UNLABELLED
     nodes, right = np.flatnonzero((codes == SPLITS["val"]) & (labels >= 0)), np.zeros(len(labels), bool)
     with console.progress() as bars, console.watched(bars, "predicting") as watch:

@@ -8,14 +8,14 @@ import torch
 from launch.analysis.assumed import assumed
 from launch.analysis.excerpt import excerpt
 from launch.config import Config
-from launch.inference.trained import Trained, best_of
+from launch.inference.trained import Trained, read_best
 from launch.models import Traits, build_model
 from launch.run import BEST, RunFolder
-from launch.tasks.task import target_of
-from launch.training.pairing import paired, suitable
+from launch.tasks import resolve_task
+from launch.tasks.data import respects_time
 from partition.manifest import Manifest
-from sampling.config import DRAWING, SamplerConfig
 from sampling.ranks import Ranks
+from sampling.samplers import SAMPLERS, Sampler, choose_sampler, list_suitable_samplers
 from sampling.shards import ShardedGraph
 from unified import ZOO, Graph, LayerError, Model, UnifiedLayer
 from unified.analysis import anatomy
@@ -33,7 +33,7 @@ def explain(config: Config, ranks: Ranks) -> dict[str, Any]:
     """With a trained `run`, of its model and best weights, unless another model is given."""
     run, asked = RunFolder(config.run, ranks) if config.run else None, config.explain
     if run and ("model" not in config.model_fields_set or _has_trained(run, config)):
-        saved, checkpoint, _ = best_of(run)
+        saved, checkpoint, _ = read_best(run)
         store = ShardedGraph(config.store or saved.path("store"), ranks, config.verify)
         trained = Trained(run, checkpoint, saved, store, _CPU)
         assert isinstance(trained.model, Model)
@@ -41,7 +41,11 @@ def explain(config: Config, ranks: Ranks) -> dict[str, Any]:
     else:
         store = ShardedGraph(config.store, ranks, config.verify) if config.store else None  # type: ignore[assignment]
         (model, manifest), weights = _untrained(config, store), f"untrained, from seed {config.seed}"
-    layer, traits, name = model.layers[0], Traits.of(model, manifest, _CPU), config.model.name
+    layer, traits, name = (
+        model.layers[0],
+        Traits.of_model(model, manifest, _CPU),
+        model.config.name or config.model.name,
+    )
     named = [ZOO[name].family] if name and ZOO[name].layer == layer.spec else []
     slots, meanings = anatomy.slots_of(layer.spec), anatomy.meanings(layer.spec)
     found: dict[str, Any] = {
@@ -55,10 +59,10 @@ def explain(config: Config, ranks: Ranks) -> dict[str, Any]:
         "model_hops": sum(traits.hops),
         "support": "global" if model.global_support else "local",
         "mixes_globally": model.global_support,
-        "needs": sorted(layer.needs - {"source_degrees"}),
+        "needs": sorted(layer.needs - {"source_degrees", "out_degrees"}),
         "symmetry": layer.symmetry,
         "parameters": sum(weight.numel() for weight in model.parameters()),
-        **_training(config, model, traits, manifest, store is not None),
+        **_training(config, model, traits, manifest, store),
     }
     if asked.against is not None:
         other = Config.of({"model": {"name": asked.against} if isinstance(asked.against, str) else asked.against}).model
@@ -92,8 +96,8 @@ def _untrained(config: Config, store: ShardedGraph | None) -> tuple[Model, Manif
         return build_model(config.model, manifest, outputs, config.learnable_width).eval(), manifest
 
     if store is not None:
-        task = config.task.resolved(store.manifest, config.sampler.temporal)
-        return built(store.manifest, None if task.on_edges else target_of(task, store).width)
+        task = resolve_task(config.task, store.manifest)
+        return built(store.manifest, task.readout_width(task.build_target(store)))
     for manifest in map(assumed, _MORE_DATA):
         try:
             return built(manifest, len(manifest.node_types[0].classes))
@@ -102,28 +106,32 @@ def _untrained(config: Config, store: ShardedGraph | None) -> tuple[Model, Manif
     raise last
 
 
-def _training(config: Config, model: Model, traits: Traits, manifest: Manifest, stored: bool) -> dict[str, Any]:
-    task = config.task.resolved(manifest, config.sampler.temporal)
-    sampler = paired(config.sampler, traits, task, manifest)
-    samplers = suitable(traits, task, manifest) + ["graphs"] * (not stored)
+def _training(
+    config: Config, model: Model, traits: Traits, manifest: Manifest, store: ShardedGraph | None
+) -> dict[str, Any]:
+    task, sampler_config = resolve_task(config.task, manifest), config.sampler
+    if store is not None and respects_time(task, store, sampler_config.temporal):
+        sampler_config = sampler_config.model_copy(update={"temporal": True})
+    samplers = list_suitable_samplers(traits.demands(task), manifest, sampler_config.temporal)
+    if store is None:  # The store might be a set of graphs.
+        samplers += [sampler.name for sampler in SAMPLERS if sampler.needs_graph_set]
+    if not samplers:
+        return {"samplers": [], "sampler": None, "step": None}
+    sampler = choose_sampler(sampler_config, traits.demands(task), manifest)
     step = _step(config, model, sampler, manifest) if not model.domain.lifts else None
     return {"samplers": samplers, "sampler": sampler.name, "step": step}
 
 
-def _step(config: Config, model: Model, sampler: SamplerConfig, manifest: Manifest) -> dict[str, int]:
+def _step(config: Config, model: Model, sampler: Sampler, manifest: Manifest) -> dict[str, int]:
     """Forwards and backwards, at the mean degree, and as if sampled neighbours were all distinct."""
     nodes, size = sum(own.count for own in manifest.node_types), config.train.batch_size
     degrees = [relation.count / nodes for relation in manifest.relations]
-    rows: float = {
-        "full": nodes,
-        "graphs": size * nodes / (manifest.graphs.count if manifest.graphs else 1),
-        "cluster": sampler.subgraph_nodes or size * nodes / max(1, sum(manifest.train_nodes) or nodes // 10),
-    }.get("cluster" if sampler.name == "saint" else str(sampler.name), size)
-    rows, drawn = min(rows, nodes), sampler.name in DRAWING
-    fanouts, work, read = iter(sampler.fanouts or []), 0.0, 0.0
+    rows = min(sampler.estimate_seeds(size), nodes)
+    drawn = sampler.draws_neighbors
+    fanouts, work, read = iter(sampler.config.fanouts or []), 0.0, 0.0
     for layer in reversed(model.layers):
         sources, edges = rows, 0.0
-        for _ in range(layer.hops * (sampler.name != "precomputed")):
+        for _ in range(layer.hops * (not sampler.uses_hop_features)):
             fanout = next(fanouts, 0) if drawn else -1
             heard = sources * sum(degree if fanout < 0 else min(degree, fanout) for degree in degrees)
             sources, edges = min(nodes, sources + heard * drawn), edges + heard

@@ -9,8 +9,8 @@ from launch.analysis.connectivity import components, spectral_gap
 from launch.analysis.edges import given_relations, in_degrees
 from launch.analysis.homophily import Agreement, feature_homophily
 from launch.config import Config
-from launch.tasks.config import TaskConfig
-from launch.tasks.splits import Splits
+from launch.tasks import TASKS, NodeClassification, TaskConfig, resolve_task
+from launch.tasks.data import build_splits
 from partition.manifest import SPLITS, UNLABELLED
 from sampling.ranks import Ranks
 from sampling.shards import ShardedGraph
@@ -30,10 +30,13 @@ _UNKNOWN = dict.fromkeys(
 )
 
 
-def labels_and_splits(graph: ShardedGraph, task: TaskConfig) -> tuple[np.ndarray, np.ndarray]:
-    """Of every node of a resolved node task."""
-    nodes, (table,) = graph.on_host(str(task.node_type)), task.tables(graph.manifest)
-    return graph.column(table, "label").take(nodes), Splits(graph, task, 0).codes(table, nodes)
+def labels_and_splits(graph: ShardedGraph, task_config: TaskConfig, config: Config) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the label and the split of every node of a node task, as a run of this config has them."""
+    task = resolve_task(task_config, graph.manifest)
+    (table,) = task.tables(graph.manifest)
+    nodes = graph.on_host(graph.about(table).name)
+    splits = build_splits(task, graph, config.sampler.temporal, config.seed, config.infer.memory)
+    return graph.column(table, "label").take(nodes), splits.codes(table, nodes)
 
 
 def profile(config: Config, ranks: Ranks) -> dict[str, Any]:
@@ -51,13 +54,14 @@ def profile(config: Config, ranks: Ranks) -> dict[str, Any]:
         "components": int(np.count_nonzero(sizes)),
         "largest_component": int(sizes.max()),
         "spectral_gap": gap,
-        "node_type": (kind := config.task.node_type or (classed or graph.kinds)[0]),
+        "node_type": (kind := getattr(config.task, "node_type", None) or (classed or graph.kinds)[0]),
         "labels": config.profile.labels,
         **_UNKNOWN,
     }
     if kind in classed or kind not in graph.kinds:
-        own = config.task.model_dump(include={"split", "fold"}) | {"name": "node_classification", "node_type": kind}
-        labels, codes = labels_and_splits(graph, TaskConfig.model_validate(own).resolved(manifest))
+        own = config.task.model_dump(include={"split", "fold", "split_by", "split_seed"})
+        own |= {"name": NodeClassification.name, "node_type": kind}
+        labels, codes = labels_and_splits(graph, TASKS.validate(own), config)
         labels[(codes != SPLITS["train"]) & (config.profile.labels == "train")] = UNLABELLED
         found |= {"labelled_nodes": int((labels >= 0).sum()), **Agreement.of(graph, kind, labels).figures()}
     return found | (feature_homophily(graph, kind) if manifest.node_type(kind).features else {})

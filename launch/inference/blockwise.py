@@ -1,6 +1,10 @@
-"""Exact outputs of a module that declares nothing: each chunk of nodes is given its whole receptive field."""
+"""Exact outputs from each node's whole receptive field, a chunk of nodes at a time.
 
-from collections.abc import Callable, Iterator, Mapping
+It serves a module that declares nothing about its layers, and any model whose nodes each see the graph as of a time of
+their own. Neither can be run a layer at a time.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,45 +12,81 @@ import torch
 from torch import Tensor, nn
 
 from launch.inference.layerwise import Runs
-from launch.models import Traits
-from launch.training.network import call
-from sampling.blocks import BlockSampler
+from launch.models import Traits, call_model
+from sampling.blocks import BlockSampler, Fanout
 from sampling.chunks import Chunker, reach
 from sampling.column import Column
 from sampling.coverage import Nodes
-from sampling.draws import ALL, Drawer
+from sampling.draws import Drawer
+from sampling.samplers.base import fanouts_by_block
 from sampling.shards import ShardedGraph, Table
+from sampling.times import latest_visible
 
 _ROW_BYTES = 4096  # a guess at what the module holds for each row, beside its features
 
 
 @dataclass
 class BlockwisePass:
+    """Every method is collective."""
+
     module: nn.Module
     traits: Traits
     graph: ShardedGraph
     features: Mapping[str, Column]
     memory: int
     device: torch.device
-    only: Nodes | None = None
+    only: Nodes | None
+    fanouts: Sequence[Fanout]
+    """For each hop, -1 for all of a relation's edges and 0 for none."""
+
+    def run(
+        self, watch: Callable[[float], None], runs: Runs | None = None, own_times: bool = False
+    ) -> Iterator[tuple[Table, np.ndarray, Tensor]]:
+        """Yields what `LayerwisePass.run` does. With `own_times`, each node sees nothing later than its own time."""
+        graph = self.graph
+        for ntype in self.only or graph.kinds:
+            edge_bytes = self._row_bytes * reach(graph, max(0, sum(self.traits.hops) - 1))
+            chunks = Chunker(graph, self.memory).cut(ntype, self._row_bytes, edge_bytes, runs[ntype] if runs else None)
+            for done, chunk in enumerate(chunks, 1):
+                nodes = chunk.among(self.only[ntype] if self.only else None)
+                times = None
+                if own_times:
+                    times = latest_visible(graph, graph.node_column(ntype, "time").take(nodes), strictly=False)
+                if (outputs := self._compute(ntype, nodes, times)) is not None:
+                    yield graph.nodes(ntype), nodes, outputs
+                watch(done / len(chunks))
+
+    def compute_as_of(self, ntype: str, nodes: np.ndarray, times: np.ndarray, width: int) -> Tensor:
+        """Returns [nodes, width] for any nodes of any host, each of which sees nothing later than its ordered time."""
+        distinct, places = np.unique(np.stack([times, nodes], 1), axis=0, return_inverse=True)
+        node_bytes = self._row_bytes * reach(self.graph, sum(self.traits.hops))
+        size = max(1, Chunker(self.graph, self.memory).budget // node_bytes)
+        chunks = [distinct[start : start + size] for start in range(0, len(distinct), size)]
+        results = [torch.empty(0, width, device=self.device)]
+        for chunk in self.graph.ranks.main.padded(chunks, distinct[:0]):
+            chunk_times, chunk_nodes = np.ascontiguousarray(chunk.T)
+            if (outputs := self._compute(ntype, chunk_nodes, chunk_times)) is not None:
+                results.append(outputs.float())
+        return torch.cat(results)[torch.from_numpy(places.ravel())]
+
+    @property
+    def _row_bytes(self) -> int:
+        return _ROW_BYTES + 8 * max(column.shape[0] for column in self.features.values())
 
     @torch.no_grad()
-    def run(
-        self, watch: Callable[[float], None], runs: Runs | None = None
-    ) -> Iterator[tuple[Table, np.ndarray, Tensor]]:
-        """As `LayerwisePass.run`."""
-        graph, channel, hops, needs = self.graph, self.graph.ranks.main, len(self.traits.hops), self.traits.needs
-        sampler = BlockSampler(Drawer(graph, channel, data=needs.edge_data), needs)
-        row_bytes = _ROW_BYTES + 8 * max(column.shape[0] for column in self.features.values())
-        for kind in self.only or graph.kinds:
-            chunks = Chunker(graph, self.memory).cut(
-                kind, row_bytes, row_bytes * reach(graph, hops - 1), runs[kind] if runs else None
-            )
-            for done, chunk in enumerate(chunks, 1):
-                nodes = chunk.among(self.only[kind] if self.only else None)
-                blocks, inputs = sampler.expand({kind: nodes}, [ALL] * hops)
-                rows = {k: graph.fetch(self.features[k], inputs[k], channel)[:].to(self.device) for k in graph.kinds}
-                if len(nodes):
-                    found = call(self.module.eval(), [block.to(self.device) for block in blocks], rows)
-                    yield graph.nodes(kind), nodes, found[kind] if isinstance(found, Mapping) else found
-                watch(done / len(chunks))
+    def _compute(self, ntype: str, nodes: np.ndarray, times: np.ndarray | None) -> Tensor | None:
+        """Returns None on a rank that has no nodes, and only keeps the others company."""
+        graph, channel, needs = self.graph, self.graph.ranks.main, self.traits.needs
+        sampler = BlockSampler(Drawer(graph, channel, data=needs.edge_data), needs.copied())
+        fanouts = fanouts_by_block(self.fanouts, self.traits.hops)
+        if times is None:
+            blocks, inputs = sampler.expand({ntype: nodes}, fanouts)
+        else:
+            blocks, inputs = sampler.in_time({ntype: nodes}, {ntype: times}, fanouts, key=0)
+        features = {name: graph.fetch(self.features[name], inputs[name], channel)[:] for name in graph.kinds}
+        if not len(nodes):
+            return None
+        blocks = [block.to(self.device) for block in blocks]
+        features = {name: rows.to(self.device) for name, rows in features.items()}
+        outputs = call_model(self.module.eval(), blocks, features, embed=self.traits.is_declared)
+        return outputs[ntype] if isinstance(outputs, Mapping) else outputs

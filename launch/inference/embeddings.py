@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,6 @@ from torch import Tensor
 
 from launch.inference.output import Output, Shard, rows_of_a_shard
 from launch.inference.trained import Trained
-from launch.tasks.heads import LabelHead
 from partition.arrays import to_arrow
 from sampling.batch import Batch
 from sampling.column import part_of
@@ -53,22 +53,25 @@ class Embeddings:
                 continue
             units = graph.column(table, "graph").take(rows) if self.by_graph and table != GRAPHS else rows
             numbers = part_of(self._cuts[GRAPHS if self.by_graph else table], units)
-            found = self._table(table, rows, embeddings)
+            ids = graph.user_ids(table, rows).cast(graph.id_type(table))
+            found = build_embedding_table(self.trained, table, rows, {"id": ids}, embeddings)
             for first, last in pairwise([0, *(1 + np.flatnonzero(np.diff(numbers))), len(rows)]):
                 if (shard := self._shard(table, numbers[first])) not in output.finished:
                     output.write(shard, f"{self.folders[table]}/{numbers[first]:05d}", found[first:last])
 
-    @torch.no_grad()
-    def _table(self, table: Table, rows: np.ndarray, embeddings: Tensor) -> pa.Table:
-        trained, graph, task, head = self.trained, self.graph, self.trained.task, self.trained.head
-        ids = graph.user_ids(table, rows)
-        columns = {
-            "id": ids.cast(pa.string()) if pa.types.is_large_string(ids.type) else ids,
-            "embedding": to_arrow(embeddings.float().cpu().contiguous().numpy()),
-        }
-        labelled = task.level == "node" and (len(graph.kinds) == 1 or graph.about(table).name == task.node_type)
-        if isinstance(head, LabelHead) and (labelled or table == GRAPHS):
-            own = torch.from_numpy(graph.column(table, "feat").take(rows)) if head.own else None
-            batch = Batch(rows, {}, own_features=own, sums=feature_sums(graph, rows) if head.baseline else None)
-            return trained.with_predictions(columns, trained.readout(embeddings), batch)
+
+@torch.no_grad()
+def build_embedding_table(
+    trained: Trained, table: Table, rows: np.ndarray, keys: dict[str, Any], embeddings: Tensor
+) -> pa.Table:
+    """Returns the `keys` that name the rows, their embeddings and, if they are the task's examples, predictions."""
+    graph, target = trained.graph, trained.meta.target
+    columns = keys | {"embedding": to_arrow(embeddings.float().cpu().contiguous().numpy())}
+    if table not in trained.task.tables(graph.manifest):
         return pa.table(columns)
+    batch = Batch(rows, {})
+    if target.features:
+        batch.own_features = torch.from_numpy(graph.column(table, "feat").take(rows))
+    if target.summed:
+        batch.sums = feature_sums(graph, rows)
+    return trained.with_predictions(columns, trained.readout(embeddings), batch)

@@ -1,6 +1,6 @@
 """One hop of a pass, for a chunk of nodes: its block, whole or in pieces, and its sources' rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import TypeVar
@@ -10,11 +10,11 @@ import torch
 
 from partition.manifest import relation_column
 from sampling.batch import Needs
-from sampling.blocks import BlockSampler
+from sampling.blocks import BlockSampler, Fanout
 from sampling.cache import with_copies
 from sampling.column import Column
 from sampling.coverage import Coverage
-from sampling.draws import ALL, Drawer, Limits
+from sampling.draws import Drawer, Limits
 from sampling.shards import ShardedGraph
 from unified import Graph
 from unified.execution.chunked import reduce_over_edge_chunks
@@ -29,8 +29,8 @@ class Hosted:
     def __init__(self, graph: ShardedGraph, coverage: Coverage, needs: Needs, depth: int, budget: int) -> None:
         """`depth` is how many hops the whole model reads. Collective."""
         self._coverage, self._budget, self._graph, read = coverage, budget, graph, []
-        for index, relation in enumerate(graph.manifest.relations if needs.source_degrees else []):
-            if relation.src_type == relation.dst_type:
+        for index, relation in enumerate(graph.manifest.relations):
+            if needs.out_degrees or (needs.source_degrees and relation.src_type == relation.dst_type):
                 read += [(relation.dst_type, relation_column("in_degree", index))]
                 read += [(relation.dst_type, relation_column("looped", index))] * (relation.self_loops > 0)
         read += [(graph.kinds[0], "pos")] * needs.positions
@@ -45,12 +45,18 @@ class Hosted:
         return with_copies(self._graph, column, self._coverage.halo(level, kind), self._budget)
 
     def blocks(
-        self, kind: str, nodes: np.ndarray, hops: int, needs: Needs, device: torch.device, limits: Limits | None = None
+        self,
+        kind: str,
+        nodes: np.ndarray,
+        fanouts: Sequence[Fanout],
+        needs: Needs,
+        device: torch.device,
+        limits: Limits | None = None,
     ) -> tuple[list[Graph], Sources]:
         """The last has destinations of this type alone. Collective only for several hops."""
-        graph = self.graph if hops > 1 else self.alone
+        graph = self.graph if len(fanouts) > 1 else self.alone
         sampler = BlockSampler(Drawer(graph, graph.ranks.main, limits or Limits(), needs.edge_data), needs)
-        blocks, sources = sampler.expand({kind: nodes}, [ALL] * hops or [0])
+        blocks, sources = sampler.expand({kind: nodes}, fanouts or [0])
         blocks[-1] = replace(blocks[-1], num_dst={kind: len(nodes)})
         return [block.to(device) for block in blocks], sources
 

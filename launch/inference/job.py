@@ -14,7 +14,8 @@ from launch.inference.embeddings import Embeddings
 from launch.inference.output import KIND, Output, similarity_of
 from launch.inference.pairs import PairScores
 from launch.inference.requests import numbers_of, read_request
-from launch.inference.trained import Trained, best_of
+from launch.inference.timed_nodes import TimedNodes
+from launch.inference.trained import Trained, read_best
 from launch.run import RunFolder, differences
 from partition.location import Location
 from partition.publish import Publication
@@ -26,7 +27,7 @@ def infer(config: Config, ranks: Ranks, module: nn.Module | None = None) -> dict
     with ranks.together():
         url = config.path("run")
     run = RunFolder(url, ranks)
-    saved, checkpoint, content = best_of(run)
+    saved, checkpoint, content = read_best(run)
     settings = saved.infer = saved.infer.model_copy(
         update={k: v for k, v in config.infer if k in config.infer.model_fields_set}
     )
@@ -42,13 +43,14 @@ def infer(config: Config, ranks: Ranks, module: nn.Module | None = None) -> dict
     with machine.prepared(config, ranks) as device:
         graph = ShardedGraph(config.store or saved.path("store"), ranks, config.verify)
         before = ranks.main.received
-        trained = Trained(run, checkpoint, saved, graph, device, module)
+        trained = Trained(run, checkpoint, saved, graph, device, module, config.sampler.temporal)
         origin = {"store": graph.manifest.fingerprint, "checkpoint": hashlib.sha256(content).hexdigest()[:32]}
         work, counts, request = _work(trained)
         options = settings.model_dump(include={"held_out", "probabilities"}) | {
             "request": request,
+            "temporal": config.sampler.temporal,
             "holds": next(iter(counts)),
-            "similarity": similarity_of(trained.task.decoder),
+            "similarity": similarity_of(getattr(trained.task.config, "decoder", None)),
         }
         output = Output(publication, ranks, origin | options, work.shards)
         with output.writing(), console.progress() as bars, console.watched(bars, "embedding") as watch:
@@ -66,19 +68,24 @@ def _check_model(config: Config, meta: Meta, run: RunFolder) -> None:
         raise ConfigError(f"the config contradicts the run at {run.root} ({found})")
 
 
-def _work(trained: Trained) -> tuple[Embeddings | PairScores, dict[str, int], str | None]:
+def _work(trained: Trained) -> tuple[Embeddings | PairScores | TimedNodes, dict[str, int], str | None]:
     """What to write, how much that is, and the digest of the user's table."""
-    settings, graph = trained.config.infer, trained.graph
+    settings, graph = trained.config.infer, trained.visibility.store
     if settings.pairs:
-        features = trained.meta.target.features if trained.task.on_edges else None
+        features = trained.meta.target.features if trained.task.level == "edge" else None
         table, digest = read_request("infer.pairs", settings.pairs, features, graph.manifest, graph.ranks)
         pairs = PairScores(trained, table, settings.pairs)
         return pairs, {"pairs": len(table)}, f"{digest} {settings.pairs.src_type} {settings.pairs.dst_type}"
     if not settings.nodes:
         return Embeddings(trained, None), {"nodes": graph.count}, None
-    kind = settings.node_type or (graph.kinds[0] if len(graph.kinds) == 1 else trained.task.node_type)
+    kind = settings.node_type or (
+        graph.kinds[0] if len(graph.kinds) == 1 else getattr(trained.task.config, "node_type", None)
+    )
     if kind is None or kind not in graph.kinds:
         raise JobError(f"set infer.node_type to the type of infer.nodes: one of {', '.join(graph.kinds)}")
     table, digest = read_request("infer.nodes", settings.nodes, None, graph.manifest, graph.ranks)
-    nodes = np.unique(numbers_of(graph, kind, table["id"], settings.nodes.path))
+    nodes = numbers_of(graph, kind, table["id"], settings.nodes.path)
+    if "time" in table.column_names and trained.visibility.reads_given_times:
+        return TimedNodes(trained, kind, nodes, table), {"nodes": len(nodes)}, digest
+    nodes = np.unique(nodes)
     return Embeddings(trained, {kind: graph.here(graph.nodes(kind), nodes)}), {"nodes": len(nodes)}, digest

@@ -3,7 +3,7 @@
 A polynomial filter takes one more pass for each hop, and a sum over the whole graph one more to gather it.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -15,10 +15,11 @@ from torch import Tensor
 from launch.inference.hosted import Hosted
 from launch.models import needs_of
 from sampling.batch import Needs
+from sampling.blocks import Fanout
 from sampling.chunks import Chunk, Chunker, reach
 from sampling.column import Column
 from sampling.coverage import Coverage, Nodes
-from sampling.draws import Limits
+from sampling.draws import ALL, Limits
 from sampling.scratch import Scratch
 from sampling.shards import NONE, ShardedGraph, Table
 from unified import Graph, Model, Population, UnifiedLayer
@@ -68,14 +69,19 @@ class LayerwisePass:
         memory: int,
         device: torch.device,
         only: Nodes | None = None,
+        fanouts: Sequence[Fanout] | None = None,
     ) -> None:
-        """`memory` is for each host. `only` is the nodes of this host that are wanted."""
+        """`memory` is for each host. `only` is the nodes of this host that are wanted.
+
+        `fanouts` says what each hop reads, from the outputs outwards: -1 for all of a relation's edges, 0 for none.
+        """
         self.model, self.graph, self.features, self.device, self.only = model.eval(), graph, features, device, only
         self.channel, self.chunker = graph.ranks.main, Chunker(graph, memory)
         self.room = min(self.channel.gather_json(memory)) // (2 * len(graph.kinds) * (1 + len(model.kept)))
         """For one type's states of one layer: those that are alive together may take half the budget."""
         self.coverage = Coverage(graph, None if model.global_support else only)
         self.hops = [layer.hops for layer in model.layers]
+        self.fanouts = fanouts or [ALL] * sum(self.hops)
         needs = needs_of(model.layers[0], False, device)
         self.hosted = Hosted(graph, self.coverage, needs, sum(self.hops), self.chunker.budget)
 
@@ -144,7 +150,7 @@ class LayerwisePass:
         features, needs = self.features[kind], needs_of(self.model.layers[0], False, self.device)
 
         def encoded(nodes: np.ndarray, _: None) -> Tensor:
-            block = self.hosted.blocks(kind, nodes, 0, needs, self.device)[0][0]
+            block = self.hosted.blocks(kind, nodes, [], needs, self.device)[0][0]
             return self.model.encode(block, {kind: self._own(features, nodes)})[1][kind][:]
 
         if not self.model.encodes:
@@ -156,11 +162,11 @@ class LayerwisePass:
         ((kind, h),), needs, terms = step.h.items(), replace(step.needs, in_place=False), list[Column]()
 
         def first(nodes: np.ndarray, _: None) -> Tensor:
-            block = self.hosted.blocks(kind, nodes, 0, needs, self.device)[0][0]
+            block = self.hosted.blocks(kind, nodes, [], needs, self.device)[0][0]
             return group.first_term(replace(block, hop_features=hop_features), self._own(h, nodes))
 
-        def following(last: Column, nodes: np.ndarray, limits: Limits | None) -> Tensor:
-            (block,), sources = self.hosted.blocks(kind, nodes, 1, needs, self.device, limits)
+        def following(level: int, last: Column, nodes: np.ndarray, limits: Limits | None) -> Tensor:
+            (block,), sources = self.hosted.blocks(kind, nodes, [self.fanouts[level]], needs, self.device, limits)
             rows = torch.from_numpy(self.hosted.alone.read(last, sources[kind], self.channel)).to(self.device)
             before = self._own(terms[-2], nodes) if len(terms) > 1 else None
             return group.propagation.step(len(terms), block, rows, before)  # type: ignore[operator]
@@ -170,7 +176,7 @@ class LayerwisePass:
         chunks = self.chunker.cut(kind, 8 * width, 128 + 2 * width)
         for level in reversed(range(step.level, step.level + top)):
             terms.append(
-                self._store(kind, level, chunks, partial(following, self.hosted.copied(terms[-1], kind, level)))
+                self._store(kind, level, chunks, partial(following, level, self.hosted.copied(terms[-1], kind, level)))
             )
         return terms
 
@@ -198,10 +204,11 @@ class LayerwisePass:
     def _apply(self, step: _Step, kind: str, nodes: np.ndarray, hops: int, piece: int) -> tuple[Graph, Tensor]:
         terms = {key: [self._own(column, nodes) for column in columns] for key, columns in step.terms.items()}
         initial = {kind: self._own(step.h0[kind], nodes)} if step.layer.reads_initial else None
+        fanouts = self.fanouts[step.level : step.level + hops]
         graph = self.hosted.graph if hops > 1 else self.hosted.alone
 
         def compute(limits: Limits | None) -> tuple[Graph, Tensor]:
-            blocks, sources = self.hosted.blocks(kind, nodes, hops, step.needs, self.device, limits)
+            blocks, sources = self.hosted.blocks(kind, nodes, fanouts, step.needs, self.device, limits)
             blocks = blocks if hops else blocks * max(step.hops, 1)
             blocks[-1] = replace(blocks[-1], population=Population(totals=step.totals), terms=terms)
             rows = {name: graph.fetch(step.h[name], found, self.channel) for name, found in sources.items()}

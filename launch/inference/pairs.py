@@ -9,7 +9,7 @@ import torch
 from launch.inference.output import Output, Shard, rows_of_a_shard
 from launch.inference.requests import numbers_of
 from launch.inference.trained import Trained
-from launch.tasks.heads import LabelHead, LinkHead
+from launch.scaling import scale_edge_features
 from partition.arrays import to_numpy
 from partition.config import EdgeTableConfig
 from sampling.batch import Batch, Pairs
@@ -18,6 +18,7 @@ from sampling.column import Column
 from sampling.ranks import JobError
 from sampling.scratch import Scratch
 from sampling.shards import NONE
+from sampling.times import to_user_times
 
 FOLDER = "pairs"
 _ENDS = ("src", "dst")
@@ -27,7 +28,10 @@ class PairScores:
     """Building it is collective."""
 
     def __init__(self, trained: Trained, table: pa.Table, config: EdgeTableConfig) -> None:
-        self.trained, self.graph, self.table, graph = trained, trained.graph, table, trained.graph
+        self.trained = trained
+        self.table = table
+        self.graph = graph = trained.visibility.store
+        self.is_timed = "time" in table.column_names and trained.visibility.reads_given_times
         self.relations, types = self._relations(config)
         self.kinds = np.array([[graph.kinds.index(kind) for kind in own] for own in types])[self.relations].T
         self.nodes = np.zeros((2, len(table)), np.int64)
@@ -38,6 +42,7 @@ class PairScores:
             for kind in np.unique(self.kinds[end]):
                 rows = np.flatnonzero(self.kinds[end] == kind)
                 self.nodes[end, rows] = numbers_of(graph, graph.kinds[kind], table[name].take(rows), config.path)
+        trained.visibility.hide_held_out_among(self.relations, *self.nodes)
         size = rows_of_a_shard(len(table), graph.manifest.parts, 64 + 4 * trained.meta.target.width)
         self._runs: dict[Shard, range] = {
             (f"{FOLDER}/{i:05d}",): range(len(table))[at : at + size] for i, at in enumerate(range(0, len(table), size))
@@ -47,7 +52,7 @@ class PairScores:
     def _relations(self, config: EdgeTableConfig) -> tuple[np.ndarray, list[tuple[str, str]]]:
         """Each row's place among the task's relations, and the types of their ends."""
         graph, task, first = self.graph, self.trained.task, np.zeros(len(self.table), np.int64)
-        if not task.on_edges or (self.trained.meta.target.relations == 1 and not self.trained.typed):
+        if task.level != "edge" or (self.trained.meta.target.relations == 1 and not self.trained.typed):
             ends = [
                 kind or (graph.kinds[0] if len(graph.kinds) == 1 else "") for kind in (config.src_type, config.dst_type)
             ]
@@ -73,7 +78,8 @@ class PairScores:
         """Collective."""
         graph, ranks, trained = self.graph, self.graph.ranks, self.trained
         left = {shard: run for shard, run in self._runs.items() if shard not in output.finished}
-        columns = self._embeddings(np.concatenate([NONE, *(np.arange(r.start, r.stop) for r in left.values())]), watch)
+        rows_left = np.concatenate([NONE, *(np.arange(run.start, run.stop) for run in left.values())])
+        columns = {} if self.is_timed else self._embeddings(rows_left, watch)
         pair_bytes = 64 * (trained.width + trained.meta.target.width)
         size, own = 1 + Chunker(graph, trained.config.infer.memory).budget // pair_bytes, []
         for shard, run in list(left.items())[ranks.rank :: ranks.size]:
@@ -83,8 +89,17 @@ class PairScores:
             for kind, column in columns.items():
                 where = self.kinds[:, rows] == graph.kinds.index(kind)
                 ends[where] = graph.read(column, self.nodes[:, rows][where], ranks.main)
+            if self.is_timed:
+                self._embed_as_of(rows, ends)
             if shard:
                 output.write(shard, shard[0], self._scored(rows, torch.from_numpy(ends).to(trained.device)))
+
+    def _embed_as_of(self, rows: slice, ends: np.ndarray) -> None:
+        """Fills `ends` with the embeddings of these rows' two nodes, as of each row's time. Collective."""
+        times = np.tile(self.table["time"][rows].to_numpy(), (2, 1))
+        for index, ntype in enumerate(self.graph.kinds):
+            where = self.kinds[:, rows] == index
+            ends[where] = self.trained.embed_as_of(ntype, self.nodes[:, rows][where], times[where]).cpu().numpy()
 
     def _embeddings(self, rows: np.ndarray, watch: Callable[[float], None]) -> dict[str, Column]:
         graph, kinds, nodes = self.graph, self.kinds[:, rows], self.nodes[:, rows]
@@ -99,16 +114,17 @@ class PairScores:
 
     @torch.no_grad()
     def _scored(self, rows: slice, ends: torch.Tensor) -> pa.Table:
-        given, head = self.table[rows].combine_chunks(), self.trained.head
+        trained, given = self.trained, self.table[rows].combine_chunks()
         columns = {name: given[name].cast(id_type) for name, id_type in self._id_types.items()}
         if "relation" in given.column_names:
             columns["relation"] = given["relation"].cast(pa.string())
-        relations = torch.from_numpy(self.relations[rows]).to(ends.device)
-        if isinstance(head, LabelHead) and head.decoder is not None:
-            own = torch.tensor(to_numpy(given["feat"].chunk(0))) if "feat" in given.column_names else None
-            pairs = Pairs(relations, torch.arange(2 * len(given)).reshape(2, -1))
-            return self.trained.with_predictions(
-                columns, ends.flatten(0, 1), Batch(NONE, {}, pairs=[pairs], own_features=own)
-            )
-        scores = head.decoder(*ends, relations)[:, 0] if isinstance(head, LinkHead) else ends.prod(0).sum(1)
-        return pa.table(columns | {"score": scores.cpu().numpy()})
+        if self.is_timed:
+            columns["time"] = to_user_times(given["time"].to_numpy(), self.graph.manifest)
+        if trained.task.level != "edge":
+            return pa.table(columns | {"score": ends.prod(0).sum(1).cpu().numpy()})
+        pairs = Pairs(torch.from_numpy(self.relations[rows]), torch.arange(2 * len(given)).reshape(2, -1))
+        batch = Batch(NONE, {}, pairs=[pairs])
+        if features := trained.meta.target.features:
+            stored = to_numpy(given["feat"].chunk(0))
+            batch.own_features = torch.tensor(scale_edge_features(stored, features, trained.table_scalers))
+        return trained.with_predictions(columns, ends.flatten(0, 1), batch)

@@ -1,8 +1,12 @@
-"""A run's best weights, fitted to a store: the one that they were trained on, or another that means the same."""
+"""A run's best weights, fitted to a store: the one that they were trained on, or another that means the same.
+
+The model sees here what it saw in training: the same relations at each hop, and the same rule of time.
+"""
 
 import json
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,28 +18,32 @@ from launch.checkpoint import Checkpoint
 from launch.config import Config
 from launch.errors import ConfigError
 from launch.inference.blockwise import BlockwisePass
+from launch.inference.compatibility import check_features, check_relations, check_store
 from launch.inference.graphwise import GraphwisePass
 from launch.inference.layerwise import LayerwisePass
+from launch.inference.visibility import Visibility
 from launch.learned import load_rows
-from launch.models import Traits, build_model, features_of, learnable_kinds, relations_of, stored_features
+from launch.models import Traits, build_model, learnable_kinds, stored_features
 from launch.run import BEST, RunFolder
-from launch.tasks.config import TaskConfig
-from launch.tasks.heads import LabelHead, head_for
-from launch.tasks.splits import Splits
-from partition.manifest import Features
+from launch.scaling import restore_table_scalers, with_scaled_features
+from launch.tasks.base import restore_task
 from sampling.batch import Batch
 from sampling.coverage import Nodes
 from sampling.learnable import LearnedRows
 from sampling.ranks import JobError
+from sampling.samplers import SAMPLERS
 from sampling.shards import GRAPHS, ShardedGraph, Table
-from sampling.views import rearranged
+from sampling.times import latest_visible
 from unified import Model, ModelConfig
 
 log = logging.getLogger(__name__)
 
+Chunks = Iterator[tuple[Table, np.ndarray, Tensor]]
+"""Rising rows of a table, with an embedding for each."""
 
-def best_of(run: RunFolder) -> tuple[Config, Checkpoint, bytes]:
-    """Its config, and its best checkpoint, also as stored. Collective."""
+
+def read_best(run: RunFolder) -> tuple[Config, Checkpoint, bytes]:
+    """Returns the run's config, its best checkpoint, and that checkpoint's bytes. Collective."""
     saved, best = run.read_config(), run.read_checkpoint(BEST)
     if saved is None or best is None:
         raise JobError(f"there is no trained model at {run.root} ({BEST if saved else 'config.yaml'} is missing)")
@@ -43,7 +51,7 @@ def best_of(run: RunFolder) -> tuple[Config, Checkpoint, bytes]:
 
 
 class Trained:
-    """Building it is collective."""
+    """Building it, and every method that embeds, is collective."""
 
     def __init__(
         self,
@@ -53,109 +61,144 @@ class Trained:
         graph: ShardedGraph,
         device: torch.device,
         module: nn.Module | None = None,
+        temporal: bool | None = None,
     ) -> None:
-        """`config` is the run's. A `module` of the user's is given its weights."""
-        self.meta, self.config, self.graph, self.device = checkpoint.meta, config, graph, device
-        self._trained_at, self._own_module = config.path("store"), module is not None
-        settings, manifest = self.meta.settings, graph.manifest
-        self.task, width = TaskConfig.model_validate(settings["task"]), settings.get("learnable", {}).get("width", 0)
+        """`config` is the run's. A `module` of the user's is given its weights. `temporal` overrides the run's."""
+        self.meta = checkpoint.meta
+        self.config = config
+        self.device = device
+        self._is_users_module = module is not None
+        settings = self.meta.settings
+        learnable_width = settings.get("learnable", {}).get("width", 0)
         with graph.ranks.together():
-            self._load(checkpoint, width, module)
+            self.task = restore_task(settings["task"])
+            check_store(self.meta, self.task, graph, config.path("store"), has_module=module is not None)
+            self._load(checkpoint, graph, learnable_width, module)
+            self.task.fit_to_store(graph.manifest)
+            name = settings["sampler"]["name"]
+            sampler = SAMPLERS[name](
+                SAMPLERS.narrow(config.sampler, name), self.traits.demands(self.task), graph.manifest
+            )
+            self.fanouts = sampler.exact_fanouts()
         self.features = stored_features(graph)
-        files = self.meta.learnable.get("model", {})
-        for kind in learnable_kinds(manifest):
-            rows, count = LearnedRows(graph, kind, width, None), manifest.node_type(kind).count
-            names = files[kind] if len(graph.kinds) > 1 else next(iter(files.values()))
-            if new := count - load_rows(run, names, rows, {"embedding": rows.weight}):
-                log.warning(f"{new:,} of the {count:,} {kind!r} ids are new to this run, and start from zeros")
-            self.features[kind] = rows.column()
-        split = self.task.split if self.task.level == "link" and not config.infer.held_out else None
-        if any(split in relation.splits for relation in manifest.relations):
-            log.info(f"Edges that the column {split!r} holds out carry no messages; infer.held_out=true lets them")
-            marked = Splits(graph, self.task.model_copy(update={"relations": []}), 0, repeats=True)
-            self.graph = rearranged(graph, marked.held_out, False, config.infer.memory)
+        self._load_learnable(run, graph, learnable_width)
+        temporal = settings["sampler"].get("temporal") if temporal is None else temporal
+        is_same_store = graph.manifest.fingerprint == self.meta.store
+        self.visibility = Visibility(graph, self.task, temporal, config.infer, is_same_store)
+
+    @cached_property
+    def graph(self) -> ShardedGraph:
+        """The view that carries messages, as the graph finally stands. The first use is collective."""
+        return with_scaled_features(self.visibility.build_view(timed=False), self.table_scalers)
+
+    @cached_property
+    def _timed_graph(self) -> ShardedGraph:
+        if self.traits.whole or self.traits.needs.global_support:
+            raise JobError(
+                f"{self.traits.name} reads the whole graph, so it cannot keep to each row's time; "
+                "set sampler.temporal=false if time does not matter"
+            )
+        return with_scaled_features(self.visibility.build_view(timed=True), self.table_scalers)
+
+    @property
+    def readout(self) -> nn.Module:
+        """The map from embeddings to the task's outputs. The outputs of the user's module are its embeddings."""
+        return nn.Identity() if self._is_users_module else self.model.get_submodule("readout")
 
     def embeddings(
         self, watch: Callable[[float], None], only: Nodes | None, runs: Mapping[Table, list[range]] | None = None
-    ) -> Iterator[tuple[Table, np.ndarray, Tensor]]:
-        """This rank's nodes, and graphs, with their embeddings. One rank has all of each of the `runs`. Collective."""
-        model, graph, config = self.model, self.graph, self.config
-        of_kinds = {kind: runs.get(graph.nodes(kind), []) for kind in graph.kinds} if runs else None
-        if self._own_module or not isinstance(model, Model):
-            given = (self.features, config.infer.memory, self.device, only)
-            return BlockwisePass(model, self.traits, graph, *given).run(watch, of_kinds)
-        if self.traits.whole:
-            whole = GraphwisePass(
-                model, self.traits.needs, graph, self.features, config.train.batch_size, self.device, only
-            )
-            return whole.run(watch, runs.get(GRAPHS) if runs else None)
-        return LayerwisePass(model, graph, self.features, config.infer.memory, self.device, only).run(watch, of_kinds)
+    ) -> Chunks:
+        """Yields this rank's nodes, and graphs, with their embeddings. One rank has all of each of the `runs`."""
+        graph = self.graph
+        timed_types = [ntype for ntype in self.visibility.types_with_own_times if only is None or ntype in only]
+        if timed_types:
+            wanted = {ntype: graph.on_host(ntype) for ntype in graph.kinds} if only is None else only
+            only = {ntype: nodes for ntype, nodes in wanted.items() if ntype not in timed_types}
+            timed_pass = self._build_blockwise_pass(self._timed_graph, {ntype: wanted[ntype] for ntype in timed_types})
+            yield from self._finish(timed_pass.run(watch, self._runs_by_type(runs), own_times=True))
+        if only is None or only:
+            yield from self._finish(self._run_timeless_pass(watch, only, runs))
+
+    def embed_as_of(self, ntype: str, nodes: np.ndarray, times: np.ndarray) -> Tensor:
+        """Returns [nodes, width] for any nodes. Each sees what an example of its time saw in training."""
+        latest = latest_visible(self._timed_graph, times, strictly=self.task.level == "edge")
+        width = self.model.width if isinstance(self.model, Model) and self.traits.is_declared else self.width
+        return self._to_embeddings(
+            self._build_blockwise_pass(self._timed_graph, None).compute_as_of(ntype, nodes, latest, width)
+        )
 
     def with_predictions(self, columns: dict[str, Any], outputs: Tensor, batch: Batch) -> pa.Table:
-        """The table's metadata names the classes, in the order of the probabilities."""
-        assert isinstance(self.head, LabelHead)
-        found = self.head.predictions(outputs, batch.to(self.device))
+        """Adds the head's columns. The table's metadata names the classes, in the order of the probabilities."""
+        predictions = self.head.predictions(outputs, batch.to(self.device))
         if not self.config.infer.probabilities:
-            found.pop("probabilities", None)
-        classes = {"classes": json.dumps(self.meta.target.classes)} if "probabilities" in found else None
-        return pa.table(columns | found, metadata=classes)
+            predictions.pop("probabilities", None)
+        classes = {"classes": json.dumps(self.meta.target.classes)} if "probabilities" in predictions else None
+        return pa.table(columns | predictions, metadata=classes)
 
-    def _load(self, checkpoint: Checkpoint, learnable: int, module: nn.Module | None) -> None:
-        """Another store must be named as such, and mean the same by its features and relations."""
-        meta, manifest, root = self.meta, self.graph.manifest, self.graph.store.root
-        if manifest.fingerprint != meta.store and str(root) == self._trained_at:
-            raise ConfigError(
-                f"the store at {root} has been rebuilt since this run was trained on it; "
-                "to embed a new graph, build it at another path and pass that as `store`"
-            )
-        if (name := meta.settings["model"].get("module")) and module is None:
-            raise ConfigError(f"the run trained your own module, {name}; give that to `Job.infer`")
-        if module is not None and (
-            not name or meta.settings["sampler"]["name"] == "graphs" or self.task.level == "graph"
-        ):
-            raise ConfigError("`Job.infer` takes a module only for a run that trained it on blocks")
-        if (self.task.level == "graph" or meta.settings["sampler"]["name"] == "graphs") and manifest.graphs is None:
-            raise ConfigError(f"the run was trained on a set of graphs, and {root} is none")
-        self._compare(meta.features, features_of(manifest), len(meta.features) > 1)
-        self.readout: nn.Module = nn.Identity()
+    def _run_timeless_pass(
+        self, watch: Callable[[float], None], only: Nodes | None, runs: Mapping[Table, list[range]] | None
+    ) -> Chunks:
+        model, graph, config = self.model, self.graph, self.config
+        if not self.traits.is_declared:
+            return self._build_blockwise_pass(graph, only).run(watch, self._runs_by_type(runs))
+        assert isinstance(model, Model)
+        if self.traits.whole:
+            size = config.train.batch_size
+            graphwise = GraphwisePass(model, self.traits.needs, graph, self.features, size, self.device, only)
+            return graphwise.run(watch, runs.get(GRAPHS) if runs else None)
+        layerwise = LayerwisePass(model, graph, self.features, config.infer.memory, self.device, only, self.fanouts)
+        return layerwise.run(watch, self._runs_by_type(runs))
+
+    def _build_blockwise_pass(self, graph: ShardedGraph, only: Nodes | None) -> BlockwisePass:
+        memory = self.config.infer.memory
+        return BlockwisePass(self.model, self.traits, graph, self.features, memory, self.device, only, self.fanouts)
+
+    def _runs_by_type(self, runs: Mapping[Table, list[range]] | None) -> dict[str, list[range]] | None:
+        return {ntype: runs.get(self.graph.nodes(ntype), []) for ntype in self.graph.kinds} if runs else None
+
+    def _finish(self, chunks: Chunks) -> Chunks:
+        return ((table, rows, self._to_embeddings(values)) for table, rows, values in chunks)
+
+    @torch.no_grad()
+    def _to_embeddings(self, values: Tensor) -> Tensor:
+        """A pass stops before a `Model`'s readout. If that model is the user's module, its outputs are wanted."""
+        return (
+            self.model.get_submodule("readout")(values) if self._is_users_module and self.traits.is_declared else values
+        )
+
+    def _load(
+        self, checkpoint: Checkpoint, graph: ShardedGraph, learnable_width: int, module: nn.Module | None
+    ) -> None:
+        meta, manifest, trained_at = self.meta, graph.manifest, self.config.path("store")
+        check_features(meta, self.task, graph, trained_at)
         if module is None:
             config = ModelConfig.model_validate({k: v for k, v in meta.settings["model"].items() if k != "name"})
-            module = build_model(config, manifest, None if self.task.on_edges else meta.target.width, learnable)
-            self.traits, self.readout, self.width = (
-                Traits.of(module, manifest, self.device),
-                module.readout,
-                module.width,
-            )
-            self.typed = module.domain.typed
+            module = build_model(config, manifest, self.task.readout_width(meta.target), learnable_width)
+            self.width: int = module.width
         else:
-            self.traits, self.width = (
-                Traits.of_module(self.config.sampler, self.config.model.layers, manifest),
-                meta.settings["model"]["width"],
-            )
-            self.typed = True
+            self.width = meta.settings["model"]["width"]
         self.model: nn.Module = module
-        self._compare(meta.relations, relations_of(manifest, self.traits.needs), self.typed)
-        if self.task.level == "graph" and manifest.graphs:
-            self._compare({"graph": meta.target.features}, {"graph": manifest.graphs.features}, False)
-        self.head = head_for(meta.target, self.task, self.width)
+        self.typed = module.domain.typed if isinstance(module, Model) else True
+        """Whether the model tells relations apart."""
+        self.traits = Traits.of(module, self.config.sampler, self.config.model.layers, manifest, self.device)
+        check_relations(meta, graph, self.traits.needs, self.typed, trained_at)
+        self.head = self.task.build_head(meta.target, self.task.readout_width(meta.target) or self.width)
+        self.table_scalers = restore_table_scalers(checkpoint.groups.get("scalers", {}))
         try:
             for name, part in (("model", self.model), ("head", self.head)):
                 part.load_state_dict(checkpoint.groups.get(name, {}))
                 part.to(self.device).eval()
         except RuntimeError as error:
             raise ConfigError(
-                f"the edge weights or positions of {root} are not like those that the run was trained on"
+                f"the edge weights or positions of {graph.store.root} are not like those that the run was trained on"
             ) from error
 
-    def _compare(
-        self, trained: Mapping[str, Features | None], found: Mapping[str, Features | None], named: bool
-    ) -> None:
-        root, empty = self.graph.store.root, Features(encodings=[])
-        if named and list(trained) != list(found):
-            raise ConfigError(f"the run was trained on {', '.join(trained)}, but {root} has {', '.join(found)}")
-        for ours, theirs in zip(trained.values(), found.values(), strict=False):
-            if difference := (ours or empty).difference(theirs or empty):
-                raise ConfigError(
-                    f"the features of {root} are not those that the run was trained on: {difference}; "
-                    f"data.like={self._trained_at} builds a store with the same encodings"
-                )
+    def _load_learnable(self, run: RunFolder, graph: ShardedGraph, width: int) -> None:
+        files = self.meta.learnable.get("model", {})
+        for ntype in learnable_kinds(graph.manifest):
+            rows = LearnedRows(graph, ntype, width, None)
+            count = graph.manifest.node_type(ntype).count
+            names = files[ntype] if len(graph.kinds) > 1 else next(iter(files.values()))
+            if num_new := count - load_rows(run, names, rows, {"embedding": rows.weight}):
+                log.warning(f"{num_new:,} of the {count:,} {ntype!r} ids are new to this run, and start from zeros")
+            self.features[ntype] = rows.column()

@@ -12,6 +12,7 @@ from scipy.stats import t as student
 from launch.analysis.designs import brief
 from launch.config import Config
 from launch.errors import ConfigError
+from launch.models import choose_model
 from launch.search.space import FILLINGS, builds
 from launch.search.workers import pool, shared_settings, worker_count
 from launch.settings import merged
@@ -61,6 +62,7 @@ def ablate(config: Config, manifest: Manifest, folder: Path, metric: str) -> dic
     if config.search.minutes or config.search.trials:
         raise ConfigError("an ablation has no budget; search.changes and search.seeds set its size")
     base, seeds = shared_settings(config), range(config.seed, config.seed + config.search.seeds)
+    config = config.model_copy(update={"model": choose_model(config.model, manifest)})
     model = base.get("model", {}) | ({"name": config.model.name} if config.model.name else {})
     variants = {("", ""): model} | _variants(config, model, manifest)
     log.info(f"Training the model and {len(variants) - 1} changes of it, with {len(seeds)} seeds each")

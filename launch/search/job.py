@@ -28,11 +28,13 @@ from launch.search.suggestions import Suggestion, suggestions
 from launch.search.trials import JOURNAL, TRIALS, Worker, open_study, ranked
 from launch.search.workers import is_small, pool, shared_settings, worker_count
 from launch.settings import merged
-from launch.tasks.task import Task
+from launch.tasks import resolve_task
+from launch.tasks.data import TaskData
 from partition.folders import refuse_foreign_files
 from partition.location import Location, name_full_disk
-from partition.manifest import Manifest
 from sampling.ranks import JobError, Ranks
+from sampling.samplers import SAMPLERS
+from sampling.samplers.whole import FullSampler
 from sampling.shards import ShardedGraph
 from unified import ModelConfig
 from unified.analysis.anatomy import slots_of
@@ -41,7 +43,7 @@ log = logging.getLogger(__name__)
 
 LEADERBOARD, BEST_CONFIG = "leaderboard.csv", "best.yaml"
 _DEFAULT_MINUTES, _SHOWN, _POLL_SECONDS = 10, 10, 2
-_WHOLE = {"sampler": {"name": "full"}, "train": {"epochs": 400, "patience": 100}}
+_WHOLE = {"sampler": {"name": FullSampler.name}, "train": {"epochs": 400, "patience": 100}}
 _SAMPLED = {"train": {"epochs": 30, "patience": 5}}
 
 
@@ -50,29 +52,32 @@ def search(config: Config, ranks: Ranks) -> dict[str, Any]:
     if not root.is_local:
         raise ConfigError(f"a search needs a local folder, and {root} is none; set search.output")
     graph = ShardedGraph(config.path("store"), ranks, config.verify)
-    task = config.task.resolved(graph.manifest, config.sampler.temporal)
-    if not len(Task(task, graph, config.seed, config.sampler.temporal, config.infer.memory).examples["val"]):
+    task = resolve_task(config.task, graph.manifest)
+    data = TaskData(task, graph, config.sampler.temporal, config.seed, config.infer.memory)
+    if not len(data.examples["val"]):
         raise ConfigError("a search chooses by validation, and no example is in the validation split")
     config = config.model_copy(update={"store": str(graph.store.root), "verify": False})  # It has been checked.
     if not (root / JOURNAL).exists():
         refuse_foreign_files(root, "search.output", {"ablation", RESULT, TRIALS, LEADERBOARD})
     with root.locked(), name_full_disk(root):
         if config.search.mode == "ablation":
-            return ablate(config, graph.manifest, Path(root.path), str(task.metric))
-        return _search(config, ranks, graph.manifest, Path(root.path), str(task.metric))
+            return ablate(config, graph.manifest, Path(root.path), task.config.metric)
+        return _search(config, ranks, data, Path(root.path))
 
 
-def _search(config: Config, ranks: Ranks, manifest: Manifest, folder: Path, metric: str) -> dict[str, Any]:
+def _search(config: Config, ranks: Ranks, data: TaskData, folder: Path) -> dict[str, Any]:
+    manifest, metric, minimizes = data.graph.manifest, data.task.config.metric, data.task.minimizes
     begun, given, asked = time.time(), shared_settings(config), config.search
     if not (folder / JOURNAL).exists() and any((folder / name).exists() for name in (TRIALS, LEADERBOARD, BEST_CONFIG)):
         raise ConfigError(f"{folder} holds files of a search but no {JOURNAL} to resume from; choose another folder")
-    study = open_study(folder, metric)
+    study = open_study(folder, minimizes)
     origin = {key: own for key, own in given.items() if key not in ("device", "backend")} | {
         "store": manifest.fingerprint
     }
     if found := differences(study.user_attrs.get("origin", origin), origin):
         raise ConfigError(f"the config contradicts the search at {folder} ({found}); choose another `run`")
-    small = is_small(manifest) and (config.sampler.name == "full" or "sampler" not in given)
+    chosen = SAMPLERS[config.sampler.name] if config.sampler.name else None
+    small = is_small(manifest) and not data.timed and (chosen is FullSampler or "sampler" not in given)
     given.get("sampler", {}).pop("fanouts", None)  # Their number follows each trial's depth.
     base = merged(_WHOLE if small else _SAMPLED, given)
     if "starts" not in study.user_attrs:
@@ -82,7 +87,7 @@ def _search(config: Config, ranks: Ranks, manifest: Manifest, folder: Path, metr
     starts, spent = study.user_attrs["starts"], study.user_attrs.get("seconds", 0)
     minutes = asked.minutes or (math.inf if asked.trials else _DEFAULT_MINUTES)
     space = Space(base, list(dict.fromkeys(start["name"] for start in starts)), manifest, small)
-    worker = Worker(folder, space, metric, begun + 60 * minutes - spent, asked.trials or math.inf)
+    worker = Worker(folder, space, metric, minimizes, begun + 60 * minutes - spent, asked.trials or math.inf)
     count, told = worker_count(config, manifest), None
     with pool(config, count) as workers:
         running = {workers.submit(worker.work, number) for number in range(count)}

@@ -15,7 +15,6 @@ from launch.config import Config
 from launch.search.space import Space
 from launch.settings import merged
 from launch.training.job import train
-from launch.training.state import LOWER_IS_BETTER
 from launch.training.stopping import Stopped
 from partition.mixing import random_key
 from sampling.ranks import JobError, own_ranks
@@ -25,7 +24,7 @@ _REPORTS, _UNPRUNED_REPORTS = 10, 2  # in a whole trial, and at its start
 _MOST_FAILURES = 20  # with no success
 
 
-def open_study(folder: Path, metric: str, seed: int = 0) -> optuna.Study:
+def open_study(folder: Path, minimizes: bool, seed: int = 0) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
         sampler = optuna.samplers.TPESampler(n_startup_trials=4, seed=seed % 2**32, multivariate=True, group=True)
@@ -34,7 +33,7 @@ def open_study(folder: Path, metric: str, seed: int = 0) -> optuna.Study:
         sampler=sampler,
         pruner=optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=_UNPRUNED_REPORTS + 1),
         study_name="search",
-        direction="minimize" if metric in LOWER_IS_BETTER else "maximize",
+        direction="minimize" if minimizes else "maximize",
         load_if_exists=True,
     )
 
@@ -51,12 +50,13 @@ class Worker:
     folder: Path
     space: Space
     metric: str
+    minimizes: bool
     deadline: float
     most_trials: float
 
     def work(self, number: int) -> None:
-        begun = len(open_study(self.folder, self.metric).get_trials(False))
-        study = open_study(self.folder, self.metric, random_key(self.space.base.get("seed", 0), begun, number))
+        begun = len(open_study(self.folder, self.minimizes).get_trials(False))
+        study = open_study(self.folder, self.minimizes, random_key(self.space.base.get("seed", 0), begun, number))
         while self._goes_on(study):
             study.optimize(self._objective, 1, catch=[_Failed])
 
@@ -72,7 +72,7 @@ class Worker:
         settings, run, pruned = self.space.settings(trial), self.folder / TRIALS / str(trial.number), []
         trial.set_user_attr("settings", settings)
         config = Config.of(merged(settings, {"run": str(run), "verify": False, "train": {"tensorboard": False}}))
-        best, epochs = min if self.metric in LOWER_IS_BETTER else max, list[float]()
+        best, epochs = min if self.minimizes else max, list[float]()
 
         def halts(step: int, metrics: dict[str, float] | None) -> bool:
             if metrics is not None:

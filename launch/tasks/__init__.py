@@ -1,1 +1,29 @@
-"""What is learned: a task gives its examples, its head, its loss and its metrics."""
+"""The tasks, one registered class each. Subclass one of these to add your own."""
+
+from launch.tasks.base import TASKS, Task, register_task, resolve_task
+from launch.tasks.config import TaskConfig
+from launch.tasks.edges import EdgeClassification, EdgeRegression
+from launch.tasks.graphs import GraphClassification, GraphRegression
+from launch.tasks.heads import Head, Tally
+from launch.tasks.links import LinkPrediction
+from launch.tasks.nodes import NodeClassification, NodeRegression, NodeTask
+from launch.tasks.target import Target
+
+__all__ = [
+    "TASKS",
+    "EdgeClassification",
+    "EdgeRegression",
+    "GraphClassification",
+    "GraphRegression",
+    "Head",
+    "LinkPrediction",
+    "NodeClassification",
+    "NodeRegression",
+    "NodeTask",
+    "Tally",
+    "Target",
+    "Task",
+    "TaskConfig",
+    "register_task",
+    "resolve_task",
+]

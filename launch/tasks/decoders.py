@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from launch.checkpoint import Target
+from launch.tasks.target import Target
 from unified.slots.maps import glorot
 
 
@@ -12,6 +12,8 @@ class Dot(nn.Module):
 
     cost = 1
     """The values that it holds for each pair that it scores."""
+    reads_features = False
+    """Whether it takes in the edge's own features."""
 
     def __init__(self, width: int, target: Target) -> None:
         super().__init__()
@@ -35,6 +37,8 @@ class DistMult(Dot):
 
 class MLP(Dot):
     """W relu(A u + B v + C (u * v) + D e + b_r), for the edge's own features e. On undirected edges, A = B."""
+
+    reads_features = True
 
     def __init__(self, width: int, target: Target) -> None:
         super().__init__(width, target)

@@ -1,40 +1,66 @@
 """The loss for each kind of label, the tallies from which its metrics follow, and its predictions."""
 
+from typing import Any, Literal
+
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from launch.checkpoint import Target
 from launch.errors import ConfigError
-from launch.tasks.config import TaskConfig
+from launch.tasks.heads import Tally
+from launch.tasks.target import Target
 from partition.arrays import to_arrow
+
+RANKING_METRICS = ("roc_auc", "average_precision")
+ClassWeights = Literal["balanced"] | dict[str, float] | None
+
+_RARE_SHARE = 0.4  # of an even share: of two classes, one with under a fifth of the examples
+
+
+def find_rare_classes(counts: Tensor) -> Tensor:
+    """Marks the classes that occur among the training labels, but far less often than an even share."""
+    even_share = counts.sum() / counts.count_nonzero().clamp(min=1)
+    return (counts > 0) & (counts < _RARE_SHARE * even_share)
 
 
 class Objective(nn.Module):
-    """The loss of a batch is the sum of its `terms` over the sum of their weights."""
+    """The loss of a batch is the sum of its `terms` over the sum of their weights.
+
+    `outputs` is [examples, target width], and `labels` has the examples' labels as the store holds them.
+    """
 
     mean_weight = 1.0
-    """Of a training example."""
+    """The mean weight of a training example."""
 
-    def __init__(self, target: Target, config: TaskConfig) -> None:
+    def __init__(self, target: Target, metric: str) -> None:
         super().__init__()
-        self.target, self.config = target, config
+        self.target = target
+        self.metric = metric
 
-    def summarize(self, labels: Tensor) -> Tensor:
-        """Sums over some training examples."""
+    def tally(self, outputs: Tensor, labels: Any) -> Tally:
+        loss = torch.stack([terms.double().sum() for terms in self.terms(outputs.double(), labels)])
+        ranked = self.ranked(outputs, labels) if self.metric in RANKING_METRICS else None
+        return Tally(loss, self.count(outputs, labels), ranked)
+
+    def summarize(self, labels: Any) -> Tensor:
+        """Returns sums over some training examples, from whose total `fit` takes what it needs."""
         raise NotImplementedError
 
     def fit(self, summary: Tensor, count: int) -> None:
-        """From the sum of those over all `count` of them."""
+        """Sets the class weights or the labels' scale, from the summary of all `count` training examples."""
+        raise NotImplementedError
+
+    def constant_outputs(self, summary: Tensor) -> Tensor:
+        """Returns the outputs of the best model that ignores its input, from the same summary."""
         raise NotImplementedError
 
     def terms(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Each example's weighted loss, and its weight."""
+        """Returns each example's weighted loss, and its weight."""
         raise NotImplementedError
 
-    def tally(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Sums over some scored examples."""
+    def count(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Returns sums over some scored examples, from whose total `metrics` follow."""
         raise NotImplementedError
 
     def metrics(self, tally: Tensor) -> dict[str, float]:
@@ -45,18 +71,22 @@ class Objective(nn.Module):
         raise NotImplementedError
 
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
-        """In the user's labels."""
+        """Returns the column `prediction` in the user's labels, and any `probabilities`."""
+        raise NotImplementedError
+
+    def to_user_labels(self, labels: Tensor) -> pa.Array:
         raise NotImplementedError
 
 
 class _Classifying(Objective):
     weights: Tensor
 
-    def __init__(self, target: Target, config: TaskConfig) -> None:
-        super().__init__(target, config)
+    def __init__(self, target: Target, metric: str, class_weights: ClassWeights = None) -> None:
+        super().__init__(target, metric)
+        self.class_weights = class_weights
         self.register_buffer("weights", torch.ones(target.width), persistent=False)
         names = {str(name).lower() if isinstance(name, bool) else str(name): i for i, name in enumerate(target.classes)}
-        for name, weight in config.class_weights.items() if isinstance(config.class_weights, dict) else []:
+        for name, weight in class_weights.items() if isinstance(class_weights, dict) else []:
             if name not in names:
                 raise ConfigError(f"task.class_weights names {name!r}, but the classes are {', '.join(names):.500}")
             self.weights[names[name]] = weight
@@ -69,34 +99,48 @@ class _Classifying(Objective):
             "micro_f1": 2 * hits.sum() / (predicted + actual).sum().clamp(min=1),
             "macro_f1": scores.sum() / (predicted + actual).count_nonzero().clamp(min=1),
         }
-        return {name: float(found[name]) for name in found if name in ("accuracy", self.config.metric)}
+        return {name: float(found[name]) for name in found if name in ("accuracy", self.metric)}
 
 
 class Classes(_Classifying):
     """One class for each example, under cross-entropy."""
 
+    positive = 1
+    """Of two classes, the one that average precision is about."""
+
     def summarize(self, labels: Tensor) -> Tensor:
         return torch.bincount(labels, minlength=self.target.width).double()
 
     def fit(self, summary: Tensor, count: int) -> None:
-        if self.config.class_weights == "balanced":
+        if self.class_weights == "balanced":
             self.weights.copy_(count / summary.count_nonzero() / summary.clamp(min=1))
         self.mean_weight = float(summary @ self.weights.cpu().double()) / count
+        # 1 and true are the positives by custom. Words are in no such order: "fraud" comes before "ok".
+        has_words = isinstance(self.target.classes[0], str)
+        if len(summary) == 2 and (has_words or find_rare_classes(summary).any()):
+            self.positive = int(summary[1] <= summary[0])
+
+    def constant_outputs(self, summary: Tensor) -> Tensor:
+        return summary.clamp(min=0.5).log()
 
     def terms(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         weights = self.weights[labels.long()]
         return weights * nn.functional.cross_entropy(outputs, labels.long(), reduction="none"), weights
 
-    def tally(self, outputs: Tensor, labels: Tensor) -> Tensor:
+    def count(self, outputs: Tensor, labels: Tensor) -> Tensor:
         predicted, labels = outputs.argmax(1).cpu(), labels.cpu()
         hits, actual = self.summarize(labels[predicted == labels]), self.summarize(labels)
         return torch.stack([hits, self.summarize(predicted), actual, hits, actual])
 
     def ranked(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return torch.stack([labels.to(outputs), outputs[:, 1] - outputs[:, 0]], 1)[..., None]
+        log_odds = outputs[:, self.positive] - outputs[:, 1 - self.positive]
+        return torch.stack([(labels == self.positive).to(outputs), log_odds], 1)[..., None]
+
+    def to_user_labels(self, labels: Tensor) -> pa.Array:
+        return pa.array(self.target.classes).take(labels.cpu().numpy())
 
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
-        predicted = pa.array(self.target.classes).take(outputs.argmax(1).cpu().numpy())
+        predicted = self.to_user_labels(outputs.argmax(1))
         return {"prediction": predicted, "probabilities": to_arrow(outputs.softmax(1).cpu().numpy())}
 
 
@@ -107,16 +151,20 @@ class Flags(_Classifying):
         return torch.stack([(labels == 1).sum(0), (labels == 0).sum(0)]).double()
 
     def fit(self, summary: Tensor, count: int) -> None:
-        if self.config.class_weights == "balanced":
+        if self.class_weights == "balanced":
             self.weights.copy_(summary[1].clamp(min=1) / summary[0].clamp(min=1))
         self.mean_weight = float(summary.sum()) / count
+
+    def constant_outputs(self, summary: Tensor) -> Tensor:
+        num_positive, num_negative = summary.clamp(min=0.5)
+        return (num_positive / num_negative).log()
 
     def terms(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         known, flags = (labels >= 0).to(outputs), (labels == 1).to(outputs)
         losses = nn.functional.binary_cross_entropy_with_logits(outputs, flags, known, None, None, "none", self.weights)
         return losses.sum(1), known.sum(1)
 
-    def tally(self, outputs: Tensor, labels: Tensor) -> Tensor:
+    def count(self, outputs: Tensor, labels: Tensor) -> Tensor:
         known, actual = labels >= 0, labels == 1
         predicted = (outputs > 0) & known
         counted = [predicted & actual, predicted, actual, (predicted == actual) & known, known]
@@ -125,11 +173,13 @@ class Flags(_Classifying):
     def ranked(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return torch.stack([labels.to(outputs), outputs], 1)
 
-    def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
-        flags = (outputs > 0).cpu().numpy()
+    def to_user_labels(self, labels: Tensor) -> pa.Array:
+        flags = (labels > 0).cpu().numpy()
         offsets = np.concatenate([[0], flags.sum(1).cumsum()]).astype(np.int32)
-        predicted = pa.ListArray.from_arrays(offsets, pa.array(self.target.classes).take(flags.nonzero()[1]))
-        return {"prediction": predicted, "probabilities": to_arrow(outputs.sigmoid().cpu().numpy())}
+        return pa.ListArray.from_arrays(offsets, pa.array(self.target.classes).take(flags.nonzero()[1]))
+
+    def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
+        return {"prediction": self.to_user_labels(outputs), "probabilities": to_arrow(outputs.sigmoid().cpu().numpy())}
 
 
 class Numbers(Objective):
@@ -138,8 +188,8 @@ class Numbers(Objective):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, target: Target, config: TaskConfig) -> None:
-        super().__init__(target, config)
+    def __init__(self, target: Target, metric: str) -> None:
+        super().__init__(target, metric)
         self.register_buffer("mean", torch.zeros(target.width, dtype=torch.float64))
         self.register_buffer("deviation", torch.ones(target.width, dtype=torch.float64))
 
@@ -162,15 +212,22 @@ class Numbers(Objective):
         self.deviation.copy_(torch.where(variance > 1e-14 * square, variance, 1).sqrt())
         self.mean_weight = float(summary[0].sum()) / count
 
+    def constant_outputs(self, summary: Tensor) -> Tensor:
+        return torch.zeros(self.target.width)
+
+    def to_user_labels(self, labels: Tensor) -> pa.Array:
+        values = self.numbers(labels).cpu().numpy()
+        return to_arrow(values[:, 0] if self.target.width == 1 else values)
+
     def _errors(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         values = ((self.numbers(labels) - self.mean) / self.deviation).to(outputs)
         return (outputs - values.nan_to_num()) * ~values.isnan(), ~values.isnan()
 
     def terms(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         errors, known = self._errors(outputs, labels)
-        return (errors.abs() if self.config.metric == "mae" else errors.square()).sum(1), known.sum(1)
+        return (errors.abs() if self.metric == "mae" else errors.square()).sum(1), known.sum(1)
 
-    def tally(self, outputs: Tensor, labels: Tensor) -> Tensor:
+    def count(self, outputs: Tensor, labels: Tensor) -> Tensor:
         errors, known = self._errors(outputs.double(), labels)
         errors = errors * self.deviation
         return torch.stack([errors.square().sum(), errors.abs().sum(), known.sum()]).cpu()
@@ -181,6 +238,3 @@ class Numbers(Objective):
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
         values = (outputs * self.deviation + self.mean).cpu().numpy()
         return {"prediction": to_arrow(values[:, 0] if self.target.width == 1 else values)}
-
-
-OBJECTIVES: dict[str, type[Objective]] = {"class": Classes, "multi": Flags, "number": Numbers}

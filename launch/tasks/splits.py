@@ -1,85 +1,157 @@
-"""Which rows train, validate and test; and, in link prediction, which edges are therefore hidden."""
+"""Which examples train, validate and test."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from launch.errors import ConfigError
-from launch.tasks.config import TaskConfig
-from partition.manifest import SPLITS, split_column
+from launch.tasks.config import SplitRule, TaskConfig
+from launch.tasks.time_split import find_time_cuts
+from partition.hashing import hash_ids, hash_pairs, split_codes
+from partition.manifest import SPLITS, Relation, split_column
 from partition.mixing import fractions, random_key
+from sampling.chunks import Chunker
+from sampling.column import Column
 from sampling.links import reverse_of
+from sampling.members import Members
+from sampling.scratch import Scratch
 from sampling.shards import ShardedGraph, Table
+from sampling.times import ordered_times
+from sampling.views import derive_edge_codes
 
-_RANDOM_SHARES = {"edge": (0.6, 0.2, 0.2), "link": (0.85, 0.05, 0.1)}
+Shares = tuple[float, float, float]
+RowFilter = Callable[[Table, np.ndarray], np.ndarray]
 
 
-@dataclass
 class Splits:
-    graph: ShardedGraph
-    config: TaskConfig
-    seed: int
-    repeats: bool = False
-    """A pair of nodes may be in several splits, as when it meets at several times."""
+    """Gives each row of a task's tables its split. Building it is collective.
+
+    The user's own split column comes first. Without one, examples that have times are split by time, and others by a
+    hash of the user's ids, which does not change with the parts, the order of the rows, or further rows.
+    """
+
+    def __init__(
+        self,
+        graph: ShardedGraph,
+        config: TaskConfig,
+        tables: list[Table],
+        shares: Shares,
+        memory: int,
+        is_example: RowFilter | None = None,
+    ) -> None:
+        """`config.split_by` and `config.split_seed` are set. A split by time counts the rows that `is_example`."""
+        self.graph = graph
+        self.memory = memory
+        self.rule = config.split_by
+        self._config = config
+        self._tables = tables
+        self._shares = shares
+        self._id_hashes: dict[str, Column] = {}
+        self._drawn: dict[Table, Column] = {}
+        if self.rule == "time":
+            examples = Members(graph, tables, is_example or (lambda _, rows: np.ones(len(rows), bool)))
+            if (cuts := find_time_cuts(graph, examples, shares)) is None:
+                self.rule = choose_rule(graph, config.model_copy(update={"split_by": None}), tables, by_time=False)
+            self._time_cuts = cuts
+        if self.rule == "ids":
+            self._draw_edges([index for role, index in tables if role == "edges"])
 
     @property
-    def source(self) -> str:
-        config = self.config
-        if config.split is None and config.on_edges:
-            return f"a random {'/'.join(f'{100 * s:.0f}' for s in _RANDOM_SHARES[config.level])} split of the pairs"
-        if self.graph.about(config.tables(self.graph.manifest)[0]).random_split:
+    def column(self) -> str | None:
+        """The name of the split column, if that is what it reads."""
+        return self._config.split if self.rule == "column" else None
+
+    def describe(self) -> str:
+        """Says where the split comes from, for the log."""
+        shares = "/".join(f"{100 * share:.0f}" for share in self._shares)
+        if self.rule == "time":
+            return f"a {shares} split by time"
+        if self.rule != "column":
+            return f"a random {shares} split{' of the pairs' * (self._tables[0][0] == 'edges')}"
+        if self.graph.about(self._tables[0]).random_split:
             return "a random split, drawn when the store was built"
-        return f"fold {config.fold}" if config.split is None else f"the column {config.split!r}"
+        return f"fold {self._config.fold}" if self.column is None else f"the column {self.column!r}"
 
     def codes(self, table: Table, rows: np.ndarray) -> np.ndarray:
-        """Each row's entry of `SPLITS`, or 0."""
-        graph, config = self.graph, self.config
-        if config.split is not None:
-            return graph.column(table, split_column(config.split)).take(rows)
-        if config.on_edges:
-            return self._drawn(table[1], *graph.ends(table[1], rows))
-        folds, known = graph.column(table, "fold").take(rows), graph.about(table).folds
-        val = known[(known.index(config.fold or 0) + 1) % len(known)]
-        return np.select(
-            [folds == config.fold, folds == val, folds >= 0], [SPLITS[s] for s in ("test", "val", "train")]
-        )
+        """Returns each row's value in `SPLITS`, or 0. The rows are of this host; nodes and graphs must rise."""
+        graph = self.graph
+        if self.rule == "time":
+            times = ordered_times(graph, graph.column(table, "time").take(rows))
+            return 1 + np.searchsorted(np.array(self._time_cuts), times)
+        if self.rule == "numbers":
+            return self._codes_by_number(table[1], rows)
+        if self.rule == "ids":
+            if table in self._drawn:
+                return self._drawn[table].take(rows)
+            return split_codes(self._hash_rows(table, rows), self._shares)
+        if self.column is not None:
+            return graph.column(table, split_column(self.column)).take(rows)
+        return self._codes_by_fold(table, rows)
 
-    def _drawn(self, index: int, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
-        """By the unordered pair, so that an edge, its reverse and its parallel copies stay together."""
-        relation, first_of = self.graph.manifest.relations[index], self.graph.first_of
-        u, v = src + first_of[relation.src_type], dst + first_of[relation.dst_type]
-        chances = fractions(random_key(self.seed), np.minimum(u, v) << 32 | np.maximum(u, v))
-        return 1 + np.searchsorted(np.cumsum(_RANDOM_SHARES[self.config.level][:2]), chances)
+    def _codes_by_fold(self, table: Table, rows: np.ndarray) -> np.ndarray:
+        folds = self.graph.column(table, "fold").take(rows)
+        all_folds = self.graph.about(table).folds
+        test_fold = self._config.fold or 0
+        val_fold = all_folds[(all_folds.index(test_fold) + 1) % len(all_folds)]
+        conditions = [folds == test_fold, folds == val_fold, folds >= 0]
+        return np.select(conditions, [SPLITS["test"], SPLITS["val"], SPLITS["train"]])
 
-    def held_out(self, index: int, edges: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
-        """Of all the in-edges of some nodes."""
-        graph, split, relation = self.graph, self.config.split, self.graph.manifest.relations[index]
-        if split in relation.splits:
-            codes = self.codes(graph.edges(index), edges)
-            self._check_pairs(index, codes, src, dst)
-            return codes >= SPLITS["val"]
-        targets = [target for _, target in self.config.tables(graph.manifest)]
-        if index not in targets and index not in [reverse_of(graph.manifest, target) for target in targets]:
-            return np.zeros(len(edges), bool)
-        if split is not None:
-            raise ConfigError(f"{relation.name!r} has no column {split!r}, so it would give the held-out edges away")
-        return self._drawn(index, src, dst) >= SPLITS["val"]
+    def _codes_by_number(self, index: int, edges: np.ndarray) -> np.ndarray:
+        """The split that checkpoint formats 1 and 2 had. It holds only for the one store that they were trained on."""
+        relation = self.graph.manifest.relations[index]
+        rising, places = np.unique(edges, return_inverse=True)
+        src, dst = self.graph.ends(index, rising)
+        src = src + self.graph.first_of[relation.src_type]
+        dst = dst + self.graph.first_of[relation.dst_type]
+        pairs = np.minimum(src, dst) << 32 | np.maximum(src, dst)
+        chances = fractions(random_key(self._config.split_seed or 0), pairs)
+        return 1 + np.searchsorted(np.cumsum(self._shares[:2]), chances)[places]
 
-    def _check_pairs(self, index: int, codes: np.ndarray, src: np.ndarray, dst: np.ndarray) -> None:
-        same = (src[1:] == src[:-1]) & (dst[1:] == dst[:-1])
-        torn = same & (codes[1:] != codes[:-1]) & (np.maximum(codes[1:], codes[:-1]) >= SPLITS["val"])
-        if torn.any() and not self.repeats:
-            at, relation = int(torn.argmax()), self.graph.manifest.relations[index]
-            one, other = (["none", *SPLITS][code] for code in codes[at : at + 2])
-            raise ConfigError(
-                f"the {relation.name!r} edge between {self._id(relation.src_type, src[at])} and "
-                f"{self._id(relation.dst_type, dst[at])} is in two splits, {one} and {other}, so one would give the "
-                "other away"
-                + "; if the two directions are different edges, partition with data.directed=true"
-                * self.graph.manifest.undirected
-            )
+    def _hash_rows(self, table: Table, rows: np.ndarray) -> np.ndarray:
+        if not len(rows):
+            return np.empty(0, np.uint64)
+        return hash_ids(self.graph.user_ids(table, rows), self._config.split_seed or 0)
 
-    def _id(self, kind: str, node: int) -> str:
-        table = self.graph.nodes(kind)
-        own = self.graph.here(table, np.array([node]))
-        return f"{self.graph.user_ids(table, own)[0].as_py()!r:.80}" if len(own) else "a node of another host"
+    def _draw_edges(self, targets: list[int]) -> None:
+        """An edge goes by its unordered pair, so that its reverse and its parallel copies are in the same split."""
+        graph = self.graph
+        reverses = [index for target in targets if (index := reverse_of(graph.manifest, target)) is not None]
+        for index in [*targets, *reverses]:
+            draw = partial(self._draw_pairs, graph.manifest.relations[index])
+            self._drawn[graph.edges(index)] = derive_edge_codes(graph, index, draw, self.memory)
+        self._id_hashes.clear()
+
+    def _draw_pairs(self, relation: Relation, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        channel = self.graph.ranks.main
+        src_hashes = self.graph.read(self._hash_nodes(relation.src_type), src, channel)
+        dst_hashes = self._hash_nodes(relation.dst_type).take(dst)
+        return split_codes(hash_pairs(src_hashes.view(np.uint64), dst_hashes.view(np.uint64)), self._shares)
+
+    def _hash_nodes(self, ntype: str) -> Column:
+        if ntype not in self._id_hashes:
+            graph = self.graph
+            hashes = Scratch(graph, graph.manifest.node_type(ntype).bounds, element=np.int64)
+            for chunk in Chunker(graph, self.memory).cut(ntype, node_bytes=256, edge_bytes=0):
+                hashes.write(chunk.first, self._hash_rows(graph.nodes(ntype), chunk.among(None)).view(np.int64))
+            self._id_hashes[ntype] = hashes.finish()
+        return self._id_hashes[ntype]
+
+
+def choose_rule(graph: ShardedGraph, config: TaskConfig, tables: list[Table], by_time: bool) -> SplitRule:
+    """Returns `task.split_by`, after checking that the store allows it. `by_time` says that time matters."""
+    has_column = config.split is not None or config.fold is not None
+    has_users_column = has_column and not graph.about(tables[0]).random_split
+    has_times = all("time" in graph.about(table).columns for table in tables)
+    rule = config.split_by
+    if rule is None:
+        if by_time and has_times and not has_users_column:
+            return "time"
+        return "column" if has_column else "ids"
+    if rule == "column" and not has_column:
+        raise ConfigError("task.split_by=column needs a split column, and the examples have none")
+    if rule == "time" and not has_times:
+        raise ConfigError("task.split_by=time needs a `time` column, and the examples have none")
+    if rule == "numbers" and tables[0][0] != "edges":
+        raise ConfigError("task.split_by=numbers is for edges only")
+    return rule

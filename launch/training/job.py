@@ -13,9 +13,11 @@ from torch import nn
 from launch import console, machine
 from launch.checkpoint import Checkpoint
 from launch.config import Config
-from launch.run import HISTORY, LAST, METRICS, VALIDATION, RunFolder, differences
+from launch.run import BEST, HISTORY, LAST, METRICS, VALIDATION, RunFolder, differences
 from launch.settings import merged
+from launch.training.inheritance import inherit_from_checkpoint, inherit_from_init
 from launch.training.logs import Logs
+from launch.training.predictions import PredictionWriter
 from launch.training.scoring import Metrics, Scorer, Watch
 from launch.training.state import FREE_KEYS, TrainingState
 from launch.training.stopping import Stopped, Termination
@@ -44,22 +46,27 @@ def train(
             config = Config.of(merged(*(c.model_dump(mode="json", exclude_unset=True) for c in (saved, config))))
     with ranks.together():
         store = config.path("store")
-    if (last := run.read_checkpoint(LAST)) and config.sampler.name is None:
-        config = _with_sampler_of(last[0], config)
+    last = run.read_checkpoint(LAST)
+    initial = _read_initial(config.train.init, ranks) if config.train.init and not last else None
     with machine.prepared(config, ranks) as device, ExitStack() as held:
-        trainer = Trainer(config, ShardedGraph(store, ranks, config.verify), device, module)
+        graph = ShardedGraph(store, ranks, config.verify)
+        with ranks.together():
+            if last:
+                config = inherit_from_checkpoint(config, last[0].meta)
+            elif initial:
+                config = inherit_from_init(config, initial[1].meta, graph.manifest)
+        del last  # It is read again once the run is locked.
+        trainer = Trainer(config, graph, device, module)
         run.on_first_rank(lambda: held.enter_context(run.root.locked()))
-        return _Loop(trainer, run, held.enter_context(console.progress()), halts).run()
+        return _Loop(trainer, run, held.enter_context(console.progress()), halts).run(initial)
 
 
-def _with_sampler_of(checkpoint: Checkpoint, config: Config) -> Config:
-    """A sampler that the config leaves open is chosen once for a run."""
-    settings = checkpoint.meta.settings
-    if settings["model"].get("name") != config.model.name:
-        return config
-    return config.model_copy(
-        update={"sampler": config.sampler.model_copy(update={"name": settings["sampler"]["name"]})}
-    )
+def _read_initial(url: str, ranks: Ranks) -> tuple[RunFolder, Checkpoint]:
+    """Returns the run that `train.init` names, and its best checkpoint."""
+    other = RunFolder(url, ranks)
+    if (best := other.read_checkpoint(BEST)) is None:
+        raise JobError(f"train.init: there is no trained model at {other.root} ({BEST} is missing)")
+    return other, best[0]
 
 
 class _Loop:
@@ -71,8 +78,8 @@ class _Loop:
         self.logs: Logs | None = None
         self.termination, self.last_line = Termination(self.ranks.main), 0.0
 
-    def run(self) -> dict[str, Any]:
-        self._open()
+    def run(self, initial: tuple[RunFolder, Checkpoint] | None) -> dict[str, Any]:
+        self._open(initial)
         standing, unfinished = self.state.standing, self._unfinished()
         self.trainer.prepare((self.total - standing.step) * unfinished)
         if unfinished or standing.unvalidated:
@@ -87,7 +94,7 @@ class _Loop:
                     ) from None
         return self._finish()
 
-    def _open(self) -> None:
+    def _open(self, initial: tuple[RunFolder, Checkpoint] | None) -> None:
         """Every refusal comes before the first write."""
         trainer, folder, state = self.trainer, self.folder, self.state
         alike = {"train": self.config.model_dump(include=FREE_KEYS), "sampler": trainer.config.sampler.model_dump()}
@@ -99,8 +106,8 @@ class _Loop:
             log.info(f"Resuming {folder.root} after step {state.standing.step:,}")
         else:
             folder.on_first_rank(folder.check_unused)
-            if self.config.init:
-                state.start_from(self.config.init)
+            if initial:
+                state.start_from(*initial)
             self._save()
 
         def begin() -> Logs:
@@ -108,16 +115,8 @@ class _Loop:
             folder.write_config(trainer.config.model_copy(update=paths))
             return Logs(folder.root, state.standing.step, self.config.tensorboard)
 
-        self.logs, task, config = folder.on_first_rank(begin), trainer.task, trainer.config
-        counts = ", ".join(f"{len(examples):,} {split}" for split, examples in task.examples.items())
-        model = type(trainer.model).__name__ if trainer.own_module else config.model.name or "as spelled out"
-        log.info(
-            f"Model: {model}; sampler: {config.sampler.name}; {config.task.name}: {counts}, from {task.splits.source}"
-        )
-        if trainer.learned:
-            log.info(f"With no features, these have learnable embeddings: {', '.join(trainer.learned)}")
-        if not len(task.examples["val"]):
-            log.warning("There is nothing to validate on, so the last weights will count as the best")
+        self.logs = folder.on_first_rank(begin)
+        _describe_run(trainer)
 
     def _unfinished(self) -> bool:
         standing, patience = self.state.standing, self.config.patience
@@ -161,7 +160,7 @@ class _Loop:
 
     def _end_epoch(self, line: str) -> Metrics | None:
         metrics = None
-        if len(self.trainer.task.examples["val"]):
+        if len(self.trainer.data.examples["val"]):
             with self._watched("validating") as watch:
                 metrics = self.scorer.validate(watch)
             self._record(VALIDATION, {"epoch": self._epoch, **metrics})
@@ -196,17 +195,40 @@ class _Loop:
         self.state.save()
 
     def _finish(self) -> dict[str, Any]:
-        state, root, scorer = self.state, self.folder.root, self.scorer
-        metrics: dict[str, Metrics] | None = None
+        """Scores the best weights, and writes them with their predictions and their metrics."""
+        state, scorer, trainer, root = self.state, self.scorer, self.trainer, self.folder.root
+        writer = PredictionWriter(self.folder, trainer.data, trainer.network.head, trainer.config.infer.probabilities)
+        metrics: dict[str, Any] | None = None
         with console.watched(self.bars, "scoring") as watch:
             if state.standing.step % self.epoch_steps:
                 # After the last save, so that a run that is later continued is the same as one never stopped.
-                if scorer.validates_exactly or not (state.has_best and len(self.trainer.task.examples["val"])):
-                    metrics = scorer.score(["val", "test"], watch)
+                if scorer.validates_exactly or not (state.has_best and len(trainer.data.examples["val"])):
+                    self.folder.on_first_rank((root / METRICS).remove)
+                    metrics = scorer.score(["val", "test"], watch, writer)
                 state.consider(scorer.validate(watch) if metrics is None else metrics.get("val"))
             state.take_best()
             if metrics is None or state.standing.best_step < state.standing.step:
-                metrics = scorer.score(["val", "test"], watch)
+                metrics = scorer.score(["val", "test"], watch, writer)
+            if baseline := scorer.score_baseline(list(metrics)):
+                metrics["baseline"] = baseline
         state.save_best()
         self.folder.on_first_rank(lambda: (root / METRICS).write(json.dumps(metrics, indent=1).encode() + b"\n"))
         return {"run": str(root), "steps": state.standing.step, "best_step": state.standing.best_step, **metrics}
+
+
+def _describe_run(trainer: Trainer) -> None:
+    """Logs every choice that was made for the user."""
+    config, data, task = trainer.config, trainer.data, trainer.task
+    counts = ", ".join(f"{len(examples):,} {split}" for split, examples in data.examples.items())
+    model = type(trainer.model).__name__ if trainer.is_users_module else config.model.name or "as spelled out"
+    log.info(f"Model: {model}; sampler: {config.sampler.name}; {task.name}: {counts}, from {data.splits.describe()}")
+    for note in task.describe_choices(trainer.network.head):
+        log.info(note)
+    if data.timed:
+        log.info("Each example sees only its own past; sampler.temporal=false says that time does not matter")
+    if config.model.scaling == "auto":
+        log.info("Features that are far from unit scale, or have long tails, are scaled")
+    if trainer.learned:
+        log.info(f"With no features, these have learnable embeddings: {', '.join(trainer.learned)}")
+    if not len(data.examples["val"]):
+        log.warning("There is nothing to validate on, so the last weights will count as the best")

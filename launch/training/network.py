@@ -2,25 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from launch.errors import ConfigError
-from launch.tasks.heads import Head
+from launch.models import call_model
+from launch.tasks import Head, Task
 from sampling.batch import Batch
 from sampling.learnable import LearnedRows, Lookup
 from sampling.ranks import Channel
-from unified import Graph, Population
+from unified import Population
 
 
-def call(model: nn.Module, blocks: list[Graph], features: Mapping[str, Any]) -> Any:
-    """On a plain graph, the features are one matrix."""
-    return model(blocks, dict(features) if len(features) > 1 else next(iter(features.values())))
-
-
-def with_learned(batch: Batch, learned: Mapping[str, LearnedRows], device: torch.device) -> tuple[Batch, list[Lookup]]:
+def add_learned_rows(
+    batch: Batch, learned: Mapping[str, LearnedRows], device: torch.device
+) -> tuple[Batch, list[Lookup]]:
     """The batch on the device, with the learnable embeddings, as they now are, among its features. Collective."""
     lookups = [rows.look_up(batch.inputs[kind], device) for kind, rows in learned.items()]
     batch = batch.to(device)
@@ -28,14 +25,14 @@ def with_learned(batch: Batch, learned: Mapping[str, LearnedRows], device: torch
     return replace(batch, features=batch.features | found), lookups
 
 
-def outputs_of(model: nn.Module, batch: Batch, channel: Channel) -> Tensor:
+def encode_batch(model: nn.Module, batch: Batch, channel: Channel) -> Tensor:
     """A row for each seed, type after type; or for each graph. Collective."""
     # Whole-graph sums run over the global batch's seeds, which lead the rows of every block.
     rows = {kind: len(seeds) for kind, seeds in batch.seeds.items()}
     population = Population(rows, channel, numbers=batch.seeds)
     if batch.picks is not None:
         population = Population(None, channel, apart=True, numbers=batch.inputs)
-    found = call(model, [replace(block, population=population) for block in batch.blocks], batch.features)
+    found = call_model(model, [replace(block, population=population) for block in batch.blocks], batch.features)
     if not batch.seeds:
         return found.float()
     block = batch.blocks[-1]
@@ -46,21 +43,29 @@ def outputs_of(model: nn.Module, batch: Batch, channel: Channel) -> Tensor:
     return torch.cat([found[k] if batch.picks is None else found[k][batch.picks[k]] for k in batch.seeds]).float()
 
 
-def shared(outputs: Tensor, batch: Batch, channel: Channel) -> Tensor:
+def gather_outputs(outputs: Tensor, batch: Batch, channel: Channel) -> Tensor:
     """In an edge task, the rows of all the ranks."""
     return outputs if batch.shares is None else channel.concat(outputs, batch.shares)
 
 
 class Network(nn.Module):
-    def __init__(self, model: nn.Module, head: Head, channel: Channel, half: bool) -> None:
+    def __init__(self, model: nn.Module, head: Head, task: Task, channel: Channel, half: bool) -> None:
         super().__init__()
-        self.model, self.head, self.channel, self.in_half = model, head, channel, half
+        self.model = model
+        self.head = head
+        self.task = task
+        self.channel = channel
+        self.in_half = half
 
     def forward(self, batch: Batch, device: torch.device) -> tuple[Tensor, Tensor | None]:
-        """As `Head.loss`."""
-        with torch.autocast(device.type, torch.bfloat16, enabled=self.in_half):
-            outputs = outputs_of(self.model, batch, self.channel)
-        loss, weight = self.head.loss(shared(outputs, batch, self.channel), batch)
+        """Returns the batch's loss as `Head.loss` does."""
+
+        def encode(view: Batch) -> Tensor:
+            with torch.autocast(device.type, torch.bfloat16, enabled=self.in_half):
+                outputs = encode_batch(self.model, view, self.channel)
+            return gather_outputs(outputs, view, self.channel)
+
+        loss, weight = self.task.compute_loss(encode, self.head, batch)
         # DDP waits for every gradient, even of a type or a relation that this rank does not see.
         unseen = [parameter.reshape(-1)[:0] for parameter in self.parameters() if parameter.requires_grad]
-        return loss + torch.cat([outputs.new_empty(0), *unseen]).sum(), weight
+        return loss + torch.cat([loss.new_empty(0), *unseen]).sum(), weight

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from launch.config import Config
+from launch.config import TrainConfig
 from sampling.learnable import LearnedRows
 from sampling.ranks import Channel
 
@@ -15,14 +15,21 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 class Optimizer:
     def __init__(
-        self, config: Config, network: nn.Module, learned: Mapping[str, LearnedRows], channel: Channel
+        self,
+        config: TrainConfig,
+        sparse_lr: float | None,
+        network: nn.Module,
+        learned: Mapping[str, LearnedRows],
+        channel: Channel,
     ) -> None:
-        self.config, self.channel, train = config.train, channel, config.train
+        """`sparse_lr` is the learning rate of the embeddings, if it is not that of the dense weights."""
+        self.config = config
+        self.channel = channel
         self.parameters, self.tables = list(network.parameters()), {kind: own.weight for kind, own in learned.items()}
-        kind = torch.optim.AdamW if train.optimizer == "adamw" else torch.optim.Adam
-        self.dense = kind([{"params": self.parameters}], train.lr, weight_decay=train.weight_decay)
+        kind = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
+        self.dense = kind([{"params": self.parameters}], config.lr, weight_decay=config.weight_decay)
         self.sparse = torch.optim.SparseAdam([{"params": list(self.tables.values())}])
-        self.sparse_lr = train.lr if config.learnable.lr is None else config.learnable.lr
+        self.sparse_lr = config.lr if sparse_lr is None else sparse_lr
         for weight in self.tables.values():
             self.sparse.state[weight] = {name: torch.zeros_like(weight) for name in _MOMENTS}
 

@@ -1,6 +1,8 @@
-"""Scores a trainer's model on the validation and test examples."""
+"""Scores a trainer's model, and the task's trivial baseline, on the validation and test examples."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -9,18 +11,22 @@ from torch import Tensor
 
 from launch.inference.blockwise import BlockwisePass
 from launch.inference.layerwise import LayerwisePass
-from launch.tasks.scores import metrics_of
-from launch.training.network import outputs_of, shared, with_learned
+from launch.tasks import Tally
+from launch.tasks.scores import compute_metrics
+from launch.training.network import add_learned_rows, encode_batch, gather_outputs
+from launch.training.predictions import PredictionWriter
 from launch.training.trainer import Trainer
 from sampling.batch import Batch
-from sampling.config import DRAWING
 from sampling.loader import Loader
+from sampling.ranks import JobError
 from sampling.scratch import HostFile
 from unified import Model
 
 Watch = Callable[[float], None]
-"""Hears what share of the work is done, equally often on every rank."""
+"""It is told what share of the work is done, equally often on every rank."""
 Metrics = dict[str, float]
+NodeOutputs = dict[str, tuple[np.ndarray, np.ndarray]]
+"""By type, some rising nodes of this host, and the model's outputs for them."""
 
 _CHEAP_PASS = 10**7  # edges read
 
@@ -29,75 +35,127 @@ class Scorer:
     """Every method is collective."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.trainer, self.feed, self.task, self.ranks = trainer, trainer.feed, trainer.task, trainer.ranks
-        self._exact = cache(self.feed.exact)
+        self.trainer = trainer
+        self.loaders = trainer.loaders
+        self.data = trainer.data
+        self.ranks = trainer.ranks
+        self._exact_loader = cache(partial(self.loaders.build_exact, hidden_width=trainer.config.model.hidden))
 
     @property
     def validates_exactly(self) -> bool:
-        """By default, unless a pass over the whole graph would read more edges than an epoch can."""
-        config, task = self.trainer.config, self.task
-        if config.train.validation != "auto":
-            return config.train.validation == "exact"
-        if config.sampler.temporal or config.sampler.name not in DRAWING:
-            return not config.sampler.temporal
-        if task.config.level == "link":  # Each batch would have to embed all the candidates.
+        """By default it does, unless a pass over the whole graph would read more edges than an epoch can."""
+        choice, data, sampler = self.trainer.config.train.validation, self.data, self.loaders.sampler
+        if choice != "auto":
+            return choice == "exact"
+        if data.timed:
+            return False
+        if not sampler.draws_neighbors or data.task.removes_examples:  # Each batch of links would embed all candidates.
             return True
-        whole = sum(relation.count for relation in task.graph.manifest.relations) * len(self.feed.everything)
-        reach = np.cumprod([np.inf if fanout < 0 else fanout + 1.0 for fanout in config.sampler.fanouts or [0]]).sum()
-        return whole <= max(_CHEAP_PASS, (len(task.examples["train"]) + len(task.examples["val"])) * reach)
+        edges_in_pass = sum(relation.count for relation in data.graph.manifest.relations) * len(sampler.block_fanouts())
+        growth = [np.inf if fanout < 0 else fanout + 1.0 for fanout in sampler.config.fanouts or [0]]
+        edges_in_epoch = (len(data.examples["train"]) + len(data.examples["val"])) * np.cumprod(growth).sum()
+        return edges_in_pass <= max(_CHEAP_PASS, edges_in_epoch)
 
     def validate(self, watch: Watch) -> Metrics:
         if self.validates_exactly:
             return self.score(["val"], watch)["val"]
-        # The same draws every time, so that epochs compare.
-        return self._metrics(self.feed.loader("val", self.ranks.main), self._computed, watch)
+        # These are the same draws every time, so that epochs compare.
+        return self._score_batches("val", self.loaders.build("val", self.ranks.main), self._encode, watch)
 
-    def score(self, splits: list[str], watch: Watch) -> dict[str, Metrics]:
-        """From exact inference over all neighbours, for those of the splits that have examples."""
-        splits = [split for split in splits if len(self.task.examples[split])]
-        if loaders := {split: loader for split in splits if (loader := self._exact(split))}:
-            return {split: self._metrics(loader, self._computed, watch) for split, loader in loaders.items()}
-        found = self._pass(splits, watch) if splits else {}
+    def score(self, splits: list[str], watch: Watch, writer: PredictionWriter | None = None) -> dict[str, Metrics]:
+        """Scores those of the splits that have examples, by exact inference over all neighbours."""
+        splits = [split for split in splits if len(self.data.examples[split])]
+        if loaders := {split: loader for split in splits if (loader := self._exact_loader(split))}:
+            return {split: self._score_batches(split, loaders[split], self._encode, watch, writer) for split in splits}
+        look_up = partial(self._look_up, self._run_whole_pass(splits, watch) if splits else {})
         return {
-            s: self._metrics(self.feed.plans(s), partial(self._looked_up, found), lambda _: watch(1)) for s in splits
+            split: self._score_batches(split, self.loaders.build_planner(split), look_up, lambda _: watch(1), writer)
+            for split in splits
         }
 
     @torch.no_grad()
-    def _metrics(self, loader: Loader, outputs: Callable[[Batch], Tensor], watch: Watch) -> Metrics:
-        head, tallies = self.trainer.network.eval().head, []
-        for step in range(loader.steps_per_epoch):
-            batch = loader.batch(step)
-            tallies.append(head.tally(shared(outputs(batch), batch, self.ranks.main), batch.to(self.trainer.device)))
-            watch((step + 1) / loader.steps_per_epoch)
-        return metrics_of(tallies, head, str(self.task.config.metric), self.ranks)
-
-    def _computed(self, batch: Batch) -> Tensor:
-        trainer = self.trainer
-        return outputs_of(trainer.model, with_learned(batch, trainer.learned, trainer.device)[0], self.ranks.main)
-
-    def _looked_up(self, found: dict[str, tuple[np.ndarray, np.ndarray]], batch: Batch) -> Tensor:
-        own = [found[k][1][np.searchsorted(found[k][0], seeds)] for k, seeds in batch.seeds.items() if k in found]
-        return torch.from_numpy(np.concatenate(own)).to(self.trainer.device)
+    def score_baseline(self, splits: list[str]) -> dict[str, Metrics]:
+        """Returns the same metrics for the task's trivial model, if it has one."""
+        tally = self.data.task.build_baseline(self.data)
+        scores = {}
+        for split in splits if tally else []:
+            assert tally is not None
+            planner = self.loaders.build_planner(split)
+            scores[split] = self._add_up([tally(planner.batch(step)) for step in range(planner.steps_per_epoch)], split)
+        return scores
 
     @torch.no_grad()
-    def _pass(self, splits: list[str], watch: Watch) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """By type, this host's nodes that the examples may need, and their outputs."""
-        trainer, graph, config = self.trainer, self.feed.graph, self.task.config
-        if config.on_edges:
-            ends = {kind for _, i in config.tables(graph.manifest) for kind in graph.manifest.relations[i].key[::2]}
-            wanted = {kind: graph.on_host(kind) for kind in graph.kinds if kind in ends}
+    def _score_batches(
+        self,
+        split: str,
+        loader: Loader,
+        compute_outputs: Callable[[Batch], Tensor],
+        watch: Watch,
+        writer: PredictionWriter | None = None,
+    ) -> Metrics:
+        head = self.trainer.network.eval().head
+        tallies = []
+        with writer.writing(split) if writer else nullcontext() as add_predictions:
+            for step in range(loader.steps_per_epoch):
+                batch = loader.batch(step)
+                outputs = gather_outputs(compute_outputs(batch), batch, self.ranks.main)
+                batch = batch.to(self.trainer.device)
+                tally = head.tally(outputs, batch)
+                if add_predictions:
+                    add_predictions(batch, outputs, tally)
+                tallies.append(replace(tally, columns={}))
+                watch((step + 1) / loader.steps_per_epoch)
+        return self._add_up(tallies, split)
+
+    def _add_up(self, tallies: list[Tally], split: str) -> Metrics:
+        metric = self.data.task.config.metric
+        metrics = compute_metrics(tallies, self.trainer.network.head, metric, self.ranks)
+        if split == "val" and metric not in metrics:
+            raise JobError(
+                f"task.metric={metric} cannot be computed on the validation split, which gives {', '.join(metrics)}; "
+                "an area under a curve needs both classes there"
+            )
+        return metrics
+
+    def _encode(self, batch: Batch) -> Tensor:
+        trainer = self.trainer
+        batch, _ = add_learned_rows(batch, trainer.learned, trainer.device)
+        return encode_batch(trainer.model, batch, self.ranks.main)
+
+    def _look_up(self, outputs: NodeOutputs, batch: Batch) -> Tensor:
+        rows = []
+        for ntype, seeds in batch.seeds.items():
+            if ntype in outputs:
+                nodes, values = outputs[ntype]
+                rows.append(values[np.searchsorted(nodes, seeds)])
+        return torch.from_numpy(np.concatenate(rows)).to(self.trainer.device)
+
+    def _list_wanted_nodes(self, splits: list[str]) -> dict[str, np.ndarray]:
+        """Returns this host's nodes that the examples may need. Any node at the end of an edge may be a candidate."""
+        graph, tables = self.data.graph, self.data.tables
+        if self.data.task.level == "edge":
+            ntypes = {ntype for _, index in tables for ntype in graph.manifest.relations[index].key[::2]}
+            return {ntype: graph.on_host(ntype) for ntype in graph.kinds if ntype in ntypes}
+        examples = np.concatenate([self.data.examples[split].members.on_host for split in splits])
+        return {graph.about(tables[0]).name: np.sort(examples)}
+
+    @torch.no_grad()
+    def _run_whole_pass(self, splits: list[str], watch: Watch) -> NodeOutputs:
+        trainer, model, graph = self.trainer, self.trainer.model, self.loaders.graph
+        wanted = self._list_wanted_nodes(splits)
+        features = self.loaders.features | {ntype: rows.column() for ntype, rows in trainer.learned.items()}
+        arguments = (graph, features, trainer.config.infer.memory, trainer.device, wanted)
+        fanouts = self.loaders.sampler.exact_fanouts()
+        if trainer.traits.is_declared:
+            assert isinstance(model, Model)
+            chunks, readout = LayerwisePass(model, *arguments, fanouts).run(watch), model.readout
         else:
-            wanted = {
-                str(config.node_type): np.sort(np.concatenate([self.task.examples[s].members.on_host for s in splits]))
-            }
-        features = self.feed.features | {kind: rows.column() for kind, rows in trainer.learned.items()}
-        given, model = (graph, features, trainer.config.infer.memory, trainer.device, wanted), trainer.model
-        if isinstance(model, Model) and not trainer.own_module:
-            chunks, readout = LayerwisePass(model, *given).run(watch), model.readout
-        else:
-            chunks, readout = BlockwisePass(model, self.feed.traits, *given).run(watch), torch.nn.Identity()
-        files, width = {kind: HostFile(self.ranks) for kind in wanted}, trainer.width
+            chunks, readout = BlockwisePass(model, trainer.traits, *arguments, fanouts).run(watch), torch.nn.Identity()
+        files = {ntype: HostFile(self.ranks) for ntype in wanted}
         for table, nodes, rows in chunks:
-            first = int(np.searchsorted(wanted[kind := graph.about(table).name], nodes[0]))
-            files[kind].write(4 * width * first, readout(rows).float().cpu().numpy())
-        return {kind: (wanted[kind], file.finish(np.float32).reshape(-1, width)) for kind, file in files.items()}
+            ntype = graph.about(table).name
+            first = int(np.searchsorted(wanted[ntype], nodes[0]))
+            files[ntype].write(4 * trainer.width * first, readout(rows).float().cpu().numpy())
+        return {
+            ntype: (wanted[ntype], file.finish(np.float32).reshape(-1, trainer.width)) for ntype, file in files.items()
+        }

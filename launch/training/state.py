@@ -13,29 +13,25 @@ from launch.learned import load_rows, remove_unlisted, save_rows
 from launch.models import features_of, relations_of
 from launch.run import BEST, LAST, RunFolder, differences
 from launch.training.trainer import Trainer
-from sampling.config import DRAWING, for_blocks
+from launch.training.warm_start import match_weights
 from sampling.ranks import JobError
 
 log = logging.getLogger(__name__)
 
 FREE_KEYS = {"epochs", "max_steps", "patience", "checkpoint_every", "tensorboard"}
 """Those of `train` that say only when to stop and what to write."""
-LOWER_IS_BETTER = ("rmse", "mae")
 
 
 def _settings(trainer: Trainer) -> dict[str, Any]:
     """The keys that decide the weights."""
-    config, feed, name = trainer.config, trainer.feed, trainer.config.sampler.name
-    used = {"name", "weighted", "temporal", "relation_fanouts"}
-    used |= {"subgraph_nodes"} if name in ("cluster", "saint") else set()
-    used |= {"method", "walk_length", "coverage"} if name == "saint" else set()
-    fanouts: Any = config.sampler.fanouts if name in DRAWING else feed.everything
-    fanouts = for_blocks(fanouts, feed.traits.hops) if name in ("neighbor", "labor") else fanouts
+    config = trainer.config
     model = config.model.model_dump() | {"layer": config.model.spec.model_dump()}
     return {
-        "model": {"module": type(trainer.model).__qualname__, "width": trainer.width} if trainer.own_module else model,
+        "model": {"module": type(trainer.model).__qualname__, "width": trainer.width}
+        if trainer.is_users_module
+        else model,
         "learnable": {"width": config.learnable_width, "lr": config.learnable.lr} if trainer.learned else {},
-        "sampler": config.sampler.model_dump(include=used) | {"fanouts": fanouts},
+        "sampler": trainer.loaders.sampler.describe(),
         **hide_credentials({"task": config.task.model_dump()}),
         "train": config.train.model_dump(exclude=FREE_KEYS),
         "seed": config.seed,
@@ -51,11 +47,15 @@ class TrainingState:
             settings=_settings(trainer),
             store=manifest.fingerprint,
             features=features_of(manifest),
-            relations=relations_of(manifest, trainer.feed.traits.needs),
-            target=trainer.task.target,
+            relations=relations_of(manifest, trainer.traits.needs),
+            target=trainer.data.target,
         )
         self.standing = self.meta.standing.model_copy()
-        self._modules: dict[str, nn.Module] = {"model": trainer.model, "head": trainer.network.head}
+        self._modules: dict[str, nn.Module] = {
+            "model": trainer.model,
+            "head": trainer.network.head,
+            "scalers": trainer.table_scalers,
+        }
         self._best: dict[str, dict[str, Tensor]] = {}
         self._best_rows: dict[str, Tensor] = {}
         self._best_files: dict[str, list[str]] = {}
@@ -75,7 +75,11 @@ class TrainingState:
             raise JobError(f"the config contradicts the run at {run} ({found}); choose another `run`")
         self.standing = checkpoint.meta.standing
         self._load(groups, f"the run at {run}")
-        self._best = {"model": groups.get("best", {}), "head": groups.get("best_head", {})}
+        self._best = {
+            "model": groups.get("best", {}),
+            "head": groups.get("best_head", {}),
+            "scalers": groups.get("scalers", {}),
+        }
         trainer.optimizer.load_dense_state(groups.get("optimizer", {}))
         self._best_files = checkpoint.meta.learnable.get("best", {})
         for kind, rows in trainer.learned.items():
@@ -94,34 +98,20 @@ class TrainingState:
                     f"the weights of {source} do not fit this model ({str(error).splitlines()[1].strip():.300})"
                 ) from error
 
-    def start_from(self, url: str) -> None:
-        """Takes another run's best weights. What maps them to its targets is taken only if the targets are the same."""
-        trainer, other = self.trainer, RunFolder(url, self.trainer.ranks)
-        if (found := other.read_checkpoint(BEST)) is None:
-            raise JobError(f"train.init: there is no trained model at {other.root} ({BEST} is missing)")
-        meta, groups = found[0].meta, found[0].groups
-        for (kind, ours), theirs in zip(self.meta.features.items(), meta.features.values(), strict=False):
-            if difference := (ours.difference(theirs) if ours and theirs else ours != theirs and "one has none"):
-                raise JobError(
-                    f"train.init: the features of {kind!r} are not those that {other.root} had: {difference}"
-                )
-        task = ("name", "decoder", "relations")
-        if meta.target != self.meta.target or any(
-            meta.settings["task"].get(k) != self.meta.settings["task"][k] for k in task
-        ):
-            fresh = {name: own for name, own in trainer.model.state_dict().items() if name.startswith("readout.")}
-            kept = {name: own for name, own in groups.get("model", {}).items() if not name.startswith("readout.")}
-            groups = {"model": kept | fresh, "head": trainer.network.head.state_dict()}
-            log.info(f"{other.root} had other targets, so the readout starts afresh")
+    def start_from(self, other: RunFolder, checkpoint: Checkpoint) -> None:
+        """Takes another run's best weights and learnable embeddings, as far as they fit this run."""
+        trainer = self.trainer
+        with trainer.ranks.together():
+            groups = match_weights(trainer, checkpoint, str(other.root))
         self._load(groups, f"train.init ({other.root})")
-        for kind, names in meta.learnable.get("model", {}).items():
-            if rows := trainer.learned.get(kind):
+        for ntype, names in checkpoint.meta.learnable.get("model", {}).items():
+            if rows := trainer.learned.get(ntype):
                 load_rows(other, names, rows, {"embedding": rows.weight})
 
     def consider(self, metrics: dict[str, float] | None) -> None:
         """Keeps the current weights if they validate best so far. With nothing to validate on, the latest win."""
         standing, metric = self.standing, str(self.trainer.config.task.metric)
-        sign = -1 if metric in LOWER_IS_BETTER else 1
+        sign = -1 if self.trainer.task.minimizes else 1
         score = None if metrics is None else (sign * metrics[metric], -metrics["loss"])
         if score is None or standing.best_score is None or score > standing.best_score:
             self._best = {n: {k: v.clone() for k, v in m.state_dict().items()} for n, m in self._modules.items()}

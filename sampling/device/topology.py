@@ -22,7 +22,7 @@ _MOST_FANOUT = 64  # A draw takes a few launches for each neighbour.
 
 def can_draw(graph: ShardedGraph, needs: Needs, fanouts: Sequence[Fanout]) -> bool:
     bounded = all(0 <= count <= _MOST_FANOUT for hop in fanouts for count in np.ravel(hop))
-    return bool(fanouts) and bounded and not (graph.spans_hosts or needs.positions)
+    return bool(fanouts) and bounded and not (graph.spans_hosts or needs.positions or needs.out_degrees)
 
 
 def columns_of(graph: ShardedGraph, needs: Needs) -> list[dict[str, Column]]:

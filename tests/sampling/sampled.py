@@ -50,13 +50,14 @@ def directed(tmp_path, ranks, src, dst, **needs):
 
 
 def trainer_for(store, ranks, *arguments):
-    trainer = Trainer(config(*arguments), ShardedGraph(str(store), ranks), torch.device("cpu"))
+    settings = config(*arguments)
+    trainer = Trainer(settings, ShardedGraph(str(store), ranks, settings.verify), torch.device("cpu"))
     trainer.prepare(1)
     return trainer
 
 
 def feed_for(store, ranks, *arguments):
-    return trainer_for(store, ranks, *arguments).feed
+    return trainer_for(store, ranks, *arguments).loaders
 
 
 def matrix(store, *columns, relation=0):

@@ -42,9 +42,9 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "settings", "room", "held"), CASES)
 def test_batches_are_those_of_the_cpu(device, stores, ranks, name, settings, room, held):
-    feed = trainer_for(stores(name), ranks, *settings, "train.batch_size=20", f"sampler.device_memory={room}").feed
+    feed = trainer_for(stores(name), ranks, *settings, "train.batch_size=20", f"sampler.device_memory={room}").loaders
     expected = [feed.train.batch(step) for step in range(3)]
-    feed.place(device)
+    feed.place_on(device)
     assert str(feed.train.placement).endswith(held)
     for step, theirs in enumerate(expected):
         ours = feed.train.batch(step)
@@ -70,7 +70,7 @@ def test_training_on_placed_batches_has_the_same_losses(stores, ranks, name):
             stores("plain"), ranks, f"model.name={name}", "model.dropout=0", "sampler.device_memory=1GB"
         )
         if placed:
-            trainer.feed.place(torch.device("cpu"))
+            trainer.loaders.place_on(torch.device("cpu"))
         return [trainer.step(step, trainer.loader.batch(step))["loss"] for step in range(5)]
 
     assert losses(True) == pytest.approx(losses(False), abs=1e-5)

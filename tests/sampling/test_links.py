@@ -33,7 +33,7 @@ def targets_of(batches):
 
 
 def of_split(feed, split):
-    loader = feed.plans(split)
+    loader = feed.build_planner(split)
     return targets_of(map(loader.plan, range(loader.steps_per_epoch)))
 
 
@@ -81,7 +81,7 @@ def test_a_typed_target_leaves_its_reverse_relation_too(stores, ranks):
     users, items, splits = matrix(
         stores("typed"), "split:split", relation=feed.graph.manifest.relations_named("buys", "")[0]
     )
-    assert feed.task.config.relations == ["user__buys__item"]
+    assert feed.data.task.config.relations == ["user__buys__item"]
     assert sorted(of_split(feed, "test")) == sorted(zip(users[splits == 3], items[splits == 3], strict=True))
     batch = feed.train.batch(0)
     left = set(zip(users[splits == 1], items[splits == 1], strict=True)) - set(targets_of([batch]))
@@ -105,14 +105,17 @@ def test_a_pair_in_two_splits_is_an_error_unless_its_directions_differ(tmp_path,
     write(tmp_path / "tables", edges={"src": list("abb"), "dst": list("bac"), "split": ["train", "test", "train"]})
     with pytest.raises(JobError, match=r"between '[ab]' and '[ab]' is in two splits, train and test.*data.directed"):
         feed_for(build(tmp_path), ranks, *LINKS)
-    assert len(feed_for(build(tmp_path, directed=True), ranks, *LINKS).task.examples["test"]) == 1
+    assert len(feed_for(build(tmp_path, directed=True), ranks, *LINKS).data.examples["test"]) == 1
 
 
-def test_a_reverse_relation_without_the_split_is_an_error(tmp_path, ranks):
-    forth = {"src": [0, 1], "dst": [0, 1], "split": ["train", "test"]}
-    write(tmp_path / "tables", edges_a__to__b=forth, edges_b__rev_to__a={"src": [0, 1], "dst": [0, 1]})
-    with pytest.raises(JobError, match="'rev_to' has no column 'split'"):
-        feed_for(build(tmp_path, directed=True), ranks, *LINKS, "model.name=rgcn")
+def test_a_reverse_relation_without_the_split_loses_the_held_out_edges_too(tmp_path, ranks):
+    forth = {"src": [0, 1, 2], "dst": [0, 1, 2], "split": ["train", "test", "train"]}
+    write(tmp_path / "tables", edges_a__to__b=forth, edges_b__rev_to__a={"src": [0, 1, 2], "dst": [0, 1, 2]})
+    store = build(tmp_path, directed=True)
+    graph = feed_for(store, ranks, *LINKS, "model.name=rgcn").graph
+    (back,) = graph.manifest.relations_named("rev_to", "")
+    degrees = np.diff(graph.spans[back].take(np.arange(3)))[:, 0]
+    assert dict(zip(Stored(store).nodes("a")["id"], degrees, strict=True)) == {0: 1, 1: 0, 2: 1}
 
 
 def test_in_time_a_link_sees_only_what_came_before(tmp_path, ranks):
@@ -120,7 +123,7 @@ def test_in_time_a_link_sees_only_what_came_before(tmp_path, ranks):
     write(tmp_path / "tables", edges=edges | {"weight": [1, 10, 10, 100]})
     feed = feed_for(build(tmp_path), ranks, *LINKS, "sampler.temporal=true")
     for split, expected in (("train", [0, 1, 1]), ("test", [21])):
-        batch = feed.loader(split, ranks.main).batch(0)
+        batch = feed.build(split, ranks.main).batch(0)
         assert sorted(batch.blocks[-1].edges.in_degree[batch.pairs[0].ends[0]].tolist()) == expected
 
 

@@ -7,17 +7,17 @@ import pyarrow as pa
 import pytest
 
 from partition.errors import DataError
-from sampling.config import SamplerConfig, for_blocks
+from sampling.batch import Needs
 from sampling.kernels import shuffled
 from sampling.loader import prefetch
 from sampling.ownership import assign_parts
+from sampling.samplers import Demands, NeighborSampler, SamplerConfig
 from tests.graphs import Stored, build, write
 from tests.sampling.sampled import feed_for
-from unified import LayerError
 
 
 def loader(store, ranks, *arguments):
-    return feed_for(store, ranks, "train.batch_size=100", "model.name=gat", *arguments).loader("test", ranks.main)
+    return feed_for(store, ranks, "train.batch_size=100", "model.name=gat", *arguments).build("test", ranks.main)
 
 
 def test_an_epoch_has_each_example_once_in_mixed_batches(store, ranks):
@@ -76,10 +76,13 @@ def test_prefetch_works_ahead_and_finishes_what_it_started():
 
 
 def test_fanouts_follow_the_hops_that_layers_read():
-    assert SamplerConfig().for_depth(5) == [15, 10, 5, 2, 2]
-    assert for_blocks([3, 4, 5], [1, 0, 2]) == [3, 0, 4, 5]
-    with pytest.raises(LayerError, match="has 3 numbers, but the model reads 2 hops"):
-        SamplerConfig(fanouts=[3, 3, 3]).for_depth(2)
+    def fanouts(given, hops):
+        return NeighborSampler(SamplerConfig(fanouts=given), Demands("", "", hops, Needs()), None).block_fanouts()
+
+    assert fanouts(None, [1] * 5) == [15, 10, 5, 2, 2]
+    assert fanouts([3, 4, 5], [1, 0, 2]) == [3, 0, 4, 5]
+    with pytest.raises(DataError, match="has 3 numbers, but the model reads 2 hops"):
+        fanouts([3, 3, 3], [1, 1])
 
 
 def test_seeds_sorted_by_class_come_in_mixed_batches(tmp_path, ranks):
@@ -123,4 +126,4 @@ def test_numbers_out_of_range_in_a_store_are_an_error_and_not_a_crash(store, ran
     values = pa.ipc.open_file(content).get_batch(0)[0].to_numpy()
     file.write_bytes(content.replace(values.tobytes(), np.full_like(values, value).tobytes()))
     with pytest.raises(DataError, match="damaged"):
-        loader(tmp_path / "store", ranks).batch(0)
+        loader(tmp_path / "store", ranks, "verify=false").batch(0)

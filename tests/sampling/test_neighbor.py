@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from launch.models import schema_of
-from sampling.config import SamplerConfig
+from sampling.batch import Needs
 from sampling.kernels import relabel
+from sampling.samplers import Demands, NeighborSampler, SamplerConfig
 from tests import dense
 from tests.graphs import awkward_graph, build, write
 from tests.sampling.sampled import Sampled, directed
@@ -123,7 +124,8 @@ def test_each_relation_may_have_its_own_fanouts(tmp_path, ranks):
     write(tmp_path / "tables", edges_node__a__node=ends, edges_node__b__node=ends)
     graph = Sampled(build(tmp_path, directed=True), ranks)
     config = SamplerConfig(name="neighbor", fanouts=[3, 4], relation_fanouts={"b": [-1, 0]})
-    batch = graph.sample([0], config.by_relation(config.fanouts, graph.graph.manifest))
+    sampler = NeighborSampler(config, Demands("", "", [1, 1], Needs()), graph.graph.manifest)
+    batch = graph.sample([0], sampler.block_fanouts())
     counts = [[len(graph.heard(batch, hop, ("node", name, "node"))[0]) for hop in (0, 1)] for name in "ab"]
     assert counts == [[3, 4], [20, 0]]
 

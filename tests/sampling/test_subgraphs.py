@@ -110,7 +110,8 @@ def test_a_seed_sees_the_graph_as_it_was_at_its_time(tmp_path, ranks, fractions)
 
 
 @pytest.mark.parametrize("name", ["neighbor", "labor"])
-def test_no_drawn_edge_is_later_than_its_seed(store, ranks, name):
+def test_no_drawn_edge_is_later_than_its_seed(stores, ranks, name):
+    store = stores("timed")
     given = [f"sampler.name={name}", "sampler.temporal=true", "sampler.fanouts=[3,3]", "train.batch_size=1"]
     loader, born = feed_for(store, ranks, "model.name=gat", *given).train, np.array(Stored(store).nodes()["time"])
     (src, dst, time), drawn = matrix(store, "time"), 0

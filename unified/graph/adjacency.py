@@ -43,6 +43,8 @@ class Adjacency:
     """Where a destination's in-edges had unequal chances, a further factor for each edge."""
     totals: Tensor | None = None
     """The `counts`, where they do not follow from the boost."""
+    out_degree: Tensor | None = None
+    """The sources' weighted out-degree in the whole graph, where a layer asks for it."""
     derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
     """What has been built from it, such as its transpose."""
 
@@ -99,6 +101,14 @@ class Adjacency:
                 "for DGL's blocks, call unified.mark_degrees(graph) before sampling"
             )
         return self.in_degree
+
+    def out_degrees(self) -> Tensor:
+        """Returns each source's weighted out-degree in the whole graph."""
+        if self.out_degree is not None:
+            return self.out_degree
+        if self.boost is not None:
+            raise LayerError("this layer needs its sources' out-degrees in the whole graph, and the block has none")
+        return self.in_degree.new_zeros(self.num_src).index_add(0, self.sources, self.weights())
 
     def boosts(self) -> Tensor:
         """For each edge, one over the probability that it was drawn."""

@@ -35,6 +35,12 @@ class Schema:
     dimensions: int = 0
     """Of the nodes' positions."""
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether there is one node type and one relation, apart from that relation's reverse and an expander."""
+        names = [name for _, name, _ in self.relations]
+        return len(self.node_types) == 1 and bool(names) and set(names[1:]) <= {REVERSE + names[0], EXPANDER}
+
 
 @dataclass(eq=False)
 class Graph:

@@ -14,7 +14,7 @@ from unified.graph import Graph, Schema
 from unified.graph.adjacency import Adjacency
 from unified.ops.rows import Rows, dense
 
-Need = Literal["edge_features", "positions", "types", "source_degrees", "out_edges", "expander"]
+Need = Literal["edge_features", "positions", "types", "source_degrees", "out_degrees", "out_edges", "expander"]
 Layout = Literal["scalars", "coordinates", "vectors", "tensors"]
 """What a state holds after its scalars, which no filling may treat as mere features."""
 States = Mapping[str, Tensor | Rows]

@@ -234,6 +234,7 @@ ARCHITECTURES = [
         ego="none",
         update="sum",
         defaults={"layers": 3, "encoder": "linear", "jumping": "mean"},
+        typed_slots={"domain": of("typed_nodes", shared=True), "channels": "relations", "propagation": "bipartite"},
         departure="H0 is a linear map of the features.",
     ),
     spatial(

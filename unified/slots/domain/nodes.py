@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from unified.errors import LayerError
-from unified.graph import EXPANDER, REVERSE, Graph, Schema
+from unified.graph import Graph, Schema
 from unified.slots.filling import ANY_LAYOUT, Filling, Layout, Shape, States
 from unified.slots.registry import base_of, filling
 
@@ -34,7 +34,7 @@ class Domain(Filling):
 
     def _require_plain(self, schema: Schema) -> None:
         names = [name for _, name, _ in schema.relations]
-        if len(schema.node_types) != 1 or not names or not set(names[1:]) <= {REVERSE + names[0], EXPANDER}:
+        if not schema.is_plain:
             raise LayerError(
                 "this layer's domain takes one node type and one relation, but the graph has the types "
                 f"{', '.join(schema.node_types)} and {len(names)} relations; a layer such as rgcn takes it"

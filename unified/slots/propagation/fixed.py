@@ -80,6 +80,20 @@ class Symmetric(Local):
         return normalized(incoming.edges, values, self.self_loops and not incoming.message.per_edge)
 
 
+@filling("propagation", "bipartite")
+class Bipartite(Local):
+    """P = D_in^-1/2 A D_out^-1/2, with the destinations' in-degrees and the sources' out-degrees in one relation."""
+
+    fixed = linear = True
+    needs = frozenset({"out_degrees"})
+
+    def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
+        edges = incoming.edges
+        dst_scale = inverse(edges.in_degree[: edges.num_dst], values, 0.5)
+        src_scale = inverse(edges.out_degrees(), values, 0.5)
+        return Weights(edges.data.get("weight"), dst_scale, src_scale, unbiased=True)
+
+
 @filling("propagation", "gaussian")
 class Gaussian(Local):
     """P_k[i, j] = exp(-|(u - mu_k) / sigma_k|^2 / 2) / d_i, where u is (d_i^-1/2, d_j^-1/2) or the edge's features."""

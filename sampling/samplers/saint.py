@@ -10,24 +10,57 @@ from typing import Literal
 
 import numpy as np
 import torch
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from partition.mixing import random_key
 from sampling.chunks import Chunker
 from sampling.column import Column, part_of
 from sampling.draws import Ask, Drawer, Scope, induced
+from sampling.examples import Examples
 from sampling.kernels import below, shuffled
 from sampling.ranks import Channel
 from sampling.runs import lengths_of, members_of, offsets_of, sums_of
-from sampling.schedules import DRAWS, ORDER, Subgraphs
+from sampling.samplers.base import Batching, register_sampler
+from sampling.samplers.subgraph import SubgraphConfig, SubgraphSampler, SubgraphSchedule
+from sampling.schedules import DRAWS, ORDER, Schedule
 from sampling.scratch import HostRows, Scratch, counters
 from sampling.shards import NONE, ShardedGraph, Table
 
 Method = Literal["node", "edge", "walk"]
 
 
+class SaintConfig(SubgraphConfig):
+    method: Method = "walk"
+    """What `saint` draws."""
+    walk_length: int = Field(default=2, ge=1, le=1024)
+    """The steps of each of its walks."""
+    coverage: PositiveInt = 50
+    """The epochs of subgraphs in its pool."""
+
+
+@register_sampler("saint")
+class SaintSampler(SubgraphSampler):
+    """Degrees are those of the whole graph."""
+
+    Config = SaintConfig
+
+    def build_schedule(self, examples: Examples, graph: ShardedGraph, batching: Batching) -> Schedule:
+        return SaintSchedule(
+            examples,
+            self.subgraph_size(examples, batching.batch_size),
+            batching.seed,
+            batching.share,
+            messages=graph,
+            method=self.config.method,
+            length=self.config.walk_length,
+            coverage=self.config.coverage,
+            memory=batching.memory,
+        )
+
+
 @dataclass
-class Saint(Subgraphs):
+class SaintSchedule(SubgraphSchedule):
     messages: ShardedGraph
     method: Method
     length: int

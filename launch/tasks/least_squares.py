@@ -12,7 +12,7 @@ _GRAPHS_FOR_EACH_FEATURE = 10  # With fewer, the fit would take up noise.
 MOST_FEATURES = 512
 
 
-class Baseline(nn.Module):
+class LeastSquares(nn.Module):
     coefficients: Tensor
 
     def __init__(self, features: int, outputs: int) -> None:

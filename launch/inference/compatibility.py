@@ -1,0 +1,56 @@
+"""Refuses a store that does not mean what the run's own store did."""
+
+from collections.abc import Mapping
+
+from launch.checkpoint import Meta
+from launch.errors import ConfigError
+from launch.models import features_of, relations_of
+from launch.tasks import Task
+from partition.manifest import Features
+from sampling.batch import Needs
+from sampling.samplers import SAMPLERS
+from sampling.shards import ShardedGraph
+
+Described = Mapping[str, Features | None]
+
+
+def check_store(meta: Meta, task: Task, graph: ShardedGraph, trained_at: str, has_module: bool) -> None:
+    """Another store must be named as such, and be a set of graphs if the run's was."""
+    root = graph.store.root
+    if graph.manifest.fingerprint != meta.store and str(root) == trained_at:
+        raise ConfigError(
+            f"the store at {root} has been rebuilt since this run was trained on it; "
+            "to embed a new graph, build it at another path and pass that as `store`"
+        )
+    module_name = meta.settings["model"].get("module")
+    on_graph_set = task.level == "graph" or SAMPLERS[meta.settings["sampler"]["name"]].needs_graph_set
+    if module_name and not has_module:
+        raise ConfigError(f"the run trained your own module, {module_name}; give that to `Job.infer`")
+    if has_module and (not module_name or on_graph_set):
+        raise ConfigError("`Job.infer` takes a module only for a run that trained it on blocks")
+    if on_graph_set and graph.manifest.graphs is None:
+        raise ConfigError(f"the run was trained on a set of graphs, and {root} is none")
+
+
+def check_features(meta: Meta, task: Task, graph: ShardedGraph, trained_at: str) -> None:
+    """Compares those of the nodes and the graphs. A lone node type may have any name."""
+    _compare(meta.features, features_of(graph.manifest), len(meta.features) > 1, graph, trained_at)
+    if task.level == "graph" and graph.manifest.graphs:
+        _compare({"graph": meta.target.features}, {"graph": graph.manifest.graphs.features}, False, graph, trained_at)
+
+
+def check_relations(meta: Meta, graph: ShardedGraph, needs: Needs, typed: bool, trained_at: str) -> None:
+    """Only a model that tells relations apart needs them to have the same names."""
+    _compare(meta.relations, relations_of(graph.manifest, needs), typed, graph, trained_at)
+
+
+def _compare(trained: Described, given: Described, by_name: bool, graph: ShardedGraph, trained_at: str) -> None:
+    root, no_features = graph.store.root, Features(encodings=[])
+    if by_name and list(trained) != list(given):
+        raise ConfigError(f"the run was trained on {', '.join(trained)}, but {root} has {', '.join(given)}")
+    for before, now in zip(trained.values(), given.values(), strict=False):
+        if difference := (before or no_features).difference(now or no_features):
+            raise ConfigError(
+                f"the features of {root} are not those that the run was trained on: {difference}; "
+                f"data.like={trained_at} builds a store with the same encodings"
+            )

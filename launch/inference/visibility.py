@@ -1,0 +1,115 @@
+"""What a trained model may see of a store at inference: which edges carry messages, and as of which time."""
+
+import logging
+from functools import cached_property
+
+import numpy as np
+
+from launch.config import InferConfig
+from launch.tasks import Task
+from launch.tasks.data import build_message_graph, respects_time
+from launch.tasks.held_out import HeldOutEdges
+from launch.tasks.splits import Splits
+from sampling.ranks import JobError
+from sampling.shards import ShardedGraph
+from sampling.times import find_time_range, timed_tables
+from sampling.views import Hidden
+
+log = logging.getLogger(__name__)
+
+
+class Visibility:
+    """Every method and property is collective."""
+
+    def __init__(
+        self, store: ShardedGraph, task: Task, temporal: bool | None, config: InferConfig, is_same_store: bool
+    ) -> None:
+        self.store = store
+        self._task = task
+        self._temporal = temporal
+        self._config = config
+        self._is_same_store = is_same_store
+        self._hidden: Hidden | None = None
+        column = task.config.split if task.config.split_by == "column" else None
+        if self._may_hide and any(column in relation.splits for relation in store.manifest.relations):
+            log.info(f"Edges that the column {column!r} holds out carry no messages; infer.held_out=true lets them")
+            self._hidden = self._find_held_out()
+
+    @property
+    def _may_hide(self) -> bool:
+        return self._task.removes_examples and not self._config.held_out
+
+    def _find_held_out(self) -> Hidden | None:
+        task, store = self._task, self.store
+        splits = Splits(
+            store,
+            task.config,
+            task.tables(store.manifest),
+            task.split_shares,
+            self._config.memory,
+            lambda table, rows: task.is_example(store, table, rows),
+        )
+        return task.find_hidden_edges(splits, bool(self._temporal))
+
+    def hide_held_out_among(self, relations: np.ndarray, src: np.ndarray, dst: np.ndarray) -> None:
+        """Keeps the edges hidden that the run's own split held out, if any of these pairs is one of them.
+
+        The user did not choose that split, so their embeddings normally use all of their edges. But a table with such
+        a pair is a test of the model, and the pair must not be its own evidence. `relations` has each pair's place
+        among the task's. Call it before `build_view`.
+        """
+        rule = self._task.config.split_by
+        if not self._may_hide or rule == "column" or not (self._is_same_store or rule == "ids"):
+            return
+        held_out = self._find_held_out()
+        if not isinstance(held_out, HeldOutEdges):
+            return
+        ranks = self.store.ranks
+        mine = np.arange(ranks.rank, len(src), ranks.size)
+        is_asked = False
+        for place, (_, target) in enumerate(self._task.tables(self.store.manifest)):
+            rows = mine[relations[mine] == place]
+            is_asked |= bool(held_out.count_between(target, src[rows], dst[rows]).any())
+        if ranks.main.any(is_asked):
+            log.info(
+                "Some pairs are validation or test edges, so those edges carry no messages; "
+                "infer.held_out=true lets them"
+            )
+            self._hidden = held_out
+
+    def build_view(self, timed: bool) -> ShardedGraph:
+        unread = self._task.find_unread_relations(self.store.manifest, bool(self._temporal))
+        return build_message_graph(self.store, self._hidden, unread, timed, self._config.memory)
+
+    @cached_property
+    def types_with_own_times(self) -> list[str]:
+        """The node types that are embedded as of each node's own time, unless a request gives other times."""
+        store, task = self.store, self._task
+        if task.level != "node" or self._temporal is False:
+            return []
+        if self._temporal:
+            self._require_times()
+        if not respects_time(task, store, None):
+            return []
+        return [nodes.name for nodes in store.manifest.node_types if "time" in nodes.columns]
+
+    @cached_property
+    def reads_given_times(self) -> bool:
+        """Whether the rows of a request with a `time` column are answered as of those times."""
+        if self._temporal is False or self._task.level == "graph":
+            return False
+        if self._temporal:
+            self._require_times()
+            return True
+        first, last = find_time_range(self.store, timed_tables(self.store))
+        # Where all the edges have one time, training let an edge see that time.
+        return first < last or (first == last and self._task.level == "node")
+
+    def _require_times(self) -> None:
+        store = self.store
+        tables = self._task.tables(store.manifest) if self._task.level == "node" else timed_tables(store)
+        if not tables or "time" not in store.about(tables[0]).columns:
+            raise JobError(
+                f"the run was trained to see only each example's past, and {store.store.root} lacks those times; "
+                "set sampler.temporal=false to use the graph as it stands"
+            )

@@ -1,0 +1,98 @@
+"""A task on a store: the rule of time, the examples of each split, and the graph that carries messages."""
+
+from functools import partial
+
+import numpy as np
+
+from launch.errors import ConfigError
+from launch.tasks.base import Task
+from launch.tasks.mirrors import with_reverses
+from launch.tasks.splits import Splits, choose_rule
+from partition.manifest import SPLITS
+from sampling.examples import Examples
+from sampling.members import Members
+from sampling.shards import ShardedGraph, Table
+from sampling.times import find_time_range, timed_tables
+from sampling.views import Hidden, rearranged
+
+
+class TaskData:
+    """Building it is collective, and fills in the rest of the task's config."""
+
+    def __init__(self, task: Task, graph: ShardedGraph, temporal: bool | None, seed: int, memory: int) -> None:
+        """`temporal` is `sampler.temporal`, and `memory` the bytes that a host may use for a pass over the graph."""
+        self.task = task
+        self.graph = graph
+        """The store itself, from which the examples are read."""
+        self.tables = task.tables(graph.manifest)
+        self.timed = respects_time(task, graph, temporal)
+        """Whether each example sees only its own past."""
+        task.inspect_graph(graph, self.timed)
+        with graph.ranks.together():
+            self.target = task.build_target(graph)
+        self.splits = build_splits(task, graph, temporal, seed, memory)
+        self.hidden = task.find_hidden_edges(self.splits, self.timed)
+        unread = task.find_unread_relations(graph.manifest, self.timed)
+        self.messages = build_message_graph(graph, self.hidden, unread, self.timed, memory)
+        """The view of the store that the model sees."""
+        self.examples: dict[str, Examples] = {}
+        for split in SPLITS:
+            members = Members(graph, self.tables, partial(self._is_member, split))
+            self.examples[split] = task.build_examples(self, split, members)
+        if task.config.metric is None:
+            task.set_keys(metric=task.choose_metric(self))
+
+    def _is_member(self, split: str, table: Table, rows: np.ndarray) -> np.ndarray:
+        is_member = self.splits.codes(table, rows) == SPLITS[split]
+        return is_member & self.task.is_example(self.graph, table, rows)
+
+
+def respects_time(task: Task, graph: ShardedGraph, temporal: bool | None) -> bool:
+    """Decides `sampler.temporal`. Unset, it is on unless no example could see anything later. Collective."""
+    tables = task.tables(graph.manifest)
+    timeless = [graph.about(table).name for table in tables if "time" not in graph.about(table).columns]
+    if temporal is False or (temporal is None and len(timeless) == len(tables)):
+        return False
+    with graph.ranks.together():
+        if temporal and (timeless or task.level == "graph"):
+            name = timeless[0] if timeless else "graph"
+            raise ConfigError(f"sampler.temporal needs nodes or edges with a `time` to learn, unlike {name!r}")
+        if timeless:
+            raise ConfigError(
+                f"some of task.relations have times, and {timeless[0]!r} has none; list only one sort, or set "
+                "sampler.temporal=false if time does not matter"
+            )
+    if temporal:
+        return True
+    first_example, _ = find_time_range(graph, tables)
+    first, last = find_time_range(graph, timed_tables(graph))
+    # An edge must not see even its own time. Where the store has only one, that time tells nothing.
+    return last > (first if task.level == "edge" else first_example)
+
+
+def build_splits(task: Task, graph: ShardedGraph, temporal: bool | None, seed: int, memory: int) -> Splits:
+    """Returns the task's splits, and records in its config how they were made. Collective."""
+    tables = task.tables(graph.manifest)
+    with graph.ranks.together():
+        rule = choose_rule(graph, task.config, tables, by_time=temporal is not False)
+    split_seed = seed if task.config.split_seed is None else task.config.split_seed
+    config = task.config.model_copy(update={"split_by": rule, "split_seed": split_seed})
+    splits = Splits(graph, config, tables, task.split_shares, memory, partial(task.is_example, graph))
+    task.set_keys(split_by=splits.rule, split_seed=split_seed if splits.rule in ("ids", "numbers") else None)
+    return splits
+
+
+def build_message_graph(
+    graph: ShardedGraph, hidden: Hidden | None, unread: set[int], timed: bool, memory: int
+) -> ShardedGraph:
+    """Returns the view without the hidden edges and the unread relations, in order of time if `timed`. Collective."""
+    if not (hidden or unread or timed):
+        return graph
+    unread_relations = with_reverses(unread, graph.manifest)
+
+    def is_hidden(relation: int, edges: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        if hidden is None or relation in unread_relations:
+            return np.full(len(edges), relation in unread_relations)
+        return hidden(relation, edges, src, dst)
+
+    return rearranged(graph, is_hidden, timed, memory)

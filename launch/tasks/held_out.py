@@ -1,0 +1,97 @@
+"""Which edges link prediction hides: the validation and test edges, and every edge that would give one away."""
+
+from functools import partial
+
+import numpy as np
+
+from launch.errors import ConfigError
+from launch.tasks.mirrors import Mirrors, with_reverses
+from launch.tasks.splits import Splits
+from partition.manifest import SPLITS, split_column
+from sampling.column import Column
+from sampling.draws import count_edges_between
+from sampling.links import orient_pairs
+from sampling.views import derive_edge_codes
+
+
+class HeldOutEdges:
+    """Calling it marks the hidden edges, as `sampling.views.Hidden` describes. Building it is collective."""
+
+    def __init__(self, splits: Splits, targets: list[int], mirrors: Mirrors, timed: bool) -> None:
+        self._splits = splits
+        self._graph = splits.graph
+        self._timed = timed
+        manifest = self._graph.manifest
+        self._with_splits = with_reverses(targets, manifest)
+        self._repeats_held_out: dict[int, Column] = {}
+        for mirror, repeated in mirrors.items():
+            for index in with_reverses([mirror], manifest):
+                if timed and "time" in manifest.relations[index].columns:
+                    continue  # A pair may meet many times, and the rule of time hides the later meetings.
+                look_up = partial(self._look_up, index, repeated)
+                self._repeats_held_out[index] = derive_edge_codes(self._graph, index, look_up, splits.memory)
+
+    def __call__(self, relation: int, edges: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        hidden = np.zeros(len(edges), bool)
+        if (codes := self._read_codes(relation, edges)) is not None:
+            if not self._timed:
+                self._check_pairs(relation, codes, src, dst)
+            hidden |= codes >= SPLITS["val"]
+        if relation in self._repeats_held_out:
+            hidden |= self._repeats_held_out[relation].take(edges) > 0
+        return hidden
+
+    def is_given_away(self, target: int, edges: np.ndarray) -> np.ndarray:
+        """Marks the training edges of a target whose pair another target holds out."""
+        if target not in self._repeats_held_out:
+            return np.zeros(len(edges), bool)
+        is_training = self._splits.codes(self._graph.edges(target), edges) == SPLITS["train"]
+        return is_training & (self._repeats_held_out[target].take(edges) > 0)
+
+    def count_between(self, target: int, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        """Counts the target's held-out edges from `src[i]` to `dst[i]`. Collective."""
+
+        def is_held_out(edges: np.ndarray) -> np.ndarray:
+            codes = self._read_codes(target, edges)
+            return np.zeros(len(edges), bool) if codes is None else codes >= SPLITS["val"]
+
+        return count_edges_between(self._graph, target, src, dst, is_held_out)
+
+    def _read_codes(self, relation: int, edges: np.ndarray) -> np.ndarray | None:
+        """Returns None for a relation that has no split. Any relation may have the user's split column."""
+        table, column = self._graph.edges(relation), self._splits.column
+        if column is not None:
+            has_column = column in self._graph.about(table).splits
+            return self._graph.column(table, split_column(column)).take(edges) if has_column else None
+        return self._splits.codes(table, edges) if relation in self._with_splits else None
+
+    def _look_up(self, mirror: int, targets: list[int], src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        relations = self._graph.manifest.relations
+        is_held_out = np.zeros(len(src), bool)
+        for target in targets:
+            for pairs in orient_pairs(relations[mirror], relations[target], src, dst):
+                is_held_out |= self.count_between(target, *pairs) > 0
+        return is_held_out
+
+    def _check_pairs(self, index: int, codes: np.ndarray, src: np.ndarray, dst: np.ndarray) -> None:
+        """Refuses parallel edges of which only some are held out. They lie next to each other."""
+        is_parallel = (src[1:] == src[:-1]) & (dst[1:] == dst[:-1])
+        is_torn = is_parallel & (codes[1:] != codes[:-1]) & (np.maximum(codes[1:], codes[:-1]) >= SPLITS["val"])
+        if not is_torn.any():
+            return
+        at = int(is_torn.argmax())
+        relation = self._graph.manifest.relations[index]
+        one, other = (["none", *SPLITS][code] for code in codes[at : at + 2])
+        message = (
+            f"the {relation.name!r} edge between {self._name_node(relation.src_type, src[at])} and "
+            f"{self._name_node(relation.dst_type, dst[at])} is in two splits, {one} and {other}, so one would give the "
+            "other away"
+        )
+        if self._graph.manifest.undirected:
+            message += "; if the two directions are different edges, partition with data.directed=true"
+        raise ConfigError(message)
+
+    def _name_node(self, ntype: str, node: int) -> str:
+        table = self._graph.nodes(ntype)
+        local = self._graph.here(table, np.array([node]))
+        return f"{self._graph.user_ids(table, local)[0].as_py()!r:.80}" if len(local) else "a node of another host"

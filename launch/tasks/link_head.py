@@ -1,0 +1,136 @@
+"""The head of link prediction: losses against negatives, and each held-out edge's rank among candidates."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+
+from launch.tasks.heads import Head, Tally, join_pairs
+from sampling.batch import Batch, Pairs
+from sampling.kernels import below
+
+_VALUES_AT_ONCE = 1 << 22
+_TIE = 1e-6  # A positive is scored by another kernel than its negatives, which may round otherwise.
+_SCORE_BITS = 16
+
+
+class _Scores(NamedTuple):
+    """Some edges' scores, and those of the negatives that take the place of one of their ends."""
+
+    positive: Tensor
+    """[edges, 1]"""
+    negative: Tensor
+    """[edges, negatives]"""
+    is_valid: Tensor
+    """[edges, negatives]. A negative does not count if it is in fact an edge, or one of the edge's own ends."""
+
+
+def hits_at(metric: str) -> int | None:
+    """Returns K if the metric is `hits@K`."""
+    name, _, k = metric.lower().partition("@")
+    return int(k) if name == "hits" and k.isascii() and k.isdigit() and k[0] != "0" and len(k) < 10 else None
+
+
+class LinkHead(Head):
+    """Each end of an edge is set against negatives in its place."""
+
+    def __init__(self, decoder: Any, loss: str, metric: str, allows_loops: bool) -> None:
+        super().__init__()
+        self.decoder = decoder
+        self.loss_name = loss
+        self.allows_loops = allows_loops
+        self.cutoffs = sorted({1, 3, 10, hits_at(metric) or 1})
+
+    def _score_both_ends(self, outputs: Tensor, pairs: Pairs, rows: slice) -> list[_Scores]:
+        ends = pairs.ends[:, rows, None]
+        relations = pairs.relations[rows, None]
+        src, dst = outputs[ends]
+        positive = self.decoder(src, dst, relations)[..., 0]
+        scores = []
+        for end, negatives in enumerate(pairs.rivals):
+            if len(negatives) > 1:  # Each edge has its own.
+                negatives = negatives[rows]
+            is_valid = negatives != ends[end]
+            if not self.allows_loops:
+                is_valid &= negatives != ends[1 - end]
+            if pairs.known and len(is_valid):
+                is_valid &= ~torch.from_numpy(pairs.known[end][rows].toarray()).to(is_valid.device)
+            others = nn.functional.embedding(negatives, outputs)
+            negative = self.decoder(src, others, relations) if end else self.decoder(others, dst, relations)
+            scores.append(_Scores(positive, negative[..., 0], is_valid))
+        return scores
+
+    def _losses(self, scores: _Scores) -> Tensor:
+        positive, negative, is_valid = scores
+        if self.loss_name == "softmax":
+            logits = torch.cat([positive, negative.masked_fill(~is_valid, -torch.inf)], 1)
+            return logits.logsumexp(1) - positive[:, 0]
+        negative_loss = (nn.functional.softplus(negative) * is_valid).sum(1) / is_valid.sum(1).clamp(min=1)
+        return (nn.functional.softplus(-positive[:, 0]) + negative_loss) / 2
+
+    def loss(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        terms = [outputs[:0, 0]]
+        for pairs in batch.pairs:
+            terms += map(self._losses, self._score_both_ends(outputs, pairs, slice(None)))
+        losses = torch.cat(terms)
+        return losses.sum(), torch.tensor(len(losses))
+
+    def tally(self, outputs: Tensor, batch: Batch) -> Tally:
+        by_end = self._rank_batch(outputs, batch)
+        losses, ranks, positive, negative, is_valid = by_end.flatten(0, 1).unbind(1)
+        per_edge = [torch.ones_like(ranks), 1 / ranks, *(ranks <= cutoff for cutoff in self.cutoffs)]
+        sums = torch.stack(per_edge).double().sum(1)
+        flags = torch.cat([torch.ones_like(is_valid), is_valid - 1])
+        # Equal scores of different edges differ in their last bits, by where their rows fell in a product.
+        digits, exponents = torch.cat([positive, negative]).frexp()
+        rounded = (digits * 2**_SCORE_BITS).round().ldexp(exponents - _SCORE_BITS)
+        columns = {"prediction": pa.array(by_end[0, :, 2].cpu().numpy())}
+        for name, outcomes in zip(("src", "dst"), by_end.cpu().numpy(), strict=True):
+            columns[f"{name}_rank"] = pa.array(outcomes[:, 1])
+            columns[f"{name}_negative"] = pa.array(outcomes[:, 3], mask=outcomes[:, 4] == 0)
+        ranked = torch.stack([flags, rounded], 1)[..., None]
+        return Tally(torch.stack([losses.double().sum(), sums[0]]), sums, ranked, columns)
+
+    def _rank_batch(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """Returns [2 ends, examples, 5], with the columns of `_rank`."""
+        outcomes = [outputs.new_empty(2, 0, 5)]
+        first = 0
+        for pairs in batch.pairs:
+            count = len(pairs.relations)
+            examples = batch.examples[first : first + count]
+            first += count
+            most_negatives = max(negatives.shape[1] for negatives in pairs.rivals)
+            step = 1 + _VALUES_AT_ONCE // (self.decoder.cost * most_negatives)
+            for start in range(0, count, step):
+                rows = slice(start, start + step)
+                both_ends = enumerate(self._score_both_ends(outputs, pairs, rows))
+                outcomes.append(
+                    torch.stack([self._rank(scores, 2 * examples[rows] + end) for end, scores in both_ends])
+                )
+        return torch.cat(outcomes, 1)
+
+    def _rank(self, scores: _Scores, counters: np.ndarray) -> Tensor:
+        """Returns the loss, the rank, the score, one random negative's score, and whether that negative counts."""
+        positive, negative, is_valid = scores
+        margin = _TIE * positive.abs()
+        num_ahead = ((negative > positive + margin) & is_valid).sum(1)
+        num_ahead_or_tied = ((negative >= positive - margin) & is_valid).sum(1)
+        ranks = 1 + (num_ahead + num_ahead_or_tied) / 2
+        drawn = torch.from_numpy(below(negative.shape[1], 0, counters)).to(is_valid.device)[:, None]
+        one_negative = negative.gather(1, drawn)
+        one_negative = torch.where((one_negative - positive).abs() <= margin, positive, one_negative)
+        losses_and_ranks = torch.stack([self._losses(scores), ranks], 1)
+        return torch.cat([losses_and_ranks, positive, one_negative, is_valid.gather(1, drawn)], 1)
+
+    def metrics(self, sums: Tensor) -> dict[str, float]:
+        names = ["mrr", *(f"hits@{cutoff}" for cutoff in self.cutoffs)]
+        return dict(zip(names, (sums[1:] / sums[0]).tolist(), strict=True))
+
+    def predictions(self, outputs: Tensor, batch: Batch) -> dict[str, pa.Array]:
+        ends, relations = join_pairs(batch, outputs.device)
+        return {"score": pa.array(self.decoder(*outputs[ends], relations)[:, 0].cpu().numpy())}
+
+    def labels(self, batch: Batch) -> dict[str, pa.Array]:
+        return {"label": pa.array(np.ones(len(batch.examples), np.int64))}

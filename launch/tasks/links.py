@@ -1,0 +1,157 @@
+"""Link prediction: each end of an edge is set against other nodes in its place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+from pydantic import Field
+
+from launch.errors import ConfigError
+from launch.tasks.base import register_task
+from launch.tasks.decoders import DECODERS
+from launch.tasks.edges import EdgeConfig, EdgeTask
+from launch.tasks.heads import Head, Tally
+from launch.tasks.held_out import HeldOutEdges
+from launch.tasks.link_head import LinkHead, hits_at
+from launch.tasks.mirrors import Mirrors, with_reverses
+from launch.tasks.popularity import Popularity
+from launch.tasks.splits import Splits
+from launch.tasks.target import Target
+from partition.manifest import EXPANDER, Manifest, Relation
+from sampling.batch import Batch
+from sampling.candidates import MOST_TO_RANK_ALL, Candidates
+from sampling.examples import Examples
+from sampling.links import NegativeKind, RankedLinks, TrainingLinks, reverse_of
+from sampling.members import Members
+from sampling.shards import ShardedGraph, Table
+
+if TYPE_CHECKING:
+    from launch.tasks.data import TaskData
+
+
+class LinkConfig(EdgeConfig):
+    negatives: NegativeKind | None = None
+    """How the negatives of links are drawn. Unset, `uniform`."""
+    negative_count: int | None = Field(default=None, ge=1, le=65_536)
+    """How many negatives each end has. Unset, 128, or 4 if temporal."""
+    candidates: int | None = Field(default=None, ge=1, le=10**6)
+    """The nodes that a held-out edge's end is ranked among. Unset, all, or 1,000 on a large graph; 20 if temporal."""
+    target_share: float | None = Field(default=None, gt=0, lt=1)
+    """The share of the edges that a step predicts under `full`, `cluster` and `saint`. Unset, 0.2."""
+    loss: Literal["softmax", "binary"] | None = None
+    """The loss of links. Unset, `softmax` or, for `roc_auc`, `binary`."""
+
+
+@register_task("link_prediction")
+class LinkPrediction(EdgeTask):
+    """Held-out edges never carry messages, and a training edge carries none in the step that predicts it."""
+
+    Config = LinkConfig
+    removes_examples = True
+    split_shares = (0.85, 0.05, 0.1)
+
+    _held_out: HeldOutEdges | None = None
+    _candidates: Candidates | None = None
+
+    @classmethod
+    def priority(cls, manifest: Manifest) -> int:
+        return 1
+
+    def choose_relations(self, given: list[Relation]) -> list[Relation]:
+        return [relation for relation in given if relation.splits] or given
+
+    def resolve(self, manifest: Manifest) -> None:
+        super().resolve(manifest)
+        relations = [manifest.relations[index] for index in self.target_relations(manifest)]
+        for relation in relations:
+            if relation.reverse_of or relation.name == EXPANDER:
+                raise ConfigError(f"task.relations names {relation.name!r}, which the store added to those given")
+        metric = (self.config.metric or "mrr").lower()
+        if metric not in ("mrr", "roc_auc") and not hits_at(metric):
+            raise ConfigError(f"task.metric is {self.config.metric!r}, but this {self.name} has mrr, hits@K, roc_auc")
+        self.set_keys(
+            metric=metric,
+            decoder=self.config.decoder or ("dot" if len(relations) == 1 else "distmult"),
+            negatives=self.config.negatives or "uniform",
+            target_share=self.config.target_share or 0.2,
+            loss=self.config.loss or ("binary" if metric == "roc_auc" else "softmax"),
+        )
+
+    def inspect_graph(self, graph: ShardedGraph, timed: bool) -> None:
+        """With times, every negative must be embedded as of its edge's time, so there are fewer."""
+        super().inspect_graph(graph, timed)
+        manifest = graph.manifest
+        ntypes = {ntype for index in self.target_relations(manifest) for ntype in manifest.relations[index].key[::2]}
+        is_large = max(manifest.node_type(ntype).count for ntype in ntypes) > MOST_TO_RANK_ALL
+        self.set_keys(
+            negative_count=self.config.negative_count or (4 if timed else 128),
+            candidates=self.config.candidates or (20 if timed else 1000 if is_large else None),
+        )
+
+    def mirrors(self, manifest: Manifest) -> Mirrors:
+        """A relation that the user has named `rev_<target>` is always one."""
+        reverses = {reverse_of(manifest, target): [target] for target in self.target_relations(manifest)}
+        named = {
+            i: targets for i, targets in reverses.items() if i is not None and not manifest.relations[i].reverse_of
+        }
+        return named | super().mirrors(manifest)
+
+    def build_target(self, graph: ShardedGraph) -> Target:
+        manifest = graph.manifest
+        targets = self.target_relations(manifest)
+        loops = any(manifest.relations[index].self_loops for index in targets)
+        return Target(kind="link", relations=len(targets), symmetric=manifest.undirected, loops=loops)
+
+    def find_unread_relations(self, manifest: Manifest, timed: bool) -> set[int]:
+        """A mirror's times need not be its target's, so with times only the target's own timed reverse is read."""
+        if not timed:
+            return set()
+        targets = self.target_relations(manifest)
+        reverses = {reverse_of(manifest, target) for target in targets}
+        readable = {index for index in reverses if index is not None and "time" in manifest.relations[index].columns}
+        return set(self.mirrors(manifest)) - readable - set(targets)
+
+    def find_hidden_edges(self, splits: Splits, timed: bool) -> HeldOutEdges:
+        manifest = splits.graph.manifest
+        self._held_out = HeldOutEdges(splits, self.target_relations(manifest), self.mirrors(manifest), timed)
+        return self._held_out
+
+    def is_example(self, graph: ShardedGraph, table: Table, rows: np.ndarray) -> np.ndarray:
+        """An edge is no training example if another target relation holds the same pair out."""
+        is_example = super().is_example(graph, table, rows)
+        if self._held_out is not None:
+            is_example &= ~self._held_out.is_given_away(table[1], rows)
+        return is_example
+
+    def build_examples(self, data: TaskData, split: str, members: Members) -> Examples:
+        graph, config = data.graph, self.config
+        targets = self.target_relations(graph.manifest)
+        if split != "train":
+            self._candidates = self._candidates or Candidates(graph, targets, config.candidates, data.timed)
+            return RankedLinks(graph, members, self._candidates)
+        mirrors = self.mirrors(graph.manifest)
+        companions = {
+            target: with_reverses([target, *(m for m in mirrors if target in mirrors[m])], graph.manifest)
+            for target in targets
+        }
+        return TrainingLinks(graph, members, data.messages, config.negatives, config.negative_count, companions)
+
+    def build_head(self, target: Target, width: int) -> Head:
+        config = self.config
+        return LinkHead(DECODERS[config.decoder](width, target), config.loss, config.metric, target.loops)
+
+    def build_baseline(self, data: TaskData) -> Callable[[Batch], Tally]:
+        """The trivial model ranks nodes by how many training edges they have."""
+        popularity = Popularity(data.examples["train"])
+        head = LinkHead(popularity, self.config.loss, self.config.metric, data.target.loops)
+        return lambda batch: head.tally(popularity.embed(batch), batch)
+
+    @property
+    def step_share(self) -> float:
+        return self.config.target_share
+
+    @property
+    def seeds_per_scored_example(self) -> int:
+        return 2 + 2 * (self.config.candidates or 0)

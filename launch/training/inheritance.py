@@ -1,0 +1,59 @@
+"""What a run takes over from an earlier one, where its config leaves a key unset.
+
+A run that resumes keeps every choice that was made for it when it began, whatever today's defaults are. A run that
+starts from another's weights keeps that one's scaling, and its split, so that it never tests on what those weights
+were trained on.
+"""
+
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from launch.checkpoint import Meta
+from launch.config import Config
+from launch.errors import ConfigError
+from launch.tasks import resolve_task
+from partition.manifest import Manifest
+
+_Section = TypeVar("_Section", bound=BaseModel)
+
+
+def inherit_from_checkpoint(config: Config, meta: Meta) -> Config:
+    """Returns the config with which to resume from this checkpoint."""
+    recorded = meta.settings
+    is_same_model = "name" not in config.model.model_fields_set or recorded["model"].get("name") == config.model.name
+    is_same_task = config.task.name in (None, recorded["task"]["name"])
+    sampler_keys = ["temporal", "name"] if is_same_model else ["temporal"]
+    task_keys = ["metric", "split_by", "split_seed", "mirrors"] if is_same_task else []
+    sections = {
+        "model": _fill_unset(config.model, recorded["model"], ["scaling"]),
+        "sampler": _fill_unset(config.sampler, recorded["sampler"], sampler_keys),
+        "task": _fill_unset(config.task, recorded["task"], task_keys),
+    }
+    return config.model_copy(update=sections)
+
+
+def inherit_from_init(config: Config, meta: Meta, manifest: Manifest) -> Config:
+    """Returns the config of a new run that starts from this checkpoint's weights."""
+    recorded = meta.settings
+    task_keys = ["split_seed"]
+    task = resolve_task(config.task, manifest)
+    draws_edges = task.level == "edge" and task.config.split is None and config.task.split_by is None
+    if draws_edges and recorded["task"].get("split_by") == "numbers":
+        if meta.store != manifest.fingerprint:
+            raise ConfigError(
+                f"train.init: {config.train.init} split its edges in a way that holds only for its own store, so this "
+                "run would be tested on edges that it has trained on; give the edges a split column, or accept "
+                "inflated scores with task.split_by=ids"
+            )
+        task_keys.append("split_by")
+    sections = {
+        "model": _fill_unset(config.model, recorded["model"], ["scaling"]),
+        "task": _fill_unset(config.task, recorded["task"], task_keys),
+    }
+    return config.model_copy(update=sections)
+
+
+def _fill_unset(section: _Section, recorded: dict[str, Any], keys: list[str]) -> _Section:
+    unset = [key for key in keys if getattr(section, key, None) is None and recorded.get(key) is not None]
+    return section.model_copy(update={key: recorded[key] for key in unset})

@@ -1,0 +1,126 @@
+"""Resolves a run's config against its store, once, and builds the parts that it describes.
+
+Afterwards nothing changes the config, and each part is given only its own section.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from launch.config import Config
+from launch.models import Traits, build_model, choose_model, input_widths
+from launch.scaling import fit_node_scalers, fit_table_scalers, with_scaled_features
+from launch.tasks import Task, resolve_task
+from launch.tasks.data import TaskData
+from launch.training.loaders import Loaders
+from sampling.ranks import JobError
+from sampling.samplers import Batching, Sampler, choose_sampler
+from sampling.shards import ShardedGraph
+from unified import Model, ModelConfig
+from unified.scaling import Scaler
+
+
+@dataclass
+class Setup:
+    config: Config
+    """Every key that was left to the store, the task or the model is filled in."""
+    data: TaskData
+    model: nn.Module
+    table_scalers: nn.ModuleDict
+    """The scalers of the edges' and the graphs' features."""
+    traits: Traits
+    loaders: Loaders
+
+    @property
+    def total_steps(self) -> int:
+        train = self.config.train
+        return min(train.epochs * self.loaders.train.steps_per_epoch, train.max_steps or 2**62)
+
+
+def set_up(config: Config, graph: ShardedGraph, device: torch.device, module: nn.Module | None = None) -> Setup:
+    """A `module` of the user's takes the place of the config's model. Collective."""
+    manifest = graph.manifest
+    with graph.ranks.together():
+        task = resolve_task(config.task, manifest)
+        model_config = (
+            config.model if module is not None else task.adapt_model(choose_model(config.model, manifest), manifest)
+        )
+    data = _load_task(task, config, graph)
+    torch.manual_seed(config.seed)
+    if module is None:
+        module, table_scalers = _build_scaled_model(model_config, data, config.learnable_width)
+        model_config = module.config
+    else:
+        table_scalers = _fit_scalers(module, data) if isinstance(module, Model) else nn.ModuleDict()
+    data.messages = with_scaled_features(data.messages, table_scalers)
+    for examples in data.examples.values():
+        examples.graph = with_scaled_features(examples.graph, table_scalers)
+    with graph.ranks.together():
+        traits = Traits.of(module, config.sampler, config.model.layers, manifest, device)
+    loaders = _build_loaders(config, data, traits)
+    resolved = config.model_copy(update={"task": task.config, "model": model_config, "sampler": loaders.sampler.config})
+    setup = Setup(resolved, data, module, table_scalers, traits, loaders)
+    if config.train.schedule != "constant" and config.train.decay_steps is None:
+        resolved.train = config.train.model_copy(update={"decay_steps": setup.total_steps})
+    return setup
+
+
+def set_up_loaders(config: Config, graph: ShardedGraph) -> Loaders:
+    """Returns the loaders alone, for a training loop of the user's own. Collective."""
+    with graph.ranks.together():
+        task = resolve_task(config.task, graph.manifest)
+    traits = Traits.of_undeclared(config.sampler, config.model.layers, graph.manifest)
+    return _build_loaders(config, _load_task(task, config, graph), traits)
+
+
+def _load_task(task: Task, config: Config, graph: ShardedGraph) -> TaskData:
+    data = TaskData(task, graph, config.sampler.temporal, config.seed, config.infer.memory)
+    if not len(data.examples["train"]):
+        noun = task.level if task.removes_examples else f"labelled {task.level}"
+        raise JobError(f"no {noun} is in the training split ({data.splits.describe()})")
+    return data
+
+
+def _build_loaders(config: Config, data: TaskData, traits: Traits) -> Loaders:
+    # Where time cannot matter the key stays unset, so that inference decides anew for another store.
+    sampler_config = config.sampler.model_copy(update={"temporal": True}) if data.timed else config.sampler
+    with data.graph.ranks.together():
+        sampler: Sampler = choose_sampler(sampler_config, traits.demands(data.task), data.graph.manifest)
+    return Loaders(data, sampler, Batching(config.train.batch_size, config.seed, config.infer.memory))
+
+
+def _build_scaled_model(config: ModelConfig, data: TaskData, learnable_width: int) -> tuple[Model, nn.ModuleDict]:
+    """With `model.scaling` unset, the model gets scalers only if some feature needs one.
+
+    A model without them can read its features straight from the store, which is much faster.
+    """
+    manifest = data.graph.manifest
+    with data.graph.ranks.together():
+        first_choice = config.model_copy(update={"scaling": config.scaling or "none"})
+        model = build_model(first_choice, manifest, data.task.readout_width(data.target), learnable_width)
+    if config.pooling == "sum":  # Otherwise the first outputs would grow with a graph's size.
+        nn.init.zeros_(model.get_parameter("readout.weight"))
+    if config.scaling is not None:
+        return model, _fit_scalers(model, data)
+    widths = input_widths(manifest, learnable_width)
+    node_scalers = {ntype: Scaler("auto", width) for ntype, width in widths.items()}
+    fit_node_scalers(node_scalers, data)
+    table_scalers = fit_table_scalers(data, _reads_edge_features(model, data))
+    if not any(scaler.changes_features for scaler in [*node_scalers.values(), *table_scalers.values()]):
+        return model, nn.ModuleDict()
+    model.scalers.extend(node_scalers.values())
+    model.config = config.model_copy(update={"scaling": "auto"})
+    return model, table_scalers
+
+
+def _reads_edge_features(model: Model, data: TaskData) -> bool:
+    return "feat" in Traits.of_model(model, data.graph.manifest, torch.device("cpu")).needs.edge_data
+
+
+def _fit_scalers(model: Model, data: TaskData) -> nn.ModuleDict:
+    """Fits the model's own scalers, and returns those of the edges and the graphs."""
+    fit_node_scalers(dict(zip(model.schema.node_types, model.scalers, strict=False)), data)  # type: ignore[arg-type]
+    if model.config.scaling != "auto":
+        return nn.ModuleDict()
+    return fit_table_scalers(data, _reads_edge_features(model, data))

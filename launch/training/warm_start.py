@@ -1,0 +1,100 @@
+"""`train.init`: starts a run from another's best weights, scalings and learnable embeddings."""
+
+import logging
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from launch.checkpoint import Checkpoint, Meta
+from launch.errors import ConfigError
+from launch.models import features_of, input_widths
+from launch.training.trainer import Trainer
+from launch.training.transfer import Axis, transfer_weights
+from unified import Model
+
+log = logging.getLogger(__name__)
+
+_PROBE = "\0"  # No table has this name.
+
+
+def match_weights(trainer: Trainer, checkpoint: Checkpoint, source: str) -> dict[str, dict[str, Tensor]]:
+    """Returns the checkpoint's weights as the trainer's model, head and scalers take them."""
+    meta, groups = checkpoint.meta, checkpoint.groups
+    _check_features(trainer, meta, source)
+    weights = groups.get("model", {})
+    head = _match_head(trainer, checkpoint)
+    if head is None:
+        log.info(f"{source} had other targets, so the readout and the decoder start afresh")
+        head = trainer.network.head.state_dict()
+        weights = {name: values for name, values in weights.items() if not name.startswith("readout.")}
+        weights |= {name: values for name, values in trainer.model.state_dict().items() if name.startswith("readout.")}
+    if isinstance(trainer.model, Model) and trainer.model.domain.typed:
+        weights = _match_schema(trainer, trainer.model, weights, meta)
+    fitted = trainer.table_scalers.state_dict()
+    scalers = {name: groups.get("scalers", {}).get(name, values) for name, values in fitted.items()}
+    return {"model": weights, "head": head, "scalers": scalers}
+
+
+def _check_features(trainer: Trainer, meta: Meta, source: str) -> None:
+    ours = features_of(trainer.graph.manifest)
+    is_plain = len(ours) == len(meta.features) == 1  # A lone type matches whatever its name.
+    theirs = dict(zip(ours, meta.features.values(), strict=True)) if is_plain else meta.features
+    for ntype in ours.keys() & theirs.keys():
+        now, before = ours[ntype], theirs[ntype]
+        difference = now.difference(before) if now and before else "one has none" * (now != before)
+        if difference:
+            raise ConfigError(f"train.init: the features of {ntype!r} are not those that {source} had: {difference}")
+
+
+def _match_schema(trainer: Trainer, model: Model, weights: dict[str, Tensor], meta: Meta) -> dict[str, Tensor]:
+    """Old relations and types keep their weights, wherever they now are in the order, and new ones start afresh."""
+    schema = model.schema
+    relations = ["__".join(key) for key in schema.relations]
+    if relations == list(meta.relations) and list(schema.node_types) == list(meta.features):
+        return weights
+    if new := [name for name in relations if name not in meta.relations]:
+        log.info(f"These relations are new, and start afresh: {', '.join(new):.500}")
+    widths = input_widths(trainer.graph.manifest, trainer.config.learnable_width)
+    first_type = schema.node_types[0]
+    more_relations = replace(schema, relations=(*schema.relations, (first_type, _PROBE, first_type)))
+    more_types = replace(schema, node_types=(*schema.node_types, _PROBE))
+    with torch.device("meta"), torch.random.fork_rng([]):
+        axes = [
+            Axis(list(meta.relations), relations, Model(model.config, widths, None, more_relations)),
+            Axis(list(meta.features), schema.node_types, Model(model.config, widths | {_PROBE: 1}, None, more_types)),
+        ]
+    return transfer_weights(weights, model, axes)
+
+
+def _match_head(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, Tensor] | None:
+    """Returns None if the targets differ by more than which relations they are of."""
+    meta, task, target = checkpoint.meta, trainer.task, trainer.data.target
+    recorded, settings = meta.settings["task"], task.config.model_dump()
+    if any(recorded.get(key) != settings.get(key) for key in ("name", "decoder")):
+        return None
+    if meta.target.model_copy(update={"relations": target.relations, "loops": target.loops}) != target:
+        return None
+    weights = checkpoint.groups.get("head", {})
+    if task.level != "edge" or len(meta.relations) == len(trainer.graph.manifest.relations) == 1:
+        return weights
+    manifest = trainer.graph.manifest
+    now = ["__".join(manifest.relations[index].key) for _, index in task.tables(manifest)]
+    before = _list_old_targets(meta)
+    if len(before) != meta.target.relations:
+        return None
+    with torch.device("meta"), torch.random.fork_rng([]):
+        grown = task.build_head(target.model_copy(update={"relations": target.relations + 1}), trainer.width)
+    return transfer_weights(weights, trainer.network.head, [Axis(before, now, grown)])
+
+
+def _list_old_targets(meta: Meta) -> list[str]:
+    """Returns the checkpoint's target relations in the order of its head's weights, as `EdgeTask.tables` gives it."""
+    named = meta.settings["task"]["relations"]
+    targets = []
+    for index, joined in enumerate(meta.relations):
+        src_type = max((ntype for ntype in meta.features if joined.startswith(f"{ntype}__")), key=len)
+        dst_type = max((ntype for ntype in meta.features if joined.endswith(f"__{ntype}")), key=len)
+        if joined in named or joined[len(src_type) + 2 : -len(dst_type) - 2] in named:
+            targets.append((src_type, dst_type, index, joined))
+    return [joined for *_, joined in sorted(targets)]

@@ -1,0 +1,61 @@
+"""Cluster-GCN (Chiang et al., 2019): a step's subgraph is a few of the clusters that the store was built with."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from partition.mixing import random_key
+from sampling.draws import Scope
+from sampling.examples import Examples
+from sampling.kernels import shuffled
+from sampling.ranks import Channel
+from sampling.runs import members_of
+from sampling.samplers.base import Batching, register_sampler
+from sampling.samplers.subgraph import SubgraphSampler, SubgraphSchedule
+from sampling.schedules import ORDER, Schedule
+from sampling.shards import NONE, ShardedGraph
+
+_MOST_HOPS_TO_DRAW = 4  # Beyond these, even the least fanouts reach most of a graph.
+
+
+@register_sampler("cluster")
+class ClusterSampler(SubgraphSampler):
+    """Degrees are those inside the subgraph."""
+
+    def priority(self) -> int:
+        is_deep = sum(self.demands.hops) > _MOST_HOPS_TO_DRAW
+        has_real_clusters = self.manifest.method != "hash"
+        return 2 * (is_deep and has_real_clusters and self.demands.level == "node" and not self.config.fanouts)
+
+    def find_obstacle(self) -> str | None:
+        if len(self.manifest.node_types) > 1:
+            return "a store's clusters each hold one node type"
+        return super().find_obstacle()
+
+    def build_schedule(self, examples: Examples, graph: ShardedGraph, batching: Batching) -> Schedule:
+        size = self.subgraph_size(examples, batching.batch_size)
+        return ClusterSchedule(examples, size, batching.seed, batching.share)
+
+
+@dataclass
+class ClusterSchedule(SubgraphSchedule):
+    """An epoch shuffles the store's clusters, and deals them out evenly among its steps."""
+
+    def __post_init__(self) -> None:
+        graph = self.examples.graph
+        local_starts = [graph.store.table(part, "clusters")["start"].to_numpy() for part in graph.parts]
+        starts = graph.ranks.main.union(graph.ranks.share(np.concatenate([NONE, *local_starts])))
+        self._bounds = np.append(starts, graph.count)
+        self._num_clusters = len(starts)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return min(super().steps_per_epoch, self._num_clusters)
+
+    def scope(self, step: int, channel: Channel) -> Scope:
+        epoch, index = divmod(step, self.steps_per_epoch)
+        first = self._num_clusters * index // self.steps_per_epoch
+        last = self._num_clusters * (index + 1) // self.steps_per_epoch
+        clusters = np.sort(shuffled(first, last, self._num_clusters, random_key(self.seed, ORDER, epoch)))
+        nodes = members_of(self._bounds[clusters[:, None] + [0, 1]])
+        return Scope({self.examples.graph.kinds[0]: nodes}, "own")

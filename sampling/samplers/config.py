@@ -1,0 +1,34 @@
+"""The keys of the `sampler` section that every sampler has."""
+
+from typing import Annotated
+
+from pydantic import ByteSize, Field
+
+from partition.section import Section
+from sampling.draws import ALL
+
+Fanouts = list[Annotated[int, Field(ge=ALL, lt=2**31)]]
+
+PERFORMANCE_KEYS = {"cache", "cache_memory", "device_memory"}
+"""These change no result, so a resumed run may change them."""
+
+
+class SamplerConfig(Section):
+    name: str | None = None
+    """Unset, the one that suits the model."""
+    fanouts: Fanouts | None = None
+    """How many neighbours to draw at each hop, the seeds' first; -1 takes all. Unset, 15, 10, 5 and then 2; for
+    `shadow`, 10 and 5."""
+    relation_fanouts: dict[str, Fanouts] = {}
+    """The same for some relations, by name: `{cites: [5, 0]}`."""
+    weighted: bool = False
+    """Draw edges in proportion to their weights."""
+    temporal: bool | None = None
+    """Never look past an example's time. Unset, it is on if the examples have times and the store holds anything
+    later. `false` says that time does not matter."""
+    cache: float = Field(default=0.2, ge=0)
+    """The remote rows that a host keeps, as a share of its own."""
+    cache_memory: ByteSize = ByteSize(4 * 10**9)
+    """The most that those take on a host."""
+    device_memory: ByteSize | None = None
+    """For the edges and features that a GPU keeps. Unset, half of what is free."""

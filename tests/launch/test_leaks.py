@@ -1,0 +1,204 @@
+"""Leaks as a kind: what an example must not know can be changed freely, and no prediction for it changes.
+
+Each case draws a random graph from its own seed, trains on it, changes the tables, and compares the predictions of
+`ugnn infer` and of the run's scoring before and after.
+"""
+
+import zlib
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+
+from launch.inference.job import infer
+from launch.training.job import train
+from tests.graphs import build, write
+from tests.jobs import config, metrics
+
+NODES, EDGES, LAST_TIME, NOW = 120, 700, 60, 50
+BASICS = "device=cpu model.hidden=8 model.dropout=0 train.batch_size=64 train.max_steps=6 train.tensorboard=false"
+NODE_TASKS = ["node_classification", "node_regression"]
+EDGE_TASKS = ["edge_classification", "edge_regression"]
+LINKS = "link_prediction"
+SAMPLERS = {
+    "plain": ["neighbor", "labor", "shadow", "cluster", "saint", "full", "precomputed"],
+    "typed": ["neighbor", "labor", "shadow", "saint", "full"],
+    "timed": ["neighbor", "labor"],
+    "typed-timed": ["neighbor", "labor"],
+}
+CASES = [
+    (shape, task, sampler)
+    for shape, samplers in SAMPLERS.items()
+    for index, sampler in enumerate(samplers)
+    for task in (NODE_TASKS[index % 2], EDGE_TASKS[index % 2], LINKS)
+    if (task, sampler) != (LINKS, "precomputed")
+]
+
+
+class RandomGraph:
+    """Labels and edges are random. A typed graph has `bought_by`, which is `buys` reversed."""
+
+    def __init__(self, shape, task, seed, nodes=NODES, edges=EDGES):
+        self.rng = rng = np.random.default_rng(seed)
+        self.typed, self.timed, self.task = "typed" in shape, "timed" in shape, task
+        self.users, self.items = (
+            {
+                "id": np.arange(nodes),
+                "feat": 100 * rng.normal(size=(nodes, 8)),
+                "time": rng.integers(LAST_TIME, size=nodes),
+            }
+            for _ in range(2)
+        )
+        self.buys, self.knows = self.draw_edges(edges), self.draw_edges(edges // 2)
+        self.examples = examples = self.users if task in NODE_TASKS else self.buys
+        count = len(examples["time"])
+        if task not in NODE_TASKS:  # The ends of an edge exist from the start.
+            self.users["time"] *= 0
+            self.items["time"] *= 0
+        moment = examples["time"] if self.timed else rng.integers(LAST_TIME, size=count)
+        examples["split"] = np.array(["train", "val", "test"])[np.digitize(moment, [36, 44])]
+        if task != LINKS:
+            examples["label"] = self.draw_labels(count)
+
+    def draw_edges(self, count):
+        pairs = np.unique(np.sort(self.rng.integers(len(self.users["id"]), size=(count, 2))), axis=0)
+        src, dst = pairs[pairs[:, 0] != pairs[:, 1]].T
+        return {"src": src.copy(), "dst": dst.copy(), "time": self.rng.integers(1, LAST_TIME, size=len(src))}
+
+    def draw_labels(self, count):
+        return self.rng.normal(size=count) if "regression" in self.task else self.rng.integers(2, size=count)
+
+    def build(self, folder, parts=3):
+        def columns(table):
+            kept = {name: values for name, values in table.items() if self.timed or name != "time"}
+            return {name: values.tolist() for name, values in kept.items()}
+
+        tables = {"nodes": self.users, "edges": self.buys}
+        if self.typed:
+            mirror = {"src": self.buys["dst"], "dst": self.buys["src"]}
+            if self.task in EDGE_TASKS:
+                mirror["weight"] = np.abs(self.buys["label"]) + 1.0
+            tables = {"nodes_user": self.users, "nodes_item": self.items, "edges_user__knows__user": self.knows}
+            tables |= {"edges_user__buys__item": self.buys, "edges_item__bought_by__user": mirror}
+        write(folder / "tables", **{name: columns(table) for name, table in tables.items()})
+        return build(folder, parts, "hash")
+
+    def request(self, rows):
+        """The columns that name these examples."""
+        names = ["id"] if self.task in NODE_TASKS else ["src", "dst", *["time"] * self.timed]
+        return {name: self.examples[name][rows] for name in names}
+
+    def change_test_answers(self):
+        """Returns the examples whose predictions must stay."""
+        is_test = self.examples["split"] == "test"
+        if self.task != LINKS:
+            self.examples["label"][is_test] = self.draw_labels(is_test.sum())
+            return is_test
+        # A link's label is that it exists. Half of them go, and the predictions are asked for all the same.
+        kept = ~is_test | (self.rng.random(len(is_test)) < 0.5)
+        self.buys = {name: values[kept] for name, values in self.buys.items()}
+        return is_test
+
+    def change_the_future(self):
+        """An edge example must not know even its own moment, and a node example may."""
+        is_asked = (self.examples["split"] == "test") & (self.examples["time"] <= NOW)
+        first_unknown = NOW + (self.task in NODE_TASKS)
+        for nodes in (self.users, self.items):
+            nodes["feat"][nodes["time"] > NOW] *= -50
+        for name in ("buys", "knows"):
+            edges, more = getattr(self, name), self.draw_edges(EDGES // 2)
+            more["time"] = self.rng.integers(first_unknown, first_unknown + 2, size=len(more["src"]))
+            if "split" in edges:  # They are in no split, and so carry messages in any task.
+                more["split"] = np.full(len(more["src"]), None)
+            if "label" in edges:
+                more["label"] = self.draw_labels(len(more["src"]))
+            setattr(self, name, {column: np.concatenate([edges[column], more[column]]) for column in edges})
+        return is_asked
+
+
+def arguments(graph, sampler):
+    model = "sign" if sampler == "precomputed" else "rgcn" if graph.typed else "gcn"
+    given = [*BASICS.split(), f"model.name={model}", f"task.name={graph.task}", f"sampler.name={sampler}"]
+    return given + ["sampler.coverage=2"] * (sampler == "saint")
+
+
+def values_of(table, request):
+    """What the model said of each requested example that the table has, by the example's ids."""
+    keys = [name for name in request if name != "time"]
+    column = next(name for name in ("probabilities", "score", "prediction") if name in table.column_names)
+    wanted = set(zip(*(request[key].tolist() for key in keys), strict=True))
+    rows = zip(zip(*(table[key].to_pylist() for key in keys), strict=True), table[column].to_pylist(), strict=True)
+    return {key: value for key, value in rows if key in wanted}
+
+
+def inferred(run, store, request, folder, ranks):
+    given = [f"run={run}", f"store={store}", f"infer.output={folder / 'output'}", "device=cpu"]
+    if "src" in request:
+        pq.write_table(pa.table(request), folder / "pairs.parquet")
+        given.append(f"infer.pairs={folder / 'pairs.parquet'}")
+    infer(config(*given), ranks)
+    name = next(name for name in ("pairs", "user", "node") if (folder / "output" / name).exists())
+    return values_of(pq.read_table(folder / "output" / name), request)
+
+
+def scored(run, request):
+    return values_of(pq.read_table(run / "predictions").filter(pc.field("split") == "test"), request)
+
+
+def assert_same(found, expected):
+    assert len(found) > 3 and np.ptp(list(expected.values())) > 1e-4
+    np.testing.assert_allclose(list(found.values()), [expected[key] for key in found], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("shape", "task", "sampler"), CASES)
+def test_what_an_example_must_not_know_changes_no_prediction_for_it(tmp_path, ranks, shape, task, sampler):
+    seed = zlib.crc32(f"{shape} {task} {sampler}".encode())
+    original = RandomGraph(shape, task, seed)
+    given, store, run = arguments(original, sampler), original.build(tmp_path), tmp_path / "run"
+    train(config(*given, f"store={store}", f"run={run}"), ranks)
+    for change in ["change_test_answers", *["change_the_future"] * original.timed]:
+        changed, folder = RandomGraph(shape, task, seed), tmp_path / change
+        request = original.request(getattr(changed, change)())
+        changed_store = changed.build(folder)
+        (folder / "before").mkdir()
+        before = inferred(run, store, request, folder / "before", ranks)
+        assert_same(inferred(run, changed_store, request, folder, ranks), before)
+        # Where the edges are the same, so are the store's numbers and the draws, and training is tested too.
+        same_edges = change == "change_test_answers" and task != LINKS
+        weights = [] if same_edges else [f"train.init={run}", "train.lr=0", "train.max_steps=1"]
+        train(config(*given, *weights, f"store={changed_store}", f"run={folder / 'run'}"), ranks)
+        assert_same(scored(run, request), before)
+        assert_same(scored(folder / "run", request), before)
+
+
+def test_later_rows_shape_no_weight_and_no_scaling(tmp_path, ranks):
+    runs = []
+    for factor in (1, -1000):
+        graph, folder = RandomGraph("typed-timed", NODE_TASKS[0], 0), tmp_path / str(factor)
+        for nodes in (graph.users, graph.items):
+            nodes["feat"][nodes["time"] > NOW] *= factor
+        train(config(*arguments(graph, "neighbor"), f"store={graph.build(folder)}", f"run={folder / 'run'}"), ranks)
+        runs.append(scored(folder / "run", graph.request(graph.users["time"] <= NOW)))
+    assert_same(*runs)
+
+
+@pytest.mark.parametrize("has_split", [True, False])
+@pytest.mark.parametrize(
+    ("shape", "sampler"),
+    [("plain", "neighbor"), ("typed", "neighbor"), ("typed", "full"), ("timed", "labor"), ("typed-timed", "neighbor")],
+)
+def test_random_links_score_at_chance(tmp_path, ranks, shape, sampler, has_split):
+    graph = RandomGraph(shape, LINKS, 1, nodes=1500, edges=3000)
+    if graph.typed:  # Or low ids would be likelier users, and high ones items.
+        graph.buys["dst"] = graph.rng.integers(1500, size=len(graph.buys["dst"]))
+        graph.buys["src"] = graph.rng.integers(1500, size=len(graph.buys["src"]))
+    if not has_split:
+        del graph.buys["split"]
+    for nodes in (graph.users, graph.items):
+        nodes["feat"] /= 100
+    more = "model.hidden=32 model.layers=1 task.decoder=dot train.batch_size=512 train.max_steps=40 task.metric=roc_auc"
+    given = [*arguments(graph, sampler), *more.split(), *["task.relations=buys"] * graph.typed]
+    train(config(*given, f"store={graph.build(tmp_path)}", f"run={tmp_path / 'run'}"), ranks)
+    assert metrics(tmp_path / "run")["test"]["roc_auc"] == pytest.approx(0.5, abs=0.07)
