@@ -7,14 +7,12 @@ the peak of the bytes that torch holds, which unlike the size of the process doe
 import time
 from itertools import accumulate
 from statistics import median
-from typing import get_args
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from launch import console, machine
-from unified import Graph, LayerSpec, UnifiedLayer
-from unified.slots.propagation.kernelized import FeatureMap
+from unified import FEATURE_MAPS, Graph, LayerSpec, UnifiedLayer
 
 SIZES, WIDTH, ROUNDS = (100_000, 1_000_000), 64, 5
 
@@ -52,4 +50,4 @@ def compare(features: str) -> dict[str, float | str]:
 
 if __name__ == "__main__":
     machine.keep_freed_memory()
-    console.report(list(map(compare, get_args(FeatureMap))), "table")
+    console.report(list(map(compare, FEATURE_MAPS.classes)), "table")

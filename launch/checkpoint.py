@@ -17,9 +17,11 @@ from torch import Tensor
 from launch.tasks.target import Target
 from partition.errors import DataError
 from partition.manifest import Features
+from unified.upgrade import upgrade_checkpoint
 
 VERSION = 3
 _FIRST_WITH_CHECKSUM = 3
+_LAST_WITH_OLD_FILLINGS = 2
 _CHECKSUM_KEY = b'"crc32":"'
 _CHECKSUM_DIGITS = 8
 
@@ -87,15 +89,17 @@ class Checkpoint:
                 raise DataError(f"{source} has format version {raw['version']}; this release reads 1 to {VERSION}")
             if field is None and raw["version"] >= _FIRST_WITH_CHECKSUM:
                 raise DataError(f"{source} is truncated or damaged (its checksum is missing)")
+            groups: dict[str, dict[str, Tensor]] = {}
+            for key, tensor in tensors.items():
+                group, _, name = key.partition("/")
+                groups.setdefault(group, {})[name] = tensor
+            if raw["version"] <= _LAST_WITH_OLD_FILLINGS:
+                raw["settings"]["model"], groups = upgrade_checkpoint(raw["settings"]["model"], groups)
             for version in range(raw["version"], VERSION):
                 raw = _MIGRATIONS[version](raw)
-            checkpoint = cls(Meta.model_validate(raw), {})
+            return cls(Meta.model_validate(raw), groups)
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise DataError(f"{source} is truncated or damaged ({str(error).splitlines()[0]})") from error
-        for key, tensor in tensors.items():
-            group, _, name = key.partition("/")
-            checkpoint.groups.setdefault(group, {})[name] = tensor
-        return checkpoint
 
 
 def _find_checksum(content: bytes) -> slice | None:

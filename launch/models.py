@@ -73,10 +73,10 @@ def call_model(model: Any, blocks: list[Graph], features: Mapping[str, Any], emb
 
 def build_model(config: ModelConfig, manifest: Manifest, outputs: int | None, learnable: int) -> Model:
     model = Model(choose_model(config, manifest), input_widths(manifest, learnable), outputs, schema_of(manifest))
-    if "out_edges" in model.layers[0].needs and model.on_blocks and manifest.directed and not manifest.has_reverses:
+    if "out_edges" in model.needs and model.on_blocks and manifest.directed and not manifest.has_reverses:
         name = config.name or "this model"
         raise ConfigError(f"{name} reads out-edges too; partition this directed graph with data.reverse=true")
-    if "out_degrees" in model.layers[0].needs:
+    if "out_degrees" in model.needs:
         for index, relation in enumerate(manifest.relations):
             if manifest.transpose_of(index) is None:
                 raise ConfigError(
@@ -86,7 +86,7 @@ def build_model(config: ModelConfig, manifest: Manifest, outputs: int | None, le
     return model
 
 
-def needs_of(layer: UnifiedLayer, in_place: bool, device: torch.device, global_support: bool = False) -> Needs:
+def needs_of(layer: UnifiedLayer | Model, in_place: bool, device: torch.device, global_support: bool = False) -> Needs:
     """A lifting takes up the edges' features itself."""
     return Needs(
         in_place=in_place and ops.reads_in_place(device),
@@ -104,7 +104,7 @@ class Traits:
 
     name: str
     hops: list[int]
-    """Of each layer, from the seeds outwards."""
+    """Of each layer, or each set of towers, from the seeds outwards."""
     needs: Needs
     whole: bool = False
     """It must be given whole graphs."""
@@ -132,8 +132,8 @@ class Traits:
         is_float32 = all(features and features.dtype == "float32" for features in features_of(manifest).values())
         return cls(
             name=model.config.name or "this model",
-            hops=[layer.hops for layer in reversed(model.layers)],
-            needs=needs_of(model.layers[0], model.reads_in_place and is_float32, device, model.global_support),
+            hops=model.hops[::-1],
+            needs=needs_of(model, model.reads_in_place and is_float32, device, model.global_support),
             whole=not model.on_blocks or (manifest.graphs is not None and model.global_support),
             has_hop_features=model.has_hop_features and not learnable_kinds(manifest),
             is_declared=True,

@@ -25,6 +25,7 @@ from launch.interpolation import (
 )
 from launch.yaml_text import dump_yaml, parse_argument, parse_yaml
 from partition.location import Location
+from unified.upgrade import upgrade_config
 
 Settings = dict[str, Any]
 
@@ -78,6 +79,8 @@ def read_file(file: Location) -> Settings:
         raise ConfigError(f"{name} is not a config: it should hold `key: value` lines")
     if settings.get("verify") == "false" and _is_saved_by_a_run(file):
         del settings["verify"]  # Every run of the first release saved this, when it meant nothing to a job.
+    if isinstance(settings.get("model"), dict) and _is_saved_by_a_run(file):
+        settings["model"] = upgrade_config(settings["model"])
     # A section whose lines are all commented out reads as null.
     return {key: value for key, value in settings.items() if value is not None}
 

@@ -6,62 +6,81 @@ from typing import Any
 
 import torch
 
+from unified.config import LayerStack, ModelConfig, Stage
 from unified.errors import LayerError
 from unified.graph import EXPANDER, NODE, PLAIN, Schema
-from unified.model import Model, ModelConfig
+from unified.model import Model
+from unified.operations.pooling import COARSENINGS
+from unified.operations.rewiring import REWIRINGS
+from unified.slots.propagation.bases import BASES, COEFFICIENT_RULES
+from unified.slots.propagation.feature_maps import FEATURE_MAPS
 from unified.slots.registry import FILLINGS, SLOTS, Choice, options_of
+from unified.slots.update.before_mix import BEFORE_MIX
 from unified.zoo import ZOO, architecture
 
 _RELATIONS = (PLAIN, (NODE, EXPANDER, NODE))
+_REGISTRIES = {
+    "Polynomial bases": BASES,
+    "Coefficient rules": COEFFICIENT_RULES,
+    "Kernel feature maps": FEATURE_MAPS,
+    "Steps before the mix": BEFORE_MIX,
+    "Pooling between stages": COARSENINGS,
+    "Rewirings": REWIRINGS,
+}
 
 
 def spelled(slot: str, given: Choice | list[Choice]) -> str:
-    """With only the options that are not at their defaults."""
+    """Writes a slot's fillings with only the options that are not at their defaults."""
     if isinstance(given, list):
         return " + ".join(spelled(slot, choice) for choice in given)
-    fields = options_of(slot, FILLINGS[slot][given["name"]]).model_fields
-    options = [
-        f"{key}={_text(value)}" for key, value in given.items() if key != "name" and value != fields[key].default
-    ]
-    return given["name"] + f"({', '.join(options)})" * bool(options)
+    return _spell(given, options_of(slot, FILLINGS[slot][given["name"]]).model_fields)
+
+
+def _spell(choice: Choice, fields: dict[str, Any]) -> str:
+    options = []
+    for key, value in choice.items():
+        if key == "name" or (key in fields and value == fields[key].default):
+            continue
+        if key == "before_mix":
+            value = _spell(value, options_of(None, BEFORE_MIX.classes[value["name"]]).model_fields)
+        options.append(f"{key}={_text(value)}")
+    return f"{choice['name']}({', '.join(options)})" if options else choice["name"]
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, dict) and "name" in value:
+        return _spell(value, {})
     return {True: "true", False: "false", None: "null"}[value] if isinstance(value, bool | None) else str(value)
 
 
 def describe(name: str) -> dict[str, Any]:
+    """Returns an architecture's slots and traits. Where it has stages, a slot lists the fillings of each."""
     entry = architecture(name)
-    found = {"name": name, "family": entry.family, "paper": entry.paper, "departure": entry.departure}
-    found |= {slot: spelled(slot, given) for slot, given in entry.layer}
+    config = ModelConfig(name=name)
+    about: dict[str, Any] = {"name": name, "family": entry.family, "paper": entry.paper, "departure": entry.departure}
+    specs = [stack.layer for stage in config.all_stages() for stack in stage.stacks()]
+    for slot in SLOTS:
+        fillings = [spelled(slot, getattr(spec, slot)) for spec in specs]
+        about[slot] = fillings[0] if len(set(fillings)) == 1 else "; ".join(fillings)
     for edge_width in (0, 1):  # With none first, so that only what it cannot do without counts as needed.
         try:
             with torch.device("meta"), torch.random.fork_rng([]):
-                model = Model(
-                    ModelConfig(name=name), 8, 2, Schema(relations=_RELATIONS, edge_width=edge_width, dimensions=3)
-                )
+                model = Model(config, 8, 2, Schema(relations=_RELATIONS, edge_width=edge_width, dimensions=3))
         except LayerError as error:
             needs = [str(error)]
             continue
-        layer = model.layers[0]
-        return found | {
-            "hops": layer.hops,
-            "support": "global" if layer.global_support else "local",
+        return about | {
+            "hops": max(layer.hops for layer in model.layers),
+            "support": "global" if any(layer.global_support for layer in model.layers) else "local",
             "runs_on": "blocks and whole graphs" if model.on_blocks else "whole small graphs",
-            "needs": sorted(layer.needs - {"source_degrees", "out_degrees"}),
-            "symmetry": layer.symmetry,
+            "needs": sorted(model.needs - {"source_degrees", "out_degrees"}),
+            "symmetry": max((layer.symmetry for layer in model.layers if layer.symmetry), default=None),
         }
-    return found | {"runs_on": "nothing here", "needs": needs}
-
-
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(
-        f"| {' | '.join(cell.replace('|', chr(92) + '|') for cell in row)} |"
-        for row in [header, ["---"] * len(header), *rows]
-    )
+    return about | {"runs_on": "nothing here", "needs": needs}
 
 
 def page() -> str:
+    """Returns docs/catalogue.md."""
     parts = [
         "# Catalogue",
         "Every architecture that `model.name` takes, and every filling. [Layers](layers.md) explains them. "
@@ -69,37 +88,65 @@ def page() -> str:
     ]
     for family, entries in groupby(ZOO.values(), lambda entry: entry.family):
         described = [describe(entry.name) for entry in entries]
-        slots = [[f"`{found['name']}`", *(found[slot] for slot in SLOTS)] for found in described]
-        notes = [[f"`{found['name']}`", found["paper"], _traits(found), found["departure"]] for found in described]
+        slots = [[f"`{about['name']}`", *(about[slot] for slot in SLOTS)] for about in described]
+        notes = [[f"`{about['name']}`", about["paper"], _notes(about), about["departure"]] for about in described]
         parts += [
             f"## {family}",
             _table(["", *SLOTS], slots),
             _table(["", "Paper", "Notes", "Departure from it"], notes),
         ]
     for slot in SLOTS:
-        rows = []
-        for name, cls in FILLINGS[slot].items():
-            fields = options_of(slot, cls).model_fields
-            options = [
-                f"`{key}` ({_text(field.default)})"
-                for key, field in fields.items()
-                if "share" not in key or slot != "propagation"
-            ]
-            if cls.__module__.startswith("unified."):
-                rows.append(
-                    [f"`{name}`", " ".join(str(inspect.getdoc(cls)).split()).replace("*", "\\*"), ", ".join(options)]
-                )
-        parts += [f"## Fillings of {slot}", _table(["", "Meaning", "Options (defaults)"], rows)]
+        parts += [f"## Fillings of {slot}", _table_of_classes(FILLINGS[slot])]
+    for title, registry in _REGISTRIES.items():
+        parts += [f"## {title}", _table_of_classes(registry.classes)]
     return "\n\n".join(parts) + "\n"
 
 
-def _traits(found: dict[str, Any]) -> str:
-    traits = [f"{found['hops']} hops"] * (found["hops"] != 1) + ["global"] * (found["support"] == "global")
-    traits += [found["runs_on"]] * ("blocks" not in found["runs_on"]) + [f"{found['symmetry']} symmetry"] * bool(
-        found["symmetry"]
-    )
-    traits += [f"needs {need.replace('_', ' ')}" for need in found["needs"] if need != "types"]
-    return "; ".join([*traits, *(f"`{key}: {_text(value)}`" for key, value in ZOO[found["name"]].defaults.items())])
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [" | ".join(cell.replace("|", "\\|") for cell in row) for row in [header, ["---"] * len(header), *rows]]
+    return "\n".join(f"| {line} |" for line in lines)
+
+
+def _table_of_classes(classes: dict[str, Any]) -> str:
+    """Lists our own, without the options that all the fillings of a slot have."""
+    rows = []
+    for name, cls in classes.items():
+        if cls.__module__.startswith("unified."):
+            meaning = " ".join(str(inspect.getdoc(cls)).split()).replace("*", "\\*")
+            options = [
+                f"`{key}` ({'required' if field.is_required() else _text(field.default)})"
+                for key, field in options_of(None, cls).model_fields.items()
+            ]
+            rows.append([f"`{name}`", meaning, ", ".join(options)])
+    return _table(["", "Meaning", "Options (defaults)"], rows)
+
+
+def _notes(about: dict[str, Any]) -> str:
+    notes = []
+    if about["hops"] != 1:
+        notes.append(f"{about['hops']} hops")
+    if about["support"] == "global":
+        notes.append("global")
+    if "blocks" not in about["runs_on"]:
+        notes.append(about["runs_on"])
+    if about["symmetry"]:
+        notes.append(f"{about['symmetry']} symmetry")
+    notes += [f"needs {need.replace('_', ' ')}" for need in about["needs"] if need != "types"]
+    if stages := ModelConfig(name=about["name"]).stages:
+        notes.append(", then ".join(map(_describe_stage, stages)))
+    notes += [f"`{key}: {_text(value)}`" for key, value in ZOO[about["name"]].defaults.items() if key != "stages"]
+    return "; ".join(notes)
+
+
+def _describe_stage(stage: Stage) -> str:
+    def describe_stack(stack: LayerStack) -> str:
+        return f"{stack.layers} {'tied ' * stack.tied}layer{'s' * (stack.layers > 1)}"
+
+    text = describe_stack(stage)
+    if stage.towers:
+        text = f"the {stage.join} of towers of {' and '.join(map(describe_stack, stage.towers))}"
+        text += f", {stage.layers} times" * (stage.layers > 1)
+    return f"{text} and {stage.pool['name']}" if stage.pool else text
 
 
 if __name__ == "__main__":

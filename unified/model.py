@@ -1,106 +1,55 @@
-"""A stack of layers, and the readout Z = rho(H0, ..., HL) W_out."""
+"""A model: an encoder, stages of layers, and the readout Z = rho(H0, ..., HL) W_out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, Literal, Self
+from typing import Any
 
 import torch
-from pydantic import BaseModel, Field, model_validator
 from torch import Tensor, nn
 
-from unified.errors import LayerError, WidthError
+from unified.config import ModelConfig, Stage
+from unified.errors import LayerError, TypedGraphError, WidthError
 from unified.graph import Graph, Schema
 from unified.graph.convert import as_graphs
 from unified.layer import UnifiedLayer
-from unified.operations.between import Between, Norm
-from unified.operations.encodings import Encoding, Encodings
-from unified.operations.pooling import Jumping, Pool, Pooling, jump
+from unified.operations.encodings import Encodings
+from unified.operations.pooling import Pool, combine_states
+from unified.operations.rewiring import REWIRINGS, drop_edges
 from unified.ops.affine import dropout
 from unified.ops.rows import Rows, dense
-from unified.scaling import Scaler, Scaling
+from unified.scaling import Scaler
+from unified.slots.domain import Domain
 from unified.slots.filling import Shape, States
 from unified.slots.maps import glorot
-from unified.slots.registry import Rate, build
+from unified.slots.registry import build
 from unified.slots.update.base import Closing
-from unified.spec import LayerSpec
-from unified.zoo import architecture
+from unified.stages import StageLayout, Step
+
+Features = Tensor | Rows | Mapping[str, Tensor | Rows]
 
 
-class ModelConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
-    """An architecture may have defaults of its own for these keys. With a `name`, `layer` changes some of its slots."""
+@dataclass
+class ModelState:
+    """H0, or the result of one step."""
 
-    name: str | None = None
-    """An architecture that `ugnn models` lists. Some have their own defaults for the keys below."""
-    layer: LayerSpec | None = None
-    """The slots `domain`, `channels`, `propagation`, `message`, `mix`, `ego` and `update`; with a name, those to
-    change."""
-    hidden: int = Field(default=64, ge=1, le=65_536)
-    """A layer's whole width, across its heads."""
-    layers: int = Field(default=2, ge=1, le=1024)
-    """How many are stacked."""
-    heads: int = Field(default=4, ge=1, le=1024)
-    """Of a layer that has any."""
-    dropout: Rate = 0.5
-    """Between layers."""
-    input_dropout: Rate = 0.0
-    """On the features."""
-    scaling: Scaling | None = None
-    """Of features, fitted on the training rows. `auto` scales only those far from unit scale or with long tails, of
-    edges and graphs too. Unset, a run takes `auto` if any feature needs it."""
-    encodings: list[Encoding] = []
-    """Appended to the features of whole graphs."""
-    encoder: Literal["auto", "linear", "dense"] = "auto"
-    """H0 is a linear map of the features, or one with relu and dropout. `auto` is `dense` where the slots need it."""
-    norm: Norm = "none"
-    """After each layer."""
-    skip: bool = False
-    """Add each layer's input to its result."""
-    virtual_node: bool = False
-    """One that hears and tells all nodes, after each layer."""
-    jumping: Jumping = "last"
-    """How the states of all layers, and an encoded H0, make the embedding."""
-    pooling: Pooling = "none"
-    """One row for each whole graph. For a graph task, `none` is `sum`."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _named_slots(cls, given: Any) -> Any:
-        if isinstance(given, dict) and isinstance(given.get("name"), str) and isinstance(given.get("layer"), dict):
-            return given | {"layer": architecture(given["name"]).layer.model_dump() | given["layer"]}
-        return given
-
-    @model_validator(mode="after")
-    def _named_defaults(self) -> Self:
-        if self.name is not None or self.layer is None:
-            named = architecture(self.name or "sage")
-            # Past pydantic, so that they do not count as given.
-            vars(self).update(
-                {k: v for k, v in named.defaults.items() if k not in self.model_fields_set}, name=named.name
-            )
-        return self
-
-    def for_schema(self, schema: Schema) -> "ModelConfig":
-        """Returns the config as it applies to a graph. On a typed one the default architecture is R-GCN."""
-        if schema.is_plain or self.layer is not None:
-            return self
-        given = self.model_dump(exclude_unset=True)
-        if given.get("name") is None:
-            return ModelConfig.model_validate(given | {"name": "rgcn"})
-        if typed_slots := architecture(given["name"]).typed_slots:
-            return ModelConfig.model_validate(given | {"layer": typed_slots})
-        return self
-
-    @property
-    def spec(self) -> LayerSpec:
-        return self.layer or architecture(str(self.name)).layer
+    graph: Graph
+    """The graph, or the block, whose rows it has."""
+    h: States
+    unpools: tuple[Callable[[Tensor], Tensor], ...] = ()
+    """For each pooling step so far, the way back to the nodes before it."""
 
 
 class Model(nn.Module):
-    """Takes a whole graph, or a block for each hop, outermost first; and the features of the first one's sources.
+    """Encodes the features as H0, applies the stages, and reads a result out.
 
-    H0 is the features or, where the slots cannot change a state's width, a one-layer encoding of them. On a typed
-    graph, widths, features and results are mappings from node type. With `pooling`, results have a row for each graph.
-    With no `out_width` there is no readout.
+    H0 is the features or, where the slots cannot change a state's width, a one-layer encoding of them.
+
+    Args:
+        config: The keys of the config's section `model`, or the name of an architecture.
+        in_width: The width of the features. On a typed graph, a mapping from node type to width.
+        out_width: The width of the linear readout. With None there is none, and the result is the embedding.
+        schema: The node types, relations, edge features and positions of the graphs that it will see.
 
     >>> model = Model("gcn", 8, 3)
     >>> model(torch.tensor([[0, 1], [2, 2]]), torch.ones(3, 8)).shape
@@ -116,61 +65,202 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         self.config = config = ModelConfig(name=config) if isinstance(config, str) else config
-        self.schema, hidden = schema, config.hidden
+        self.schema = schema
         widths = dict(in_width) if isinstance(in_width, Mapping) else dict.fromkeys(schema.node_types, in_width)
         if set(widths) != set(schema.node_types):
             raise LayerError(
                 f"the widths are for the types {', '.join(widths)}, but the schema has {', '.join(schema.node_types)}"
             )
-        self.domain = domain = build("domain", config.spec.domain, Shape(hidden, hidden, hidden, schema=schema))
-        self.scalers = nn.ModuleList(
-            Scaler(config.scaling, widths[kind]) for kind in schema.node_types if config.scaling not in (None, "none")
-        )
+        self.rewiring = REWIRINGS.build(config.rewire, schema) if config.rewire else None
+        schema = self.rewiring.schema if self.rewiring else schema
+        stages = config.all_stages()
+        first = stages[0].stacks()[0]
+        hidden = first.hidden or config.hidden
+        self.domain = _build_domain(config, hidden, schema, config.name or first.name)
+
+        scaled = [] if config.scaling in (None, "none") else schema.node_types
+        self.scalers = nn.ModuleList(Scaler(config.scaling or "none", widths[ntype]) for ntype in scaled)
         self.encodings = Encodings(config.encodings, schema)
-        lifted = domain.input_widths({kind: widths[kind] + self.encodings.width for kind in schema.node_types})
-        encoded = config.encoder != "auto" or len(lifted) > 1 or self._needs_encoder()
-        self.encoders = nn.ModuleList(_Encoder(width, config) for width in lifted.values() if encoded)
-        self.widths = [domain.state_width(hidden) if encoded else sum(lifted.values())]
-        """Of H0, and of each layer's result."""
-        self.stack, self.between = nn.ModuleList(), nn.ModuleList()
-        for depth in range(config.layers):
-            self.stack.append(layer := self._layer(depth, self.widths[-1], self.widths[0]))
-            self.between.append(Between(layer, config.norm, config.skip, config.virtual_node))
-            self.widths.append(layer.width)
-        self.kept = [config.layers] if config.jumping == "last" else list(range(not encoded, config.layers + 1))
-        """Which states the readout takes."""
-        outputs = [domain.output_width(self.widths[depth], hidden) for depth in self.kept]
+        widths = self.domain.input_widths({ntype: widths[ntype] + self.encodings.width for ntype in schema.node_types})
+        encoded = config.encoder != "auto" or len(widths) > 1 or _needs_encoder(stages, hidden, schema)
+        self.encoders = nn.ModuleList(_Encoder(width, hidden, config) for width in widths.values() if encoded)
+
+        initial_width = self.domain.state_width(hidden) if encoded else sum(widths.values())
+        layout = StageLayout(stages, initial_width, schema, config.virtual_node)
+        self.steps = layout.steps
+        """One for each time that a layer is applied. Step d makes state d + 1, and state 0 is H0."""
+        self.widths = layout.widths
+        """The width of each state."""
+        self.hops = layout.hops
+        """How many hops each layer, or each set of towers, reads. It takes a block for each, or one for none."""
+        self.num_blocks = layout.num_blocks
+        self.stack = layout.layer_modules()
+        self.between = nn.ModuleList(step.between for step in self.steps)
+        self.coarsenings = nn.ModuleList(step.pool for step in self.steps if step.pool)
+
+        outside_towers = [number for number, step in enumerate(self.steps, 1) if not step.inside_tower]
+        self.kept = outside_towers[-1:] if config.jumping == "last" else [0] * encoded + outside_towers
+        """The numbers of the states that the embedding is made of."""
+        outputs = [self.domain.output_width(self.widths[number], hidden) for number in self.kept]
         if config.jumping != "concat" and len(set(outputs)) > 1:
             raise LayerError(f"model.jumping={config.jumping} needs states of one width, and these have {outputs}")
+        if self.coarsenings and config.pooling == "attention" and len(set(outputs)) > 1:
+            raise LayerError(f"model.pooling=attention needs pooled states of one width, and these have {outputs}")
         self.width: int = sum(outputs) if config.jumping == "concat" else outputs[0]
-        """Of an embedding."""
-        self.pool = None if config.pooling == "none" else Pool(config.pooling, self.width)
+        """The width of an embedding."""
+        pooled_width = outputs[0] if self.coarsenings else self.width
+        self.pool = None if config.pooling == "none" else Pool(config.pooling, pooled_width)
         self.readout = nn.Identity() if out_width is None else glorot(self.width, out_width, bias=True)
 
-    def _layer(self, depth: int, in_width: int, initial_width: int) -> UnifiedLayer:
-        config, last = self.config, depth == self.config.layers - 1
-        settings = {
-            "heads": config.heads,
-            "dropout": config.dropout,
-            "schema": self.schema,
-            "initial_width": initial_width,
-        }
-        return UnifiedLayer(config.spec, in_width, config.hidden, **settings, depth=depth, last=last)  # type: ignore[arg-type]
+    def forward(self, graph: Any, features: Features) -> Any:
+        """Returns the readout of what `embed` gives, in the same form."""
+        embeddings = self.embed(graph, features)
+        if isinstance(embeddings, dict):
+            return {ntype: self.readout(rows) for ntype, rows in embeddings.items()}
+        return self.readout(embeddings)
 
-    def _needs_encoder(self) -> bool:
-        """Decided from the slots alone: features that happen to have the right width change nothing."""
-        other = 2 * self.config.hidden
-        try:
-            with torch.device("meta"), torch.random.fork_rng([]):
-                first = self._layer(0, other, other)
-                self._layer(1, first.width, other)
-        except WidthError:
-            return True
-        return self.config.skip and first.width != other
+    def embed(self, graph: Any, features: Features) -> Any:
+        """Computes the embeddings.
+
+        Args:
+            graph: A whole graph, or a block for each hop, outermost first. `as_graph` has the forms.
+            features: Those of the first block's sources, [sources, in_width]. On a typed graph, a mapping from node
+                type to such features.
+
+        Returns:
+            [destinations of the last block, self.width], in the form that `features` has. With `model.pooling`,
+            [graphs, self.width].
+        """
+        graphs = as_graphs(graph, features)
+        states = self.compute_states(graphs, features if isinstance(features, Mapping) else {graphs[0].kind: features})
+        if self.pool is not None:
+            return self.graph_embeddings(graphs[0], states)
+        embeddings = self.node_embeddings(states)
+        return embeddings if isinstance(features, Mapping) else embeddings[graphs[0].kind]
+
+    def compute_states(self, graphs: Sequence[Graph], features: States) -> list[ModelState]:
+        """Returns H0, and the result of each step."""
+        whole = len(graphs) == 1 and graphs[0].is_whole
+        if not (whole or self.on_blocks):
+            raise LayerError("this model works on whole graphs, and takes no sampled blocks")
+        num_blocks = 1 if graphs[0].hop_features else self.num_blocks
+        if not whole and len(graphs) != num_blocks:
+            raise LayerError(f"this model takes {num_blocks} blocks, one for each hop that it reads, not {len(graphs)}")
+        states = [ModelState(*self.encode(graphs[0], features))]
+        for depth, step in enumerate(self.steps):
+            source = states[step.source]
+            if whole:
+                blocks = [source.graph] * (1 if source.graph.hop_features else step.layer.blocks)
+            else:
+                blocks = _blocks_of(step, graphs)
+            h = _leading_rows(source.h, blocks[0].num_src) if step.inside_tower or step.joins else source.h
+            h = self.advance(depth, blocks, h, states[step.initial].h, [states[number].h for number in step.joins])
+            state = ModelState(blocks[-1], h, source.unpools)
+            states.append(state if step.pool is None else _coarsen(step, state))
+        return states
+
+    def encode(self, graph: Graph, features: States) -> tuple[Graph, States]:
+        """Returns the graph that the layers run on, and H0."""
+        if self.rewiring is not None:
+            graph = self.rewiring(graph)
+        x: dict[str, Any] = dict(features)
+        for ntype, scaler in zip(self.schema.node_types, self.scalers, strict=False):
+            if ntype in x:
+                x[ntype] = scaler(dense(x[ntype]))
+        if self.training and self.config.input_dropout:
+            x = {ntype: dropout(dense(rows), self.config.input_dropout) for ntype, rows in x.items()}
+        x = {ntype: self.encodings(graph, rows) for ntype, rows in x.items()}
+        if self.training and self.config.edge_dropout:
+            graph = drop_edges(graph, self.config.edge_dropout)
+        graph, lifted = self.domain.lift(graph, x)
+        if not self.encoders:
+            return graph, lifted
+        ntypes = self.domain.schema.node_types
+        h0 = {}
+        for ntype, rows in lifted.items():
+            encoder = self.encoders[ntypes.index(ntype) if len(ntypes) > 1 else 0]
+            h0[ntype] = self.domain.start(graph, encoder(dense(rows)))
+        return graph, h0
+
+    def advance(
+        self, depth: int, graphs: Sequence[Graph], h: States, h0: States | None, towers: Sequence[States] = ()
+    ) -> dict[Any, Tensor]:
+        """Takes one step: its layer, the operations that follow it, and the join of any towers that it ends.
+
+        Args:
+            depth: The step's position in `steps`.
+            graphs: A block for each of its layer's hops.
+            h: The sources' rows of the state `step.source`.
+            h0: The destinations' rows of the state `step.initial`, if its layer reads them.
+            towers: The destinations' rows of each of the states `step.joins`.
+        """
+        step = self.steps[depth]
+        nodes, edges = _nodes_and_edges(step.layer(graphs, h, h0))
+        nodes = step.between(graphs[-1], h, nodes)
+        if not step.joins:
+            return nodes | edges
+        for ntype, last in nodes.items():
+            results = [*(tower[ntype][: len(last)] for tower in towers), last]
+            weighted = [x if weight == 1 else weight * x for weight, x in zip(step.tower_weights, results, strict=True)]
+            nodes[ntype] = combine_states(step.join, weighted)
+        return nodes | _nodes_and_edges(towers[0])[1]
+
+    def gather(self, graph: Graph, states: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        """Returns the nodes' embeddings, given the destinations' rows of the `kept` states."""
+        lowered = [self.domain.lower(graph, dict(h)) for h in states]
+        return {ntype: combine_states(self.config.jumping, [h[ntype] for h in lowered]) for ntype in lowered[0]}
+
+    def node_embeddings(self, states: Sequence[ModelState]) -> dict[str, Tensor]:
+        """Returns the embeddings by node type, given what `compute_states` returned."""
+        graph = states[0].graph if self.coarsenings else states[-1].graph
+        return self.gather(graph, [self.unpooled(states[number], graph) for number in self.kept])
+
+    def unpooled(self, state: ModelState, graph: Graph) -> dict[str, Tensor]:
+        """Returns a state's rows for the destinations of `graph`. A node takes those of what it was pooled into."""
+        if not state.unpools:
+            return {ntype: state.h[ntype][:count] for ntype, count in graph.num_dst.items()}
+        rows = dense(state.h[graph.kind])
+        for unpool in reversed(state.unpools):
+            rows = unpool(rows)
+        return {graph.kind: rows}
+
+    def graph_embeddings(self, graph: Graph, states: Sequence[ModelState]) -> Tensor:
+        """Returns an embedding for each graph of a batch, given what `compute_states` returned for it."""
+        pool = self.pool
+        assert pool is not None
+        if not self.coarsenings:
+            embeddings = self.node_embeddings(states)
+            return reduce(torch.add, (pool(rows, graph.segments(ntype)) for ntype, rows in embeddings.items()))
+        # The states have different nodes, so each is pooled by itself.
+        kept = [states[number] for number in self.kept]
+        pooled = [pool(state.h[graph.kind], state.graph.segments(graph.kind)) for state in kept]
+        return combine_states(self.config.jumping, pooled)
+
+    def states_read_after(self, depth: int) -> set[int]:
+        """Returns the numbers of the states that the steps after this one, or the embedding, are computed from."""
+        numbers = set(self.kept)
+        for step in self.steps[depth + 1 :]:
+            numbers |= {step.source, *step.joins}
+            if step.layer.reads_initial:
+                numbers.add(step.initial)
+        return numbers
+
+    def set_step(self, step: int) -> None:
+        """Tells the fillings that redraw random features which training step is next. Call it for every step."""
+        for module in self.stack.modules():
+            if hasattr(module, "set_step"):
+                module.set_step(step)  # type: ignore[operator]
 
     @property
     def layers(self) -> list[UnifiedLayer]:
-        return list(self.stack)  # type: ignore[arg-type]
+        """The layer of each step. One whose weights are tied is there several times."""
+        return [step.layer for step in self.steps]
+
+    @property
+    def needs(self) -> frozenset[str]:
+        """What it reads of a graph, as `Filling.needs` names it."""
+        parts = [*self.layers, self.rewiring] if self.rewiring else self.layers
+        return frozenset().union(*(part.needs for part in parts))
 
     @property
     def encodes(self) -> bool:
@@ -180,15 +270,22 @@ class Model(nn.Module):
     @property
     def reads_in_place(self) -> bool:
         """Whether training only ever sums the outermost hop's features."""
-        return not self.encodes and not self.config.input_dropout and self.layers[0].reads_in_place
+        if self.encodes or self.config.input_dropout or self.steps[0].inside_tower:
+            return False
+        return self.layers[0].reads_in_place and "out_edges" not in self.needs
 
     @property
     def global_support(self) -> bool:
-        return any(part.global_support for part in (*self.stack, *self.between))
+        """Whether a node's result can depend on every other node of its graph."""
+        return any(part.global_support for part in (*self.stack, *self.between)) or bool(self.coarsenings)
 
     @property
     def on_blocks(self) -> bool:
-        return self.layers[0].on_blocks and not self.config.encodings and self.pool is None
+        """Whether it takes sampled blocks. If not, it must be given whole graphs."""
+        config = self.config
+        if config.encodings or config.rewire or config.edge_dropout or self.coarsenings or self.pool is not None:
+            return False
+        return all(layer.on_blocks for layer in self.layers)
 
     @property
     def has_hop_features(self) -> bool:
@@ -196,83 +293,79 @@ class Model(nn.Module):
         plain = self.on_blocks and not self.encoders and not self.config.input_dropout
         return plain and len(self.layers) == 1 and bool(self.layers[0].hop_filters())
 
-    def set_step(self, step: int) -> None:
-        """Tells the fillings that redraw random features which training step is next. Call it for every step."""
-        for module in self.stack.modules():
-            if hasattr(module, "set_step"):
-                module.set_step(step)  # type: ignore[operator]
-
-    def encode(self, graph: Graph, features: States) -> tuple[Graph, States]:
-        """The graph that the layers run on, and H0."""
-        x: dict[str, Any] = dict(features)
-        for kind, scaler in zip(self.schema.node_types, self.scalers, strict=False):
-            x |= {kind: scaler(dense(x[kind]))} if kind in x else {}
-        if self.training and self.config.input_dropout:
-            x = {kind: dropout(dense(rows), self.config.input_dropout) for kind, rows in x.items()}
-        graph, rows = self.domain.lift(graph, {kind: self.encodings(graph, rows) for kind, rows in x.items()})
-        if not self.encoders:
-            return graph, rows
-        kinds = self.domain.schema.node_types
-        encoders = {kind: self.encoders[kinds.index(kind) if len(kinds) > 1 else 0] for kind in rows}
-        return graph, {kind: self.domain.start(graph, encoders[kind](dense(own))) for kind, own in rows.items()}
-
-    def advance(self, depth: int, graphs: Sequence[Graph], h: States, h0: States | None) -> dict[str, Tensor]:
-        """One layer, and the operations that follow it."""
-        return self.between[depth](graphs[-1], h, self.stack[depth](graphs, h, h0))
-
-    def gather(self, graph: Graph, states: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-        """The nodes' embeddings, from the destinations' rows of the `kept` states."""
-        lowered = [self.domain.lower(graph, dict(h)) for h in states]
-        return {kind: jump(self.config.jumping, [h[kind] for h in lowered]) for kind in lowered[0]}
-
-    def embed_nodes(self, given: list[Graph], features: States) -> dict[str, Tensor]:
-        counts = [1 if given[0].hop_features else layer.blocks for layer in self.layers]
-        whole = len(given) == 1 and given[0].is_whole
-        if not (whole or self.on_blocks):
-            raise LayerError("this model works on whole graphs, and takes no sampled blocks")
-        if not whole and len(given) != sum(counts):
-            raise LayerError(f"this model takes {sum(counts)} blocks, one for each hop that it reads, not {len(given)}")
-        first, h0 = self.encode(given[0], features)
-        graphs, states = [first] * sum(counts) if whole else given, [h0]
-        for depth, count in enumerate(counts):
-            start = sum(counts[:depth])
-            states.append(self.advance(depth, graphs[start : start + count], states[-1], h0))
-        own = [{kind: states[depth][kind][:count] for kind, count in graphs[-1].num_dst.items()} for depth in self.kept]
-        return self.gather(graphs[-1], own)
-
-    def pooled(self, graph: Graph, embeddings: Mapping[str, Tensor]) -> Tensor:
-        """The graphs' embeddings, from their nodes'."""
-        assert self.pool is not None
-        return reduce(torch.add, (self.pool(rows, graph.segments(kind)) for kind, rows in embeddings.items()))
-
-    def embed(self, graph: Any, features: Tensor | Rows | Mapping[str, Tensor | Rows]) -> Any:
-        given = as_graphs(graph, features)
-        embeddings = self.embed_nodes(given, features if isinstance(features, Mapping) else {given[0].kind: features})
-        if self.pool is not None:
-            return self.pooled(given[0], embeddings)
-        return embeddings if isinstance(features, Mapping) else embeddings[given[0].kind]
-
-    def forward(self, graph: Any, features: Tensor | Rows | Mapping[str, Tensor | Rows]) -> Any:
-        found = self.embed(graph, features)
-        return (
-            {kind: self.readout(rows) for kind, rows in found.items()}
-            if isinstance(found, dict)
-            else self.readout(found)
-        )
-
 
 class _Encoder(nn.Module):
-    """A type without features starts from the bias alone."""
+    """Maps one node type's features to the scalars of H0. A type without features starts from the bias alone."""
 
-    def __init__(self, in_width: int, config: ModelConfig) -> None:
+    def __init__(self, in_width: int, width: int, config: ModelConfig) -> None:
         super().__init__()
-        self.map = glorot(in_width, config.hidden) if in_width else None
-        self.activation = Closing(config.hidden, "relu", "none", config.dropout, last=config.encoder == "linear")
+        self.map = glorot(in_width, width) if in_width else None
+        self.activation = Closing(width, "relu", "none", config.dropout, last=config.encoder == "linear")
         if not in_width:
             nn.init.uniform_(self.activation.bias)
 
     def forward(self, features: Tensor) -> Tensor:
-        mapped = (
-            features.new_zeros(len(features), len(self.activation.bias)) if self.map is None else self.map(features)
-        )
-        return self.activation(None, mapped)
+        if self.map is None:
+            return self.activation(None, features.new_zeros(len(features), len(self.activation.bias)))
+        return self.activation(None, self.map(features))
+
+
+def _build_domain(config: ModelConfig, hidden: int, schema: Schema, name: str | None) -> Domain:
+    try:
+        return build("domain", config.spec.domain, Shape(hidden, hidden, hidden, schema=schema))
+    except TypedGraphError as error:
+        raise error.of_model(f"the model {name}" if name else "model.layer") from None
+
+
+def _needs_encoder(stages: Sequence[Stage], hidden: int, schema: Schema) -> bool:
+    """Tries the stages on features of another width, so that features which happen to fit change nothing."""
+
+    def two_deep(stack: Any) -> Any:
+        return stack.model_copy(update={"layers": 2})
+
+    trial = [
+        stage.model_copy(update={"layers": 1, "towers": list(map(two_deep, stage.towers))})
+        if stage.towers
+        else two_deep(stage)
+        for stage in stages
+    ]
+    other_width = 2 * hidden
+    try:
+        with torch.device("meta"), torch.random.fork_rng([]):
+            steps = StageLayout(trial, other_width, schema, virtual_node=False).steps
+    except WidthError:
+        return True
+    first_steps = [step for step in steps if step.source == 0]
+    pairs = zip(stages[0].stacks(), first_steps, strict=True)
+    return any(stack.skip and step.layer.width != other_width for stack, step in pairs)
+
+
+def _blocks_of(step: Step, blocks: Sequence[Graph]) -> Sequence[Graph]:
+    """Returns those of the model's blocks that a step takes, or one without edges if it takes none."""
+    if step.blocks:
+        return blocks[step.blocks.start : step.blocks.stop]
+    if step.blocks.stop == 0:
+        return [blocks[0].without_edges(blocks[0].num_src)]
+    block = blocks[step.blocks.stop - 1]
+    return [block.without_edges(block.num_dst)]
+
+
+def _leading_rows(h: States, counts: Mapping[str, int]) -> States:
+    """A tower may start on fewer nodes than the stage's input has. A block's rows lead those of any further out."""
+    longer = [ntype for ntype, count in counts.items() if ntype in h and len(h[ntype]) > count]
+    return {**h, **{ntype: h[ntype][: counts[ntype]] for ntype in longer}}
+
+
+def _nodes_and_edges(states: States) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    nodes = {key: rows for key, rows in states.items() if isinstance(key, str)}
+    return nodes, {key: rows for key, rows in states.items() if key not in nodes}
+
+
+def _coarsen(step: Step, state: ModelState) -> ModelState:
+    assert step.pool is not None
+    nodes, edges = _nodes_and_edges(state.h)
+    graph = state.graph.with_edge_features(edges) if edges else state.graph
+    coarsened = step.pool.coarsen(graph, nodes[graph.kind])
+    return replace(
+        state, graph=coarsened.graph, h={graph.kind: coarsened.x}, unpools=(*state.unpools, coarsened.unpool)
+    )

@@ -59,23 +59,27 @@ def explain(config: Config, ranks: Ranks) -> dict[str, Any]:
         "model_hops": sum(traits.hops),
         "support": "global" if model.global_support else "local",
         "mixes_globally": model.global_support,
-        "needs": sorted(layer.needs - {"source_degrees", "out_degrees"}),
+        "needs": sorted(model.needs - {"source_degrees", "out_degrees"}),
         "symmetry": layer.symmetry,
         "parameters": sum(weight.numel() for weight in model.parameters()),
         **_training(config, model, traits, manifest, store),
     }
+    if model.config.stages:  # The slots above are the first layer's.
+        found["equations"] = [{"layer": i, "equation": anatomy.equation(own)} for i, own in enumerate(model.layers, 1)]
     if asked.against is not None:
         other = Config.of({"model": {"name": asked.against} if isinstance(asked.against, str) else asked.against}).model
         pairs = anatomy.differences(layer.spec, other.spec).items()
         found["differences"] = {slot: {"this": ours, "other": theirs} for slot, (ours, theirs) in pairs}
     if filters := [{"layer": i, **r} for i, own in enumerate(model.layers, 1) for r in responses(own, _FREQUENCIES)]:
         found |= {"frequencies": _FREQUENCIES.tolist(), "filters": filters}
-    if reason := obstacle(layer) or (store is None and "it is of a graph, so pass `store`"):
+    changes_graph = model.rewiring is not None or bool(model.coarsenings)
+    reasons = [*map(obstacle, model.layers), changes_graph and "its layers do not all run on the store's graph"]
+    if reason := next(filter(None, reasons), None) or (store is None and "it is of a graph, so pass `store`"):
         found["no_kronecker_rank"] = reason
     if store is not None and not layer.domain.lifts:
         piece = excerpt(store, traits.needs, asked.nodes)
         found["graph"] = piece.summary()
-        if piece.whole and store.count <= _MOST_NODES_FOR_SUPPORT and not manifest.graphs:
+        if piece.whole and store.count <= _MOST_NODES_FOR_SUPPORT and not (manifest.graphs or changes_graph):
             found["mixes_globally"] |= bool(anatomy.support(layer, piece.graph).all(1).any())
         if not reason:
             found["kronecker"] = [_rank(i, own, piece.graph, config.format) for i, own in enumerate(model.layers, 1)]
@@ -128,15 +132,19 @@ def _step(config: Config, model: Model, sampler: Sampler, manifest: Manifest) ->
     degrees = [relation.count / nodes for relation in manifest.relations]
     rows = min(sampler.estimate_seeds(size), nodes)
     drawn = sampler.draws_neighbors
-    fanouts, work, read = iter(sampler.config.fanouts or []), 0.0, 0.0
-    for layer in reversed(model.layers):
-        sources, edges = rows, 0.0
-        for _ in range(layer.hops * (not sampler.uses_hop_features)):
-            fanout = next(fanouts, 0) if drawn else -1
-            heard = sources * sum(degree if fanout < 0 else min(degree, fanout) for degree in degrees)
-            sources, edges = min(nodes, sources + heard * drawn), edges + heard
-        work += anatomy.multiply_adds({slot: getattr(layer, slot) for slot in SLOTS}, rows, sources, edges)
-        rows, read = sources, read + edges
+    fanouts = iter(sampler.config.fanouts or [])
+    rows_by_hop, edges_by_hop = [rows], []
+    for _ in range(sum(model.hops)):
+        fanout = next(fanouts, 0) if drawn else -1
+        edges = rows * sum(degree if fanout < 0 else min(degree, fanout) for degree in degrees)
+        edges_by_hop.append(0 if sampler.uses_hop_features else edges)
+        rows = min(nodes, rows + edges_by_hop[-1] * drawn)
+        rows_by_hop.append(rows)
+    work, read = 0.0, sum(edges_by_hop)
+    for step in model.steps:
+        inner, outer = step.hops_after, step.hops_after + step.layer.hops
+        sizes = rows_by_hop[inner], rows_by_hop[outer], sum(edges_by_hop[inner:outer])
+        work += anatomy.multiply_adds(dict(step.layer.named_children()), *sizes)
     work += rows * sum(weight.numel() for weight in model.encoders.parameters()) / len(manifest.node_types)
     return {"input_nodes": round(rows), "edges": round(read), "multiply_adds": round(3 * work)}
 

@@ -44,13 +44,13 @@ class GraphwisePass:
             block, nodes = sampler.whole(graph.whole_runs(graphs))
             rows = {k: graph.fetch(self.features[k], nodes[k], channel)[:].to(self.device) for k in graph.kinds}
             if len(graphs):
-                embeddings = self.model.embed_nodes([block := block.to(self.device)], rows)
-                for kind, found in embeddings.items():
+                states = self.model.compute_states([block := block.to(self.device)], rows)
+                for kind, found in self.model.node_embeddings(states).items():
                     kept = graph.host_of(graph.nodes(kind), nodes[kind]) == graph.ranks.host
                     kept &= self.only is None or among(nodes[kind], self.only.get(kind, NONE))
                     yield graph.nodes(kind), nodes[kind][kept], found[torch.from_numpy(kept)]
                 if self.model.pool is not None:
-                    yield GRAPHS, graphs, self.model.pooled(block, embeddings)
+                    yield GRAPHS, graphs, self.model.graph_embeddings(block, states)
             watch(done / len(turns))
 
     def _batches(self, runs: list[range] | None) -> list[np.ndarray]:

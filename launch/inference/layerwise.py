@@ -23,6 +23,7 @@ from sampling.draws import ALL, Limits
 from sampling.scratch import Scratch
 from sampling.shards import NONE, ShardedGraph, Table
 from unified import Graph, Model, Population, UnifiedLayer
+from unified.execution.ordering import first_filter_term
 from unified.graph.reduction import Pending
 from unified.slots.group import Group
 
@@ -44,6 +45,8 @@ class _Step:
     """That of the nodes which need its result: see `Coverage`."""
     h: Columns
     h0: Columns
+    towers: list[Columns]
+    """The results of the other towers, if it ends a set of them."""
     needs: Needs
     terms: dict[Any, list[Column]] = field(default_factory=dict)
     totals: dict[Any, Tensor] = field(default_factory=dict)
@@ -77,19 +80,20 @@ class LayerwisePass:
         """
         self.model, self.graph, self.features, self.device, self.only = model.eval(), graph, features, device, only
         self.channel, self.chunker = graph.ranks.main, Chunker(graph, memory)
-        self.room = min(self.channel.gather_json(memory)) // (2 * len(graph.kinds) * (1 + len(model.kept)))
+        towers = max(len(step.joins) + step.inside_tower for step in model.steps)
+        self.room = min(self.channel.gather_json(memory)) // (2 * len(graph.kinds) * (1 + len(model.kept) + towers))
         """For one type's states of one layer: those that are alive together may take half the budget."""
         self.coverage = Coverage(graph, None if model.global_support else only)
-        self.hops = [layer.hops for layer in model.layers]
+        self.hops = model.hops
         self.fanouts = fanouts or [ALL] * sum(self.hops)
-        needs = needs_of(model.layers[0], False, device)
+        needs = needs_of(model, False, device)
         self.hosted = Hosted(graph, self.coverage, needs, sum(self.hops), self.chunker.budget)
 
     @torch.no_grad()
     def hop_features(self) -> dict[Any, list[Column]]:
         """The terms of the first layer's filters."""
         h = {kind: self._initial(kind) for kind in self.graph.kinds}
-        step = self._step(0, h, h)
+        step = self._step(0, {0: h})
         return {group.propagation: self._terms(step, group, True) for group in step.layer.hop_filters()}
 
     @torch.no_grad()
@@ -97,11 +101,13 @@ class LayerwisePass:
         self, watch: Callable[[float], None], runs: Runs | None = None
     ) -> Iterator[tuple[Table, np.ndarray, Tensor]]:
         """Yields this rank's nodes with their embeddings, a chunk at a time. `watch` hears what share is done."""
-        model, graph, count = self.model, self.graph, len(self.hops)
-        h = h0 = {kind: self._initial(kind) for kind in graph.kinds}
-        kept = [h0] * (0 in model.kept)
+        model, graph, count = self.model, self.graph, len(self.model.steps)
+        alive = {0: {kind: self._initial(kind) for kind in graph.kinds}}
         for depth in range(count):
-            step, last, h = self._step(depth, h, h0), depth == count - 1, {}
+            step, last = self._step(depth, alive), depth == count - 1
+            alive = {number: columns for number, columns in alive.items() if number in model.states_read_after(depth)}
+            kept = [alive[number] for number in model.kept[:-1]] if last else []
+            h = alive[depth + 1] = {}
             step.terms = {group.propagation: self._terms(step, group) for group in step.layer.filters()}
             if step.hops:
                 level = step.level + step.hops - 1
@@ -111,7 +117,7 @@ class LayerwisePass:
                 self._gather_totals(step, kind)
                 wanted = self.only[kind] if last and self.only else self.coverage.nodes(step.level, kind)
                 chunks = self._chunks(step, kind, step.hops, runs[kind] if runs and last else None)
-                states = None if last else self._scratch(kind, (step.layer.width,), self.room)
+                states = None if last else self._scratch(kind, (model.widths[depth + 1],), self.room)
                 for done, chunk in enumerate(chunks, 1):
                     if len(nodes := chunk.among(wanted)) or step.hops > 1:
                         block, result = self._apply(step, kind, nodes, step.hops, chunk.piece)
@@ -122,12 +128,16 @@ class LayerwisePass:
                             yield graph.nodes(kind), nodes, model.gather(block, [*earlier, {kind: result}])[kind]
                     watch((depth + (place + done / len(chunks)) / len(kinds)) / count)
                 h |= {kind: states.finish()} if states else {}
-            kept += [h] * (depth + 1 in model.kept)
 
-    def _step(self, depth: int, h: Columns, h0: Columns) -> _Step:
-        layer = self.model.layers[depth]
+    def _step(self, depth: int, states: Mapping[int, Columns]) -> _Step:
+        """`states` has, by their numbers, those that are still needed."""
+        step = self.model.steps[depth]
+        layer = step.layer
+        h = states[step.source]
+        h0 = states[step.initial] if layer.reads_initial else {}
+        towers = [states[number] for number in step.joins]
         in_place = layer.reads_in_place and all(column.element == np.float32 for column in h.values())
-        return _Step(depth, layer, sum(self.hops[depth + 1 :]), h, h0, needs_of(layer, in_place, self.device))
+        return _Step(depth, layer, step.hops_after, h, h0, towers, needs_of(layer, in_place, self.device))
 
     def _own(self, column: Column, nodes: np.ndarray) -> Tensor:
         return torch.from_numpy(column.take(nodes)).to(self.device).float()
@@ -147,7 +157,7 @@ class LayerwisePass:
         return states.finish()
 
     def _initial(self, kind: str) -> Column:
-        features, needs = self.features[kind], needs_of(self.model.layers[0], False, self.device)
+        features, needs = self.features[kind], needs_of(self.model, False, self.device)
 
         def encoded(nodes: np.ndarray, _: None) -> Tensor:
             block = self.hosted.blocks(kind, nodes, [], needs, self.device)[0][0]
@@ -163,7 +173,7 @@ class LayerwisePass:
 
         def first(nodes: np.ndarray, _: None) -> Tensor:
             block = self.hosted.blocks(kind, nodes, [], needs, self.device)[0][0]
-            return group.first_term(replace(block, hop_features=hop_features), self._own(h, nodes))
+            return first_filter_term(group, replace(block, hop_features=hop_features), self._own(h, nodes))
 
         def following(level: int, last: Column, nodes: np.ndarray, limits: Limits | None) -> Tensor:
             (block,), sources = self.hosted.blocks(kind, nodes, [self.fanouts[level]], needs, self.device, limits)
@@ -204,6 +214,7 @@ class LayerwisePass:
     def _apply(self, step: _Step, kind: str, nodes: np.ndarray, hops: int, piece: int) -> tuple[Graph, Tensor]:
         terms = {key: [self._own(column, nodes) for column in columns] for key, columns in step.terms.items()}
         initial = {kind: self._own(step.h0[kind], nodes)} if step.layer.reads_initial else None
+        towers = [{kind: self._own(columns[kind], nodes)} for columns in step.towers]
         fanouts = self.fanouts[step.level : step.level + hops]
         graph = self.hosted.graph if hops > 1 else self.hosted.alone
 
@@ -213,7 +224,7 @@ class LayerwisePass:
             blocks[-1] = replace(blocks[-1], population=Population(totals=step.totals), terms=terms)
             rows = {name: graph.fetch(step.h[name], found, self.channel) for name, found in sources.items()}
             inputs = {name: own if step.needs.in_place else own[:].to(self.device) for name, own in rows.items()}
-            return blocks[-1], self.model.advance(step.depth, blocks, inputs, initial)[kind]
+            return blocks[-1], self.model.advance(step.depth, blocks, inputs, initial, towers)[kind]
 
         return self._divided(kind, nodes, piece if hops == 1 and step.divisible else 0, compute)
 

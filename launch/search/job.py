@@ -51,6 +51,10 @@ def search(config: Config, ranks: Ranks) -> dict[str, Any]:
     root = Location.of(config.search.output) if config.search.output else Location.of(config.path("run")) / "search"
     if not root.is_local:
         raise ConfigError(f"a search needs a local folder, and {root} is none; set search.output")
+    if config.model.stages:
+        raise ConfigError(
+            "a search changes one layer's slots, and this model has stages; give it a model.layer instead"
+        )
     graph = ShardedGraph(config.path("store"), ranks, config.verify)
     task = resolve_task(config.task, graph.manifest)
     data = TaskData(task, graph, config.sampler.temporal, config.seed, config.infer.memory)

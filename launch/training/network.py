@@ -12,7 +12,7 @@ from launch.tasks import Head, Task
 from sampling.batch import Batch
 from sampling.learnable import LearnedRows, Lookup
 from sampling.ranks import Channel
-from unified import Population
+from unified import Population, collect_losses
 
 
 def add_learned_rows(
@@ -65,7 +65,10 @@ class Network(nn.Module):
                 outputs = encode_batch(self.model, view, self.channel)
             return gather_outputs(outputs, view, self.channel)
 
-        loss, weight = self.task.compute_loss(encode, self.head, batch)
+        with collect_losses() as extra:
+            loss, weight = self.task.compute_loss(encode, self.head, batch)
+        if extra.terms:  # Every rank has the same total, and the ranks' shares of it add up to it once.
+            loss = loss + extra.total(self.channel) * (1 / self.channel.size if weight is None else weight.detach())
         # DDP waits for every gradient, even of a type or a relation that this rank does not see.
         unseen = [parameter.reshape(-1)[:0] for parameter in self.parameters() if parameter.requires_grad]
         return loss + torch.cat([loss.new_empty(0), *unseen]).sum(), weight

@@ -25,7 +25,7 @@ FREE_KEYS = {"epochs", "max_steps", "patience", "checkpoint_every", "tensorboard
 def _settings(trainer: Trainer) -> dict[str, Any]:
     """The keys that decide the weights."""
     config = trainer.config
-    model = config.model.model_dump() | {"layer": config.model.spec.model_dump()}
+    model = config.model.spelled_out()
     return {
         "model": {"module": type(trainer.model).__qualname__, "width": trainer.width}
         if trainer.is_users_module

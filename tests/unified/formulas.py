@@ -195,13 +195,13 @@ def exphormer(p, s):
 
 @formula
 def nagphormer(p, s):
-    block, rows = p.under("mix.blocks.0"), []
+    block, rows = p.under("before_mix.blocks.0"), []
     for z in torch.stack([renormalized(s).matrix_power(k) @ s.x @ p[SENT].T for k in range(5)], 1):
         q, k, v = (part.chunk(HEADS, 1) for part in block.linear("project", block.norm("norms.0", z)).chunk(3, 1))
         z = z + block.linear(
             "out", torch.cat([(q[h] @ k[h].T / SHARE**0.5).softmax(1) @ v[h] for h in range(HEADS)], 1)
         )
-        z = p.norm("mix.norm", z + block.mlp("feed", block.norm("norms.1", z), gelu))
+        z = p.norm("before_mix.norm", z + block.mlp("feed", block.norm("norms.1", z), gelu))
         rows.append(
             z[0] + torch.cat([p.linear("mix.score", torch.cat([z[0], hop])) for hop in z[1:]]).softmax(0) @ z[1:]
         )
@@ -381,7 +381,8 @@ def on_complex(p, s, top):
                     (upper.linear("map", h[other]) + upper.linear("coface", h[coface])).relu()
                     for other, coface in pairs
                 )
-                towers = [update.mlp(f"towers.{t}", kept + heard).relu() for t, heard in enumerate((below, beside))]
+                branches = own.under(f"before_mix.{rank}")
+                towers = [branches.mlp(f"maps.{t}", kept + heard).relu() for t, heard in enumerate((below, beside))]
                 new[cell] = close(update.linear("map", torch.cat(towers)) + update["outer.bias"])
         h = new
     zero = torch.zeros(W).double()

@@ -342,12 +342,13 @@ def gps(p, s):
     conv = pyg.GPSConv(p.width, pyg.GCNConv(p.width, p.width), p.heads, attn_type="performer", **options)
     weights = {f"attn.{name}": value for name, value in projections(p, 1).items()}
     weights |= p.renamed(
-        attn__attn_out="update.out", mlp__0="update.feed.0", mlp__3="update.feed.2", conv__lin="message.0.map"
+        attn__attn_out="before_mix.maps.0", mlp__0="update.feed.0", mlp__3="update.feed.2", conv__lin="message.0.map"
     )
-    weights |= p.renamed(**{f"norm{i + 1}": f"update.norms.{i}" for i in range(3)})
+    weights |= p.renamed(norm1="before_mix.norms.0", norm2="before_mix.norms.1", norm3="update.norm")
     return call(
         conv,
-        weights | {"conv.bias": p["update.bias"], "attn.fast_attn.projection_matrix": p["propagation.1.projection"]},
+        weights
+        | {"conv.bias": p["before_mix.bias"], "attn.fast_attn.projection_matrix": p["propagation.1.projection"]},
         s.x,
         s.index,
     )

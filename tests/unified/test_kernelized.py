@@ -2,15 +2,13 @@
 
 from dataclasses import replace
 from itertools import pairwise
-from typing import get_args
 
 import pytest
 import torch
 
-from unified import Graph, LayerSpec, Model, ModelConfig, UnifiedLayer
-from unified.slots.propagation.kernelized import FeatureMap
+from unified import FEATURE_MAPS, Graph, LayerSpec, Model, ModelConfig, UnifiedLayer
 
-every_map = pytest.mark.parametrize("features", get_args(FeatureMap))
+every_map = pytest.mark.parametrize("features", FEATURE_MAPS.classes)
 
 
 def attention(features, **options):
@@ -64,7 +62,7 @@ def test_gumbel_noise_samples_keys_by_their_weights():
         torch.nn.init.zeros_(projection.weight)
     values = layer.message[0].map(x).flatten(1)
     torch.testing.assert_close(layer(no_edges(5), x), values.mean(0).expand(5, -1), atol=0.06, rtol=0)
-    layer.propagation[0].samples = 1
+    layer.propagation[0].feature_map.gumbel_samples = 1
     assert (layer(no_edges(5), x)[0, :8] - values[:, :8]).abs().amax(1).min() < 1e-2
 
 

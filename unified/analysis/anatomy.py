@@ -8,44 +8,49 @@ import torch
 from torch import Tensor, nn
 
 from unified.catalogue import spelled
+from unified.execution.ordering import commutes
 from unified.graph import Graph
 from unified.layer import UnifiedLayer
-from unified.slots.group import commutes, pick
-from unified.slots.mix import TokenAttention
+from unified.slots.group import pick
 from unified.slots.propagation import Local, Propagation
 from unified.slots.propagation.dense import Eigenbasis
 from unified.slots.propagation.polynomial import Polynomial
 from unified.slots.propagation.pooling import Pooling
 from unified.slots.registry import FILLINGS, SLOTS
+from unified.slots.update.before_mix import ChannelTransformer
 from unified.spec import LayerSpec
 
 
 def slots_of(spec: LayerSpec) -> dict[str, str]:
+    """Returns each slot's fillings as text."""
     return {slot: spelled(slot, given) for slot, given in spec}
 
 
 def meanings(spec: LayerSpec) -> dict[str, str]:
-    """The first paragraph of each filling's description."""
-    found: dict[str, dict[str, None]] = {slot: {} for slot in SLOTS}
+    """Returns, by slot, the first paragraph of each filling's description."""
+    by_name: dict[str, dict[str, None]] = {slot: {} for slot in SLOTS}
     for choices in spec.by_group():
         for slot, choice in choices.items():
             text = inspect.getdoc(FILLINGS[slot][choice["name"]]) or ""
-            found[slot][" ".join(text.partition("\n\n")[0].split())] = None
-    return {slot: " ".join(texts) for slot, texts in found.items()}
+            by_name[slot][" ".join(text.partition("\n\n")[0].split())] = None
+    return {slot: " ".join(texts) for slot, texts in by_name.items()}
 
 
 def differences(spec: LayerSpec, other: LayerSpec) -> dict[str, tuple[str, str]]:
-    ours, theirs = slots_of(spec), slots_of(other)
+    """Returns the slots in which two layers differ, with the filling of each."""
+    ours = slots_of(spec)
+    theirs = slots_of(other)
     return {slot: (ours[slot], theirs[slot]) for slot in SLOTS if ours[slot] != theirs[slot]}
 
 
 def equation(layer: UnifiedLayer) -> str:
-    """With the fillings' names in their places.
+    """Writes the layer equation with the fillings' names in their places.
 
     >>> equation(UnifiedLayer("sage", 8, 8))
     "H' = activation(linear(H), sum{P[mean] linear(H)}), on nodes"
     """
-    terms, spec = [], layer.spec
+    terms = []
+    spec = layer.spec
     for group, choices in zip(layer.groups(), spec.by_group(), strict=True):
         channels, operator, message = (choices[slot]["name"] for slot in ("channels", "propagation", "message"))
         k = "" if channels == "one" else "_k"
@@ -53,24 +58,30 @@ def equation(layer: UnifiedLayer) -> str:
         term = f"P{k}[{operator}] {sent}{'(h_i, h_j, e)' if group.message.per_edge else '(H)'}"
         terms.append(term + f" for k in {channels}" * bool(k))
     ego = "" if spec.ego["name"] == "none" else f"{spec.ego['name']}({'H0' if layer.reads_initial else 'H'}), "
-    return f"H' = {spec.update['name']}({ego}{spec.mix['name']}{{{'; '.join(terms)}}}), on {spec.domain['name']}"
+    channels = "; ".join(terms)
+    if before_mix := spec.update["before_mix"]:
+        takes_ego = pick(layer.get_submodule("before_mix"), 0).takes_ego
+        channels = f"{before_mix['name']}({ego * takes_ego}{channels})"
+        ego = "" if takes_ego else ego
+    return f"H' = {spec.update['name']}({ego}{spec.mix['name']}{{{channels}}}), on {spec.domain['name']}"
 
 
 def families(layer: UnifiedLayer) -> list[str]:
-    """They overlap. Each is the slot that it specialises."""
+    """Returns the families that the layer belongs to, by which slots it specialises. They overlap."""
     operators = [group.propagation for group in layer.groups()]
     reaching = any(p.global_support and not p.linear for p in operators) or "expander" in layer.needs
+    attends_over_channels = any(isinstance(module, ChannelTransformer) for module in layer.modules())
     lifted = layer.domain.lifts or not layer.domain.on_blocks
-    found = {
+    by_name = {
         "spatial": any(isinstance(p, Pooling) or (p.linear and _walks(p)) for p in operators),
         "attention": any(isinstance(p, Local) and not p.linear for p in operators),
         "spectral": any(isinstance(p, Polynomial | Eigenbasis) for p in operators),
-        "transformer": (reaching and not lifted) or isinstance(layer.mix, TokenAttention),
+        "transformer": (reaching and not lifted) or attends_over_channels,
         "heterogeneous": "types" in layer.needs and not lifted,
         "higher_order": lifted,
         "geometric": layer.symmetry is not None,
     }
-    return [family for family, belongs in found.items() if belongs]
+    return [family for family, belongs in by_name.items() if belongs]
 
 
 def _walks(operator: Propagation) -> bool:
@@ -79,9 +90,10 @@ def _walks(operator: Propagation) -> bool:
 
 
 def support(layer: UnifiedLayer, graph: Graph) -> Tensor:
-    """For a small whole graph of nodes, type after type: whether row i of the result may depend on row j."""
+    """Returns whether row i of the result may depend on row j, for a small whole graph's nodes, type after type."""
     counts = torch.tensor([0, *graph.num_dst.values()]).cumsum(0).tolist()
-    firsts, reach = dict(zip(graph.num_dst, counts, strict=False)), torch.eye(counts[-1])
+    firsts = dict(zip(graph.num_dst, counts, strict=False))
+    reach = torch.eye(counts[-1])
     if layer.global_support:
         index = torch.cat([graph.batch[ntype].index for ntype in firsts]) if graph.batch else torch.zeros(counts[-1])
         return index[:, None] == index
@@ -95,14 +107,16 @@ def support(layer: UnifiedLayer, graph: Graph) -> Tensor:
 
 
 def multiply_adds(slots: Mapping[str, Any], rows: float, sources: float, edges: float) -> float:
-    """An estimate for one layer's fillings, forwards: each weight once for each row or edge that it meets."""
+    """Estimates the cost of a layer's forward pass, counting each weight once for each row or edge that it meets."""
 
     def weights(filling: nn.Module) -> int:
         return sum(weight.numel() for weight in filling.parameters())
 
-    total = rows * sum(weights(pick(slots[slot], 0)) for slot in ("mix", "ego", "update"))
+    by_row = ("before_mix", "mix", "ego", "update")
+    total = rows * sum(weights(pick(slots[slot], 0)) for slot in by_row if slot in slots)
     for operators, messages in zip(slots["propagation"], slots["message"], strict=True):
-        operator, message = pick(operators, 0), pick(messages, 0)
+        operator = pick(operators, 0)
+        message = pick(messages, 0)
         late = commutes(operator, message) or (operator.defers and message.has_matrix) or not operator.hops
         total += weights(messages) * (edges if message.per_edge else rows if late else sources)
         total += weights(operators) * (sources if operator.hops else rows)

@@ -17,8 +17,9 @@ _NEGLIGIBLE = 1e-10  # of the largest singular value, in float64
 
 
 def obstacle(layer: UnifiedLayer) -> str | None:
-    """Why what reaches its update is not sum over k of P_k H W_k, if it is not."""
-    ego, update = pick(layer.ego, 0), pick(layer.update, 0)
+    """Returns why the input of the layer's update is not the sum over k of P_k H W_k, or None if it is."""
+    ego = pick(layer.ego, 0)
+    update = pick(layer.update, 0)
     if layer.domain.lifts or len(layer.domain.schema.node_types) > 1:
         return "its rows are not the nodes of one type"
     for group in layer.groups():
@@ -26,6 +27,8 @@ def obstacle(layer: UnifiedLayer) -> str | None:
             return "its propagation is not a matrix over the rows that is independent of the states"
         if not group.message.linear or group.message.per_edge:
             return "its message is not a linear map of the source's state"
+    if layer.spec.update["before_mix"]:
+        return "its channels are transformed before they are mixed"
     if not (layer.mix.linear and ego.linear):
         return f"its {'ego term' if layer.mix.linear else 'mix'} is not linear"
     return "its update does not add the ego term to the message" if ego.width and not update.adds_ego else None
@@ -45,10 +48,11 @@ class Reduced(nn.Module):
 
     def __init__(self, layer: UnifiedLayer, graph: Graph) -> None:
         super().__init__()
-        if found := obstacle(layer):
-            raise LayerError(f"this layer is not linear and additive: {found}")
+        if reason := obstacle(layer):
+            raise LayerError(f"this layer is not linear and additive: {reason}")
         graph.require_whole("the Kronecker rank")
-        self.layer, self.graph = copy.deepcopy(layer).double().eval().requires_grad_(False), graph
+        self.layer = copy.deepcopy(layer).double().eval().requires_grad_(False)
+        self.graph = graph
         self.keeps = pick(layer.ego, 0).width > 0 and not layer.reads_initial
         weights = self._matrices()
         self.channels = len(weights)
@@ -62,45 +66,47 @@ class Reduced(nn.Module):
         self.register_buffer("weights", directions[: self.rank].unflatten(1, weights.shape[1:]))
         self.register_buffer("combination", directions[: self.rank] @ weights.flatten(1).T)
 
-    def _site(self, h: Tensor, h0: Tensor | None = None) -> Destinations:
+    def _destinations(self, h: Tensor, h0: Tensor | None = None) -> Destinations:
         ntype = self.graph.kind
         return Destinations([self.graph] * self.layer.blocks, ntype, {ntype: h}, None if h0 is None else {ntype: h0})
 
     def _matrices(self) -> Tensor:
-        """[channels, in, out]: what the mix makes of each channel's messages alone, when the states are I."""
-        layer, eye = self.layer, torch.eye(self.layer.in_width, dtype=torch.float64)
-        destinations, groups, found = (
-            self._site(eye.new_zeros(self.graph.num_dst[self.graph.kind], 0)),
-            [*layer.groups()],
-            [],
-        )
+        """Returns [channels, in, out]: what the mix makes of each channel's messages alone, when the states are I."""
+        layer = self.layer
+        eye = torch.eye(self.layer.in_width, dtype=torch.float64)
+        destinations = self._destinations(eye.new_zeros(self.graph.num_dst[self.graph.kind], 0))
+        groups = [*layer.groups()]
+        by_channel = []
         silent = [[eye.new_zeros(len(eye), group.channels.count, group.message.width)] for group in groups]
         for index, group in enumerate(groups):
-            for incoming, _ in group.links(destinations):
+            for incoming in group.relations_into(destinations):
                 sent = incoming.message.transform(eye, incoming)
                 for alone in torch.eye(group.channels.count, dtype=torch.float64):
-                    found.append(
+                    by_channel.append(
                         layer.mix([*silent[:index], [sent * alone[:, None]], *silent[index + 1 :]], destinations)
                     )
-        own = replace(
+        identity_states = replace(
             destinations,
             graphs=[replace(self.graph, num_dst={destinations.ntype: len(eye)})],
             states={destinations.ntype: eye},
         )
-        return torch.stack([*found, *([pick(layer.ego, 0)(own)] if self.keeps else [])])
+        return torch.stack([*by_channel, *([pick(layer.ego, 0)(identity_states)] if self.keeps else [])])
 
     def _propagated(self, values: Tensor) -> Tensor:
-        """[rows, channels, width]: each P_k times the same values."""
-        destinations, found = self._site(values), []
+        """Returns [rows, channels, width]: each P_k times the same values."""
+        destinations = self._destinations(values)
+        by_channel = []
         for group in self.layer.groups():
-            for incoming, operator in group.links(destinations):
+            for incoming in group.relations_into(destinations):
+                operator = incoming.propagation
                 runs = torch.cat([operator.scaled(run) for run in operator.runs(incoming, values[:, None])], 1)
-                found.append(runs.expand(-1, group.channels.count, -1))
-        return torch.cat([*found, *([values[:, None]] if self.keeps else [])], 1)
+                by_channel.append(runs.expand(-1, group.channels.count, -1))
+        return torch.cat([*by_channel, *([values[:, None]] if self.keeps else [])], 1)
 
     def forward(self, h: Tensor, h0: Tensor | None = None) -> Any:
-        ego, total = pick(self.layer.ego, 0), h.new_zeros(len(h), self.weights.shape[2], dtype=torch.float64)
+        ego = pick(self.layer.ego, 0)
+        total = h.new_zeros(len(h), self.weights.shape[2], dtype=torch.float64)
         for shares, weight in zip(self.combination, self.weights, strict=True):
             total = total + torch.einsum("k,nkd->nd", shares, self._propagated(h.double() @ weight))
-        initial = ego(self._site(h, h0 if h0 is None else h0.double())) if ego.reads_initial else None
+        initial = ego(self._destinations(h, h0 if h0 is None else h0.double())) if ego.reads_initial else None
         return pick(self.layer.update, 0)(initial, total)

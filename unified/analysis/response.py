@@ -14,25 +14,27 @@ def responses(layer: UnifiedLayer, frequencies: np.ndarray) -> list[dict[str, An
 
     Terms that send one message and are added up are one filter. Otherwise each term is a filter of its own.
     """
-    found = []
+    filters = []
     for index, group in enumerate(layer.groups()):
-        operator, spectrum = group.propagation, 1 - frequencies
+        operator = group.propagation
+        spectrum = 1 - frequencies
         if isinstance(operator, Symmetric):
-            looped, curves = operator.self_loops, {"all": spectrum}
+            looped = operator.self_loops
+            curves = {"all": spectrum}
         elif isinstance(operator, Polynomial) and operator.fixed:
             terms = [np.zeros_like(spectrum), np.ones_like(spectrum)]
-            for times, same, earlier in operator.recurrence:
-                terms.append((times * spectrum + same) * terms[-1] + earlier * terms[-2])
-            own = [_number(c) * term for c, term in zip(operator.coefficients(), terms[1:], strict=True)]
+            for of_product, of_last, of_before in operator.recurrence:
+                terms.append((of_product * spectrum + of_last) * terms[-1] + of_before * terms[-2])
+            weighted = [_number(c) * term for c, term in zip(operator.coefficients(), terms[1:], strict=True)]
             tied = group.message.channels == 1 and layer.mix.additive == "added"
-            curves = {"all": np.sum(own, 0)} if tied else {str(k): term for k, term in enumerate(own)}
+            curves = {"all": np.sum(weighted, 0)} if tied else {str(k): term for k, term in enumerate(weighted)}
             looped = operator.operator == "renormalized"
         else:
             continue
         share = 1 if operator.coefficient is None else _number(operator.coefficient)
         about = {"group": index, "laplacian": "L_ref" if looped else "L_sym"}
-        found += [about | {"term": term, "response": (share * curve).tolist()} for term, curve in curves.items()]
-    return found
+        filters += [about | {"term": term, "response": (share * curve).tolist()} for term, curve in curves.items()]
+    return filters
 
 
 def _number(value: Any) -> float:

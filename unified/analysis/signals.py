@@ -44,16 +44,17 @@ def effective_rank(h: Tensor) -> float:
 
 @torch.no_grad()
 def smoothness(model: Model, graph: Graph, features: Mapping[str, Tensor]) -> list[dict[str, Any]]:
-    """Of H0, and of each layer's result."""
-    (lifted, h0), ends, found = model.encode(graph, features), _ends(graph), []
-    h: Any = h0
-    for depth in range(len(model.layers) + 1):
-        h = model.advance(depth - 1, [lifted], h, h0) if depth else h
-        lowered = model.domain.lower(lifted, dict(h))
+    """Returns the Dirichlet energy and the effective rank of H0, and of each layer's result."""
+    states = model.compute_states([graph], features)
+    lifted = states[0].graph
+    src, dst = _ends(graph)
+    measures = []
+    for depth, state in enumerate(states):
+        lowered = model.domain.lower(lifted, model.unpooled(state, lifted))
         rows = torch.cat([lowered[ntype] for ntype in graph.num_dst])
-        energy, rank = dirichlet_energy(rows, *ends), effective_rank(rows)
-        found.append({"layer": depth, "dirichlet_energy": energy, "effective_rank": rank})
-    return found
+        energy = dirichlet_energy(rows, src, dst)
+        measures.append({"layer": depth, "dirichlet_energy": energy, "effective_rank": effective_rank(rows)})
+    return measures
 
 
 def sensitivity(model: Model, graph: Graph, features: Mapping[str, Tensor], probes: int) -> list[dict[str, Any]]:
@@ -61,20 +62,24 @@ def sensitivity(model: Model, graph: Graph, features: Mapping[str, Tensor], prob
 
     A node's part is the length of the gradient, in its features, of a random direction of the embedding.
     """
-    inputs, generator = {k: x.detach().requires_grad_() for k, x in features.items()}, torch.Generator().manual_seed(0)
-    embedded = model.embed_nodes([graph], inputs)
-    out, (src, dst) = torch.cat([embedded[ntype] for ntype in graph.num_dst]), _ends(graph)
-    backwards, distances, parts = csr_array((np.ones(len(src)), (dst, src)), (len(out),) * 2), [], []
-    directed = not any("out_edges" in layer.needs for layer in model.layers)
+    inputs = {k: x.detach().requires_grad_() for k, x in features.items()}
+    generator = torch.Generator().manual_seed(0)
+    embedded = model.node_embeddings(model.compute_states([graph], inputs))
+    out = torch.cat([embedded[ntype] for ntype in graph.num_dst])
+    src, dst = _ends(graph)
+    backwards = csr_array((np.ones(len(src)), (dst, src)), (len(out),) * 2)
+    distances = []
+    lengths = []
+    directed = "out_edges" not in model.needs
     for node in torch.randperm(len(out), generator=generator)[:probes].tolist():
         probe = out[node] @ torch.randn(out.shape[1], generator=generator).to(out)
         grads = torch.autograd.grad(
             probe, [inputs[k] for k in graph.num_dst], retain_graph=True, materialize_grads=True
         )
-        away = shortest_path(backwards, directed=directed, unweighted=True, indices=node)
-        distances.append(away[np.isfinite(away)].astype(np.int64))
-        parts.append(torch.cat([grad.double().norm(dim=1) for grad in grads]).numpy()[np.isfinite(away)])
-    counts, sums = (np.bincount(np.concatenate(distances), own) for own in (None, np.concatenate(parts)))
+        distance = shortest_path(backwards, directed=directed, unweighted=True, indices=node)
+        distances.append(distance[np.isfinite(distance)].astype(np.int64))
+        lengths.append(torch.cat([grad.double().norm(dim=1) for grad in grads]).numpy()[np.isfinite(distance)])
+    counts, sums = (np.bincount(np.concatenate(distances), weights) for weights in (None, np.concatenate(lengths)))
     return [
         {"distance": d, "nodes": int(counts[d]), "sensitivity": sums[d] / counts[d], "share": sums[d] / sums.sum()}
         for d in range(len(np.trim_zeros(sums, "b")))

@@ -47,13 +47,15 @@ class Constraints:
 
 
 @dataclass
-class _Remembering(Assembly):
+class _CachingAssembly(Assembly):
+    """Builds each filling once for each shape, however many trials use it."""
+
     built: dict[Any, Any] = field(default_factory=dict)
 
-    def _one(self, slot: str, choice: Choice, **settled: Any) -> Any:
+    def build_one(self, slot: str, choice: Choice, **settled: Any) -> Any:
         if (key := (slot, *choice.values(), self.shape, *settled.items())) not in self.built:
             try:
-                self.built[key] = super()._one(slot, choice, **settled)
+                self.built[key] = super().build_one(slot, choice, **settled)
             except LayerError:
                 self.built[key] = None
         if self.built[key] is None:
@@ -62,14 +64,17 @@ class _Remembering(Assembly):
 
 
 class DesignSpace:
-    """A sequence of `LayerSpec`.
+    """The well-formed layers that meet some constraints, as a sequence of `LayerSpec`.
 
     The slots up to the mix meet the ego and the update only through a width, and the propagation meets the mix only
-    through names. So it takes thousands of trials to count millions of layers.
+    through what they require. So it takes thousands of trials to count millions of layers. Here a `head` is the names
+    of the channels, propagation, message and mix, and a `tail` those of the ego and the update.
     """
 
     def __init__(self, constraints: Constraints) -> None:
-        self.constraints, self._built, self._ends = constraints, dict[Any, Any](), dict[Any, Any]()
+        self.constraints = constraints
+        self._built = dict[Any, Any]()
+        self._ends = dict[Any, Any]()
         self._choices = {
             slot: {name: resolve(slot, name) for name, cls in FILLINGS[slot].items() if _has_defaults(slot, cls)}
             for slot in SLOTS
@@ -90,79 +95,92 @@ class DesignSpace:
         return LayerSpec.of(domain=domain, **dict(zip(SLOTS[1:], head + tails[index - self._starts[run]], strict=True)))
 
     def sample(self, count: int, seed: int = 0) -> list[LayerSpec]:
-        """Uniformly, and without repeats."""
+        """Draws layers uniformly, and without repeats."""
         return [self[index] for index in random.Random(seed).sample(range(len(self)), min(count, len(self)))]
 
-    def _try(self, domain: Choice, names: Names, depth: int = 1) -> dict[str, Any] | None:
-        """Its fillings, if it builds. With no ego and update given, the result has the width of the mix."""
-        given = self.constraints
+    def _try_to_build(self, domain: Choice, names: Names, depth: int = 1) -> dict[str, Any] | None:
+        """Returns the fillings, or None. With no ego and update given, the layer has the width of the mix."""
+        limits = self.constraints
         slots: Any = {s: self._choices[s][n] for s, n in zip(SLOTS[1:], (*names, "none", "sum"), strict=False)}
         spec = LayerSpec.model_construct(domain=domain, **slots | {slot: [slots[slot]] for slot in SLOTS[1:4]})
-        shape = Shape(given.hidden, given.hidden, given.hidden, given.heads, depth=depth, schema=given.schema)
+        shape = Shape(limits.hidden, limits.hidden, limits.hidden, limits.heads, depth=depth, schema=limits.schema)
         try:
-            state = _Remembering(spec, shape, self._built)._one("domain", domain).state_width(given.hidden)
-            return _Remembering(spec, replace(shape, state=state, initial=state), self._built).fillings()
+            state = _CachingAssembly(spec, shape, self._built).build_one("domain", domain).state_width(limits.hidden)
+            return _CachingAssembly(spec, replace(shape, state=state, initial=state), self._built).build_fillings()
         except LayerError:
             return None
 
     def _of_domain(self, domain: Choice) -> Iterator[tuple[Choice, Names, list[Names]]]:
-        given, bare = self.constraints, self._try(domain, ("one", "identity", "identity", "sum"))
-        typed = len(given.schema.node_types) > 1 or len(given.schema.relations) > 1
-        if bare is None or ("types" in bare["domain"].needs and not typed) or (given.large and bare["domain"].lifts):
+        limits = self.constraints
+        bare = self._try_to_build(domain, ("one", "identity", "identity", "sum"))
+        typed = len(limits.schema.node_types) > 1 or len(limits.schema.relations) > 1
+        if bare is None or ("types" in bare["domain"].needs and not typed) or (limits.large and bare["domain"].lifts):
             return
         layout = bare["domain"].layout
-        own = {s: [name for name in self._choices[s] if layout in FILLINGS[s][name].layouts] for s in SLOTS[1:]}
-        for channels, message in product(own["channels"], own["message"]):
+        candidates = {s: [name for name in self._choices[s] if layout in FILLINGS[s][name].layouts] for s in SLOTS[1:]}
+        for channels, message in product(candidates["channels"], candidates["message"]):
 
             def head(operator: str, mix: str, ends: Names = (channels, message)) -> Names:
                 return ends[0], operator, ends[1], mix
 
             def works(operator: str, mix: str, head: Callable[..., Names] = head) -> Any:
                 names = head(operator, mix)
-                return _named_well(domain, names) and self._try(domain, names, 0) and self._try(domain, names)
+                return (
+                    _requirements_met(domain, names)
+                    and self._try_to_build(domain, names, 0)
+                    and self._try_to_build(domain, names)
+                )
 
-            if not (first := next((pair for pair in product(own["propagation"], own["mix"]) if works(*pair)), None)):
+            if not (
+                first := next(
+                    (pair for pair in product(candidates["propagation"], candidates["mix"]) if works(*pair)), None
+                )
+            ):
                 continue
-            operators = [p for p in own["propagation"] if self._allows(works(p, first[1]))]
-            for mix, built in ((mix, works(first[0], mix)) for mix in own["mix"]):
-                if not built or (given.large and not built["mix"].on_blocks):
+            operators = [p for p in candidates["propagation"] if self._allows(works(p, first[1]))]
+            for mix, built in ((mix, works(first[0], mix)) for mix in candidates["mix"]):
+                if not built or (limits.large and not built["mix"].on_blocks):
                     continue
-                tails = self._tails(domain, head(first[0], mix), built, own)
-                for names in (head(p, mix) for p in operators if _named_well(domain, head(p, mix))):
+                tails = self._tails(domain, head(first[0], mix), built, candidates)
+                for names in (head(p, mix) for p in operators if _requirements_met(domain, head(p, mix))):
                     if kept := self._affordable(domain, names, tails):
                         yield domain, names, kept
 
     def _allows(self, built: dict[str, Any] | None) -> bool:
         if not built:
             return False
-        given, operator = self.constraints, pick(built["propagation"][0], 0)
+        limits = self.constraints
+        operator = pick(built["propagation"][0], 0)
         fillings = built["domain"], operator, pick(built["message"][0], 0)
-        motions = {own.symmetry for own in fillings if "positions" in own.needs}
-        reads = any("positions" in own.needs for own in fillings[1:])
+        motions = {filling.symmetry for filling in fillings if "positions" in filling.needs}
+        reads = any("positions" in filling.needs for filling in fillings[1:])
         return (
-            (given.hops is None or operator.hops <= given.hops)
-            and (given.symmetry is None or (reads and motions <= {"euclidean", given.symmetry}))
-            and (not given.large or all(own.on_blocks for own in fillings))
-            and (given.out_edges or "out_edges" not in operator.needs)
+            (limits.hops is None or operator.hops <= limits.hops)
+            and (limits.symmetry is None or (reads and motions <= {"euclidean", limits.symmetry}))
+            and (not limits.large or all(filling.on_blocks and not filling.edge_state_width for filling in fillings))
+            and (limits.out_edges or "out_edges" not in operator.needs)
         )
 
-    def _tails(self, domain: Choice, head: Names, built: dict[str, Any], own: dict[str, list[str]]) -> dict[Names, Any]:
-        """The egos and updates that can follow, with what they cost."""
-        found, state = {}, built["domain"].state_width(self.constraints.hidden)
-        for tail in product(own["ego"], own["update"]):
-            if not _named_well(domain, head + tail, SLOTS[-2:]):
+    def _tails(
+        self, domain: Choice, head: Names, built: dict[str, Any], candidates: dict[str, list[str]]
+    ) -> dict[Names, Any]:
+        """Returns the egos and updates that can follow, with what they cost."""
+        costs = {}
+        state = built["domain"].state_width(self.constraints.hidden)
+        for tail in product(candidates["ego"], candidates["update"]):
+            if not _requirements_met(domain, head + tail, SLOTS[-2:]):
                 continue
             if (key := (*domain.values(), pick(built["update"], 0).width, tail)) not in self._ends:
-                whole = self._try(domain, head + tail)
+                whole = self._try_to_build(domain, head + tail)
                 fits = whole and pick(whole["update"], 0).width == state
                 self._ends[key] = _cost(whole) - _cost(built) if whole and fits else None
-            found[tail] = self._ends[key]
-        return {tail: cost for tail, cost in found.items() if cost is not None}
+            costs[tail] = self._ends[key]
+        return {tail: cost for tail, cost in costs.items() if cost is not None}
 
     def _affordable(self, domain: Choice, head: Names, tails: dict[Names, float]) -> list[Names]:
         if (limit := self.constraints.cost) is None:
             return list(tails)
-        built = self._try(domain, head)
+        built = self._try_to_build(domain, head)
         return [tail for tail, cost in tails.items() if _cost(built) + cost <= limit] if built else []
 
 
@@ -174,8 +192,8 @@ def _has_defaults(slot: str, cls: Any) -> bool:
     return not any(option.is_required() for option in options_of(slot, cls).model_fields.values())
 
 
-def _named_well(domain: Choice, names: Names, slots: Names = SLOTS) -> bool:
-    """As `rules.check_names`, for what these slots ask of those that have been chosen."""
-    chosen = dict(zip(SLOTS, (domain["name"], *names), strict=False))
-    wishes = (wish for slot in slots if slot in chosen for wish in FILLINGS[slot][chosen[slot]].only_with.items())
-    return all(other not in chosen or chosen[other] in allowed for other, allowed in wishes)
+def _requirements_met(domain: Choice, names: Names, slots: Names = SLOTS) -> bool:
+    """As `rules.check_requirements`, for what these slots require of those that have been chosen."""
+    chosen = {slot: FILLINGS[slot][name] for slot, name in zip(SLOTS, (domain["name"], *names), strict=False)}
+    required = (pair for slot in slots if slot in chosen for pair in chosen[slot].requires.items())
+    return all(other not in chosen or wanted in chosen[other].offers for other, wanted in required)

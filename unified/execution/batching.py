@@ -1,4 +1,4 @@
-"""Several weighted sums of the same rows as one, so that the rows' gradient is gathered and written once."""
+"""Takes several weighted sums of the same rows in one call, so that the rows' gradient is gathered and written once."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,7 +17,7 @@ _SPARSE_SHARE = 0.5  # A relation that reaches fewer of the destinations is comp
 class Summed(NamedTuple):
     x: Tensor
     rows: Tensor | None
-    """The destinations that it has rows for. None: all."""
+    """The destinations that `x` has rows for. None stands for all."""
 
 
 def can_batch(weights: Weights) -> bool:
@@ -25,35 +25,49 @@ def can_batch(weights: Weights) -> bool:
     return plain and (weights.edge is None or weights.edge.ndim == 1)
 
 
-def summed_together(source: Tensor | Rows, parts: Sequence[tuple[Adjacency, Weights]], leading: int) -> list[Summed]:
-    """Each part's sums, and last a copy of the `leading` rows."""
+def sum_together(source: Tensor | Rows, parts: Sequence[tuple[Adjacency, Weights]], num_copied: int) -> list[Summed]:
+    """Returns each part's sums, and last a copy of the source's first `num_copied` rows."""
     relations = [edges for edges, _ in parts]
-    known = relations[0].derived.get("stacked")
-    if known is None or known[0] != (relations[1:], leading):
-        known = relations[0].derived["stacked"] = (relations[1:], leading), *_stacked(relations, leading)
-    _, stack, reached = known
-    counts = [edges.num_dst if rows is None else len(rows) for edges, rows in zip(relations, reached, strict=True)]
-    of_edges, of_rows = zip(*(weights.factors(edges) for edges, weights in parts), strict=True)
-    scales = [s if s is None or rows is None else s[rows] for s, rows in zip(of_rows, reached, strict=True)]
-    weight = _joined([*of_edges, None], [*(len(edges.sources) for edges in relations), leading])
-    sums = ops.aggregate(stack, source, weight, _joined([*scales, None], [*counts, leading]))
-    return list(map(Summed, sums.split([*counts, leading]), [*reached, None]))
+    key = (relations[1:], num_copied)
+    cached = relations[0].derived.get("stacked")
+    if cached is None or cached[0] != key:
+        cached = relations[0].derived["stacked"] = (key, *_stack(relations, num_copied))
+    _, stack, reached = cached
+    edge_weights = []
+    row_scales = []
+    row_counts = []
+    for (edges, weights), rows in zip(parts, reached, strict=True):
+        edge_weight, row_scale = weights.factors(edges)
+        edge_weights.append(edge_weight)
+        row_scales.append(row_scale if row_scale is None or rows is None else row_scale[rows])
+        row_counts.append(edges.num_dst if rows is None else len(rows))
+    weight = _concatenate([*edge_weights, None], [*(len(edges.sources) for edges in relations), num_copied])
+    scale = _concatenate([*row_scales, None], [*row_counts, num_copied])
+    sums = ops.aggregate(stack, source, weight, scale).split([*row_counts, num_copied])
+    return list(map(Summed, sums, [*reached, None]))
 
 
-def _stacked(relations: Sequence[Adjacency], leading: int) -> tuple[Adjacency, list[Tensor | None]]:
-    first, lengths, reached = relations[0], [], list[Tensor | None]()
+def _stack(relations: Sequence[Adjacency], num_copied: int) -> tuple[Adjacency, list[Tensor | None]]:
+    """Returns one relation whose destinations are those of each in turn, and which of them each has kept."""
+    lengths = []
+    reached: list[Tensor | None] = []
     for edges in relations:
-        own = edges.offsets.diff()
-        sparse = len(relations) > 1 and int(own.count_nonzero()) < _SPARSE_SHARE * len(own)
-        reached.append(rows := own.nonzero()[:, 0] if sparse else None)
-        lengths.append(own if rows is None else own[rows])
-    copies = torch.arange(leading, device=first.sources.device)
+        in_degree = edges.offsets.diff()
+        sparse = len(relations) > 1 and int(in_degree.count_nonzero()) < _SPARSE_SHARE * len(in_degree)
+        rows = in_degree.nonzero()[:, 0] if sparse else None
+        reached.append(rows)
+        lengths.append(in_degree if rows is None else in_degree[rows])
+    first = relations[0]
+    copies = torch.arange(num_copied, device=first.sources.device)
     offsets = offsets_of(torch.cat([*lengths, torch.ones_like(copies)]))
     sources = torch.cat([*(edges.sources for edges in relations), copies])
     return Adjacency(offsets, sources, first.num_src, first.in_degree[:0], first.looped[:0]), reached
 
 
-def _joined(factors: Sequence[Tensor | None], counts: Sequence[int]) -> Tensor | None:
-    if (like := next((factor for factor in factors if factor is not None), None)) is None:
+def _concatenate(factors: Sequence[Tensor | None], counts: Sequence[int]) -> Tensor | None:
+    """A factor of None stands for its count of ones."""
+    given = [factor for factor in factors if factor is not None]
+    if not given:
         return None
-    return torch.cat([like.new_ones(n) if own is None else own for own, n in zip(factors, counts, strict=True)])
+    pairs = zip(factors, counts, strict=True)
+    return torch.cat([given[0].new_ones(count) if factor is None else factor for factor, count in pairs])

@@ -54,11 +54,14 @@ class Adjacency:
         given = {name: values for name, values in data.items() if values is not None}
         if src.ndim != 1 or src.shape != dst.shape or any(values.shape[:1] != src.shape for values in given.values()):
             raise LayerError("src, dst and the edges' data must have one row for each edge")
-        src, dst = src.long(), dst.long()
+        src = src.long()
+        dst = dst.long()
         for end, count in ((src, num_src), (dst, num_dst)):
             if ((end < 0) | (end >= count)).any():
                 raise LayerError(f"an edge names a node outside 0 to {count - 1}")
-        order, counts, weight = dst.argsort(stable=True), torch.bincount(dst, minlength=num_dst), given.get("weight")
+        order = dst.argsort(stable=True)
+        counts = torch.bincount(dst, minlength=num_dst)
+        weight = given.get("weight")
         return cls(
             offsets=offsets_of(counts),
             sources=src.index_select(0, order),
@@ -151,7 +154,15 @@ class Adjacency:
     def transposed(self) -> "Adjacency":
         return Adjacency.of(self.targets, self.sources, self.num_dst, self.num_src, **self.data)
 
-    def then(self, earlier: "Adjacency") -> tuple[Tensor, Tensor]:
+    def with_features(self, features: Tensor) -> "Adjacency":
+        """Returns the same edges with other features, given in the order of `sources`."""
+        if len(features) != len(self.sources):
+            raise LayerError(f"there are {len(self.sources)} edges, but {len(features)} rows of edge states")
+        edges = replace(self, data=self.data | {"feat": features})
+        edges.derived = self.derived  # Nothing in there depends on the features.
+        return edges
+
+    def walks_after(self, earlier: "Adjacency") -> tuple[Tensor, Tensor]:
         """Every walk along an `earlier` edge and then one of these: the numbers of this edge and of that."""
         return expand_runs(earlier.offsets[self.sources], earlier.offsets.diff()[self.sources])
 
@@ -167,7 +178,9 @@ class Adjacency:
 def united(relations: Sequence[Adjacency]) -> tuple[Adjacency, Tensor]:
     """The bare structure of relations into the same destinations, and the order of their concatenated edges in it."""
     order = torch.cat([edges.targets for edges in relations]).argsort(stable=True)
-    offsets, sources = torch.stack([e.offsets for e in relations]).sum(0), torch.cat([e.sources for e in relations])
+    offsets = torch.stack([e.offsets for e in relations]).sum(0)
+    sources = torch.cat([e.sources for e in relations])
     count = len(offsets) - 1
-    degrees, looped = offsets.diff().float(), torch.zeros(count, dtype=torch.bool, device=offsets.device)
+    degrees = offsets.diff().float()
+    looped = torch.zeros(count, dtype=torch.bool, device=offsets.device)
     return Adjacency(offsets, sources[order], max(edges.num_src for edges in relations), degrees, looped), order

@@ -16,14 +16,19 @@ _MARK = "unified:"
 
 
 def as_graphs(given: Any, states: Any) -> list[Graph]:
-    """One graph or a list of blocks. `states` tells how many nodes an `edge_index` has."""
+    """Converts one graph, or a list of blocks, as `as_graph` does."""
     return [as_graph(graph, states) for graph in (given if isinstance(given, Sequence) else [given])]
 
 
 def as_graph(given: Any, states: Any = None) -> Graph:
-    """Ours as it is; a DGLGraph or a DGL block; an `edge_index`, or a mapping of relations to them; or a `Data`.
+    """Converts another library's graph to a `Graph`.
 
     Edge data is read from `weight` and `feat` (`edge_weight` and `edge_attr`), and positions from `pos`.
+
+    Args:
+        given: A `Graph`, which is returned as it is; a DGLGraph or a DGL block; torch-geometric's `Data`, `Batch` or
+            `HeteroData`; or an `edge_index`, or a mapping of relations to them.
+        states: For an `edge_index`, the nodes' states, or a mapping of node types to them, which give their number.
     """
     if isinstance(given, Graph):
         return given
@@ -32,7 +37,7 @@ def as_graph(given: Any, states: Any = None) -> Graph:
     if isinstance(given, Tensor) and states is not None:
         return Graph.from_edges(*_ends(given), len(states))
     if isinstance(given, Mapping) and isinstance(states, Mapping):
-        counts = {ntype: len(rows) for ntype, rows in states.items()}
+        counts = {ntype: len(rows) for ntype, rows in states.items() if isinstance(ntype, str)}
         relations = {key: Adjacency.of(*_ends(index), counts[key[0]], counts[key[2]]) for key, index in given.items()}
         return Graph.of(counts, relations)
     if hasattr(given, "edge_index_dict") and hasattr(given, "node_types"):

@@ -21,7 +21,8 @@ RelationKey = tuple[str, str, str]
 
 NODE = "node"
 PLAIN: RelationKey = (NODE, "edge", NODE)
-REVERSE, EXPANDER = "rev_", "expander"
+REVERSE = "rev_"
+EXPANDER = "expander"
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,24 @@ class Graph:
         none = self.edges.sources[:0]
         return Adjacency.of(none, none, self.num_src[key[0]], self.num_dst[key[2]])
 
+    def with_edge_features(self, features: Mapping[RelationKey, Tensor]) -> "Graph":
+        """Returns the same whole graph, with these for the features of some relations' edges."""
+        self.require_whole("a layer that is given edge states")
+        relations = self.relations | {key: self.relation(key).with_features(rows) for key, rows in features.items()}
+        for src_type, name, dst_type in features:
+            reverse = (dst_type, REVERSE + name, src_type)
+            if reverse in relations and reverse not in features:
+                relations[reverse] = relations[src_type, name, dst_type].transposed
+        return replace(self, relations=relations, undirected=False)  # An edge and its mirror image may now differ.
+
+    def without_edges(self, counts: Mapping[str, int]) -> "Graph":
+        """Returns a block with no edges, whose rows are the leading `counts` of each type."""
+        none = self.edges.sources[:0]
+        relations = {
+            key: Adjacency.of(none, none, counts.get(key[0], 0), counts.get(key[2], 0)) for key in self.relations
+        }
+        return replace(self, num_src=dict(counts), num_dst=dict(counts), relations=relations)
+
     def segments(self, ntype: str) -> Segments:
         return self.batch.get(ntype) or Segments()
 
@@ -151,7 +170,8 @@ class Graph:
         """The graphs of a whole plain graph or batch, for work that is quadratic in their sizes."""
         sizes = self.segments(self.kind).sizes
         sizes = torch.tensor([self.num_dst[self.kind]], device=self.edges.offsets.device) if sizes is None else sizes
-        if (largest := int(sizes.max())) > limit:
+        largest = int(sizes.max()) if len(sizes) else 0
+        if largest > limit:
             raise LayerError(f"{what} takes graphs of at most {limit:,} nodes, and one has {largest:,}")
         return Segments(sizes)
 
@@ -174,7 +194,8 @@ class Graph:
             return self.edges
 
         def build() -> Adjacency:
-            forth, back = self.edges, self.reverse
+            forth = self.edges
+            back = self.reverse
             both, order = united([forth, back])
             data = {
                 "weight": torch.cat([forth.weights(), back.weights()])[order] / 2,

@@ -11,28 +11,27 @@ from unified.graph.core import Graph
 MAX_NODES = 4096
 
 
-def matrices(graph: Graph, edges: Adjacency, what: str, weighted: bool = True) -> Iterator[Tensor]:
-    """A[i, j] weighs the edges from j to i, in float64."""
+def adjacency_matrices(graph: Graph, edges: Adjacency, what: str, weighted: bool = True) -> Iterator[Tensor]:
+    """Yields each graph's A in float64, where A[i, j] weighs the edges from j to i. Errors name `what` asked."""
     graph.require_whole(what)
     sizes = graph.small_graphs(MAX_NODES, what).sizes
     assert sizes is not None
-    weights, starts = (
-        edges.weights().double() if weighted else edges.sources.new_ones(len(edges.sources)).double(),
-        offsets_of(sizes),
-    )
+    weights = edges.weights().double() if weighted else edges.sources.new_ones(len(edges.sources)).double()
+    starts = offsets_of(sizes)
     ends = edges.offsets[starts].tolist()
     for start, size, first, last in zip(starts.tolist(), sizes.tolist(), ends, ends[1:], strict=False):
         places = edges.targets[first:last] - start, edges.sources[first:last] - start
         yield weights.new_zeros(size, size).index_put(places, weights[first:last], accumulate=True)
 
 
-def inverse_sums(matrix: Tensor, power: float) -> Tensor:
+def inverse_degrees(matrix: Tensor, power: float) -> Tensor:
+    """Returns each row's sum to the power -`power`, and 0 for an isolated node."""
     degrees = matrix.sum(1)
     return torch.where(degrees > 0, degrees, torch.inf) ** -power
 
 
 def laplacians(graph: Graph, what: str) -> Iterator[Tensor]:
-    """L_sym of the symmetrised graph."""
-    for matrix in matrices(graph, graph.symmetrized, what):
-        scale = inverse_sums(matrix, 0.5)
+    """Yields L_sym of each symmetrised graph."""
+    for matrix in adjacency_matrices(graph, graph.symmetrized, what):
+        scale = inverse_degrees(matrix, 0.5)
         yield torch.diag(torch.ones_like(scale)) - scale[:, None] * matrix * scale

@@ -1,4 +1,7 @@
-"""What may follow a layer: a norm, a virtual node and a skip. Their sums over a graph go through `Population`."""
+"""What may follow a layer: a norm, a virtual node and a skip.
+
+Each is called with states [rows, width], their graph and their node type, and sums through `graph.population`.
+"""
 
 from dataclasses import replace
 from typing import Any, Literal
@@ -13,7 +16,8 @@ from unified.slots.maps import perceptron
 
 Norm = Literal["none", "layer", "batch", "graph", "pair"]
 
-_EPS, _MOMENTUM = 1e-5, 0.1
+_EPS = 1e-5
+_MOMENTUM = 0.1
 
 
 class LayerNorm(nn.LayerNorm):
@@ -22,24 +26,27 @@ class LayerNorm(nn.LayerNorm):
 
 
 class BatchNorm(nn.Module):
-    """Over the whole population, on all ranks. Where that is under two rows, the running statistics serve."""
+    """Normalises over the batch of all the ranks. Where that has under two rows, the running statistics serve."""
 
     mean: Tensor
     variance: Tensor
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+        self.weight = nn.Parameter(torch.ones(width))
+        self.bias = nn.Parameter(torch.zeros(width))
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("variance", torch.ones(width))
 
     def forward(self, x: Tensor, graph: Graph, ntype: str) -> Tensor:
-        mean, variance = self.mean, self.variance
+        mean = self.mean
+        variance = self.variance
         if self.training:
-            everyone = replace(graph.population, apart=False)
-            count, total, squares = everyone.total(self, ntype, lambda rows: _power_sums(x[rows].double()))
+            all_ranks = replace(graph.population, apart=False)
+            count, total, squares = all_ranks.total(self, ntype, lambda rows: _power_sums(x[rows].double()))
             if count[0] > 1:
-                mean, variance = total / count, (squares / count - (total / count) ** 2).clamp(min=0)
+                mean = total / count
+                variance = (squares / count - (total / count) ** 2).clamp(min=0)
                 self.mean.lerp_(mean.detach().to(self.mean), _MOMENTUM)
                 self.variance.lerp_((variance * count / (count - 1)).detach().to(self.mean), _MOMENTUM)
         return torch.addcmul(self.bias, x - mean.to(x), (variance.to(x) + _EPS).rsqrt() * self.weight)
@@ -58,7 +65,8 @@ class GraphNorm(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+        self.weight = nn.Parameter(torch.ones(width))
+        self.bias = nn.Parameter(torch.zeros(width))
         # Not the paper's 1: a bias before it would then have no gradient but rounding error, which Adam magnifies.
         self.share = nn.Parameter(torch.full((width,), 0.9))
 
@@ -80,7 +88,7 @@ class PairNorm(nn.Module):
 
 
 class VirtualNode(nn.Module):
-    """A node that hears the mean of its graph and gives every row an MLP of it to add. It keeps no state."""
+    """Gives every row an MLP of its graph's mean state, to be added. It keeps no state from layer to layer."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -96,14 +104,15 @@ _NORMS = {"layer": LayerNorm, "batch": BatchNorm, "graph": GraphNorm, "pair": Pa
 class Between(nn.Module):
     """norm(x) + virtual node(x) + the layer's input, where that has the width of x. Each type has its own modules.
 
-    The virtual node hears x before the norm, which may take the mean away.
+    The virtual node reads x before the norm, which may take the mean away.
     """
 
     def __init__(self, layer: Any, norm: Norm, skip: bool, virtual_node: bool) -> None:
         super().__init__()
         if (norm != "none" or skip or virtual_node) and (layout := layer.domain.layout) != "scalars":
             raise LayerError(f"norms, skips and a virtual node would break the symmetry of states that hold {layout}")
-        self.ntypes, self.skip = layer.domain.schema.node_types, skip and layer.in_width == layer.width
+        self.ntypes = layer.domain.schema.node_types
+        self.skip = skip and layer.in_width == layer.width
         self.norms = nn.ModuleList(_NORMS[norm](layer.width) for _ in self.ntypes if norm != "none")
         self.virtual = nn.ModuleList(VirtualNode(layer.width) for _ in self.ntypes if virtual_node)
         self.global_support = virtual_node or norm in ("graph", "pair")
@@ -111,8 +120,8 @@ class Between(nn.Module):
     def forward(self, graph: Graph, before: States, after: dict[str, Tensor]) -> dict[str, Tensor]:
         result = {}
         for ntype, x in after.items():
-            own = self.ntypes.index(ntype) if len(self.ntypes) > 1 else 0
-            h = self.norms[own](x, graph, ntype) if self.norms else x
-            h = h + self.virtual[own](x, graph, ntype) if self.virtual else h
+            index = self.ntypes.index(ntype) if len(self.ntypes) > 1 else 0
+            h = self.norms[index](x, graph, ntype) if self.norms else x
+            h = h + self.virtual[index](x, graph, ntype) if self.virtual else h
             result[ntype] = h + before[ntype][: len(x)] if self.skip else h
         return result

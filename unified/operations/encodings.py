@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from unified.errors import LayerError
 from unified.graph import Graph, Schema
-from unified.graph.matrices import inverse_sums, laplacians, matrices
+from unified.graph.matrices import adjacency_matrices, inverse_degrees, laplacians
 from unified.ops.rows import Rows, dense
 
 Encoding = Literal["degree", "random_walk", "laplacian"]
@@ -18,33 +18,37 @@ _SIZES: dict[Encoding, int] = {"degree": 64, "random_walk": 16, "laplacian": 8}
 
 
 def degree(graph: Graph, size: int = _SIZES["degree"]) -> Tensor:
-    """The numbers of in-edges and of out-edges, one-hot in half of `size` each. Larger ones share the last place."""
+    """Returns the in-degree and the out-degree, one-hot in half of `size` each. Larger ones share the last place."""
     counts = torch.stack([graph.edges.counts, graph.reverse.counts], 1).long()
     return nn.functional.one_hot(counts.clamp(max=size // 2 - 1), size // 2).flatten(1).double()
 
 
 def random_walk(graph: Graph, size: int = _SIZES["random_walk"]) -> Tensor:
-    """The chance that a walk is back where it began after 1, 2 ... `size` steps."""
-    found = []
-    for matrix in matrices(graph, graph.edges, "the random-walk encoding"):
-        walk = step = inverse_sums(matrix, 1)[:, None] * matrix
-        found.append(torch.stack([(walk := walk @ step if steps else walk).diagonal() for steps in range(size)], 1))
-    return torch.cat(found)
+    """Returns the probability that a walk is back where it began after 1, 2 ... `size` steps."""
+    by_graph = []
+    for matrix in adjacency_matrices(graph, graph.edges, "the random-walk encoding"):
+        walk = step = inverse_degrees(matrix, 1)[:, None] * matrix
+        returns = [walk.diagonal()]
+        for _ in range(size - 1):
+            walk = walk @ step
+            returns.append(walk.diagonal())
+        by_graph.append(torch.stack(returns, 1))
+    return torch.cat(by_graph)
 
 
 def laplacian(graph: Graph, size: int = _SIZES["laplacian"]) -> Tensor:
-    """The eigenvectors of L_sym after the first, by rising eigenvalue, and zeros where a graph has too few.
+    """Returns the eigenvectors of L_sym after the first, by rising eigenvalue, and zeros where a graph has too few.
 
     Each one's sign makes the sum of its cubes positive. Where that sum is zero, or eigenvalues repeat, the choice is
     arbitrary, and the encoding depends on the nodes' order.
     """
-    found = []
+    by_graph = []
     for matrix in laplacians(graph, "the Laplacian encoding"):
         vectors = torch.linalg.eigh(matrix).eigenvectors[:, 1 : size + 1]
-        found.append(
+        by_graph.append(
             nn.functional.pad(vectors * torch.where((vectors**3).sum(0) < 0, -1, 1), (0, size - vectors.shape[1]))
         )
-    return torch.cat(found)
+    return torch.cat(by_graph)
 
 
 class Encodings(nn.Module):
@@ -54,12 +58,14 @@ class Encodings(nn.Module):
         super().__init__()
         if names and len(schema.node_types) > 1:
             raise LayerError("model.encodings are for graphs of one node type")
-        self.names, self.width = list(names), sum(_SIZES[name] for name in names)
+        self.names = list(names)
+        self.width = sum(_SIZES[name] for name in names)
 
     def forward(self, graph: Graph, features: Tensor | Rows) -> Tensor | Rows:
         if not self.names:
             return features
-        functions, x = {"degree": degree, "random_walk": random_walk, "laplacian": laplacian}, dense(features)
+        functions = {"degree": degree, "random_walk": random_walk, "laplacian": laplacian}
+        x = dense(features)
         return torch.cat(
             [x, *(graph.edges.cached(name, partial(functions[name], graph)).to(x) for name in self.names)], 1
         )

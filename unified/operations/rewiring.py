@@ -1,17 +1,20 @@
-"""Each of these returns a whole graph with the same nodes and other edges."""
+"""Gives a whole graph other edges between the same nodes: as functions, and as the classes of `model.rewire`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import pairwise
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from unified.errors import LayerError
-from unified.graph import EXPANDER, Graph, RelationKey
+from unified.graph import EXPANDER, Graph, RelationKey, Schema
 from unified.graph.adjacency import Adjacency, offsets_of
-from unified.graph.matrices import inverse_sums, matrices
+from unified.graph.matrices import adjacency_matrices, inverse_degrees
+from unified.slots.registry import Count, Length, Registry
 
 
 def _whole(graph: Graph) -> Graph:
@@ -26,7 +29,7 @@ def _with_edges(graph: Graph, src: Tensor, dst: Tensor, weight: Tensor | None = 
 
 
 def drop_edges(graph: Graph, rate: float) -> Graph:
-    """Leaves out each edge with this chance. Degrees are those of what is left."""
+    """Leaves out each edge with this probability. Degrees are those of what is left."""
     relations = {}
     for key, edges in _whole(graph).relations.items():
         kept = torch.rand(len(edges.sources), device=edges.sources.device) >= rate
@@ -36,42 +39,45 @@ def drop_edges(graph: Graph, rate: float) -> Graph:
 
 
 def diffusion(graph: Graph, alpha: float = 0.15, top: int = 32) -> Graph:
-    """Each node hears the `top` largest entries of its row of alpha (I - (1 - alpha) A_hat)^-1, scaled to sum to 1."""
-    found, start = [], 0
-    for matrix in matrices(graph, graph.edges.with_loops, "diffusion"):
-        scale = inverse_sums(matrix, 0.5)
-        spread = alpha * torch.linalg.inv(
-            torch.diag(torch.ones_like(scale)) - (1 - alpha) * scale[:, None] * matrix * scale
-        )
-        weights, sources = spread.topk(min(top, len(spread)), 1)
-        dst, place = (weights > 1e-12).nonzero().T
-        found.append(
-            (start + sources[dst, place], start + dst, (weights / weights.sum(1, keepdim=True))[dst, place].float())
-        )
-        start += len(spread)
-    return _with_edges(graph, *map(torch.cat, zip(*found, strict=True)))
+    """Joins each node to the `top` largest entries of its row of alpha (I - (1 - alpha) A_hat)^-1.
+
+    The entries become the edges' weights, scaled so that those into a node sum to 1.
+    """
+    sources = [graph.edges.sources[:0]]
+    targets = [graph.edges.sources[:0]]
+    weights = [graph.edges.in_degree[:0].float()]
+    start = 0
+    for matrix in adjacency_matrices(graph, graph.edges.with_loops, "diffusion"):
+        scale = inverse_degrees(matrix, 0.5)
+        identity = torch.diag(torch.ones_like(scale))
+        pagerank = alpha * torch.linalg.inv(identity - (1 - alpha) * scale[:, None] * matrix * scale)
+        largest, columns = pagerank.topk(min(top, len(pagerank)), 1)
+        dst, place = (largest > 1e-12).nonzero().T
+        sources.append(start + columns[dst, place])
+        targets.append(start + dst)
+        weights.append((largest / largest.sum(1, keepdim=True))[dst, place].float())
+        start += len(pagerank)
+    return _with_edges(graph, torch.cat(sources), torch.cat(targets), torch.cat(weights))
 
 
 def nearby(graph: Graph, radius: float = torch.inf, nearest: int | None = None) -> Graph:
-    """Each node hears the others of its graph within the `radius`, or the `nearest` few of those."""
+    """Joins each node to the others of its graph within the `radius`, or to the `nearest` few of those."""
     from scipy.spatial import KDTree
 
     pos = _whole(graph).positions("a radius or nearest-neighbour graph")
-    points, sizes = pos.detach().cpu().double(), graph.segments(graph.kind).sizes
-    if sizes is not None and len(points):  # One more dimension sets the graphs far apart.
-        reach = float((points.amax(0) - points.amin(0)).norm()) + 1
-        radius, points = (
-            min(radius, reach),
-            torch.cat([points, 2 * reach * graph.segments(graph.kind).index.cpu()[:, None]], 1),
-        )
+    points = pos.detach().cpu().double()
+    segments = graph.segments(graph.kind)
+    if segments.sizes is not None and len(points):  # One more dimension sets the graphs far apart.
+        extent = float((points.amax(0) - points.amin(0)).norm()) + 1
+        radius = min(radius, extent)
+        points = torch.cat([points, 2 * extent * segments.index.cpu()[:, None]], 1)
     tree = KDTree(points.numpy())
     if nearest is None:
         pairs = torch.from_numpy(tree.query_pairs(radius, output_type="ndarray")).T
         src, dst = torch.cat([pairs, pairs.flip(0)], 1)
     else:
-        near = torch.from_numpy(
-            tree.query(points.numpy(), range(1, nearest + 2), distance_upper_bound=radius * (1 + 1e-12))[1]
-        )
+        _, numbers = tree.query(points.numpy(), range(1, nearest + 2), distance_upper_bound=radius * (1 + 1e-12))
+        near = torch.from_numpy(numbers)
         others = (near != torch.arange(len(near))[:, None]) & (near < len(near))
         dst, place = (others & (others.cumsum(1) <= nearest)).nonzero().T
         src = near[dst, place]
@@ -80,12 +86,16 @@ def nearby(graph: Graph, radius: float = torch.inf, nearest: int | None = None) 
 
 def with_expander(graph: Graph, cycles: int = 2, seed: int = 0) -> Graph:
     """Adds the relation "expander": random cycles through all the nodes of each graph, both ways round."""
-    count, ntype, generator = _whole(graph).edges.num_dst, graph.kind, torch.Generator().manual_seed(seed)
+    count = _whole(graph).edges.num_dst
+    ntype = graph.kind
+    generator = torch.Generator().manual_seed(seed)
     segments = graph.small_graphs(count, "an expander")
     assert segments.sizes is not None
-    index, places = segments.index, torch.arange(count, device=segments.index.device)
+    index = segments.index
+    places = torch.arange(count, device=segments.index.device)
     starts = offsets_of(segments.sizes)[index]
-    following, ends = starts + (places - starts + 1) % segments.sizes[index], []
+    following = starts + (places - starts + 1) % segments.sizes[index]
+    ends = []
     for _ in range(cycles):
         order = torch.randperm(count, generator=generator).to(index.device)
         order = order[index[order].argsort(stable=True)]
@@ -101,18 +111,108 @@ def with_hyperedges(graph: Graph, nodes: Tensor, hyperedges: Tensor) -> Graph:
 
 
 def meta_paths(graph: Graph, paths: Mapping[str, Sequence[RelationKey]]) -> Graph:
-    """A relation for each name, which joins once each two nodes that a walk along its relations joins."""
+    """Makes a relation for each name, with one edge between each two nodes that a walk along its relations joins."""
 
-    def joined(earlier: Adjacency, later: Adjacency) -> Adjacency:
-        (last, first), count = later.then(earlier), max(earlier.num_src, 1)
+    def compose(earlier: Adjacency, later: Adjacency) -> Adjacency:
+        last, first = later.walks_after(earlier)
+        count = max(earlier.num_src, 1)
         pairs = (later.targets[last] * count + earlier.sources[first]).unique()
         return Adjacency.of(pairs % count, pairs // count, earlier.num_src, later.num_dst)
 
+    relations = {}
     for name, path in paths.items():
-        if not path or any(key not in graph.relations for key in path) or any(a[2] != b[0] for a, b in pairwise(path)):
-            raise LayerError(f"the meta-path {name!r} is not a chain of the graph's relations")
-    relations = {
-        (p[0][0], name, p[-1][2]): reduce(joined, map(_whole(graph).relations.__getitem__, p))
-        for name, p in paths.items()
-    }
+        key = _key_of_path(name, path, list(_whole(graph).relations))
+        relations[key] = reduce(compose, [graph.relations[step] for step in path])
     return replace(graph, relations=relations, undirected=False)
+
+
+def _key_of_path(name: str, path: Sequence[RelationKey], relations: Sequence[RelationKey]) -> RelationKey:
+    if not path or any(key not in relations for key in path) or any(a[2] != b[0] for a, b in pairwise(path)):
+        raise LayerError(f"the meta-path {name!r} is not a chain of the graph's relations")
+    return path[0][0], name, path[-1][2]
+
+
+class Rewiring:
+    """Maps a whole graph to one with other edges, before a model's first layer. A subclass gives `__call__`.
+
+    It is built with the `schema` of the given graphs, and sets `self.schema` to that of its results. Keyword-only
+    arguments are its options.
+    """
+
+    needs: frozenset[str] = frozenset()
+    """What it reads of a graph, as `Filling.needs` names it."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+
+    def __call__(self, graph: Graph) -> Graph:
+        raise NotImplementedError
+
+
+REWIRINGS = Registry("a rewiring", Rewiring)
+
+
+def _with_one_relation(schema: Schema, name: str, edge_width: int) -> Schema:
+    if len(schema.node_types) > 1:
+        raise LayerError(f"model.rewire={name} is for graphs of one node type; `meta_paths` takes several")
+    return replace(schema, relations=schema.relations[:1], edge_width=edge_width)
+
+
+@REWIRINGS.register("nearby")
+class Nearby(Rewiring):
+    """Joins each node to the others of its graph within the `radius`, or to the `nearest` few of those."""
+
+    needs = frozenset({"positions"})
+
+    def __init__(self, schema: Schema, *, radius: Length | None = None, nearest: Count | None = None) -> None:
+        super().__init__(_with_one_relation(schema, "nearby", edge_width=0))
+        if not schema.dimensions:
+            raise LayerError("model.rewire=nearby needs the nodes' positions, and the graph has none")
+        if radius is None and nearest is None:
+            raise LayerError("model.rewire=nearby needs a `radius` or `nearest`, as in {name: nearby, nearest: 8}")
+        self.radius = torch.inf if radius is None else radius
+        self.nearest = nearest
+
+    def __call__(self, graph: Graph) -> Graph:
+        return nearby(graph, self.radius, self.nearest)
+
+
+@REWIRINGS.register("diffusion")
+class Diffusion(Rewiring):
+    """Joins each node to the `top` others by personalised PageRank at the teleport `alpha`, which weighs the edges."""
+
+    def __init__(self, schema: Schema, *, alpha: Annotated[float, Field(gt=0, le=1)] = 0.15, top: Count = 32) -> None:
+        super().__init__(_with_one_relation(schema, "diffusion", edge_width=1))
+        self.alpha = alpha
+        self.top = top
+
+    def __call__(self, graph: Graph) -> Graph:
+        key = ("diffusion", self.alpha, self.top)
+        relations = graph.edges.cached(key, lambda: diffusion(graph, self.alpha, self.top).relations)
+        return replace(graph, relations=relations, undirected=False)
+
+
+@REWIRINGS.register("meta_paths")
+class MetaPaths(Rewiring):
+    """Replaces the relations by `paths`, which maps each new relation's name to the relations that it walks along.
+
+    A relation is given by its name or, where several share one, as source type, name and destination type with `__`
+    between them.
+    """
+
+    def __init__(self, schema: Schema, *, paths: Annotated[dict[str, list[str]], Field(min_length=1)]) -> None:
+        # In the order of their names, which a saved config keeps whatever order its keys were given in.
+        self.paths = {name: [_find_relation(step, schema) for step in paths[name]] for name in sorted(paths)}
+        keys = tuple(_key_of_path(name, path, schema.relations) for name, path in self.paths.items())
+        super().__init__(replace(schema, relations=keys, edge_width=0))
+
+    def __call__(self, graph: Graph) -> Graph:
+        return meta_paths(graph, self.paths)
+
+
+def _find_relation(name: str, schema: Schema) -> RelationKey:
+    matches = [key for key in schema.relations if name in (key[1], "__".join(key))]
+    if len(matches) != 1:
+        known = ", ".join("__".join(key) for key in schema.relations)
+        raise LayerError(f"model.rewire: {name!r} names {len(matches)} of the graph's relations, which are {known}")
+    return matches[0]

@@ -11,22 +11,29 @@ from unified.slots.registry import Count, base_of, filling
 
 @base_of("channels")
 class Channels(Filling):
+    """K: says how many channels a group has, and whether they range over relations. It computes nothing."""
+
     count = 1
-    linear, layouts = True, ANY_LAYOUT
+    linear = True
+    layouts = ANY_LAYOUT
     even = True
-    """Where they divide the layer's width, it must divide evenly."""
+    """If the mix divides the layer's width among them, it must divide evenly."""
     by_relation = False
     """There are `count` channels for each relation."""
     relation: str | None = None
+    """The name of the only relation that it reads, if it does not read all."""
 
     def relations(self, schema: Schema) -> list[RelationKey]:
-        """Those that it reads."""
-        return [key for key in schema.relations if self.relation in (None, key[1])][: None if self.by_relation else 1]
+        """Returns the relations that it reads."""
+        keys = [key for key in schema.relations if self.relation in (None, key[1])]
+        return keys if self.by_relation else keys[:1]
 
 
 @filling("channels", "one")
 class One(Channels):
     """A single channel."""
+
+    offers = frozenset({"single_channel"})
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -46,7 +53,8 @@ class Hops(Channels):
     """The terms 0 to `degree` of a polynomial filter."""
 
     even = False
-    only_with = {"propagation": ("polynomial", "magnetic")}
+    offers = frozenset({"polynomial_terms"})
+    requires = {"propagation": "polynomial_terms"}
 
     def __init__(self, shape: Shape, *, degree: Annotated[int, Field(ge=1, le=64)] = 2) -> None:
         super().__init__()
@@ -58,18 +66,22 @@ class Relations(Channels):
     """One channel for each relation into a row's type, or with `heads`, `model.heads`. `only` names one relation."""
 
     by_relation = True
+    offers = frozenset({"relations"})
 
     def __init__(self, shape: Shape, *, heads: bool = False, only: str | None = None) -> None:
         super().__init__()
-        self.count, self.relation = shape.heads if heads else 1, only
+        self.count = shape.heads if heads else 1
+        self.relation = only
 
 
 @filling("channels", "aggregators")
 class Aggregators(Channels):
     """Each of four aggregators under each of three scalings by degree."""
 
-    count, even = 12, False
-    only_with = {"propagation": ("degree_scaled",)}
+    count = 12
+    even = False
+    offers = frozenset({"aggregators"})
+    requires = {"propagation": "aggregators"}
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -79,7 +91,10 @@ class Aggregators(Channels):
 class TensorComponents(Channels):
     """The nine components of the spherical tensors of degrees 0, 1 and 2."""
 
-    count, even, layouts = 9, False, frozenset({"tensors"})
+    count = 9
+    even = False
+    layouts = frozenset({"tensors"})
+    offers = frozenset({"tensor_components"})
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()

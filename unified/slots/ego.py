@@ -10,14 +10,18 @@ from unified.slots.registry import base_of, filling
 
 @base_of("ego")
 class Ego(Filling):
-    """Maps a `Destinations` to [destinations, self.width]."""
+    """B: what a row keeps of itself.
+
+    A subclass sets `width` and gives `forward(destinations)`, which returns [destinations, width].
+    """
 
     width: int
     reads_initial = False
+    """It reads `destinations.h0`."""
 
     @property
     def matrix(self) -> Tensor | None:
-        """W, if it is just H W^T."""
+        """W, if the ego term is just H W^T. The planner then fuses that product with the others."""
         return None
 
 
@@ -25,7 +29,9 @@ class Ego(Filling):
 class Nothing(Ego):
     """Nothing."""
 
-    width, linear, layouts = 0, True, ANY_LAYOUT
+    width = 0
+    linear = True
+    layouts = ANY_LAYOUT
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -38,7 +44,9 @@ class Nothing(Ego):
 class Identity(Ego):
     """H."""
 
-    linear, layouts = True, ANY_LAYOUT
+    linear = True
+    layouts = ANY_LAYOUT
+    offers = frozenset({"whole_state"})
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -56,7 +64,9 @@ class Linear(Ego):
 
     def __init__(self, shape: Shape, *, bias: bool = False) -> None:
         super().__init__()
-        self.width, self.map, self.linear = shape.width, glorot(shape.state, shape.width, bias), not bias
+        self.width = shape.width
+        self.map = glorot(shape.state, shape.width, bias)
+        self.linear = not bias
 
     @property
     def matrix(self) -> Tensor | None:
@@ -74,7 +84,8 @@ class Scaled(Ego):
 
     def __init__(self, shape: Shape, *, eps: float = 0.0, learn: bool = True) -> None:
         super().__init__()
-        self.width, self.eps = shape.state, nn.Parameter(torch.tensor(eps), requires_grad=learn)
+        self.width = shape.state
+        self.eps = nn.Parameter(torch.tensor(eps), requires_grad=learn)
 
     def forward(self, destinations: Destinations) -> Tensor:
         return (1 + self.eps) * destinations.h
@@ -88,7 +99,8 @@ class Initial(Ego):
 
     def __init__(self, shape: Shape, *, weight: float = 1.0, transform: bool = False) -> None:
         super().__init__()
-        self.width, self.weight = shape.width if transform else shape.initial, weight
+        self.width = shape.width if transform else shape.initial
+        self.weight = weight
         self.map = glorot(shape.initial, shape.width) if transform else nn.Identity()
 
     def forward(self, destinations: Destinations) -> Tensor:
@@ -102,7 +114,8 @@ class Modulated(Ego):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.width = shape.width
-        self.map, self.film = glorot(shape.state, shape.width), glorot(shape.state, 2 * shape.width)
+        self.map = glorot(shape.state, shape.width)
+        self.film = glorot(shape.state, 2 * shape.width)
 
     def forward(self, destinations: Destinations) -> Tensor:
         beta, gamma = self.film(destinations.h).chunk(2, 1)

@@ -10,73 +10,99 @@ from torch import Tensor, nn
 
 from unified import ops
 from unified.errors import LayerError
-from unified.graph import Graph, Schema
+from unified.graph import Graph, RelationKey, Schema
 from unified.graph.adjacency import Adjacency
+from unified.graph.losses import add_loss
 from unified.ops.rows import Rows, dense
+from unified.slots.state import StateParts
 
 Need = Literal["edge_features", "positions", "types", "source_degrees", "out_degrees", "out_edges", "expander"]
 Layout = Literal["scalars", "coordinates", "vectors", "tensors"]
-"""What a state holds after its scalars, which no filling may treat as mere features."""
-States = Mapping[str, Tensor | Rows]
+"""The part that a state holds after its scalars, which no filling may treat as mere features."""
+States = Mapping[Any, Tensor | Rows]
+"""The states of the nodes by node type and, if a layer has updated them, those of the edges by `RelationKey`."""
 
 ANY_LAYOUT: frozenset[Layout] = frozenset({"scalars", "coordinates", "vectors", "tensors"})
 
 
 class Filling(nn.Module):
-    """Samplers, planners and the check of a combination read these declarations and nothing else."""
+    """A choice for one slot of the layer equation.
+
+    The attributes below are its declarations. The sampler, the planner and the check of a combination read these,
+    and never its name.
+    """
 
     hops = 0
     """How many steps along edges it reads."""
     linear = False
-    """In the states."""
+    """It is linear in the states."""
     global_support = False
-    """It sums over the whole graph, through `Population`, or reads all pairs of rows."""
+    """It sums over the whole graph, through `graph.mean` or `graph.population.total`, or reads all pairs of rows."""
     needs: frozenset[Need] = frozenset()
+    """What it reads of the graph, besides the in-edges and their weights."""
     symmetry: Literal["euclidean", "translation"] = "euclidean"
     """The motions of positions that it respects. Every filling is equivariant under relabelling."""
     on_blocks = True
     """It works on sampled blocks, as well as on whole graphs."""
     layouts: frozenset[Layout] = frozenset({"scalars"})
-    only_with: Mapping[str, tuple[str, ...]] = {}
-    """For some other slots, the only fillings that it makes sense with."""
+    """The kinds of state that it understands."""
+    offers: frozenset[str] = frozenset()
+    """Properties, in words of its author's choice, that the fillings of other slots can require."""
+    requires: Mapping[str, str] = {}
+    """For some other slots, a property that the filling there must offer."""
+    edge_state_width = 0
+    """The width of what it gives to `IncomingEdges.update_edge_states`, or 0 if it never calls that."""
 
 
 @dataclass(frozen=True)
 class Shape:
-    """A filling's one positional argument. A slot sees the widths that the slots before it have settled."""
+    """The sizes that a filling is built for, and its one positional argument.
+
+    Slots are built in the order of the equation, and each sees the widths that those before it have settled.
+    """
 
     state: int
+    """The width of H, the layer's input."""
     width: int
-    """That of the layer: `model.hidden`."""
+    """The width that the layer is asked for: `model.hidden`."""
     initial: int
+    """The width of H0."""
     heads: int = 4
     dropout: float = 0.0
     depth: int = 0
+    """How many layers of its stage come before it."""
     last: bool = False
+    """It is the model's last layer, which has no closing activation."""
     schema: Schema = field(default_factory=Schema)
+    parts: StateParts = field(default_factory=StateParts)
+    """The named parts of H."""
     groups: tuple[int, ...] = ()
     """How many channels each group has."""
     channels: int = 1
-    """In this group."""
+    """How many channels this filling's group has."""
     message: int = 0
-    """A channel's width: for a message, the share that it should fill."""
+    """The width of one channel. A message is told the share of the layer's width that it should fill."""
     mixed: int = 0
+    """The width of the mix's result."""
     kept: int = 0
-    """The width of the ego term; 0 if there is none."""
+    """The width of the ego term, or 0 if there is none."""
 
 
 @dataclass(eq=False)
 class Destinations:
-    """The destinations of one type."""
+    """The nodes of one type whose next states a layer is computing. A mix and an ego are called with these."""
 
     graphs: list[Graph]
-    """The layer's hops, outermost first."""
+    """A block for each of the layer's hops, outermost first."""
     ntype: str
     states: States
+    """H, for the sources of the outermost block."""
     initial: States | None
+    new_edge_states: dict[RelationKey, Tensor] = field(default_factory=dict)
 
     @property
     def graph(self) -> Graph:
+        """The innermost block, whose destinations these are."""
         return self.graphs[-1]
 
     def __len__(self) -> int:
@@ -84,28 +110,43 @@ class Destinations:
 
     @cached_property
     def h(self) -> Tensor:
+        """Their own states, [destinations, shape.state]."""
         return self.states[self.ntype][: len(self)]
 
     @property
     def h0(self) -> Tensor:
+        """Their initial states, [destinations, shape.initial]."""
         if self.initial is None:
             raise LayerError("this layer reads the initial states, and h0 was not given")
         return self.initial[self.ntype][: len(self)]
 
+    def add_loss(self, name: str, values: Tensor) -> None:
+        """Adds the mean of `values`, of the shape [destinations], to the training loss.
+
+        In a sampled batch the mean is over the seeds of all the ranks, so it does not depend on how many there are.
+        """
+        if values.shape != (len(self),):
+            raise LayerError(f"the loss {name!r} has the shape {tuple(values.shape)}, not ({len(self)},)")
+        add_loss(name, values[self.graph.population.counted_rows(self.ntype)])
+
 
 @dataclass(eq=False)
 class IncomingEdges:
-    """What one propagation and its message work on: a relation into a destinations."""
+    """The edges of one relation into some `Destinations`. A propagation and a message are called with these."""
 
     destinations: Destinations
+    key: RelationKey
     edges: Adjacency
+    """The edges on which P is not zero: the relation's own, or what `Propagation.support` has made of them."""
     source: Tensor | Rows
-    """The states of the rows that it reads, uncopied."""
+    """The sources' states, which may still lie in the store. `src` has them as a tensor."""
     message: Any
+    propagation: Any
+    """This and `message` are the fillings that serve the relation."""
     relation: int = 0
     src_type: int = 0
     dst_type: int = 0
-    """These three are positions in the schema."""
+    """This and the two before it are positions in the schema's `relations` and `node_types`."""
     deferred: Tensor | None = None
     """If set, the propagation is given the states for messages, and this, the message's matrix, is applied after it."""
 
@@ -115,36 +156,51 @@ class IncomingEdges:
 
     @cached_property
     def src(self) -> Tensor:
+        """The sources' states, [sources, shape.state]."""
         return dense(self.source)
 
     @property
     def dst(self) -> Tensor:
+        """The destinations' states, [destinations, shape.state]."""
         return self.destinations.h
 
     def at_sources(self, x: Tensor) -> Tensor:
-        """A row of the sources' `x` for each edge."""
+        """Returns, for each edge, its source's row of `x`."""
         return ops.at_sources(self.edges, x)
 
     def at_targets(self, x: Tensor) -> Tensor:
+        """Returns, for each edge, its destination's row of `x`."""
         return ops.at_targets(self.edges, x)
 
     def edge_features(self) -> Tensor:
+        """Returns E, [edges, shape.schema.edge_width]: the edges' latest states, else their features or weights."""
         values = self.edges.data.get("feat", self.edges.data.get("weight"))
         if values is None:
             raise LayerError("this layer was built for edge features, and the graph has none")
         return values.reshape(len(values), values.shape[1:].numel()).to(self.dst.dtype)
 
+    def update_edge_states(self, values: Tensor) -> None:
+        """Makes `values`, [edges, edge_state_width], what `edge_features` returns in the layers that follow."""
+        widths = [filling.edge_state_width for filling in (self.message, self.propagation)]
+        if values.shape != (len(self.edges.sources), max(widths)):
+            raise LayerError(
+                f"the edge states have the shape {tuple(values.shape)}; they need a row for each of the "
+                f"{len(self.edges.sources)} edges, and the width that the filling declares as `edge_state_width`"
+            )
+        if self.edges is not self.graph.relations.get(self.key, self.edges):
+            raise LayerError("edge states belong to the graph's own edges, and this propagation adds or reverses some")
+        self.destinations.new_edge_states[self.key] = values
+
     def displacements(self) -> Tensor:
-        """From each edge's destination to its source."""
+        """Returns the vector from each edge's destination to its source, [edges, dimensions]."""
         pos = self.graph.positions()
         return (self.at_sources(pos) - self.at_targets(pos)).to(self.dst.dtype)
 
 
 def if_any_edge_features(shape: Shape, wanted: bool = True) -> frozenset[Need]:
-    """The needs of a filling that reads edge features where the graph has them."""
+    """Returns the needs of a filling that reads edge features where the graph has them."""
     return frozenset({"edge_features"} if wanted and shape.schema.edge_width else ())
 
 
-def wide(x: Tensor) -> Tensor:
-    """In float32 at least."""
+def at_least_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -9,24 +9,24 @@ from torch import Tensor
 
 
 def lengths(vectors: Tensor) -> Tensor:
-    """With a finite gradient at zero."""
+    """Returns the vectors' lengths, with a finite gradient at zero."""
     return torch.linalg.vector_norm(vectors, dim=-1)
 
 
 def directions(vectors: Tensor) -> Tensor:
-    """Unit vectors; zero where two nodes coincide."""
+    """Returns unit vectors, and zero where two nodes coincide."""
     length = lengths(vectors)[..., None]
     return vectors / torch.where(length > 0, length, 1)
 
 
 def gaussians(distances: Tensor, count: int, cutoff: float) -> Tensor:
-    """Centred evenly from 0 to the cutoff, and as wide as they are apart."""
+    """Returns [distances, count]: Gaussians centred evenly from 0 to the cutoff, and as wide as they are apart."""
     centres = torch.arange(count, dtype=distances.dtype, device=distances.device)
     return (-0.5 * (distances[:, None] * (max(count - 1, 1) / cutoff) - centres) ** 2).exp()
 
 
 def sines(distances: Tensor, count: int, cutoff: float) -> Tensor:
-    """sin(n pi d / cutoff) / d for n = 1, 2 ..."""
+    """Returns [distances, count]: sin(n pi d / cutoff) / d for n = 1, 2 ..."""
     n = torch.arange(1, count + 1, dtype=distances.dtype, device=distances.device)
     return torch.sinc(n * distances[:, None] / cutoff) * (n * math.pi / cutoff)
 
@@ -60,18 +60,19 @@ def _bessel_roots(degrees: int, count: int) -> tuple[np.ndarray, np.ndarray]:
                 ]
             )
         )
-    found = np.stack([row[:count] for row in roots])
-    return found, np.sqrt(2) / np.abs(spherical_jn(np.arange(1, degrees + 1)[:, None], found))
+    first_roots = np.stack([row[:count] for row in roots])
+    return first_roots, np.sqrt(2) / np.abs(spherical_jn(np.arange(1, degrees + 1)[:, None], first_roots))
 
 
 def spherical_bessel(x: Tensor, degrees: int, count: int) -> Tensor:
-    """[len(x), degrees, count]: the modes of the unit ball that vanish on its surface."""
+    """Returns [len(x), degrees, count]: the modes of the unit ball that vanish on its surface."""
     roots, factors = (torch.from_numpy(array).to(x.device) for array in _bessel_roots(degrees, count))
     modes = []
     for n in range(degrees):
         z = x.double()[:, None] * roots[n]
         far = z.clamp(min=1)  # The recurrence loses all its digits near 0, where the series is quick.
-        before, value = far.cos() / far, far.sin() / far
+        before = far.cos() / far
+        value = far.sin() / far
         for k in range(n):
             before, value = value, (2 * k + 1) / far * value - before
         series = term = z**n / math.prod(range(1, 2 * n + 2, 2))

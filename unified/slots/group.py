@@ -1,6 +1,6 @@
-"""A group of channels, and its contributions: P before Psi where the declarations allow it and it costs less."""
+"""A group of channels: the K, P and Psi that belong together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -9,16 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from unified.errors import LayerError
-from unified.graph import Graph, Schema
-from unified.graph.pieces import current_piece
-from unified.ops.rows import Rows
-from unified.ops.switches import planning
+from unified.graph import Schema
 from unified.slots.channels import Channels
 from unified.slots.filling import Destinations, IncomingEdges
 from unified.slots.message import Message
 from unified.slots.propagation import Propagation
-
-_SPARSE_COST = 16  # a multiply-add along an edge, in multiply-adds of a matrix product on a CPU
 
 
 class Copies(nn.ModuleList):
@@ -26,17 +21,8 @@ class Copies(nn.ModuleList):
 
 
 def pick(filling: nn.Module, index: int) -> Any:
+    """Returns the copy at this index, or the filling itself if one serves all."""
     return filling[index] if isinstance(filling, Copies) else filling
-
-
-def commutes(propagation: Propagation, message: Message) -> bool:
-    """Whether P Psi(H) = Psi(P H), for a P that takes all its channels' input at once."""
-    return propagation.fixed and message.linear and not message.per_edge
-
-
-def _may_swap(graph: Graph, propagation: Propagation, message: Message) -> bool:
-    tied_terms = propagation.separate and message.channels == 1  # Sending first serves every term.
-    return commutes(propagation, message) and (graph.hop_features or (planning() and not tied_terms))
 
 
 @dataclass
@@ -47,89 +33,71 @@ class Group:
     channels: Channels
     propagations: nn.Module
     messages: nn.Module
+    keeps_relations_apart: bool
+    """The mix takes each relation's contribution by itself. Otherwise they are added."""
 
     @property
     def propagation(self) -> Propagation:
-        """Every copy declares the same."""
+        """The first copy, for its declarations, which every copy shares."""
         return pick(self.propagations, 0)
 
     @property
     def message(self) -> Message:
         return pick(self.messages, 0)
 
-    def links(self, destinations: Destinations) -> list[tuple[IncomingEdges, Propagation]]:
-        graph, schema, found = destinations.graph, self.schema, []
-        if self.channels.by_relation and (unknown := [key for key in graph.relations if key not in schema.relations]):
-            raise LayerError(f"the layer was built without the relation {unknown[0]}; pass the graph's `schema`")
-        for copy, key in enumerate(self.channels.relations(schema)):
-            if not self.channels.by_relation:
-                edges, ntype, places = graph.edges, destinations.ntype, (0, 0, 0)
-            elif key[2] == destinations.ntype and key[0] in graph.num_src:
-                edges, ntype = graph.relation(key), key[0]
-                places = (
-                    schema.relations.index(key),
-                    schema.node_types.index(ntype),
-                    schema.node_types.index(destinations.ntype),
-                )
-            else:
-                continue
-            operator, states = pick(self.propagations, copy), destinations.states[ntype]
-            reads = operator.hops and operator not in graph.terms
-            count = (
-                destinations.graphs[-min(operator.hops, len(destinations.graphs))].num_src[ntype]
-                if reads
-                else len(destinations)
-            )
-            incoming = IncomingEdges(
-                destinations,
-                edges,
-                states if len(states) == count else states[:count],
-                pick(self.messages, copy),
-                *places,
-            )
-            found.append((replace(incoming, edges=operator.support(incoming)), operator))
-        return found
+    def relations_into(self, destinations: Destinations) -> list[IncomingEdges]:
+        """Returns the edges that this group reads, relation by relation."""
+        graph = destinations.graph
+        if not self.channels.by_relation:
+            return [self._incoming(destinations, next(iter(graph.relations)), 0)]
+        for key in graph.relations:
+            if key not in self.schema.relations:
+                raise LayerError(f"the layer was built without the relation {key}; pass the graph's `schema`")
+        return [
+            self._incoming(destinations, key, copy)
+            for copy, key in enumerate(self.channels.relations(self.schema))
+            if key[2] == destinations.ntype and key[0] in graph.num_src
+        ]
 
-    def first_term(self, graph: Graph, h: Tensor) -> Tensor:
-        """What a polynomial filter is applied to, for the rows of a graph without other sources."""
-        ((incoming, operator),) = self.links(Destinations([graph], graph.kind, {graph.kind: h}, None))
-        return h[:, None] if _may_swap(graph, operator, incoming.message) else incoming.message(incoming)
-
-    def contributions(self, destinations: Destinations, apart: bool) -> Iterator[Tensor]:
-        """C_k = P_k Psi_k(H), in runs of [destinations, channels, width]. Unless kept `apart`, relations are added."""
-        found, first = self.links(destinations), self.propagation
-        if not found:
-            runs = iter([destinations.h.new_zeros(len(destinations), 1, self.message.width)])
-        elif first.relational:
-            links = [incoming for incoming, _ in found]
-            runs = map(first.scaled, first.across(links, [incoming.message(incoming) for incoming in links]))
+    def propagate(
+        self, destinations: Destinations, relations: Sequence[IncomingEdges], messages: Sequence[Tensor]
+    ) -> Iterator[Tensor]:
+        """Applies P_k to each relation's messages. Yields the contributions C_k, as `collect` does."""
+        runs: Iterable[Tensor]
+        if relations and self.propagation.relational:
+            runs = map(self.propagation.scaled, self.propagation.across(relations, messages))
         else:
-            runs = (run for incoming, operator in found for run in _runs(incoming, operator))
-        for run in [reduce(torch.add, runs)] if self.channels.by_relation and not apart else runs:
-            yield run if first.separate else run.expand(-1, self.channels.count, -1)
+            runs = (
+                incoming.propagation.scaled(run)
+                for incoming, values in zip(relations, messages, strict=True)
+                for run in incoming.propagation.runs(incoming, values)
+            )
+        return self.collect(destinations, relations, runs)
 
+    def collect(
+        self, destinations: Destinations, relations: Sequence[IncomingEdges], runs: Iterable[Tensor]
+    ) -> Iterator[Tensor]:
+        """Yields the propagations' results as the mix takes them: in runs of [destinations, channels, width]."""
+        if not relations:
+            runs = [destinations.h.new_zeros(len(destinations), 1, self.message.width)]
+        if self.channels.by_relation and not self.keeps_relations_apart:
+            runs = [reduce(torch.add, runs)]
+        for run in runs:
+            yield run if self.propagation.separate else run.expand(-1, self.channels.count, -1)
 
-def _runs(incoming: IncomingEdges, propagation: Propagation) -> Iterator[Tensor]:
-    message, swaps = incoming.message, _may_swap(incoming.graph, propagation, incoming.message)
-    if not (swaps and (propagation.separate or aggregates_first(incoming))):
-        yield from map(propagation.scaled, propagation.runs(incoming, message(incoming)))
-        return
-    in_place = isinstance(incoming.source, Rows) and propagation.edgewise
-    for k, run in enumerate(propagation.runs(incoming, incoming.source if in_place else incoming.src[:, None])):  # type: ignore[arg-type]
-        states = run.squeeze(1)
-        own = propagation.separate and message.channels > 1
-        yield propagation.scaled(message.channel(states, incoming, k) if own else message.transform(states, incoming))
-
-
-def aggregates_first(incoming: IncomingEdges, heads: int = 1) -> bool:
-    """Whether that costs less, if the states are summed under so many sets of weights."""
-    if isinstance(incoming.source, Rows) or current_piece():  # All the pieces must choose alike.
-        return True
-    edges, (rows, before), after = (
-        incoming.edges,
-        incoming.source.shape,
-        incoming.message.channels * incoming.message.width,
-    )
-    sparse = _SPARSE_COST * len(edges.sources)
-    reached = min(len(incoming.destinations), 2 * len(edges.sources))
-    return sparse * heads * before + reached * before * after <= sparse * after + rows * before * after
+    def _incoming(self, destinations: Destinations, key: tuple[str, str, str], copy: int) -> IncomingEdges:
+        graphs = destinations.graphs
+        propagation = pick(self.propagations, copy)
+        src_type = key[0] if self.channels.by_relation else destinations.ntype
+        num_src = len(destinations)
+        if propagation.hops and propagation not in destinations.graph.terms:
+            num_src = graphs[-min(propagation.hops, len(graphs))].num_src[src_type]
+        states = destinations.states[src_type]
+        source = states if len(states) == num_src else states[:num_src]
+        edges = destinations.graph.relation(key)
+        incoming = IncomingEdges(destinations, key, edges, source, pick(self.messages, copy), propagation)
+        if self.channels.by_relation:
+            incoming.relation = self.schema.relations.index(key)
+            incoming.src_type = self.schema.node_types.index(src_type)
+            incoming.dst_type = self.schema.node_types.index(destinations.ntype)
+        return replace(incoming, edges=propagation.support(incoming))

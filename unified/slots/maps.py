@@ -42,32 +42,35 @@ class _Linear(nn.Linear):
 
 
 def glorot(in_width: int, out_width: int, bias: bool = False) -> nn.Linear:
-    made = _Linear(in_width, out_width, bias)
-    nn.init.xavier_uniform_(made.weight)
+    """Returns a linear map with Glorot's initial weights and a bias of zero, which runs on our matrix product."""
+    layer = _Linear(in_width, out_width, bias)
+    nn.init.xavier_uniform_(layer.weight)
     if bias:
-        nn.init.zeros_(made.bias)
-    return made
+        nn.init.zeros_(layer.bias)
+    return layer
 
 
 def matrices(*shape: int) -> nn.Parameter:
-    """A stack of matrices, each initialised as by Glorot."""
+    """Returns a stack of matrices, each initialised as by Glorot."""
     bound = math.sqrt(6 / (shape[-2] + shape[-1]))
     return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
 
 
 def perceptron(*widths: int, function: Function = "relu", closed: bool = False) -> nn.Sequential:
-    """Linear maps with `function` between them and, if `closed`, after the last."""
+    """Returns linear maps with `function` between them and, if `closed`, after the last."""
     steps = [step for pair in pairwise(widths) for step in (glorot(*pair, bias=True), FUNCTIONS[function]())]
     return nn.Sequential(*(steps if closed else steps[:-1]))
 
 
 class Heads(nn.Module):
-    """[rows, in_width] to [rows, heads, width]."""
+    """A linear map for each head, from [rows, in_width] to [rows, heads, width]."""
 
     def __init__(self, in_width: int, heads: int, width: int, bias: bool = False) -> None:
         super().__init__()
-        self.split, made = (heads, width), glorot(in_width, heads * width, bias)
-        self.weight, self.bias = made.weight, made.bias
+        self.split = (heads, width)
+        layer = glorot(in_width, heads * width, bias)
+        self.weight = layer.weight
+        self.bias = layer.bias
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias).unflatten(-1, self.split)

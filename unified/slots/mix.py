@@ -6,12 +6,12 @@ from itertools import chain
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from unified.errors import LayerError, WidthError
 from unified.slots.filling import ANY_LAYOUT, Destinations, Filling, Shape
-from unified.slots.maps import Dropout, glorot, matrices, perceptron
-from unified.slots.registry import Count, base_of, filling
+from unified.slots.maps import glorot, matrices
+from unified.slots.registry import base_of, filling
 
 Additive = Literal["added", "beside"]
 Groups = Sequence[Iterable[Tensor]]
@@ -20,7 +20,10 @@ Groups = Sequence[Iterable[Tensor]]
 
 @base_of("mix")
 class Mix(Filling):
-    """Maps `Groups` and a `Destinations` to [rows, mixed width]."""
+    """MIX: combines the channels' contributions. It has no residual, and no weight that a channel could carry itself.
+
+    A subclass gives `forward(groups, destinations)`, which returns [destinations, the width that `fit` gave].
+    """
 
     by_relation = False
     """It takes each relation's contribution apart. For every other mix they are added."""
@@ -32,11 +35,11 @@ class Mix(Filling):
         self.shape = shape
 
     def shares(self, group: int) -> int:
-        """Into how many shares a channel of this group divides the layer's width."""
+        """Returns n, such that each channel of this group should have 1 / n of the layer's width."""
         return 1
 
     def fit(self, widths: list[int]) -> int:
-        """The mixed width, given that of each group's messages."""
+        """Returns the width of the result, given that of each group's messages."""
         if len(set(widths)) > 1:
             raise WidthError(
                 f"the message slot gives the widths {sorted(set(widths))}, but the mix slot takes just one"
@@ -44,7 +47,7 @@ class Mix(Filling):
         return widths[0]
 
 
-def _joined(pieces: Iterable[Tensor]) -> Tensor:
+def _concatenate(pieces: Iterable[Tensor]) -> Tensor:
     pieces = list(pieces)
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
 
@@ -53,8 +56,10 @@ def _joined(pieces: Iterable[Tensor]) -> Tensor:
 class Sum(Mix):
     """The sum."""
 
-    linear, layouts = True, ANY_LAYOUT
+    linear = True
+    layouts = ANY_LAYOUT
     additive: Additive | None = "added"
+    offers = frozenset({"column_by_column"})
 
     def forward(self, groups: Groups, destinations: Destinations) -> Tensor:
         return reduce(torch.add, (run.squeeze(1) if run.shape[1] == 1 else run.sum(1) for run in chain(*groups)))
@@ -74,7 +79,9 @@ class Mean(Sum):
 class Concat(Mix):
     """Side by side. Several groups `share` the layer's width, or each fills it and they `stack` or `add`."""
 
-    linear, layouts = True, ANY_LAYOUT
+    linear = True
+    layouts = ANY_LAYOUT
+    offers = frozenset({"concatenation"})
 
     def __init__(self, shape: Shape, *, groups: Literal["share", "stack", "add"] = "share") -> None:
         super().__init__(shape)
@@ -92,8 +99,8 @@ class Concat(Mix):
         return self.width
 
     def forward(self, groups: Groups, destinations: Destinations) -> Tensor:
-        rows = [_joined(run.flatten(1) for run in group) for group in groups]
-        mixed = reduce(torch.add, rows) if self.groups == "add" else _joined(rows)
+        rows = [_concatenate(run.flatten(1) for run in group) for group in groups]
+        mixed = reduce(torch.add, rows) if self.groups == "add" else _concatenate(rows)
         return mixed if mixed.shape[1] == self.width else mixed[:, : self.width]
 
 
@@ -112,7 +119,8 @@ class Gate(Mix):
         return self.shape.heads * super().fit(widths)
 
     def forward(self, groups: Groups, destinations: Destinations) -> Tensor:
-        return (self.map(destinations.h).unflatten(1, (self.shape.heads, -1)) @ _joined(chain(*groups))).flatten(1)
+        gates = self.map(destinations.h).unflatten(1, (self.shape.heads, -1))
+        return (gates @ _concatenate(chain(*groups))).flatten(1)
 
 
 @filling("mix", "semantic_attention")
@@ -120,11 +128,12 @@ class SemanticAttention(Mix):
     """Weighs each relation's relu(C) by a softmax of q . mean of tanh(W relu(C) + b) over the whole graph."""
 
     by_relation = global_support = True
-    only_with = {"channels": ("relations",)}
+    requires = {"channels": "relations"}
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        self.key, self.query = glorot(shape.width, shape.width, bias=True), matrices(1, shape.width)
+        self.key = glorot(shape.width, shape.width, bias=True)
+        self.query = matrices(1, shape.width)
 
     def shares(self, group: int) -> int:
         return self.shape.groups[group]
@@ -140,42 +149,22 @@ class SemanticAttention(Mix):
         return (scores.softmax(1).to(views.dtype)[..., None] * views).sum(1)
 
 
-@filling("mix", "token_attention")
-class TokenAttention(Mix):
-    """A row's channels are tokens of `blocks` pre-norm Transformer blocks; the first then attends to the others."""
+@filling("mix", "channel_attention")
+class ChannelAttention(Mix):
+    """The first channel C_0, plus the others under a softmax over k of a . [C_0, C_k]."""
 
-    def __init__(self, shape: Shape, *, blocks: Count = 1) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        if shape.width % shape.heads or sum(shape.groups) < 2:
-            raise LayerError(
-                "the mix slot's `token_attention` needs a channels slot of several, and heads that divide the width"
-            )
-        self.blocks = nn.ModuleList(_TokenBlock(shape) for _ in range(blocks))
-        self.norm, self.score = nn.LayerNorm(shape.width), glorot(2 * shape.width, 1)
+        if sum(shape.groups) < 2:
+            raise LayerError("the mix slot's `channel_attention` needs a channels slot of several")
+        self.score = glorot(2 * shape.width, 1)
 
     def fit(self, widths: list[int]) -> int:
         if super().fit(widths) != self.shape.width:
-            raise WidthError("the mix slot's `token_attention` needs a message slot of the layer's width")
+            raise WidthError("the mix slot's `channel_attention` needs a message slot of the layer's width")
         return self.shape.width
 
     def forward(self, groups: Groups, destinations: Destinations) -> Tensor:
-        tokens = _joined(chain(*groups))
-        for block in self.blocks:
-            tokens = block(tokens)
-        own, others = self.norm(tokens).tensor_split([1], 1)
-        return own[:, 0] + (self.score(torch.cat([own.expand_as(others), others], 2)).softmax(1) * others).sum(1)
-
-
-class _TokenBlock(nn.Module):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        width, self.heads, self.dropout = shape.width, shape.heads, Dropout(shape.dropout)
-        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
-        self.project, self.out = glorot(width, 3 * width, bias=True), glorot(width, width, bias=True)
-        self.feed = perceptron(width, 2 * width, width, function="gelu")
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        query, key, value = self.project(self.norms[0](tokens)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        heard = (query @ key.mT / key.shape[-1] ** 0.5).softmax(-1) @ value
-        tokens = tokens + self.dropout(self.out(heard.transpose(1, 2).flatten(2)))
-        return tokens + self.dropout(self.feed(self.norms[1](tokens)))
+        first, others = _concatenate(chain(*groups)).tensor_split([1], 1)
+        shares = self.score(torch.cat([first.expand_as(others), others], 2)).softmax(1)
+        return first[:, 0] + (shares * others).sum(1)

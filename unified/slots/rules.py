@@ -5,70 +5,68 @@ from typing import Any
 
 from unified.errors import LayerError
 from unified.graph import EXPANDER, Schema
+from unified.slots.registry import FILLINGS
 
 Chosen = Mapping[str, tuple[str, Any]]
-"""For each slot, a filling's name and the filling."""
+"""For each slot, a filling's name, and the filling or its class."""
 
 
-def _refusal(chosen: Chosen, one: str, other: str, reason: str) -> LayerError:
-    return LayerError(f"the {one} `{chosen[one][0]}` does not go with the {other} `{chosen[other][0]}`: {reason}")
+def _refusal(chosen: Chosen, slot: str, other: str, reason: str) -> LayerError:
+    return LayerError(f"the {slot} `{chosen[slot][0]}` does not go with the {other} `{chosen[other][0]}`: {reason}")
 
 
-def check_names(names: Mapping[str, str], classes: Mapping[str, Any]) -> None:
-    """What can be told before anything is built, for one group of channels."""
-    chosen = {slot: (name, classes[slot]) for slot, name in names.items()}
-    for slot, cls in classes.items():
-        for other, allowed in cls.only_with.items():
-            if names[other] not in allowed:
-                raise _refusal(chosen, slot, other, f"it needs {' or '.join(f'`{name}`' for name in allowed)} there")
+def check_requirements(chosen: Chosen) -> None:
+    """Checks that each filling of one group of channels is offered what it requires of the others."""
+    for slot, (_, cls) in chosen.items():
+        for other, wanted in cls.requires.items():
+            if wanted not in chosen[other][1].offers:
+                offering = " or ".join(f"`{name}`" for name, cls in FILLINGS[other].items() if wanted in cls.offers)
+                raise _refusal(chosen, slot, other, f"it needs {offering or 'a filling'} there, for {wanted!r}")
 
 
-def check_layout(chosen: Chosen, classes: Mapping[str, Any]) -> None:
-    layout = chosen["domain"][1].layout
-    for slot, cls in classes.items():
+def check_layout(chosen: Chosen, layout: str) -> None:
+    """Checks that each filling understands states of the domain's `layout`."""
+    for slot, (_, cls) in chosen.items():
         if layout not in cls.layouts:
             wanted = " or ".join(sorted(cls.layouts))
             raise _refusal(chosen, slot, "domain", f"it is for states of {wanted}, and these hold {layout}")
 
 
 def check_group(chosen: Chosen) -> None:
-    """Once the domain, channels, propagation and message of a group are built."""
-    domain, channels, propagation, message = (
-        chosen[slot][1] for slot in ("domain", "channels", "propagation", "message")
-    )
+    """Checks what is known only once the domain, channels, propagation and message of a group are built."""
+    domain = chosen["domain"][1]
+    channels = chosen["channels"][1]
+    propagation = chosen["propagation"][1]
+    message = chosen["message"][1]
     if message.per_edge and not propagation.edgewise:
-        raise _refusal(
-            chosen, "message", "propagation", "it gives a value for each edge, and that takes one for each node"
-        )
+        reason = "it gives a value for each edge, and that takes one for each node"
+        raise _refusal(chosen, "message", "propagation", reason)
     if channels.by_relation and not (propagation.bipartite and propagation.hops == 1):
         raise _refusal(chosen, "propagation", "channels", "it does not work on one relation between two sets of rows")
-    if propagation.hops and not (domain.joined or "domain" in propagation.only_with):
+    if propagation.hops and not (domain.has_edges or "domain" in propagation.requires):
         raise _refusal(chosen, "propagation", "domain", "it follows edges, and these rows have none")
     if domain.typed and propagation.hops and not channels.by_relation:
         raise _refusal(chosen, "channels", "domain", "edges between types are read through the channels `relations`")
     for slot, filling in (("propagation", propagation), ("message", message)):
         needs = sorted(filling.needs & {"positions", "expander"})
-        if needs and domain.lifts and "domain" not in filling.only_with:
+        if needs and domain.lifts and "domain" not in filling.requires:
             raise _refusal(chosen, slot, "domain", f"it needs {needs[0]}, which lifted rows do not have")
-    if channels.relation is not None and channels.relation not in (
-        names := [key[1] for key in domain.schema.relations]
-    ):
-        raise _refusal(
-            chosen, "channels", "domain", f"it has no relation {channels.relation!r}, only {', '.join(names)}"
-        )
+        if filling.edge_state_width and channels.relation is not None:
+            raise _refusal(chosen, slot, "channels", "it updates edge states, and so must read every relation")
+    names = [name for _, name, _ in domain.schema.relations]
+    if channels.relation is not None and channels.relation not in names:
+        reason = f"it has no relation {channels.relation!r}, only {', '.join(names)}"
+        raise _refusal(chosen, "channels", "domain", reason)
 
 
 def check_needs(slot: str, name: str, needs: frozenset[str], schema: Schema) -> None:
-    lacking = {
-        "edge_features": (not schema.edge_width, "edge features or weights"),
-        "positions": (not schema.dimensions, "the nodes' positions"),
-        "expander": (
-            all(key[1] != EXPANDER for key in schema.relations),
-            f"a relation {EXPANDER!r} (see data.expander and with_expander)",
-        ),
-    }
-    for need in sorted(needs & lacking.keys()):
-        if lacking[need][0]:
-            raise LayerError(
-                f"the {slot} `{name}` needs {lacking[need][1]}, and the graph that it is built for has none"
-            )
+    """Checks that graphs of this schema have what a filling reads."""
+    if "edge_features" in needs and not schema.edge_width:
+        lacking = "edge features or weights"
+    elif EXPANDER in needs and all(relation != EXPANDER for _, relation, _ in schema.relations):
+        lacking = f"a relation {EXPANDER!r} (see data.expander and with_expander)"
+    elif "positions" in needs and not schema.dimensions:
+        lacking = "the nodes' positions"
+    else:
+        return
+    raise LayerError(f"the {slot} `{name}` needs {lacking}, and the graph that it is built for has none")

@@ -3,6 +3,7 @@
 import difflib
 
 from unified.errors import LayerError
+from unified.spec import LayerSpec
 from unified.zoo import attention, geometric, heterogeneous, higher_order, spatial, spectral, transformer
 from unified.zoo.entry import Architecture
 
@@ -10,8 +11,17 @@ _FAMILIES = (spatial, attention, spectral, transformer, heterogeneous, higher_or
 ZOO = {entry.name: entry for family in _FAMILIES for entry in family.ARCHITECTURES}
 
 
-def architecture(name: str) -> Architecture:
+def architecture(name: str, key: str = "model.name") -> Architecture:
+    """Looks up an entry, in any case. `key` says in an error where the name was given."""
     if name.lower() not in ZOO:
         close = "".join(f"did you mean {other!r}? " for other in difflib.get_close_matches(name.lower(), ZOO, 1))
-        raise LayerError(f"model.name is {name!r}; {close}`ugnn models` lists all {len(ZOO)}")
+        raise LayerError(f"{key} is {name!r}; {close}`ugnn models` lists all {len(ZOO)}")
     return ZOO[name.lower()]
+
+
+def layer_of(name: str, key: str = "model.name") -> LayerSpec:
+    """Returns the one layer that an architecture stacks."""
+    entry = architecture(name, key)
+    if entry.is_staged:
+        raise LayerError(f"{entry.name} has stages and no single layer; to change it, spell them out in model.stages")
+    return entry.layer

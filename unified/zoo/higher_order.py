@@ -79,9 +79,9 @@ ARCHITECTURES = [
         message=["identity", "coface"],
         mix=of("concat", groups="stack"),
         ego="scaled",
-        update="towers",
+        update=of("linear", before_mix="mlp"),
         defaults={"dropout": 0.0},
-        departure="There is no batch norm, and one eps serves both towers.",
+        departure="There is no batch norm, and one eps serves both branches.",
     ),
     higher_order(
         "cin",
@@ -92,8 +92,8 @@ ARCHITECTURES = [
         message=["identity", "coface"],
         mix=of("concat", groups="stack"),
         ego="scaled",
-        update="towers",
+        update=of("linear", before_mix="mlp"),
         defaults={"dropout": 0.0},
-        departure="There is no batch norm, and one eps serves both towers.",
+        departure="There is no batch norm, and one eps serves both branches.",
     ),
 ]

@@ -90,9 +90,9 @@ ARCHITECTURES = [
         channels=["one", "heads"],
         propagation=["symmetric", of("kernelized", features="relu")],
         message="linear",
-        mix=of("concat", groups="stack"),
+        mix=of("concat", groups="add"),
         ego="identity",
-        update="two_branches",
+        update=of("residual_mlp", before_mix="residual_norm"),
         departure="The form with GCN and Performer, and with layer norm for batch norm. model.encodings adds its "
         "encodings.",
     ),
@@ -116,12 +116,11 @@ ARCHITECTURES = [
         channels=of("hops", degree=4),
         propagation="polynomial",
         message=of("linear", tied=True),
-        mix="token_attention",
+        mix="channel_attention",
         ego="none",
-        update=of("linear", function="none"),
+        update=of("linear", function="none", before_mix="transformer"),
         defaults={"layers": 1},
-        departure="The Transformer over a node's tokens is the mix, so that slot holds residuals between tokens. No "
-        "eigenvectors are appended.",
+        departure="No eigenvectors are appended.",
     ),
     transformer(
         "graphormer",

@@ -18,23 +18,26 @@ Cell = tuple[int, ...]
 
 
 class Complex(Lifting):
-    """Each rank is a type. A cell hears its `boundary`, and the `upper` cells with which it bounds a higher one.
+    """Each rank is a type. A cell receives from its `boundary`, and from `upper` cells that share a coface with it.
 
     It starts from the sum of its nodes' features and, for an edge, of the features of the edges between its ends.
     """
 
-    typed, shared = True, False
+    typed = True
+    shared = False
+    offers = frozenset({"cofaces"})
 
     def __init__(self, shape: Shape, ranks: int) -> None:
         super().__init__(shape)
-        self.ntypes, self.outputs = tuple(f"rank{rank}" for rank in range(ranks)), ranks
+        self.ntypes = tuple(f"rank{rank}" for rank in range(ranks))
+        self.outputs = ranks
         relations = [
             key for low, high in pairwise(self.ntypes) for key in ((low, "boundary", high), (low, "upper", low))
         ]
         self.schema = Schema(self.ntypes, tuple(relations))
 
-    def higher(self, neighbours: list[set[int]]) -> list[list[Cell]]:
-        """The cells of rank 2 and up, in order of their least node."""
+    def higher_cells(self, neighbours: list[set[int]]) -> list[list[Cell]]:
+        """Returns the cells of rank 2 and up, in order of their least node."""
         raise NotImplementedError
 
     def faces(self, cell: Cell) -> list[Cell]:
@@ -43,8 +46,8 @@ class Complex(Lifting):
     def input_widths(self, widths: dict[str, int]) -> dict[str, int]:
         return {ntype: sum(widths.values()) + self.edge_width * (rank == 1) for rank, ntype in enumerate(self.ntypes)}
 
-    def _structure(self, graph: Graph) -> tuple[dict[RelationKey, Adjacency], list[Adjacency]]:
-        """The relations, and each rank's nodes."""
+    def _find_cells(self, graph: Graph) -> tuple[dict[RelationKey, Adjacency], list[Adjacency]]:
+        """Returns the relations between cells and, for each rank, which nodes each cell has."""
         simple = simple_edges(graph)
         neighbours = (
             [set(run.tolist()) for run in simple.sources.cpu().split(simple.offsets.diff().tolist())]
@@ -52,9 +55,9 @@ class Complex(Lifting):
             else []
         )
         edges: list[Cell] = [(u, v) for u, around in enumerate(neighbours) for v in sorted(around) if u < v]
-        ranks: list[list[Cell]] = [[(node,) for node in range(len(neighbours))], edges, *self.higher(neighbours)]
+        ranks: list[list[Cell]] = [[(node,) for node in range(len(neighbours))], edges, *self.higher_cells(neighbours)]
 
-        def listed(runs: list[Any], count: int) -> Adjacency:
+        def from_lists(runs: list[Any], count: int) -> Adjacency:
             flat = torch.tensor([member for run in runs for member in run], dtype=torch.long)
             owners = torch.repeat_interleave(torch.tensor(list(map(len, runs)), dtype=torch.long))
             return Adjacency.of(flat, owners, count, len(runs)).to(simple.offsets.device)
@@ -62,33 +65,36 @@ class Complex(Lifting):
         relations: dict[RelationKey, Adjacency] = {}
         for (low, high), (lower, cells) in zip(pairwise(self.ntypes), pairwise(ranks), strict=True):
             places = {cell: place for place, cell in enumerate(lower)}
-            boundary = listed([[places[face] for face in self.faces(cell)] for cell in cells], len(lower))
+            boundary = from_lists([[places[face] for face in self.faces(cell)] for cell in cells], len(lower))
             one, other = expand_runs(boundary.offsets[boundary.targets], boundary.offsets.diff()[boundary.targets])
             one, other = one[one != other], other[one != other]
             upper = Adjacency.of(
                 boundary.sources[other], boundary.sources[one], len(lower), len(lower), via=boundary.targets[one]
             )
             relations |= {(low, "boundary", high): boundary, (low, "upper", low): upper}
-        return relations, [listed(cells, len(neighbours)) for cells in ranks]
+        return relations, [from_lists(cells, len(neighbours)) for cells in ranks]
 
-    def rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
-        relations, members = graph.edges.cached((type(self), self.extra_repr()), lambda: self._structure(graph))
+    def make_rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
+        relations, members = graph.edges.cached((type(self), self.extra_repr()), lambda: self._find_cells(graph))
         nodes = dict(zip(self.ntypes, members, strict=True))
         start = {
-            ntype: x.new_zeros(of.num_dst, x.shape[1]).index_add(0, of.targets, x[of.sources])
-            for ntype, of in nodes.items()
+            ntype: x.new_zeros(cells.num_dst, x.shape[1]).index_add(0, cells.targets, x[cells.sources])
+            for ntype, cells in nodes.items()
         }
         if self.edge_width:
-            edges, ends = graph.edges, members[1].sources.view(-1, 2)
-            u, v = edges.sources.minimum(edges.targets), edges.sources.maximum(edges.targets)
+            edges = graph.edges
+            ends = members[1].sources.view(-1, 2)
+            u = edges.sources.minimum(edges.targets)
+            v = edges.sources.maximum(edges.targets)
             rows = torch.searchsorted(ends[:, 0] * len(x) + ends[:, 1], (u * len(x) + v)[u != v])
             data = edges.data.get("feat", edges.weights()).reshape(len(u), self.edge_width).to(x)[u != v]
             start[self.ntypes[1]] = torch.cat(
                 [start[self.ntypes[1]], x.new_zeros(len(ends), self.edge_width).index_add(0, rows, data)], 1
             )
-        anchors = {ntype: of.sources[of.offsets[:-1]] for ntype, of in nodes.items()}
+        anchors = {ntype: cells.sources[cells.offsets[:-1]] for ntype, cells in nodes.items()}
         shares: list[Any] = [
-            (ntype, of.targets, of.sources, 1 / of.in_degree[of.targets].to(x)) for ntype, of in nodes.items()
+            (ntype, cells.targets, cells.sources, 1 / cells.in_degree[cells.targets].to(x))
+            for ntype, cells in nodes.items()
         ]
         return self.assemble(graph, anchors, relations, shares), start
 
@@ -103,7 +109,7 @@ class Simplices(Complex):
     def extra_repr(self) -> str:
         return f"rank={len(self.ntypes) - 1}"
 
-    def higher(self, neighbours: list[set[int]]) -> list[list[Cell]]:
+    def higher_cells(self, neighbours: list[set[int]]) -> list[list[Cell]]:
         later = [{other for other in around if other > node} for node, around in enumerate(neighbours)]
         ranks: list[list[Cell]] = [[(u, v) for u, around in enumerate(later) for v in sorted(around)]]
         for _ in self.ntypes[2:]:
@@ -128,7 +134,7 @@ class Cells(Complex):
     def faces(self, cell: Cell) -> list[Cell]:
         return [(min(ends), max(ends)) for ends in pairwise((*cell, cell[0]))] if len(cell) > 2 else super().faces(cell)
 
-    def higher(self, neighbours: list[set[int]]) -> list[list[Cell]]:
+    def higher_cells(self, neighbours: list[set[int]]) -> list[list[Cell]]:
         rings: list[Cell] = []
         steps = 0
         for first, around in enumerate(neighbours):

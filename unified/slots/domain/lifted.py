@@ -27,30 +27,39 @@ def require_few(count: int | Tensor, what: str) -> None:
 
 
 def simple_edges(graph: Graph) -> Adjacency:
-    """The graph without directions, loops, parallel edges or data. Each node's neighbours are in rising order."""
-    edges, count = graph.edges, max(graph.edges.num_dst, 1)
-    u, v = edges.sources[edges.sources != edges.targets], edges.targets[edges.sources != edges.targets]
+    """Returns the graph without directions, loops, parallel edges or data. A node's neighbours rise in order."""
+    edges = graph.edges
+    count = max(graph.edges.num_dst, 1)
+    u = edges.sources[edges.sources != edges.targets]
+    v = edges.targets[edges.sources != edges.targets]
     pairs = torch.cat([u * count + v, v * count + u]).unique()
     return Adjacency.of(pairs % count, pairs // count, edges.num_dst, edges.num_dst)
 
 
 class Lifting(Domain):
-    """A subclass makes the rows. `lower` gives each node shares of the rows that hold it, so that sums are kept."""
+    """A domain whose rows are made from a whole plain graph. A subclass gives `make_rows`.
 
-    lifts, on_blocks = True, False
+    `lower` gives each node shares of the rows that hold it, so that a sum over the nodes is the sum over the rows.
+    """
+
+    lifts = True
+    on_blocks = False
     outputs = 1
+    """How many such sums a node gets, side by side."""
 
     def __init__(self, shape: Shape) -> None:
         self._require_plain(shape.schema)
         super().__init__(shape)
-        self.edge_width, self.schema = shape.schema.edge_width, Schema(dimensions=shape.schema.dimensions)
+        self.edge_width = shape.schema.edge_width
+        self.schema = Schema(dimensions=shape.schema.dimensions)
 
     def lift(self, graph: Graph, x: States | Tensor) -> tuple[Graph, States]:
         self._require_plain(graph.schema)
-        graph.require_whole("this layer's domain")
-        return self.rows(graph, x if isinstance(x, Tensor) else dense(x[graph.kind]))
+        graph.require_whole("a higher-order domain")
+        return self.make_rows(graph, x if isinstance(x, Tensor) else dense(x[graph.kind]))
 
-    def rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
+    def make_rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
+        """Returns the lifted graph, as `assemble` makes it, and its rows' features, given the nodes' features."""
         raise NotImplementedError
 
     def assemble(
@@ -61,19 +70,27 @@ class Lifting(Domain):
         to_nodes: list[tuple[str, Tensor, Tensor, Tensor | None]],
         **lifted: Any,
     ) -> Graph:
-        """`anchors` has a node of each row's graph. `to_nodes` has, for each output, a type, rows, nodes and shares."""
-        counts, segments = {ntype: len(nodes) for ntype, nodes in anchors.items()}, graph.segments(graph.kind)
+        """Makes the lifted graph.
+
+        Args:
+            graph: The graph that is lifted.
+            anchors: For each type of row, and each row, any node of the small graph that the row belongs to.
+            relations: The edges between the rows.
+            to_nodes: For each of the `outputs`, a type of row, some rows, the node that each is added to, and its
+                factor there.
+            lifted: Anything else, which fillings find in `graph.lifted`.
+        """
+        counts = {ntype: len(nodes) for ntype, nodes in anchors.items()}
+        segments = graph.segments(graph.kind)
         batch = {}
         if segments.sizes is not None:
-            batch = {
-                k: Segments(torch.bincount(segments.index[n], minlength=len(segments.sizes)))
-                for k, n in anchors.items()
-            }
+            for ntype, nodes in anchors.items():
+                batch[ntype] = Segments(torch.bincount(segments.index[nodes], minlength=len(segments.sizes)))
         lowering = [
             (ntype, Adjacency.of(rows, nodes, counts[ntype], graph.edges.num_dst, weight=shares))
             for ntype, rows, nodes, shares in to_nodes
         ]
-        lifted |= {"by": type(self), "lowering": lowering, "kind": graph.kind}
+        lifted |= {"by": type(self), "lowering": lowering, "ntype": graph.kind}
         return Graph(counts, counts, relations, batch=batch, lifted=lifted)
 
     def output_width(self, state: int, width: int) -> int:
@@ -81,7 +98,7 @@ class Lifting(Domain):
 
     def lower(self, graph: Graph, h: dict[str, Tensor]) -> dict[str, Tensor]:
         parts = [ops.aggregate(edges, h[ntype], edges.data.get("weight")) for ntype, edges in graph.lifted["lowering"]]
-        return {graph.lifted["kind"]: torch.cat(parts, 1)}
+        return {graph.lifted["ntype"]: torch.cat(parts, 1)}
 
 
 def _arange(like: Tensor, count: int | None = None) -> Tensor:
@@ -89,7 +106,7 @@ def _arange(like: Tensor, count: int | None = None) -> Tensor:
 
 
 def _pair_numbers(segments: Segments, i: Tensor, j: Tensor) -> Tensor:
-    """The places of (i, j) among `segments.all_pairs()`."""
+    """Returns the positions of (i, j) among `segments.all_pairs()`."""
     assert segments.sizes is not None
     return offsets_of(segments.sizes[segments.index])[i] + j - offsets_of(segments.sizes)[segments.index[j]]
 
@@ -98,23 +115,28 @@ def _pair_numbers(segments: Segments, i: Tensor, j: Tensor) -> Tensor:
 class OrderedPairs(Lifting):
     """Every (i, j) of a graph, starting from [x_i if i = j, whether i = j, the edges from j to i, their features]."""
 
-    outputs, joined = 2, False
+    outputs = 2
+    has_edges = False
+    offers = frozenset({"ordered_pairs"})
 
     def input_widths(self, widths: dict[str, int]) -> dict[str, int]:
         return {NODE: sum(widths.values()) + 2 + self.edge_width}
 
-    def rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
-        segments, edges = graph.small_graphs(MAX_PAIRED_NODES, "the domain `ordered_pairs`"), graph.edges
+    def make_rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
+        segments = graph.small_graphs(MAX_PAIRED_NODES, "the domain `ordered_pairs`")
+        edges = graph.edges
         assert segments.sizes is not None
         require_few(segments.sizes.square().sum(), "pairs")
-        (i, j), data = segments.all_pairs(), [x.new_ones(len(edges.sources), 1)]
+        i, j = segments.all_pairs()
+        data = [x.new_ones(len(edges.sources), 1)]
         if self.edge_width:
             data.append(edges.data.get("feat", edges.weights()).reshape(len(edges.sources), self.edge_width).to(x))
         linked = x.new_zeros(len(i), 1 + self.edge_width)
         linked = linked.index_add(0, _pair_numbers(segments, edges.targets, edges.sources), torch.cat(data, 1))
-        same, rows = i == j, _arange(i)
+        same = i == j
+        rows = _arange(i)
         start = torch.cat([torch.nn.functional.pad(x[i], (0, 1), value=1) * same[:, None], linked], 1)
-        to_nodes: list[Any] = [(NODE, rows[own], i[own], None) for own in (same, ~same)]
+        to_nodes: list[Any] = [(NODE, rows[chosen], i[chosen], None) for chosen in (same, ~same)]
         none = Adjacency.of(i[:0], i[:0], len(i), len(i))
         return self.assemble(graph, {NODE: i}, {PLAIN: none}, to_nodes, sizes=segments.sizes.tolist()), {NODE: start}
 
@@ -129,8 +151,9 @@ class Pairs(Lifting):
     def input_widths(self, widths: dict[str, int]) -> dict[str, int]:
         return {NODE: 2 * sum(widths.values()) + 1}
 
-    def rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
-        segments, edges = graph.small_graphs(MAX_PAIRED_NODES, "the domain `pairs`"), simple_edges(graph)
+    def make_rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
+        segments = graph.small_graphs(MAX_PAIRED_NODES, "the domain `pairs`")
+        edges = simple_edges(graph)
         assert segments.sizes is not None
         require_few((segments.sizes[segments.index] * (1 + edges.offsets.diff())).sum(), "links between pairs")
         i, j = segments.all_pairs()
@@ -140,40 +163,49 @@ class Pairs(Lifting):
             return places[_pair_numbers(segments, u.minimum(v), u.maximum(v))]
 
         pair, edge = expand_runs(edges.offsets[j], edges.offsets.diff()[j] * (i != j))
-        pair, other = pair[(keep := edges.sources[edge] != i[pair])], edges.sources[edge][keep]
-        u, v = i[i < j], j[i < j]
+        keep = edges.sources[edge] != i[pair]
+        pair = pair[keep]
+        other = edges.sources[edge][keep]
+        u = i[i < j]
+        v = j[i < j]
         links = Adjacency.of(row(i[pair], other), row(i[pair], j[pair]), len(u), len(u))
         joined = x.new_zeros(len(u), 1).index_fill(0, row(edges.sources, edges.targets), 1)
         halves = (NODE, _arange(u).repeat(2), torch.cat([u, v]), x.new_full((2 * len(u),), 0.5))
-        return self.assemble(graph, {NODE: u}, {PLAIN: links}, [halves]), {
-            NODE: torch.cat([x[u] + x[v], x[u] * x[v], joined], 1)
-        }
+        features = torch.cat([x[u] + x[v], x[u] * x[v], joined], 1)
+        return self.assemble(graph, {NODE: u}, {PLAIN: links}, [halves]), {NODE: features}
 
 
 @filling("domain", "rooted_subgraphs")
 class RootedSubgraphs(Lifting):
     """A copy of each node within `radius` of each root, joined as the nodes are, starting from [x, is the root]."""
 
+    offers = frozenset({"subgraph_copies"})
+
     def __init__(self, shape: Shape, *, radius: Count = 2) -> None:
         super().__init__(shape)
-        self.radius, self.schema = radius, replace(self.schema, edge_width=self.edge_width)
+        self.radius = radius
+        self.schema = replace(self.schema, edge_width=self.edge_width)
 
     def input_widths(self, widths: dict[str, int]) -> dict[str, int]:
         return {NODE: sum(widths.values()) + 1}
 
-    def rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
-        edges, count = graph.edges, max(len(x), 1)
+    def make_rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
+        edges = graph.edges
+        count = max(len(x), 1)
 
-        def heard(keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        def in_edges_of(keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             """For each in-edge of each copy: the copy, the edge, and the key that its source's copy would have."""
-            require_few((lengths := edges.offsets.diff()[keys % count]).sum(), "edges of subgraphs")
+            lengths = edges.offsets.diff()[keys % count]
+            require_few(lengths.sum(), "edges of subgraphs")
             copy, edge = expand_runs(edges.offsets[keys % count], lengths)
             return copy, edge, keys[copy] // count * count + edges.sources[edge]
 
         keys = _arange(x) * (count + 1)  # root * count + node
         for _ in range(self.radius):
-            keys = torch.cat([keys, heard(keys)[2]]).unique()
-        (copy, edge, wanted), roots, nodes = heard(keys), keys // count, keys % count
+            keys = torch.cat([keys, in_edges_of(keys)[2]]).unique()
+        copy, edge, wanted = in_edges_of(keys)
+        roots = keys // count
+        nodes = keys % count
         inside = torch.isin(wanted, keys)
         data = {name: values[edge[inside]] for name, values in edges.data.items()}
         links = Adjacency.of(torch.searchsorted(keys, wanted[inside]), copy[inside], len(keys), len(keys), **data)
@@ -185,29 +217,34 @@ class RootedSubgraphs(Lifting):
 
 @filling("domain", "directed_edges")
 class DirectedEdges(Lifting):
-    """Every edge j -> i, starting from [x_i, x_j, sines of its length]. It hears each k -> j with k other than i.
+    """Every edge j -> i, starting from [x_i, x_j, sines of its length]. It receives from each k -> j where k is not i.
 
     A node gets its in-edges' sum, faded to nothing at the `cutoff`.
     """
 
     needs = frozenset({"positions"})
+    offers = frozenset({"edge_directions"})
 
     def __init__(self, shape: Shape, *, radial: Count = 6, cutoff: Length = 5.0) -> None:
         super().__init__(shape)
-        self.radial, self.cutoff = radial, cutoff
+        self.radial = radial
+        self.cutoff = cutoff
 
     def input_widths(self, widths: dict[str, int]) -> dict[str, int]:
         return {NODE: 2 * sum(widths.values()) + self.radial}
 
-    def rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
-        edges, pos = graph.edges, graph.positions()
-        j, i = edges.sources, edges.targets
+    def make_rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
+        edges = graph.edges
+        pos = graph.positions()
+        j = edges.sources
+        i = edges.targets
         require_few(edges.offsets.diff()[j].sum(), "angles")
-        later, earlier = edges.then(edges)
+        later, earlier = edges.walks_after(edges)
         turning = j[earlier] != i[later]
         gaps = (pos[i] - pos[j]).to(x)
         reach = geometry.lengths(gaps) / self.cutoff
-        fade, links = geometry.envelope(reach), Adjacency.of(earlier[turning], later[turning], len(j), len(j))
+        fade = geometry.envelope(reach)
+        links = Adjacency.of(earlier[turning], later[turning], len(j), len(j))
         lifted = self.assemble(graph, {NODE: i}, {PLAIN: links}, [(NODE, _arange(i), i, fade)], gaps=gaps)
         return lifted, {NODE: torch.cat([x[i], x[j], fade[:, None] * geometry.sines(reach, self.radial, 1)], 1)}
 
@@ -216,9 +253,11 @@ class DirectedEdges(Lifting):
 class Hyperedges(Domain):
     """Nodes in hyperedges: those of `with_hyperedges` or, by default, each node together with its neighbours."""
 
-    lifts, on_blocks = True, False
+    offers = frozenset({"hyperedges"})
+    lifts = True
+    on_blocks = False
 
     def lift(self, graph: Graph, x: States) -> tuple[Graph, States]:
-        graph.require_whole("this layer's domain")
+        graph.require_whole("a higher-order domain")
         members = graph.lifted.get("members") or simple_edges(graph).with_loops
         return replace(graph, lifted={"by": type(self), "members": members}), x

@@ -5,25 +5,33 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from unified.errors import LayerError
+from unified.errors import LayerError, TypedGraphError
 from unified.graph import Graph, Schema
 from unified.slots.filling import ANY_LAYOUT, Filling, Layout, Shape, States
 from unified.slots.registry import base_of, filling
+from unified.slots.state import StateParts
 
 
 @base_of("domain")
 class Domain(Filling):
-    """A model calls `lift`, encodes the rows, and calls `start`; after its layers, `lower` gives rows for the nodes."""
+    """X: what the rows of a state are.
 
-    linear, layouts = True, ANY_LAYOUT
+    A model calls `lift` to get the rows and their features, encodes those, and calls `start` for the first state.
+    After its layers, `lower` gives a row for each node again. By default the rows are the nodes throughout.
+    """
+
+    linear = True
+    layouts = ANY_LAYOUT
     layout: Layout = "scalars"
+    """What a state holds after its scalars. `state_parts` then gives the shapes."""
     typed = False
     """The rows have several types."""
     shared = True
     """Those types share their ego and update."""
     lifts = False
-    joined = True
-    """Its rows have edges."""
+    """The layers run on another graph, which `lift` makes."""
+    has_edges = True
+    """Its rows are joined by edges."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -33,12 +41,8 @@ class Domain(Filling):
             self._require_plain(shape.schema)
 
     def _require_plain(self, schema: Schema) -> None:
-        names = [name for _, name, _ in schema.relations]
         if not schema.is_plain:
-            raise LayerError(
-                "this layer's domain takes one node type and one relation, but the graph has the types "
-                f"{', '.join(schema.node_types)} and {len(names)} relations; a layer such as rgcn takes it"
-            )
+            raise TypedGraphError(schema.node_types, len(schema.relations))
 
     def forward(self, graph: Graph) -> Graph:
         """Refuses a graph that the layer was not built for."""
@@ -51,23 +55,31 @@ class Domain(Filling):
         return graph
 
     def input_widths(self, widths: dict[str, int]) -> dict[str, int]:
-        """Those of the lifted rows, given those of the nodes' features."""
+        """Returns the widths of the lifted rows' features by type, given those of the nodes' features."""
         return widths
 
     def lift(self, graph: Graph, x: States) -> tuple[Graph, States]:
+        """Returns the graph that the layers run on, and its rows' features."""
         return graph, x
 
+    def state_parts(self, width: int) -> StateParts:
+        """Returns the named parts of a state that has `width` scalars."""
+        return StateParts.of({"scalars": (width,)})
+
     def state_width(self, width: int) -> int:
-        return width
+        """Returns the width of all those parts together."""
+        return self.state_parts(width).width
 
     def start(self, graph: Graph, h: Tensor) -> Tensor:
-        """The first state, from encoded scalars."""
+        """Returns the first state, given its scalars."""
         return h
 
     def output_width(self, state: int, width: int) -> int:
+        """Returns the width of what `lower` makes of a state of the width `state`, in a layer of this `width`."""
         return state
 
     def lower(self, graph: Graph, h: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns a row for each node, given the states of the lifted graph's rows."""
         return h
 
 
@@ -80,7 +92,8 @@ class Nodes(Domain):
 class TypedNodes(Domain):
     """The nodes of any types. Each type has its own ego and update, unless they are `shared`."""
 
-    typed, needs = True, frozenset({"types"})
+    typed = True
+    needs = frozenset({"types"})
 
     def __init__(self, shape: Shape, *, shared: bool = False) -> None:
         super().__init__(shape)
@@ -97,18 +110,20 @@ class Points(Domain):
         self, shape: Shape, *, carry: Literal["nothing", "coordinates", "vectors", "tensors"] = "nothing"
     ) -> None:
         super().__init__(shape)
-        self.layout, self.scalars = "scalars" if carry == "nothing" else carry, shape.width
+        self.layout = "scalars" if carry == "nothing" else carry
+        self.scalars = shape.width
         if carry == "tensors" and shape.schema.dimensions not in (0, 3):
             raise LayerError(f"spherical tensors need positions in 3 dimensions, not {shape.schema.dimensions}")
 
-    def state_width(self, width: int) -> int:
+    def state_parts(self, width: int) -> StateParts:
         dimensions = self.schema.dimensions
-        return (
-            width
-            + {"scalars": 0, "coordinates": dimensions, "vectors": dimensions * width, "tensors": 8 * width}[
-                self.layout
-            ]
-        )
+        carried: dict[Layout, dict[str, tuple[int, ...]]] = {
+            "scalars": {},
+            "coordinates": {"coordinates": (dimensions,)},
+            "vectors": {"vectors": (dimensions, width)},
+            "tensors": {"vectors": (3, width), "tensors": (5, width)},
+        }
+        return StateParts.of({"scalars": (width,)} | carried[self.layout])
 
     def start(self, graph: Graph, h: Tensor) -> Tensor:
         if self.layout != "coordinates":
@@ -119,5 +134,5 @@ class Points(Domain):
         return state if self.layout == "scalars" else width
 
     def lower(self, graph: Graph, h: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The scalars, which are invariant."""
+        """Keeps the scalars, which do not move with the positions."""
         return h if self.layout == "scalars" else {ntype: rows[:, : self.scalars] for ntype, rows in h.items()}

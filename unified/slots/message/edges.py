@@ -20,13 +20,14 @@ class Ends(nn.Module):
 
     def __init__(self, state: int, extra: int, width: int) -> None:
         super().__init__()
-        self.sizes, self.map = [state, state, extra], glorot(2 * state + extra, width, bias=True)
+        self.sizes = [state, state, extra]
+        self.map = glorot(2 * state + extra, width, bias=True)
 
     def forward(self, incoming: IncomingEdges, extra: Tensor | None = None, difference: bool = False) -> Tensor:
         """With `difference`, h_j - h_i stands for h_j. Only the states' leading columns are read."""
         dst, src, edge = self.map.weight.split(self.sizes, 1)
-        own = linear(incoming.dst[:, : self.sizes[0]], dst - src if difference else dst, self.map.bias)
-        total = ops.edge_score(incoming.edges, linear(incoming.src[:, : self.sizes[0]], src), own)
+        of_destinations = linear(incoming.dst[:, : self.sizes[0]], dst - src if difference else dst, self.map.bias)
+        total = ops.edge_score(incoming.edges, linear(incoming.src[:, : self.sizes[0]], src), of_destinations)
         return total if extra is None else affine([Product(extra, edge)], [total])
 
 
@@ -36,7 +37,9 @@ class EdgeSum(EdgeMessage):
 
     def __init__(self, shape: Shape, *, edges: Use = "required", eps: float = 0.0) -> None:
         super().__init__(shape, tied=True)
-        self.width, self.eps, self.per_edge = shape.state, eps, shape.schema.edge_width > 0
+        self.width = shape.state
+        self.eps = eps
+        self.per_edge = shape.schema.edge_width > 0
         self.needs = frozenset({"edge_features"}) if edges == "required" else if_any_edge_features(shape)
         if self.per_edge:
             self.edge = glorot(shape.schema.edge_width, shape.state, bias=True)
@@ -52,7 +55,8 @@ class EdgeSum(EdgeMessage):
 class EdgeNetwork(EdgeMessage):
     """h_j W(e), where W is a perceptron with `hidden` units. The matrices themselves are never formed."""
 
-    linear, needs = True, frozenset({"edge_features"})
+    linear = True
+    needs = frozenset({"edge_features"})
 
     def __init__(self, shape: Shape, *, hidden: Count = 16) -> None:
         super().__init__(shape)
@@ -88,7 +92,8 @@ class Pairwise(EdgeMessage):
 
     def __init__(self, shape: Shape, *, layers: Count = 2, difference: bool = False, tied: bool = False) -> None:
         super().__init__(shape, tied=tied, full=tied)
-        width, self.difference = self.channels * self.width, difference
+        width = self.channels * self.width
+        self.difference = difference
         self.needs = if_any_edge_features(shape, not difference)
         self.ends = Ends(shape.state, shape.schema.edge_width * bool(self.needs), width)
         self.rest = nn.Sequential(nn.ReLU(), perceptron(*[width] * layers)) if layers > 1 else nn.Identity()
@@ -105,7 +110,8 @@ class Modulated(EdgeMessage):
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
         width = self.channels * self.width
-        self.map, self.film = glorot(shape.state, width), glorot(shape.state, 2 * width, bias=True)
+        self.map = glorot(shape.state, width)
+        self.film = glorot(shape.state, 2 * width, bias=True)
 
     def forward(self, incoming: IncomingEdges) -> Tensor:
         beta, gamma = map(incoming.at_targets, self.film(incoming.dst).chunk(2, 1))
@@ -116,12 +122,14 @@ class Modulated(EdgeMessage):
 class Coface(EdgeMessage):
     """relu(W [h_j, h_c] + b), where c is the cell of the next rank that both ends bound."""
 
-    only_with = {"domain": ("simplices", "cells"), "channels": ("relations",)}
+    requires = {"domain": "cofaces", "channels": "relations"}
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        self.ntypes, width = shape.schema.node_types, self.channels * self.width
-        self.map, self.coface = glorot(shape.state, width, bias=True), glorot(shape.state, width)
+        self.ntypes = shape.schema.node_types
+        width = self.channels * self.width
+        self.map = glorot(shape.state, width, bias=True)
+        self.coface = glorot(shape.state, width)
 
     def forward(self, incoming: IncomingEdges) -> Tensor:
         if "via" not in incoming.edges.data:  # A boundary's coface is the destination itself.

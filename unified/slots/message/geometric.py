@@ -17,6 +17,8 @@ from unified.slots.registry import Count, Length, filling
 
 
 class Geometric(EdgeMessage):
+    """A message that reads the nodes' positions."""
+
     needs = frozenset({"positions"})
 
 
@@ -28,8 +30,10 @@ class ContinuousFilter(Geometric):
 
     def __init__(self, shape: Shape, *, count: Count = 50, cutoff: Length = 5.0) -> None:
         super().__init__(shape)
-        width, self.basis = self.channels * self.width, (count, cutoff)
-        self.map, self.filter = glorot(shape.state, width), perceptron(count, width, width, function="shifted_softplus")
+        width = self.channels * self.width
+        self.basis = (count, cutoff)
+        self.map = glorot(shape.state, width)
+        self.filter = perceptron(count, width, width, function="shifted_softplus")
 
     def forward(self, incoming: IncomingEdges) -> Tensor:
         radial = geometry.gaussians(geometry.lengths(incoming.displacements()), *self.basis)
@@ -42,7 +46,8 @@ class Crystal(Geometric):
 
     def __init__(self, shape: Shape, *, count: Count = 41, cutoff: Length = 8.0) -> None:
         super().__init__(shape)
-        self.basis, self.ends = (count, cutoff), Ends(shape.state, count, 2 * self.channels * self.width)
+        self.basis = (count, cutoff)
+        self.ends = Ends(shape.state, count, 2 * self.channels * self.width)
 
     def forward(self, incoming: IncomingEdges) -> Tensor:
         gate, core = self.ends(
@@ -70,20 +75,25 @@ class Coordinate(Geometric):
     """[m, MLP(m) (x_j - x_i) / |x_j - x_i|, 1], where m = MLP([h_i, h_j, |x_j - x_i|^2, e]) and x is in the state."""
 
     layouts = frozenset({"coordinates"})
+    offers = frozenset({"coordinate_steps"})
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape, tied=True)
-        width, self.width = shape.width, shape.width + shape.schema.dimensions + 1
+        width = shape.width
+        self.parts = shape.parts
+        self.width = width + shape.schema.dimensions + 1
         self.needs |= if_any_edge_features(shape)
         self.ends = Ends(width, 1 + shape.schema.edge_width, width)
         self.rest = nn.Sequential(nn.SiLU(), glorot(width, width, bias=True), nn.SiLU())
         self.step = nn.Sequential(glorot(width, width, bias=True), nn.SiLU(), glorot(width, 1))
 
     def forward(self, incoming: IncomingEdges) -> Tensor:
-        scalars, _, extra = self.ends.sizes
-        gap = incoming.at_sources(incoming.src[:, scalars:]) - incoming.at_targets(incoming.dst[:, scalars:])
+        src_coordinates = self.parts.split(incoming.src)["coordinates"]
+        dst_coordinates = self.parts.split(incoming.dst)["coordinates"]
+        gap = incoming.at_sources(src_coordinates) - incoming.at_targets(dst_coordinates)
         square = gap.square().sum(1, keepdim=True)
-        sent = self.rest(self.ends(incoming, torch.cat([square, incoming.edge_features()], 1) if extra > 1 else square))
+        of_edge = torch.cat([square, incoming.edge_features()], 1) if "edge_features" in self.needs else square
+        sent = self.rest(self.ends(incoming, of_edge))
         return torch.cat([sent, self.step(sent) * geometry.directions(gap), torch.ones_like(square)], 1)[:, None]
 
 
@@ -95,16 +105,19 @@ class ScalarVector(Geometric):
 
     def __init__(self, shape: Shape, *, count: Count = 20, cutoff: Length = 5.0) -> None:
         super().__init__(shape, tied=True)
-        width, self.width, self.basis = shape.width, shape.state, (count, cutoff)
-        self.scalars, self.map = width, perceptron(width, width, 3 * width, function="silu")
-        self.filter = glorot(count, 3 * width, bias=True)
+        self.parts = shape.parts
+        self.width = shape.state
+        self.basis = (count, cutoff)
+        self.map = perceptron(shape.width, shape.width, 3 * shape.width, function="silu")
+        self.filter = glorot(count, 3 * shape.width, bias=True)
 
     def forward(self, incoming: IncomingEdges) -> Tensor:
-        gap, width = incoming.displacements(), self.scalars
+        src = self.parts.split(incoming.src)
+        gap = incoming.displacements()
         filters = self.filter(geometry.sines(geometry.lengths(gap), *self.basis))
-        scalar, keep, along = (incoming.at_sources(self.map(incoming.src[:, :width])) * filters)[:, None].chunk(3, 2)
-        vectors = incoming.at_sources(incoming.src[:, width:]).unflatten(1, (gap.shape[1], width))
-        return torch.cat([scalar, keep * vectors + along * geometry.directions(gap)[..., None]], 1).flatten(1)[:, None]
+        scalars, keep, along = (incoming.at_sources(self.map(src["scalars"])) * filters)[:, None].chunk(3, 2)
+        vectors = keep * incoming.at_sources(src["vectors"]) + along * geometry.directions(gap)[..., None]
+        return self.parts.join(scalars=scalars, vectors=vectors)[:, None]
 
 
 PATHS = [(i, f, o) for i, f, o in product(range(3), repeat=3) if abs(i - f) <= o <= i + f and (i + f + o) % 2 == 0]
@@ -122,8 +135,9 @@ def _coupling(path: tuple[int, int, int]) -> Tensor:
 class TensorProduct(Geometric):
     """Clebsch-Gordan products of h_j with the edge's spherical harmonics, times MLP(Gaussians of its length)."""
 
-    linear, layouts = True, frozenset({"tensors"})
-    only_with = {"channels": ("tensor_components",), "mix": ("concat",)}
+    linear = True
+    layouts = frozenset({"tensors"})
+    requires = {"channels": "tensor_components", "mix": "concatenation"}
 
     def __init__(self, shape: Shape, *, count: Count = 16, cutoff: Length = 5.0) -> None:
         super().__init__(shape, full=True)
@@ -131,11 +145,13 @@ class TensorProduct(Geometric):
             from e3nn import o3
         except ImportError as error:
             raise LayerError("the message `tensor_product` needs e3nn: pip install 'unified-gnn[e3nn]'") from error
-        self.harmonics, self.basis = o3.spherical_harmonics, (count, cutoff)
+        self.harmonics = o3.spherical_harmonics
+        self.basis = (count, cutoff)
         self.filter = perceptron(count, shape.width, len(PATHS) * shape.width, function="silu")
 
     def forward(self, incoming: IncomingEdges) -> Tensor:
-        gap, sizes = incoming.displacements(), [1, 3, 5]
+        gap = incoming.displacements()
+        sizes = [1, 3, 5]
         harmonics = self.harmonics([0, 1, 2], geometry.directions(gap), False, "component").split(sizes, 1)
         tensors = self.split(incoming.at_sources(incoming.src)).split(sizes, 1)
         weights = self.filter(geometry.gaussians(geometry.lengths(gap), *self.basis)).split(self.width, 1)
@@ -150,7 +166,7 @@ class TensorProduct(Geometric):
 class Directional(Geometric):
     """From k -> j to j -> i: bilinear in silu(W h + b) * V sines(d), and in a basis of d and the angle."""
 
-    only_with = {"domain": ("directed_edges",), "propagation": ("adjacency", "mean", "max")}
+    requires = {"domain": "edge_directions", "propagation": "plain_aggregation"}
 
     def __init__(
         self, shape: Shape, *, radial: Count = 6, spherical: Count = 7, bilinear: Count = 8, cutoff: Length = 5.0
@@ -158,14 +174,18 @@ class Directional(Geometric):
         super().__init__(shape, tied=True, full=True)
         if spherical > 12:
             raise LayerError("the message `directional` takes at most 12 spherical degrees")
-        width, self.counts, self.cutoff = shape.width, (spherical, radial), cutoff
-        self.map, self.by_length = glorot(shape.state, width, bias=True), glorot(radial, width)
+        width = shape.width
+        self.counts = (spherical, radial)
+        self.cutoff = cutoff
+        self.map = glorot(shape.state, width, bias=True)
+        self.by_length = glorot(radial, width)
         self.by_angle = glorot(spherical * radial, bilinear)
         self.weight = nn.Parameter(torch.randn(width, bilinear, width) * 2 / width)
 
     def forward(self, incoming: IncomingEdges) -> Tensor:
         gaps = incoming.graph.lifted["gaps"].to(incoming.dst.dtype)
-        reach, towards = geometry.lengths(gaps) / self.cutoff, geometry.directions(gaps)
+        reach = geometry.lengths(gaps) / self.cutoff
+        towards = geometry.directions(gaps)
         fade = geometry.envelope(reach)[:, None]
         sent = nn.functional.silu(self.map(incoming.src)) * self.by_length(
             fade * geometry.sines(reach, self.counts[1], 1)

@@ -15,7 +15,8 @@ from unified.slots.registry import filling
 class Identity(Message):
     """H, the same in every channel."""
 
-    linear, layouts = True, ANY_LAYOUT
+    linear = True
+    layouts = ANY_LAYOUT
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape, tied=True)
@@ -33,7 +34,8 @@ class Linear(Message):
 
     def __init__(self, shape: Shape, *, tied: bool = False, one_for_all_relations: bool = False) -> None:
         super().__init__(shape, tied)
-        self.map, self.relational = Heads(shape.state, self.channels, self.width), one_for_all_relations
+        self.map = Heads(shape.state, self.channels, self.width)
+        self.relational = one_for_all_relations
 
     def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
         return self.map(h)
@@ -51,7 +53,8 @@ class Dense(Message):
 
     def __init__(self, shape: Shape, *, function: Function = "relu", edges: bool = False) -> None:
         super().__init__(shape)
-        self.map, self.function = Heads(shape.state, self.channels, self.width, bias=True), FUNCTIONS[function]()
+        self.map = Heads(shape.state, self.channels, self.width, bias=True)
+        self.function = FUNCTIONS[function]()
         self.needs = if_any_edge_features(shape, edges)
         self.per_edge = bool(self.needs)
         if self.per_edge:
@@ -82,7 +85,8 @@ class Diagonal(Message):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        self.width, self.scales = shape.state, nn.Parameter(torch.ones(self.channels, shape.state))
+        self.width = shape.state
+        self.scales = nn.Parameter(torch.ones(self.channels, shape.state))
 
     def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
         return h[:, None] * self.scales
@@ -113,6 +117,7 @@ class ComplexLinear(Message):
     """A real W_k on both parts of a complex state [real, imaginary]. A model's first layer takes H for both."""
 
     linear = True
+    offers = frozenset({"complex_values"})
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)

@@ -15,7 +15,10 @@ from unified.slots.registry import Count, filling
 
 
 class Typed(Message):
-    relational, only_with = True, {"channels": ("relations",)}
+    """A message that serves all relations, and tells them apart by `incoming.relation`."""
+
+    relational = True
+    requires = {"channels": "relations"}
 
 
 @filling("message", "relation_linear")
@@ -26,7 +29,9 @@ class RelationLinear(Typed):
 
     def __init__(self, shape: Shape, *, bases: Count | None = None, blocks: Count | None = None) -> None:
         super().__init__(shape)
-        relations, width, self.blocks = len(shape.schema.relations), self.channels * self.width, blocks or 1
+        relations = len(shape.schema.relations)
+        width = self.channels * self.width
+        self.blocks = blocks or 1
         if shape.state % self.blocks or width % self.blocks:
             raise LayerError(f"{self.blocks} blocks do not divide the widths {shape.state} and {width}")
         self.weight = matrices(bases or relations, self.blocks, shape.state // self.blocks, width // self.blocks)
@@ -65,7 +70,8 @@ class Composition(Typed):
 
     def __init__(self, shape: Shape, *, operation: Literal["multiply", "subtract", "correlate"] = "multiply") -> None:
         super().__init__(shape)
-        self.operation, self.linear = operation, operation != "subtract"
+        self.operation = operation
+        self.linear = operation != "subtract"
         reverse = [name.startswith(REVERSE) for _, name, _ in shape.schema.relations]
         self.directions = [sorted(set(reverse)).index(flag) for flag in reverse]
         self.maps = nn.ModuleList(Heads(shape.state, self.channels, self.width) for _ in set(reverse))

@@ -30,16 +30,25 @@ class Softmax(Weights):
 
 
 class Attending(Local):
-    """P_k[i, j] is the softmax over j of a score. A subclass gives the score."""
+    """P_k[i, j] is the softmax, over the edges into i, of a score. A subclass gives `score`.
+
+    Args:
+        shape: The layer's sizes.
+        self_loops: A node also attends to itself, through a loop that is added where it has none.
+        dropout: The rate of dropout on the attention weights.
+    """
 
     def __init__(self, shape: Shape, self_loops: bool = False, dropout: float = 0.0) -> None:
         super().__init__(shape)
-        self.self_loops, self.bipartite, self.dropout = self_loops, not self_loops, nn.Dropout(dropout)
+        self.self_loops = self_loops
+        self.bipartite = not self_loops
+        self.dropout = nn.Dropout(dropout)
 
     def support(self, incoming: IncomingEdges) -> Adjacency:
         return incoming.edges.with_loops if self.self_loops else incoming.edges
 
     def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
+        """Returns the score of each edge and head. `values` has the messages, as in `Propagation.propagate`."""
         raise NotImplementedError
 
     def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
@@ -47,12 +56,12 @@ class Attending(Local):
 
 
 def additive(src: Tensor, dst: Tensor, slope: float) -> Score:
-    """leaky_relu(src[j, k] + dst[i, k])."""
+    """Returns the score leaky_relu(src[j, k] + dst[i, k])."""
     return Score(src[..., None], dst[..., None], src.new_ones(src.shape[1], 1), slope=slope)
 
 
 def projected(values: Tensor, vectors: Tensor) -> Tensor:
-    """Each channel of [rows, channels or 1, width] times its own vector, of each set of them, in one thin product."""
+    """Multiplies each channel of [rows, channels or 1, width] by its vector in each set of them, in one product."""
     sets = vectors.reshape(-1, *vectors.shape[-2:])
     return linear(values.flatten(1), torch.cat([s if values.shape[1] == 1 else torch.block_diag(*s) for s in sets]))
 
@@ -61,12 +70,15 @@ def projected(values: Tensor, vectors: Tensor) -> Tensor:
 class Additive(Attending):
     """The score is leaky_relu(a_k . m_j + b_k . m_i), where m is the message."""
 
-    edgewise, defers = False, True
+    edgewise = False
+    defers = True
 
     def __init__(self, shape: Shape, *, self_loops: bool = True, slope: float = 0.2, dropout: Rate = 0.0) -> None:
         super().__init__(shape, self_loops, dropout)
-        self.slope, self.bipartite = slope, False
-        self.src, self.dst = matrices(shape.channels, shape.message), matrices(shape.channels, shape.message)
+        self.slope = slope
+        self.bipartite = False
+        self.src = matrices(shape.channels, shape.message)
+        self.dst = matrices(shape.channels, shape.message)
 
     def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
         vectors = torch.stack([self.src, self.dst])
@@ -86,10 +98,14 @@ class Dynamic(Attending):
     ) -> None:
         super().__init__(shape, self_loops, dropout)
         size = shape.channels, shape.message
-        self.slope, self.edgewise, self.needs = slope, edges, frozenset({"edge_features"} if edges else ())
-        self.dst, self.vectors = Heads(shape.state, *size), matrices(*size)
+        self.slope = slope
+        self.edgewise = edges
+        self.needs = frozenset({"edge_features"} if edges else ())
+        self.dst = Heads(shape.state, *size)
+        self.vectors = matrices(*size)
         if edges and shape.schema.edge_width:
-            self.src, self.edge = Heads(shape.state, *size), Heads(shape.schema.edge_width, *size, bias=True)
+            self.src = Heads(shape.state, *size)
+            self.edge = Heads(shape.schema.edge_width, *size, bias=True)
 
     def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
         dst = self.dst(incoming.dst)
@@ -97,6 +113,28 @@ class Dynamic(Attending):
             return Score(values.expand(-1, dst.shape[1], -1), dst, self.vectors, slope=self.slope)
         total = ops.edge_score(incoming.edges, self.src(incoming.src), dst) + self.edge(incoming.edge_features())
         return Score(bias=projected(nn.functional.leaky_relu(total, self.slope), self.vectors))
+
+
+@filling("propagation", "edge_state_attention")
+class EdgeStateAttention(Attending):
+    """The score is a_k . e'_k, for the edge's new state e' = leaky_relu(W [h_j, h_i, e] + b). Later layers read e'."""
+
+    needs = frozenset({"edge_features"})
+
+    def __init__(self, shape: Shape, *, slope: float = 0.01, dropout: Rate = 0.0) -> None:
+        super().__init__(shape, dropout=dropout)
+        self.slope = slope
+        self.edge_state_width = shape.channels * shape.message
+        self.src = Heads(shape.state, shape.channels, shape.message)
+        self.dst = Heads(shape.state, shape.channels, shape.message)
+        self.edge = Heads(shape.schema.edge_width, shape.channels, shape.message, bias=True)
+        self.vectors = matrices(shape.channels, shape.message)
+
+    def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
+        ends = ops.edge_score(incoming.edges, self.src(incoming.src), self.dst(incoming.dst))
+        states = nn.functional.leaky_relu(ends + self.edge(incoming.edge_features()), self.slope)
+        incoming.update_edge_states(states.flatten(1))
+        return Score(bias=projected(states, self.vectors))
 
 
 @filling("propagation", "cosine_attention")
@@ -122,13 +160,16 @@ class Dot(Attending):
 
     def __init__(self, shape: Shape, *, self_loops: bool = False, edges: bool = True, dropout: Rate = 0.0) -> None:
         super().__init__(shape, self_loops, dropout)
-        size, self.scale = (shape.channels, shape.message), shape.message**-0.5
-        self.query, self.key = Heads(shape.state, *size, bias=True), Heads(shape.state, *size)
+        size = (shape.channels, shape.message)
+        self.scale = shape.message**-0.5
+        self.query = Heads(shape.state, *size, bias=True)
+        self.key = Heads(shape.state, *size)
         self.needs = if_any_edge_features(shape, edges)
         self.edge = Heads(shape.schema.edge_width, *size) if self.needs else None
 
     def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
-        query, bias = self.query(incoming.dst) * self.scale, None
+        query = self.query(incoming.dst) * self.scale
+        bias = None
         if self.edge is not None:  # The map goes on the queries, so that the edges' rows stay as narrow as they are.
             asked = by_head(query, self.edge.weight.unflatten(0, self.edge.split).mT)
             bias = ops.edge_dot(incoming.edges.by_edge, incoming.edge_features()[:, None], asked)
@@ -141,7 +182,8 @@ class Gated(Dot):
 
     def __init__(self, shape: Shape, *, gate_width: Count = 64, dropout: Rate = 0.0) -> None:
         super().__init__(shape, edges=False, dropout=dropout)
-        self.scale, self.pool = 1.0, glorot(shape.state, gate_width, bias=True)
+        self.scale = 1.0
+        self.pool = glorot(shape.state, gate_width, bias=True)
         self.gate = glorot(2 * shape.state + gate_width, shape.channels, bias=True)
 
     def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
@@ -155,15 +197,19 @@ class Gated(Dot):
 class Signed(Local):
     """P_k[i, j] = tanh(a_k . h_j + b_k . h_i) A[i, j] / sqrt(d_i d_j)."""
 
-    bipartite, defers, needs = False, True, frozenset({"source_degrees"})
+    bipartite = False
+    defers = True
+    needs = frozenset({"source_degrees"})
 
     def __init__(self, shape: Shape, *, dropout: Rate = 0.0) -> None:
         super().__init__(shape)
-        self.src, self.dst = glorot(shape.state, shape.channels), glorot(shape.state, shape.channels)
+        self.src = glorot(shape.state, shape.channels)
+        self.dst = glorot(shape.state, shape.channels)
         self.dropout = nn.Dropout(dropout)
 
     def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
-        edges, scale = incoming.edges, inverse(incoming.edges.source_degrees(), values, 0.5)
+        edges = incoming.edges
+        scale = inverse(incoming.edges.source_degrees(), values, 0.5)
         signs = self.dropout(ops.edge_score(edges, self.src(incoming.src), self.dst(incoming.dst)).tanh())
         signs = signs * edges.data["weight"][:, None] if "weight" in edges.data else signs
         return Weights(signs, scale[: edges.num_dst], scale, unbiased=True)
@@ -173,7 +219,8 @@ class Signed(Local):
 class Assignment(Local):
     """P_k[i, j] is the softmax over k of u_k . (h_j - h_i) + c_k, over the number of i's neighbours and itself."""
 
-    bipartite, defers = False, True
+    bipartite = False
+    defers = True
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
@@ -183,7 +230,8 @@ class Assignment(Local):
         return incoming.edges.with_loops
 
     def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
-        edges, whole = incoming.edges, incoming.graph.edges
+        edges = incoming.edges
+        whole = incoming.graph.edges
         shares = ops.edge_score(edges, self.map(incoming.src), self.map.bias - self.map(incoming.dst)).softmax(1)
         shares = shares * edges.data["boost"][:, None] if "boost" in edges.data else shares
         return Weights(shares, inverse(whole.counts + ~whole.looped[: whole.num_dst], values))

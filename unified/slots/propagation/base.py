@@ -14,10 +14,11 @@ from unified.slots.filling import Filling, IncomingEdges, Shape
 from unified.slots.registry import base_of
 
 
-@base_of("propagation")
+@base_of("propagation", share=(float | None, None), learn_share=(bool, False))
 class Propagation(Filling):
-    """Applies P_k to messages [sources, channels, width], or [sources, 1, width] where all channels send the same.
+    """P: where information goes, with every scalar weight on an edge or a channel.
 
+    A subclass gives `propagate`. For a weighted sum over in-edges, `Local` and `Attending` are less work.
     With `share`, each P_k is multiplied by share / channels, so that together they weigh `share` in a sum.
     """
 
@@ -44,48 +45,63 @@ class Propagation(Filling):
         super().__init__()
 
     def configure(self, shape: Shape, share: float | None, learn_share: bool) -> None:
+        """Takes the options that every propagation has."""
         value = (1.0 if share is None else share) / shape.channels
-        self.coefficient = nn.Parameter(torch.tensor(value)) if learn_share else None if share is None else value
+        if learn_share:
+            self.coefficient = nn.Parameter(torch.tensor(value))
+        else:
+            self.coefficient = None if share is None else value
 
     def support(self, incoming: IncomingEdges) -> Adjacency:
-        """The edges on which it is not zero."""
+        """Returns the edges on which P is not zero, which the other methods then find in `incoming.edges`."""
         return incoming.edges
 
     def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
-        """[destinations, channels or 1, width]."""
+        """Returns P_k times the messages, as [destinations, channels or 1, width].
+
+        Args:
+            incoming: The edges, and the states at their ends.
+            values: The messages, [sources, channels, width], with 1 for `channels` if all send the same. If
+                `incoming.message.per_edge` is set, they have a row for each edge.
+        """
         raise NotImplementedError
 
     def runs(self, incoming: IncomingEdges, values: Tensor) -> Iterable[Tensor]:
-        """The result in runs of channels."""
+        """Returns what `propagate` does, in consecutive runs of channels that need not all be in memory at once."""
         return [self.propagate(incoming, values)]
 
-    def across(self, links: Sequence[IncomingEdges], values: Sequence[Tensor]) -> list[Tensor]:
-        """The result for each of the relations into one type."""
+    def across(self, relations: Sequence[IncomingEdges], values: Sequence[Tensor]) -> list[Tensor]:
+        """If it is `relational`, returns what `propagate` would for each of the relations into one node type."""
         raise NotImplementedError
 
     def scaled(self, result: Tensor) -> Tensor:
+        """Applies the option `share`."""
         return result if self.coefficient is None else self.coefficient * result
 
 
 @dataclass
 class Weights:
-    """P[i, j] = dst[i] * edge[e] * src[j] on an edge e from j to i. `edge` may have a column for each channel."""
+    """P[i, j] = dst[i] * edge[e] * src[j] on an edge e from j to i. A factor that is None counts as 1."""
 
     edge: Tensor | None = None
+    """[edges], or [edges, channels]."""
     dst: Tensor | None = None
+    """[destinations]."""
     src: Tensor | None = None
+    """[sources]."""
     unbiased: bool = False
     """In a sampled block, each edge is also divided by its chance of being drawn."""
     own: Tensor | None = None
-    """P[i, i], besides the edges."""
+    """[destinations]: the weight P[i, i] of a node's own message, besides any self-loop among the edges."""
 
     def factors(self, edges: Adjacency) -> tuple[Tensor | None, Tensor | None]:
-        """Those of the edges and of the destinations."""
+        """Returns the factors of the edges and of the destinations, with the correction for sampling."""
         if not self.unbiased:
             return self.edge, self.dst
         return _product(self.edge, edges.edge_boost), _product(self.dst, edges.boost)
 
     def apply(self, edges: Adjacency, values: Tensor | Rows, per_edge: bool = False) -> Tensor:
+        """Returns the weighted sums of `values`, which has a row for each source or, with `per_edge`, each edge."""
         src = self.src[edges.sources] if per_edge and self.src is not None else self.src
         total = ops.aggregate(edges.by_edge if per_edge else edges, values, *self.factors(edges), src, self.own)
         return total[:, None] if isinstance(values, Rows) else total
@@ -96,11 +112,12 @@ def _product(x: Tensor | None, factor: Tensor | None) -> Tensor | None:
 
 
 class Local(Propagation):
-    """A weighted sum over in-edges. A subclass gives the weights."""
+    """C_k[i] is the sum over the edges from j to i of P_k[i, j] Psi_k[j]. A subclass gives `weigh`."""
 
     edgewise = bipartite = divisible = True
 
     def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
+        """Returns P on `incoming.edges`. `values` has the messages, as in `Propagation.propagate`."""
         raise NotImplementedError
 
     def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
@@ -108,6 +125,6 @@ class Local(Propagation):
 
 
 def inverse(degree: Tensor, like: Tensor | Rows, power: float = 1) -> Tensor:
-    """degree ** -power, at least as precise as `like`. Isolated nodes contribute 0."""
+    """Returns degree ** -power, at least as precise as `like`. Isolated nodes contribute 0."""
     degree = degree.to(torch.promote_types(degree.dtype, like.dtype))
     return (degree > 0) * torch.where(degree > 0, degree, 1) ** -power

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from unified.graph import Graph
 from unified.graph.adjacency import Adjacency
-from unified.graph.matrices import MAX_NODES, laplacians, matrices
+from unified.graph.matrices import MAX_NODES, adjacency_matrices, laplacians
 from unified.ops.score import Score
 from unified.ops.switches import planning
 from unified.slots.filling import IncomingEdges, Shape
@@ -29,7 +29,8 @@ class Biased(Dot):
     Lengths above `farthest` share one bias, and pairs with no path another.
     """
 
-    global_support, on_blocks = True, False
+    global_support = True
+    on_blocks = False
 
     def __init__(self, shape: Shape, *, farthest: Count = 16, dropout: Rate = 0.0) -> None:
         super().__init__(shape, edges=False, dropout=dropout)
@@ -41,10 +42,8 @@ class Biased(Dot):
             from scipy.sparse import csr_array
             from scipy.sparse.csgraph import shortest_path
 
-            pairs, blocks = (
-                _complete(incoming.graph, "biased_attention"),
-                matrices(incoming.graph, incoming.edges, "biased_attention", weighted=False),
-            )
+            pairs = _complete(incoming.graph, "biased_attention")
+            blocks = adjacency_matrices(incoming.graph, incoming.edges, "biased_attention", weighted=False)
             lengths = np.concatenate(
                 [
                     shortest_path(csr_array(block.cpu().numpy()), "D", unweighted=True).ravel()
@@ -67,14 +66,15 @@ class Biased(Dot):
             return super().propagate(incoming, values)
         key, query, _, bias, _ = self.score(incoming, values)
         assert key is not None and query is not None and bias is not None
-        result, rate = values.new_zeros(*query.shape[:2], values.shape[2]), self.dropout.p * self.training
+        result = values.new_zeros(*query.shape[:2], values.shape[2])
+        rate = self.dropout.p * self.training
         for _, rows, real in incoming.graph.small_graphs(MAX_NODES, "biased_attention").padded:
             pairs = incoming.edges.offsets[rows][..., None] + (rows - rows[:, :1])[:, None]
             mask = bias.index_select(0, pairs.flatten()).unflatten(0, pairs.shape).permute(0, 3, 1, 2)
             mask = mask if real.all() else mask.masked_fill(~real[:, None, None], -torch.inf)
             q, k, v = (x[rows].transpose(1, 2) for x in (query, key, values))
-            heard = nn.functional.dropout((q @ k.mT + mask).softmax(-1), rate) @ v
-            result = result.index_put((rows[real],), heard.transpose(1, 2)[real].to(result.dtype))
+            attended = nn.functional.dropout((q @ k.mT + mask).softmax(-1), rate) @ v
+            result = result.index_put((rows[real],), attended.transpose(1, 2)[real].to(result.dtype))
         return result
 
 
@@ -82,7 +82,9 @@ class Biased(Dot):
 class Eigenbasis(Propagation):
     """P_k = U diag(B_k(lambda)) U^T, for the eigenvectors U of L_sym and evenly spaced cubic B-splines B on [0, 2]."""
 
-    linear, global_support, on_blocks = True, True, False
+    linear = True
+    global_support = True
+    on_blocks = False
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
@@ -95,12 +97,12 @@ class Eigenbasis(Propagation):
             "spectra", lambda: [torch.linalg.eigh(block) for block in laplacians(incoming.graph, "eigenbasis")]
         )
         results = []
-        for (frequencies, vectors), own in zip(spectra, values.split(sizes.tolist()), strict=True):
+        for (frequencies, vectors), signal in zip(spectra, values.split(sizes.tolist()), strict=True):
             # With fewer than four splines the knots stay at 0 and 2.
             away = (
                 frequencies[:, None] * max(self.count - 3, 1) / 2 + 1 - torch.arange(self.count).to(frequencies)
             ).abs()
             response = ((2 - away).relu() ** 3 - 4 * (1 - away).relu() ** 3) / 6
-            filtered = response[..., None] * torch.einsum("nf,nkd->fkd", vectors, own.double())
+            filtered = response[..., None] * torch.einsum("nf,nkd->fkd", vectors, signal.double())
             results.append(torch.einsum("nf,fkd->nkd", vectors, filtered))
         return torch.cat(results).to(values.dtype)

@@ -19,7 +19,8 @@ Direction = Literal["in", "out"]
 class Identity(Propagation):
     """P = I: no edges are read."""
 
-    hops, layouts = 0, ANY_LAYOUT
+    hops = 0
+    layouts = ANY_LAYOUT
     fixed = linear = True
 
     def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
@@ -32,11 +33,13 @@ class Sum(Local):
 
     fixed = linear = True
     layouts = ANY_LAYOUT
+    offers = frozenset({"plain_aggregation"})
 
     def __init__(self, shape: Shape, *, direction: Direction = "in") -> None:
         super().__init__(shape)
         if direction == "out":
-            self.needs, self.bipartite = frozenset({"out_edges"}), False
+            self.needs = frozenset({"out_edges"})
+            self.bipartite = False
 
     def support(self, incoming: IncomingEdges) -> Adjacency:
         return incoming.graph.reverse if "out_edges" in self.needs else incoming.edges
@@ -55,11 +58,12 @@ class Mean(Sum):
 
 
 def normalized(edges: Adjacency, like: Tensor, self_loops: bool) -> Weights:
-    """D^-1/2 A D^-1/2, as scalings of rows. Added loops are applied apart, so that no edge is copied."""
-    added, count = ~edges.looped & self_loops, edges.num_dst
+    """Returns D^-1/2 A D^-1/2, as scalings of rows. Added loops are applied apart, so that no edge is copied."""
+    added = ~edges.looped & self_loops
+    count = edges.num_dst
     scale = inverse(edges.source_degrees() + added, like, 0.5)
-    own = added[:count] * scale[:count] ** 2 if self_loops else None
-    return Weights(edges.data.get("weight"), scale[:count], scale, unbiased=True, own=own)
+    loops = added[:count] * scale[:count] ** 2 if self_loops else None
+    return Weights(edges.data.get("weight"), scale[:count], scale, unbiased=True, own=loops)
 
 
 @filling("propagation", "symmetric")
@@ -67,7 +71,8 @@ class Symmetric(Local):
     """P = D^-1/2 A D^-1/2, with in-degrees on both sides, after adding the self-loops that are missing."""
 
     fixed = linear = True
-    bipartite, needs = False, frozenset({"source_degrees"})
+    bipartite = False
+    needs = frozenset({"source_degrees"})
 
     def __init__(self, shape: Shape, *, self_loops: bool = True) -> None:
         super().__init__(shape)
@@ -105,7 +110,8 @@ class Gaussian(Local):
         self.bipartite = coordinates != "degrees"
         self.needs = frozenset({"edge_features" if self.bipartite else "source_degrees"})
         size = (shape.channels, shape.schema.edge_width if self.bipartite else 2)
-        self.mu, self.sigma = nn.Parameter(torch.rand(size)), nn.Parameter(torch.ones(size))
+        self.mu = nn.Parameter(torch.rand(size))
+        self.sigma = nn.Parameter(torch.ones(size))
 
     def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
         if "edge_features" in self.needs:
@@ -122,7 +128,9 @@ class Cutoff(Local):
     """P[i, j] = (cos(pi d / cutoff) + 1) / 2 for an edge of length d, and 0 beyond the cutoff."""
 
     fixed = linear = True
-    bipartite, needs, layouts = False, frozenset({"positions"}), ANY_LAYOUT
+    bipartite = False
+    needs = frozenset({"positions"})
+    layouts = ANY_LAYOUT
 
     def __init__(self, shape: Shape, *, cutoff: Length = 5.0) -> None:
         super().__init__(shape)

@@ -33,25 +33,26 @@ class Ring(Propagation):
         self.hops = 1 + second
 
     def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
-        near, far, count = incoming.edges, incoming.destinations.graphs[-self.hops].edges, len(values)
+        inner = incoming.edges
+        outer = incoming.destinations.graphs[-self.hops].edges
+        count = len(values)
 
         def build() -> Adjacency:
-            excluded, pairs = (
-                torch.arange(near.num_dst, device=values.device) * (count + 1),
-                near.targets * count + near.sources,
-            )
+            excluded = torch.arange(inner.num_dst, device=values.device) * (count + 1)
+            pairs = inner.targets * count + inner.sources
             if self.hops == 2:
-                if (walks := int(far.offsets.diff()[near.sources].sum())) > MAX_WALKS:
+                if (walks := int(outer.offsets.diff()[inner.sources].sum())) > MAX_WALKS:
                     raise LayerError(
                         f"the second `ring` would list {walks:,} walks at once; the limit is {MAX_WALKS:,}"
                     )
-                last, first = near.then(far)
-                excluded, pairs = torch.cat([excluded, pairs]), near.targets[last] * count + far.sources[first]
+                last, first = inner.walks_after(outer)
+                excluded = torch.cat([excluded, pairs])
+                pairs = inner.targets[last] * count + outer.sources[first]
             pairs = pairs.unique()
             pairs = pairs[~torch.isin(pairs, excluded)]
-            return Adjacency.of(pairs % max(count, 1), pairs // max(count, 1), count, near.num_dst)
+            return Adjacency.of(pairs % max(count, 1), pairs // max(count, 1), count, inner.num_dst)
 
-        return _mean(near.cached(("ring", self.hops, far), build), values)
+        return _mean(inner.cached(("ring", self.hops, outer), build), values)
 
 
 @filling("propagation", "incidence")
@@ -59,7 +60,8 @@ class Incidence(Propagation):
     """Each hyperedge takes the mean of its nodes, and each node the mean or, without `average`, the sum of those."""
 
     fixed = linear = True
-    hops, only_with = 2, {"domain": ("hyperedges",)}
+    hops = 2
+    requires = {"domain": "hyperedges"}
 
     def __init__(self, shape: Shape, *, average: bool = True) -> None:
         super().__init__(shape)
@@ -77,10 +79,10 @@ class Incidence(Propagation):
 
 @filling("propagation", "across_subgraphs")
 class AcrossSubgraphs(Propagation):
-    """Each copy of a node hears the mean of that node's copies or, with `neighbours`, the sum of its neighbours'."""
+    """Each copy of a node gets the mean of that node's copies or, with `neighbours`, the sum of its neighbours'."""
 
     fixed = linear = True
-    only_with = {"domain": ("rooted_subgraphs",)}
+    requires = {"domain": "subgraph_copies"}
 
     def __init__(self, shape: Shape, *, neighbours: bool = False) -> None:
         super().__init__(shape)
@@ -95,9 +97,10 @@ class AcrossSubgraphs(Propagation):
 
 @filling("propagation", "pair_product")
 class PairProduct(Propagation):
-    """For each feature, the pair (i, j) hears (k, j) with the weight MLP(h_ik): a product of two matrices."""
+    """For each feature, the pair (i, j) receives from (k, j) with the weight MLP(h_ik): a product of two matrices."""
 
-    global_support, only_with = True, {"domain": ("ordered_pairs",), "channels": ("one",)}
+    global_support = True
+    requires = {"domain": "ordered_pairs", "channels": "single_channel"}
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
@@ -106,9 +109,9 @@ class PairProduct(Propagation):
     def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
         sizes = incoming.graph.lifted["sizes"]
 
-        def matrices(rows: Tensor) -> Iterator[Tensor]:
-            for size, own in zip(sizes, rows.split([size * size for size in sizes]), strict=True):
-                yield own.T.reshape(rows.shape[1], size, size)
+        def as_matrices(rows: Tensor) -> Iterator[Tensor]:
+            for size, pairs in zip(sizes, rows.split([size * size for size in sizes]), strict=True):
+                yield pairs.T.reshape(rows.shape[1], size, size)
 
-        products = map(torch.bmm, matrices(self.map(incoming.src)), matrices(values[:, 0]))
+        products = map(torch.bmm, as_matrices(self.map(incoming.src)), as_matrices(values[:, 0]))
         return torch.cat([product.flatten(1).T for product in products])[:, None]

@@ -1,28 +1,26 @@
 """Attention over all pairs of rows, in time linear in their number.
 
 With a feature map f, P[i, j] is proportional to f(q_i) . f(k_j), so that only S = sum of f(k) v^T and z = sum of f(k)
-are needed. Both go through `Population`, and so over graphs, ranks and chunks. Only their ratios are used, so a sample
-of the keys can stand in for all.
+are needed. Both go through `graph.population`, and so over graphs, ranks and chunks. Only their ratios are used, so a
+sample of the keys can stand in for all.
 """
 
-import math
-from typing import Literal
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from pydantic import AfterValidator
 from torch import Tensor
 
 from partition.mixing import fractions, random_key
 from unified.graph.segments import Segments
-from unified.ops.affine import by_head, linear
-from unified.slots.filling import IncomingEdges, Shape, wide
+from unified.ops.affine import by_head
+from unified.slots.filling import Destinations, IncomingEdges, Shape, at_least_float32
 from unified.slots.maps import Heads
 from unified.slots.propagation.base import Propagation
+from unified.slots.propagation.feature_maps import FEATURE_MAPS, TINY, append_one
 from unified.slots.registry import Count, Length, filling
 
-FeatureMap = Literal["elu", "sigmoid", "relu", "positive", "gumbel", "sgformer", "difformer"]
-
-_TINY = 1e-6
 _NO_KEYS = -1e30  # the logarithm that stands for an empty sum
 
 
@@ -30,125 +28,115 @@ _NO_KEYS = -1e30  # the logarithm that stands for an empty sum
 class Kernelized(Propagation):
     """P[i, j] = f(q_i) . f(k_j), over its sum over all j of the graph, for the feature map `features`.
 
-    `elu` is elu + 1. `positive` is Performer's unbiased estimate of softmax from `count` orthogonal random features,
-    redrawn every `redraw` steps; `relu` rectifies the same projections; `gumbel` is `positive` at a `temperature`, with
-    Gumbel noise on the keys in training. With unit q and k, `difformer` is 1 + q . k, and `sgformer` is I + Q K^T / n.
+    A random map has `count` features, which are redrawn every `redraw` steps. `temperature` and `samples` go to any
+    map that takes them.
     """
 
-    hops, global_support, step = 0, True, 0
-    projection: Tensor
+    hops = 0
+    global_support = True
+    step = 0
+    projection: Tensor | None
     seed: Tensor
 
     def __init__(
         self,
         shape: Shape,
         *,
-        features: FeatureMap = "elu",
+        features: Annotated[Any, AfterValidator(FEATURE_MAPS.check)] = "elu",
         count: Count = 64,
         redraw: Count | None = 1000,
         temperature: Length = 0.25,
         samples: Count = 3,
     ) -> None:
         super().__init__(shape)
-        self.features, self.redraw, self.samples = features, redraw, samples
-        self.temperature = temperature if features == "gumbel" else 1.0
-        self.query, self.key = (Heads(shape.state, shape.channels, shape.message) for _ in range(2))
-        if features in ("relu", "positive", "gumbel"):
+        self.redraw = redraw
+        self.query = Heads(shape.state, shape.channels, shape.message)
+        self.key = Heads(shape.state, shape.channels, shape.message)
+        self.feature_map = FEATURE_MAPS.build(features, shape.message, temperature=temperature, samples=samples)
+        if self.feature_map.random or self.feature_map.gumbel_samples:
             self.register_buffer("seed", torch.randint(2**31, (), device="cpu"))
-            self.register_buffer("projection", _orthogonal(count, shape.message, int(self.seed)))
+        projection = _draw_orthogonal(count, shape.message, int(self.seed)) if self.feature_map.random else None
+        self.register_buffer("projection", projection)
 
     def set_step(self, step: int) -> None:
-        """The features are a function of the step, so all ranks, and a resumed run, have the same."""
+        """The random features are a function of the step, so all ranks, and a resumed run, have the same."""
         self.step = step
-        if hasattr(self, "projection") and self.redraw and step % self.redraw == 0:
+        if self.projection is not None and self.redraw and step % self.redraw == 0:
             count, width = self.projection.shape
-            self.projection.copy_(_orthogonal(count, width, int(self.seed) + step // self.redraw))
+            self.projection.copy_(_draw_orthogonal(count, width, int(self.seed) + step // self.redraw))
 
     def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
-        query, key = wide(self.query(incoming.dst)), wide(self.key(incoming.dst))
+        query = at_least_float32(self.query(incoming.dst))
+        key = at_least_float32(self.key(incoming.dst))
+        attend = self._attend_in_logarithms if self.feature_map.logarithmic else self._attend
         with torch.autocast(query.device.type, enabled=False):
-            attend = self._in_logarithms if self.features in ("positive", "gumbel") else self._directly
-            return attend(incoming, query, key, wide(values).expand(-1, query.shape[1], -1)).to(values.dtype)
+            by_head_values = at_least_float32(values).expand(-1, query.shape[1], -1)
+            return attend(incoming.destinations, query, key, by_head_values).to(values.dtype)
 
-    def _map(self, x: Tensor) -> Tensor:
-        if self.features in ("elu", "sigmoid"):
-            return x.sigmoid() if self.features == "sigmoid" else torch.where(x > 0, x + 1, x.clamp(max=0).exp())
-        if self.features == "relu":
-            return linear(x, self.projection.to(x)).relu() + 1e-3
-        return _with_one(_unit(x))
+    def _features(self, x: Tensor) -> Tensor:
+        return self.feature_map(x, self.projection)
 
-    def _directly(self, incoming: IncomingEdges, query: Tensor, key: Tensor, values: Tensor) -> Tensor:
-        graph, ntype = incoming.graph, incoming.destinations.ntype
-        segments, padded = graph.segments(ntype), _with_one(values)
-        sums = graph.population.total(self, ntype, lambda rows: segments.outer(self._map(key[rows]), padded[rows]))
-        if self.features == "sgformer":  # The last feature is 1, so its row of the sums ends in the count.
-            heard = padded + _times(
-                segments, _unit(query), (sums[..., :-1, :] / sums[..., -1:, -1:].clamp(min=1)).to(query)
-            )
+    def _attend(self, destinations: Destinations, query: Tensor, key: Tensor, values: Tensor) -> Tensor:
+        graph = destinations.graph
+        segments = graph.segments(destinations.ntype)
+        padded = append_one(values)  # The last column of each result is then the sum of its weights.
+        sums = graph.population.total(
+            self, destinations.ntype, lambda rows: segments.outer(self._features(key[rows]), padded[rows])
+        )
+        if self.feature_map.adds_identity:  # The last feature is 1, so its row of the sums ends in the count.
+            means = sums[..., :-1, :] / sums[..., -1:, -1:].clamp(min=1)
+            attended = padded + _multiply(segments, self._features(query)[..., :-1], means.to(query))
         else:
-            heard = _times(segments, self._map(query), sums.to(query))
-        heard, mass = heard.split([values.shape[2], 1], -1)
-        return heard * mass.clamp(min=_TINY).reciprocal()
+            attended = _multiply(segments, self._features(query), sums.to(query))
+        numerator, denominator = attended.split([values.shape[2], 1], -1)
+        return numerator * denominator.clamp(min=TINY).reciprocal()
 
-    def _logarithms(self, x: Tensor) -> Tensor:
-        x = x * (x.shape[-1] ** -0.25 / math.sqrt(self.temperature))
-        return linear(x, self.projection.to(x)) - x.square().sum(-1, keepdim=True) / 2
-
-    def _exponentials(self, incoming: IncomingEdges, like: Tensor) -> Tensor:
-        """One for each row and head."""
-        if (numbers := incoming.graph.population.numbers) is None:
-            return torch.empty_like(like).exponential_()
-        own, heads, drawn = (
-            numbers.get(incoming.destinations.ntype, np.empty(0, np.int64)),
-            like.shape[1],
-            torch.ones_like(like),
-        )
-        chances = fractions(random_key(int(self.seed), self.step), (own[:, None] * heads + np.arange(heads)).ravel())
-        drawn[: len(own), :, 0] = -torch.from_numpy(1 - chances).log().reshape(len(own), heads)
-        return drawn
-
-    def _in_logarithms(self, incoming: IncomingEdges, query: Tensor, key: Tensor, values: Tensor) -> Tensor:
+    def _attend_in_logarithms(self, destinations: Destinations, query: Tensor, key: Tensor, values: Tensor) -> Tensor:
         """Each feature's sums are kept relative to its largest key, so that nothing overflows or vanishes."""
-        graph, ntype, query, key = (
-            incoming.graph,
-            incoming.destinations.ntype,
-            self._logarithms(query),
-            self._logarithms(key),
-        )
-        segments, samples = graph.segments(ntype), self.samples if self.features == "gumbel" and self.training else 1
-        if samples > 1 or (self.features == "gumbel" and self.training):  # Each sample is a head of its own.
+        graph = destinations.graph
+        segments = graph.segments(destinations.ntype)
+        query = self._features(query)
+        key = self._features(key)
+        samples = self.feature_map.gumbel_samples if self.training else 0
+        if samples:  # Each sample is a head of its own.
             query, key, values = (x.repeat(1, samples, 1) for x in (query, key, values))
-            key = key - self._exponentials(incoming, key[..., :1]).clamp(min=1e-20).log() / self.temperature
+            noise = self._draw_exponentials(destinations, key[..., :1]).clamp(min=1e-20).log()
+            key = key - noise / self.feature_map.temperature
 
         def summarize(rows: slice) -> Tensor:
             peak = segments.max(key[rows].detach(), _NO_KEYS)
-            sums = segments.outer((key[rows] - segments.spread(peak)).exp(), _with_one(values[rows]))
+            sums = segments.outer((key[rows] - segments.spread(peak)).exp(), append_one(values[rows]))
             return torch.cat([sums, peak[..., None]], -1)
 
-        sums, mass, peak = graph.population.total(self, ntype, summarize, _merge).to(query).tensor_split([-2, -1], -1)
-        mass = mass.clamp(min=_TINY)
+        total = graph.population.total(self, destinations.ntype, summarize, _merge_peaked).to(query)
+        sums, mass, peak = total.tensor_split([-2, -1], -1)
+        mass = mass.clamp(min=TINY)
         shares = (query + segments.spread((mass.log() + peak)[..., 0])).softmax(-1)
-        return _times(segments, shares, sums / mass).unflatten(1, (samples, -1)).mean(1)
+        return _multiply(segments, shares, sums / mass).unflatten(1, (max(samples, 1), -1)).mean(1)
+
+    def _draw_exponentials(self, destinations: Destinations, like: Tensor) -> Tensor:
+        """Draws one for each row and head. Where the rows' numbers are known, it is the same on any ranks."""
+        numbers = destinations.graph.population.numbers
+        if numbers is None:
+            return torch.empty_like(like).exponential_()
+        nodes = numbers.get(destinations.ntype, np.empty(0, np.int64))
+        heads = like.shape[1]
+        chances = fractions(random_key(int(self.seed), self.step), (nodes[:, None] * heads + np.arange(heads)).ravel())
+        drawn = torch.ones_like(like)
+        drawn[: len(nodes), :, 0] = -torch.from_numpy(1 - chances).log().reshape(len(nodes), heads)
+        return drawn
 
 
-def _merge(summaries: Tensor) -> Tensor:
-    sums, peaks = summaries[..., :-1], summaries[..., -1:].detach()
+def _merge_peaked(summaries: Tensor) -> Tensor:
+    """Merges sums that are each relative to the peak in their last column."""
+    sums = summaries[..., :-1]
+    peaks = summaries[..., -1:].detach()
     peak = peaks.amax(0)
     return torch.cat([(sums * (peaks - peak).exp()).sum(0), peak], -1)
 
 
-def _with_one(x: Tensor) -> Tensor:
-    return torch.cat([x, x.new_ones(*x.shape[:-1], 1)], -1)
-
-
-def _unit(x: Tensor) -> Tensor:
-    """Zeros count as tiny, so that every row has a direction."""
-    x = x.masked_fill(x == 0, _TINY)
-    return x * x.square().sum(-1, keepdim=True).clamp(min=1e-24).rsqrt()
-
-
-def _orthogonal(count: int, width: int, seed: int) -> Tensor:
-    """Rows that are each standard normal, and orthogonal in blocks of `width`."""
+def _draw_orthogonal(count: int, width: int, seed: int) -> Tensor:
+    """Draws rows that are each standard normal, and orthogonal in blocks of `width`."""
     generator = torch.Generator().manual_seed(seed)
     normal = torch.randn(2, -(-count // width), width, width, generator=generator, device="cpu")
     q, r = torch.linalg.qr(normal[0])
@@ -156,7 +144,7 @@ def _orthogonal(count: int, width: int, seed: int) -> Tensor:
     return (rows * normal[1].norm(dim=2, keepdim=True)).flatten(0, 1)[:count].contiguous()
 
 
-def _times(segments: Segments, left: Tensor, matrices: Tensor) -> Tensor:
+def _multiply(segments: Segments, left: Tensor, matrices: Tensor) -> Tensor:
     """Multiplies each row of [rows, heads, m] by its own graph's matrices, of [graphs, heads, m, d]."""
     if segments.sizes is None:
         return by_head(left, matrices[0].mT)

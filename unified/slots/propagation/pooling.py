@@ -15,11 +15,13 @@ _LEAST_VARIANCE = 1e-5
 
 
 class Pooling(Propagation):
+    """An aggregation over in-edges that is no weighted sum."""
+
     edgewise = bipartite = divisible = True
 
     @staticmethod
-    def pooled(incoming: IncomingEdges) -> Adjacency:
-        """The structure whose sources are the messages' rows."""
+    def message_edges(incoming: IncomingEdges) -> Adjacency:
+        """Returns the edges, with the rows of the messages as their sources."""
         return incoming.edges.by_edge if incoming.message.per_edge else incoming.edges
 
 
@@ -27,15 +29,18 @@ class Pooling(Propagation):
 class Max(Pooling):
     """The greatest of each feature; 0 where there are no in-edges."""
 
+    offers = frozenset({"plain_aggregation"})
+
     def __init__(self, shape: Shape, *, self_loops: bool = False) -> None:
         super().__init__(shape)
-        self.self_loops, self.bipartite = self_loops, not self_loops
+        self.self_loops = self_loops
+        self.bipartite = not self_loops
 
     def support(self, incoming: IncomingEdges) -> Adjacency:
         return incoming.edges.with_loops if self.self_loops else incoming.edges
 
     def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
-        return ops.maximum(self.pooled(incoming), values)
+        return ops.maximum(self.message_edges(incoming), values)
 
 
 @filling("propagation", "soft_max")
@@ -56,19 +61,24 @@ class SoftMax(Pooling):
 class DegreeScaled(Pooling):
     """The mean, least, greatest and deviation; then all four times s, and over s, where s = log(d + 1) / delta."""
 
-    separate, only_with = True, {"channels": ("aggregators",)}
+    separate = True
+    offers = frozenset({"aggregators"})
+    requires = {"channels": "aggregators"}
 
     def __init__(self, shape: Shape, *, delta: Length = 2.0) -> None:
         super().__init__(shape)
         self.delta = delta
 
     def runs(self, incoming: IncomingEdges, values: Tensor) -> Iterator[Tensor]:
-        edges, share = self.pooled(incoming), inverse(incoming.edges.heard, values)
+        edges = self.message_edges(incoming)
+        share = inverse(incoming.edges.heard, values)
         scale = (incoming.edges.counts.to(share).clamp(min=1).log1p() / self.delta).to(values.dtype)[:, None, None]
         statistics = None
-        for power, own in zip((0, 1, -1), [values] * 3 if values.shape[1] == 1 else values.chunk(3, 1), strict=True):
+        for power, messages in zip(
+            (0, 1, -1), [values] * 3 if values.shape[1] == 1 else values.chunk(3, 1), strict=True
+        ):
             if statistics is None or values.shape[1] > 1:
-                statistics = _statistics(edges, own.expand(-1, 4, -1), share)
+                statistics = _statistics(edges, messages.expand(-1, 4, -1), share)
             yield from (statistics * scale**power).split(1, 1)
 
 

@@ -22,21 +22,22 @@ class AcrossRelations(Attending):
     """If `joint`, one softmax runs over a row's in-edges of all relations."""
 
     relational = joint = True
-    only_with = {"channels": ("relations",)}
+    requires = {"channels": "relations"}
 
-    def across(self, links: Sequence[IncomingEdges], values: Sequence[Tensor]) -> list[Tensor]:
+    def across(self, relations: Sequence[IncomingEdges], values: Sequence[Tensor]) -> list[Tensor]:
         if not self.joint:
-            return list(map(self.propagate, links, values))
-        edges, order = united([incoming.edges for incoming in links])
+            return list(map(self.propagate, relations, values))
+        edges, order = united([incoming.edges for incoming in relations])
         scores = [
-            ops.scores(incoming.edges, self.score(incoming, sent)) for incoming, sent in zip(links, values, strict=True)
+            ops.scores(incoming.edges, self.score(incoming, sent))
+            for incoming, sent in zip(relations, values, strict=True)
         ]
         shares = ops.edge_softmax(edges, torch.cat(scores).index_select(0, order))
         shares = self.dropout(shares.new_empty(shares.shape).index_copy(0, order, shares))
-        runs = shares.split([len(incoming.edges.sources) for incoming in links])
+        runs = shares.split([len(incoming.edges.sources) for incoming in relations])
         return [
             Weights(run).apply(incoming.edges, sent, incoming.message.per_edge)
-            for run, incoming, sent in zip(runs, links, values, strict=True)
+            for run, incoming, sent in zip(runs, relations, values, strict=True)
         ]
 
 
@@ -59,23 +60,23 @@ class Additive(AcrossRelations):
         dropout: Rate = 0.0,
     ) -> None:
         super().__init__(shape, dropout=dropout)
-        relations, self.joint, self.slope = len(shape.schema.relations), joint, slope
+        relations = len(shape.schema.relations)
+        self.joint = joint
+        self.slope = slope
         self.src, self.dst = (matrices(1 if joint else relations, shape.channels, shape.message) for _ in range(2))
         self.embedding = None if relation_width is None else matrices(relations, relation_width)
         if relation_width is not None:
-            self.edge, self.vectors = (
-                Heads(relation_width, shape.channels, relation_width),
-                matrices(shape.channels, relation_width),
-            )
+            self.edge = Heads(relation_width, shape.channels, relation_width)
+            self.vectors = matrices(shape.channels, relation_width)
 
     def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
-        own = 0 if self.joint else incoming.relation
+        index = 0 if self.joint else incoming.relation
         dst = projected(
-            incoming.message(replace(incoming, source=incoming.dst, src_type=incoming.dst_type)), self.dst[own]
+            incoming.message(replace(incoming, source=incoming.dst, src_type=incoming.dst_type)), self.dst[index]
         )
         if self.embedding is not None:
             dst = dst + (self.edge(self.embedding[incoming.relation]) * self.vectors).sum(1)
-        return additive(projected(values, self.src[own]), dst, self.slope)
+        return additive(projected(values, self.src[index]), dst, self.slope)
 
 
 @filling("propagation", "typed_dot_attention")
@@ -84,14 +85,13 @@ class Dot(AcrossRelations):
 
     def __init__(self, shape: Shape, *, dropout: Rate = 0.0) -> None:
         super().__init__(shape, dropout=dropout)
-        size, relations = (shape.channels, shape.message), len(shape.schema.relations)
+        size = (shape.channels, shape.message)
+        relations = len(shape.schema.relations)
         self.query, self.key = (
             nn.ModuleList(Heads(shape.state, *size, bias=True) for _ in shape.schema.node_types) for _ in range(2)
         )
-        self.relation, self.prior = (
-            matrices(relations, *size, shape.message),
-            nn.Parameter(torch.ones(relations, shape.channels)),
-        )
+        self.relation = matrices(relations, *size, shape.message)
+        self.prior = nn.Parameter(torch.ones(relations, shape.channels))
 
     def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
         # W_r goes on the queries, of which there are fewer.
@@ -112,7 +112,8 @@ class Expander(AcrossRelations):
     def __init__(self, shape: Shape, *, dropout: Rate = 0.0) -> None:
         super().__init__(shape, dropout=dropout)
         size = (shape.channels, shape.message)
-        self.query, self.key = Heads(shape.state, *size), Heads(shape.state, *size)
+        self.query = Heads(shape.state, *size)
+        self.key = Heads(shape.state, *size)
         self.embedding = nn.Parameter(torch.ones(len(shape.schema.relations), *size))
 
     def score(self, incoming: IncomingEdges, values: Tensor) -> Score:

@@ -1,9 +1,10 @@
 """What an update is, and the closing step that most of them share."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import AfterValidator
 from torch import Tensor, nn
 
 from unified.errors import WidthError
@@ -11,13 +12,18 @@ from unified.ops.affine import ACTIVATIONS, Product, affine, dropout
 from unified.slots.filling import Filling, Shape
 from unified.slots.maps import FUNCTIONS, Dropout, Function
 from unified.slots.registry import base_of
+from unified.slots.update.before_mix import BEFORE_MIX
 
 Norm = Literal["none", "layer"]
 
 
-@base_of("update")
+@base_of("update", before_mix=(Annotated[Any, AfterValidator(BEFORE_MIX.resolve)], None))
 class Update(Filling):
-    """Maps the ego term, which may be None, and the mixed message to [rows, self.width]."""
+    """phi: turns the ego term and the mixed message into the next state, each row by itself.
+
+    A subclass gives `forward(ego, mixed)`, which returns [destinations, self.width]. `ego` is [destinations,
+    shape.kept], or None if the layer keeps nothing, and `mixed` is [destinations, shape.mixed].
+    """
 
     adds_ego = False
     """It reads the ego term and the mixed message only as their sum."""
@@ -26,13 +32,17 @@ class Update(Filling):
         super().__init__()
         self.width = shape.width
 
+    def configure(self, shape: Shape, before_mix: Any) -> None:
+        """Every update has the option `before_mix`. The layer builds that step, since it runs ahead of this one."""
+
     @property
     def closing(self) -> "Closing | None":
-        """Set if it is just that of the ego term and the mixed message."""
+        """The `Closing` that is all of this update, if one is. The planner then fuses it with the products."""
         return None
 
 
 def require_mixed(shape: Shape, width: int, name: str) -> None:
+    """Checks that the mix gives this width, for the update called `name`."""
     if shape.mixed != width:
         raise WidthError(
             f"the message and mix slots give width {shape.mixed}, which the update `{name}` cannot change to "
@@ -41,6 +51,7 @@ def require_mixed(shape: Shape, width: int, name: str) -> None:
 
 
 def require_kept(shape: Shape, width: int, name: str, optional: bool = False) -> None:
+    """Checks that the ego term has this width or, if it is `optional`, that there is none."""
     if shape.kept != width and not (optional and not shape.kept):
         kept = f"keeps width {shape.kept}" if shape.kept else "keeps nothing"
         raise WidthError(
@@ -61,13 +72,16 @@ class Closing(nn.Module):
         super().__init__()
         self.bias = nn.Parameter(torch.zeros(width))
         self.norm = nn.LayerNorm(width) if norm == "layer" else nn.Identity()
-        self.function, self.rate = FUNCTIONS[name := "none" if last else function](), 0.0 if last else dropout
+        name = "none" if last else function
+        self.function = FUNCTIONS[name]()
+        self.rate = 0.0 if last else dropout
         self.fused: Any = name if name in ACTIVATIONS else None
 
     def forward(self, ego: Tensor | None, x: Tensor) -> Tensor:
         return self.of_terms([], [x] if ego is None else [x, ego])
 
     def of_terms(self, products: Sequence[Product], addends: Sequence[Tensor] = ()) -> Tensor:
+        """Closes the sum of these products and addends, in one pass over memory where it can."""
         rate = self.rate if self.training else 0.0
         if self.fused and isinstance(self.norm, nn.Identity):
             return affine(products, addends, self.bias, self.fused, rate)
@@ -76,4 +90,5 @@ class Closing(nn.Module):
 
 
 def between_layers(shape: Shape) -> Dropout:
+    """Returns the dropout that ends a layer, which a model's last layer does without."""
     return Dropout(0.0 if shape.last else shape.dropout)

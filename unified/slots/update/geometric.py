@@ -13,17 +13,24 @@ from unified.slots.update.base import Update, added, require_kept, require_mixed
 class Coordinate(Update):
     """h' = MLP([h, sum of m]), and x' = x + the mean of the steps that the messages hold."""
 
-    layouts, only_with = frozenset({"coordinates"}), {"message": ("coordinate",), "ego": ("identity",)}
+    layouts = frozenset({"coordinates"})
+    requires = {"message": "coordinate_steps", "ego": "whole_state"}
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
         require_mixed(shape, shape.state + 1, "coordinate")
-        self.scalars, self.width = shape.width, shape.state
+        self.parts = shape.parts
+        self.width = shape.state
         self.map = perceptron(2 * shape.width, shape.width, shape.width, function="silu")
 
     def forward(self, ego: Tensor, mixed: Tensor) -> Tensor:
-        (h, x), (heard, steps, count) = ego.tensor_split([self.scalars], 1), mixed.tensor_split([self.scalars, -1], 1)
-        return torch.cat([self.map(torch.cat([h, heard], 1)), x + steps / torch.where(count > 0, count, 1)], 1)
+        state = self.parts.split(ego)
+        sums, count = mixed.tensor_split([-1], 1)
+        received = self.parts.split(sums)
+        return self.parts.join(
+            scalars=self.map(torch.cat([state["scalars"], received["scalars"]], 1)),
+            coordinates=state["coordinates"] + received["coordinates"] / torch.where(count > 0, count, 1),
+        )
 
 
 @filling("update", "scalar_vector")
@@ -36,14 +43,17 @@ class ScalarVector(Update):
         super().__init__(shape)
         require_kept(shape, shape.state, "scalar_vector", optional=True)
         require_mixed(shape, shape.state, "scalar_vector")
-        width, self.width, self.parts = shape.width, shape.state, (shape.state // shape.width, shape.width)
-        self.mix, self.map = glorot(width, 2 * width), perceptron(2 * width, width, 3 * width, function="silu")
+        self.parts = shape.parts
+        self.width = shape.state
+        self.mix = glorot(shape.width, 2 * shape.width)
+        self.map = perceptron(2 * shape.width, shape.width, 3 * shape.width, function="silu")
 
     def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
-        scalars, vectors = added(ego, mixed).unflatten(1, self.parts).tensor_split([1], 1)
-        u, v = self.mix(vectors).chunk(2, 2)
-        a, b, c = self.map(torch.cat([scalars, (v.square().sum(1, keepdim=True) + 1e-8).sqrt()], 2)).chunk(3, 2)
-        return torch.cat([scalars + a + b * (u * v).sum(1, keepdim=True), vectors + c * u], 1).flatten(1)
+        state = self.parts.split(added(ego, mixed))
+        scalars = state["scalars"][:, None]
+        u, v = self.mix(state["vectors"]).chunk(2, 2)
+        a, b, c = self.map(torch.cat([scalars, _norms(v)], 2)).chunk(3, 2)
+        return self.parts.join(scalars=scalars + a + b * (u * v).sum(1, keepdim=True), vectors=state["vectors"] + c * u)
 
 
 @filling("update", "tensor_gate")
@@ -56,17 +66,26 @@ class TensorGate(Update):
         super().__init__(shape)
         require_kept(shape, shape.state, "tensor_gate", optional=True)
         require_mixed(shape, shape.state, "tensor_gate")
-        self.width, self.weight = shape.state, matrices(3, shape.width, shape.width)
+        self.parts = shape.parts
+        self.width = shape.state
+        self.weight = matrices(3, shape.width, shape.width)
         self.bias = nn.Parameter(torch.zeros(3, shape.width))
 
     def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
-        degrees = added(ego, mixed).unflatten(1, (9, self.width // 9)).split([1, 3, 5], 1)
-        scalars, *tensors = map(torch.matmul, degrees, self.weight)
-        gated = [
-            t * ((t.square().sum(1, keepdim=True) + 1e-8).sqrt() + b).sigmoid()
-            for t, b in zip(tensors, self.bias[1:], strict=True)
-        ]
-        return torch.cat([nn.functional.silu(scalars + self.bias[0]), *gated], 1).flatten(1)
+        state = self.parts.split(added(ego, mixed))
+        scalars = state["scalars"][:, None] @ self.weight[0]
+        vectors = state["vectors"] @ self.weight[1]
+        tensors = state["tensors"] @ self.weight[2]
+        return self.parts.join(
+            scalars=nn.functional.silu(scalars + self.bias[0]),
+            vectors=vectors * (_norms(vectors) + self.bias[1]).sigmoid(),
+            tensors=tensors * (_norms(tensors) + self.bias[2]).sigmoid(),
+        )
+
+
+def _norms(x: Tensor) -> Tensor:
+    """Returns the length of each feature of [rows, components, width], with a finite gradient at zero."""
+    return (x.square().sum(1, keepdim=True) + 1e-8).sqrt()
 
 
 @filling("update", "residual_stack")

@@ -6,10 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from unified.errors import WidthError
 from unified.ops.affine import Product, affine, linear
 from unified.slots.filling import ANY_LAYOUT, Shape
-from unified.slots.maps import Function, glorot, perceptron
+from unified.slots.maps import Function, glorot
 from unified.slots.registry import Count, Length, filling
 from unified.slots.update.base import Closing, Norm, Update, added, between_layers, require_kept, require_mixed
 
@@ -18,7 +17,9 @@ from unified.slots.update.base import Closing, Norm, Update, added, between_laye
 class Sum(Update):
     """ego + mixed, at whatever width they have."""
 
-    linear, layouts, adds_ego = True, ANY_LAYOUT, True
+    linear = True
+    layouts = ANY_LAYOUT
+    adds_ego = True
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
@@ -56,7 +57,8 @@ class Linear(Update):
     def __init__(self, shape: Shape, *, function: Function = "relu", norm: Norm = "none", of_sum: bool = False) -> None:
         super().__init__(shape)
         require_kept(shape, shape.mixed if of_sum else shape.width, "linear", optional=True)
-        self.map, self.adds_ego = glorot(shape.mixed, shape.width), of_sum
+        self.map = glorot(shape.mixed, shape.width)
+        self.adds_ego = of_sum
         self.outer = Closing(shape.width, function, norm, shape.dropout, shape.last)
 
     def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
@@ -85,9 +87,12 @@ class MLP(Update):
         require_kept(
             shape, {"sum": shape.mixed, "concat": shape.kept, "residual": shape.width}[join], "mlp", optional=True
         )
-        self.join, self.adds_ego, hidden = join, join == "sum", expansion * shape.width
+        self.join = join
+        self.adds_ego = join == "sum"
+        hidden = expansion * shape.width
         self.first = glorot(shape.mixed + shape.kept * (join == "concat"), hidden)
-        self.second, self.inner = glorot(hidden, shape.width), Closing(hidden, function, norm)
+        self.second = glorot(hidden, shape.width)
+        self.inner = Closing(hidden, function, norm)
         self.outer = Closing(shape.width, "none" if join == "residual" else function, "none", shape.dropout, shape.last)
 
     def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
@@ -105,17 +110,23 @@ class GRU(Update):
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
         require_kept(shape, shape.width, "gru")
-        self.cell, self.dropout = nn.GRUCell(shape.mixed, shape.width), between_layers(shape)
+        self.cell = nn.GRUCell(shape.mixed, shape.width)
+        self.dropout = between_layers(shape)
 
     def forward(self, ego: Tensor, mixed: Tensor) -> Tensor:
-        cell, cut = self.cell, 2 * self.width
+        cell = self.cell
         if not mixed.is_cpu:
             return self.dropout(cell(mixed, ego))
-        (w, v), (u, t) = (weight.split(cut) for weight in (cell.weight_ih, cell.weight_hh))
-        gates = affine([Product(mixed, w), Product(ego, u)], (), cell.bias_ih[:cut] + cell.bias_hh[:cut])
+        # The same cell on our fused products. Its weights hold the two gates' rows, and then the candidate's.
+        input_gates, input_candidate = cell.weight_ih.split(2 * self.width)
+        state_gates, state_candidate = cell.weight_hh.split(2 * self.width)
+        input_gate_bias, input_bias = cell.bias_ih.split(2 * self.width)
+        state_gate_bias, state_bias = cell.bias_hh.split(2 * self.width)
+        gates = affine([Product(mixed, input_gates), Product(ego, state_gates)], (), input_gate_bias + state_gate_bias)
         reset, keep = gates.sigmoid().chunk(2, 1)
-        new = affine([Product(mixed, v)], [reset * linear(ego, t, cell.bias_hh[cut:])], cell.bias_ih[cut:]).tanh()
-        return self.dropout(torch.addcmul(new, keep, ego - new))
+        remembered = reset * linear(ego, state_candidate, state_bias)
+        candidate = affine([Product(mixed, input_candidate)], [remembered], input_bias).tanh()
+        return self.dropout(torch.addcmul(candidate, keep, ego - candidate))
 
 
 @filling("update", "identity_mapping")
@@ -128,7 +139,8 @@ class IdentityMapping(Update):
         super().__init__(shape)
         require_kept(shape, shape.mixed, "identity_mapping", optional=True)
         require_mixed(shape, shape.width, "identity_mapping")
-        self.beta, self.map = math.log(theta / (shape.depth + 1) + 1), glorot(shape.width, shape.width)
+        self.beta = math.log(theta / (shape.depth + 1) + 1)
+        self.map = glorot(shape.width, shape.width)
         self.rate = shape.dropout
 
     def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
@@ -140,35 +152,14 @@ class IdentityMapping(Update):
 class ComplexReLU(Update):
     """Adds a real bias to both parts of a complex state, and keeps the entries whose real part is not negative."""
 
-    only_with = {"message": ("complex_linear",), "mix": ("sum", "mean")}
+    requires = {"message": "complex_values", "mix": "column_by_column"}
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
         require_kept(shape, shape.mixed, "complex_relu", optional=True)
-        self.bias, self.dropout = nn.Parameter(torch.zeros(shape.width // 2)), between_layers(shape)
+        self.bias = nn.Parameter(torch.zeros(shape.width // 2))
+        self.dropout = between_layers(shape)
 
     def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
         parts = added(ego, mixed).unflatten(1, (2, len(self.bias))) + self.bias
         return self.dropout((parts * (parts[:, :1] >= 0)).flatten(1))
-
-
-@filling("update", "towers")
-class Towers(Update):
-    """Each group's message, plus the ego term, has its own MLP; one more map and `activation` join the results."""
-
-    only_with = {"mix": ("concat",)}
-
-    def __init__(self, shape: Shape, *, function: Function = "relu") -> None:
-        super().__init__(shape)
-        width, count = shape.width, len(shape.groups)
-        require_kept(shape, width, "towers", optional=True)
-        if shape.mixed != count * width:
-            raise WidthError("the update slot's `towers` needs the mix slot's `concat` with `groups: stack`")
-        self.towers = nn.ModuleList(
-            perceptron(width, width, width, function=function, closed=True) for _ in range(count)
-        )
-        self.map, self.outer = glorot(count * width, width), Closing(width, function, "none", shape.dropout, shape.last)
-
-    def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
-        results = [tower(added(ego, own)) for tower, own in zip(self.towers, mixed.split(self.width, 1), strict=True)]
-        return self.outer(None, self.map(torch.cat(results, 1)))

@@ -1,0 +1,195 @@
+"""A model as data: the keys of the config's section `model`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, Field, model_validator
+
+from unified.errors import LayerError
+from unified.graph import Schema
+from unified.operations.between import Norm
+from unified.operations.encodings import Encoding
+from unified.operations.pooling import COARSENINGS, Jumping, Pooling
+from unified.operations.rewiring import REWIRINGS
+from unified.scaling import Scaling
+from unified.slots.registry import Rate
+from unified.spec import LayerSpec
+from unified.zoo import architecture, layer_of
+
+Width = Annotated[int, Field(ge=1, le=65_536)]
+Number = Annotated[int, Field(ge=1, le=1024)]
+Join = Literal["sum", "mean", "concat"]
+
+_INHERITED = ("hidden", "heads", "dropout", "norm", "skip")
+
+
+def _with_named_slots(given: Any, key: str) -> Any:
+    """Where both `name` and `layer` are given, takes the slots that `layer` leaves out from the architecture."""
+    if isinstance(given, dict) and isinstance(given.get("name"), str) and isinstance(given.get("layer"), dict):
+        return given | {"layer": layer_of(given["name"], key).model_dump() | given["layer"]}
+    return given
+
+
+class LayerStack(BaseModel, extra="forbid"):
+    """Some layers of one kind, one after another. A setting that is None is the model's."""
+
+    name: str | None = None
+    """The architecture whose layer this is. Its defaults for the keys of `model` are not taken."""
+    layer: LayerSpec | None = None
+    """The slots. With a name, those to change."""
+    layers: Number = 1
+    tied: bool = False
+    """The layers share one set of weights."""
+    hidden: Width | None = None
+    heads: Number | None = None
+    dropout: Rate | None = None
+    norm: Norm | None = None
+    skip: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_named_slots(cls, given: Any) -> Any:
+        """A bare name stands for one layer. The slots are always spelled out, so that a run keeps its model."""
+        given = {"name": given} if isinstance(given, str) else given
+        if isinstance(given, dict) and isinstance(given.get("name"), str) and given.get("layer") is None:
+            given = given | {"layer": {}}
+        return _with_named_slots(given, "a stage's name")
+
+    def inheriting(self, outer: "LayerStack | ModelConfig") -> Self:
+        """Returns a copy whose unset settings are those of `outer`."""
+        return self.model_copy(update={key: getattr(outer, key) for key in _INHERITED if getattr(self, key) is None})
+
+
+class Tower(LayerStack):
+    """One of several stacks of layers that read the same input, and whose results are joined."""
+
+    weight: float = Field(default=1.0, allow_inf_nan=False)
+    """Its result is multiplied by this."""
+
+    @model_validator(mode="after")
+    def _check_layer(self) -> Self:
+        if self.layer is None:
+            raise LayerError("a tower needs a `name` or a `layer`")
+        return self
+
+
+class Stage(LayerStack):
+    """A stack of layers, or towers side by side, which pooling may follow. With towers, `layers` repeats them all."""
+
+    towers: Annotated[list[Tower], Field(min_length=2)] | None = None
+    join: Join = "sum"
+    """How the towers' results are joined."""
+    pool: Annotated[Any, AfterValidator(COARSENINGS.resolve)] = None
+    """The step that makes each graph smaller after this stage: a name, or a mapping of `name` and options."""
+
+    @model_validator(mode="after")
+    def _check_layer(self) -> Self:
+        if (self.layer is None) == (self.towers is None):
+            raise LayerError("a stage needs a `name` or a `layer`, or else `towers`, and not both")
+        if self.towers and self.tied:
+            raise LayerError("`tied` belongs to a tower, and not to a stage that has towers")
+        if not self.towers and self.join != "sum":
+            raise LayerError("`join` is for a stage that has `towers`")
+        return self
+
+    def stacks(self) -> list[LayerStack]:
+        """Returns its towers, or itself if it has none."""
+        return [tower.inheriting(self) for tower in self.towers] if self.towers else [self]
+
+    @property
+    def num_layers(self) -> int:
+        return self.layers * (sum(tower.layers for tower in self.towers) if self.towers else 1)
+
+
+class ModelConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
+    """An architecture may have defaults of its own for these keys. With a `name`, `layer` changes some of its slots."""
+
+    name: str | None = None
+    """An architecture that `ugnn models` lists. Some have their own defaults for the keys below."""
+    layer: LayerSpec | None = None
+    """The slots `domain`, `channels`, `propagation`, `message`, `mix`, `ego` and `update`; with a name, those to
+    change."""
+    stages: Annotated[list[Stage], Field(min_length=1)] | None = None
+    """In place of `model.layer` and `model.layers`, for layers of several kinds, tied weights, towers or pooling. A
+    stage has a `name` or a `layer`, and any of `layers`, `tied` and `pool`; or it has `towers` and `join`."""
+    hidden: Width = 64
+    """A layer's whole width, across its heads."""
+    layers: Number = 2
+    """How many are stacked."""
+    heads: Number = 4
+    """Of a layer that has any."""
+    dropout: Rate = 0.5
+    """Between layers."""
+    input_dropout: Rate = 0.0
+    """On the features."""
+    edge_dropout: Rate | None = None
+    """The share of a whole graph's edges that each training step leaves out."""
+    rewire: Annotated[Any, AfterValidator(REWIRINGS.resolve)] = None
+    """Gives whole graphs other edges: `nearby`, `diffusion` or `meta_paths`, or a mapping of `name` and options."""
+    scaling: Scaling | None = None
+    """Of features, fitted on the training rows. `auto` scales only those far from unit scale or with long tails, of
+    edges and graphs too. Unset, a run takes `auto` if any feature needs it."""
+    encodings: list[Encoding] = []
+    """Appended to the features of whole graphs."""
+    encoder: Literal["auto", "linear", "dense"] = "auto"
+    """H0 is a linear map of the features, or one with relu and dropout. `auto` is `dense` where the slots need it."""
+    norm: Norm = "none"
+    """After each layer."""
+    skip: bool = False
+    """Add each layer's input to its result."""
+    virtual_node: bool = False
+    """After each layer, add a function of the whole graph's mean state to every node."""
+    jumping: Jumping = "last"
+    """How the states of all layers, and an encoded H0, make the embedding."""
+    pooling: Pooling = "none"
+    """One row for each whole graph. For a graph task, `none` is `sum`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_named_slots(cls, given: Any) -> Any:
+        return _with_named_slots(given, "model.name")
+
+    @model_validator(mode="after")
+    def _take_named_defaults(self) -> Self:
+        if self.stages and self.layer:
+            raise LayerError("give model.layer or model.stages, not both")
+        # These go past pydantic, so that they do not count as given.
+        values = vars(self)
+        if self.name is not None or not (self.layer or self.stages):
+            named = architecture(self.name or "sage")
+            values.update({key: value for key, value in named.defaults.items() if key not in self.model_fields_set})
+            values["name"] = named.name
+            if named.is_staged and "stages" not in self.model_fields_set:
+                values["stages"] = [Stage.model_validate(stage) for stage in named.defaults["stages"]]
+        if self.stages:
+            count = sum(stage.num_layers for stage in self.stages)
+            if "layers" in self.model_fields_set and self.layers != count:
+                raise LayerError(f"model.layers is {self.layers}, but the stages have {count}; set each stage's own")
+            values["layers"] = count
+        return self
+
+    def for_schema(self, schema: Schema) -> "ModelConfig":
+        """Returns the config as it applies to a graph. On a typed one the default architecture is R-GCN."""
+        if schema.is_plain or self.layer is not None or self.stages:
+            return self
+        given = self.model_dump(exclude_unset=True)
+        if given.get("name") is None:
+            return ModelConfig.model_validate(given | {"name": "rgcn"})
+        if typed_slots := architecture(given["name"]).typed_slots:
+            return ModelConfig.model_validate(given | {"layer": typed_slots})
+        return self
+
+    def all_stages(self) -> list[Stage]:
+        """Returns the stages, with every setting filled in. A model without `stages` has one."""
+        stages = self.stages or [Stage(layer=self.layer or layer_of(str(self.name)), layers=self.layers)]
+        return [stage.inheriting(self) for stage in stages]
+
+    @property
+    def spec(self) -> LayerSpec:
+        """The model's layer or, if it has stages, the first of them."""
+        layer = self.all_stages()[0].stacks()[0].layer
+        assert layer is not None
+        return layer
+
+    def spelled_out(self) -> dict[str, Any]:
+        """Returns every key, with the slots in full, so that a later change to the catalogue cannot change them."""
+        return self.model_dump() | {"layer": None if self.stages else self.spec.model_dump()}
