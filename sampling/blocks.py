@@ -76,7 +76,7 @@ class BlockSampler:
     def whole(self, runs: Mapping[str, np.ndarray]) -> tuple[Graph, Frontier]:
         """A batch of whole graphs, given each one's run of nodes of each type."""
         block, nodes = self.hop({kind: members_of(own) for kind, own in runs.items()}, ALL, 0, True)
-        relations = {key: replace(edges, boost=None) for key, edges in block.relations.items()}
+        relations = {key: replace(edges, inverse_probability=None) for key, edges in block.relations.items()}
         batch = {kind: Segments(torch.from_numpy(lengths_of(own))) for kind, own in runs.items()}
         return replace(block, relations=relations, batch=batch), nodes
 
@@ -117,7 +117,7 @@ class BlockSampler:
         num_src, num_dst = ({kind: len(nodes) for kind, nodes in side.items()} for side in (sources, frontier))
         block = Graph(num_src, num_dst, relations, undirected=manifest.undirected)
         if self.needs.positions:
-            block.pos = torch.from_numpy(self._read(block.kind, "pos", sources[block.kind]))
+            block.pos = torch.from_numpy(self._read(block.ntype, "pos", sources[block.ntype]))
         return block, sources
 
     def _ask(self, relation: int, rows: np.ndarray, fanout: int, key: int = 0) -> Ask:
@@ -153,8 +153,8 @@ def _adjacency(draw: Draw, places: np.ndarray, num_src: int, degrees: dict[str, 
         num_src=num_src,
         in_degree=torch.from_numpy(degree),
         looped=torch.from_numpy(about["looped"] > 0 if "looped" in about else np.zeros(len(degree), bool)),
-        boost=torch.from_numpy(draw.nodes["boost"]),
-        edge_boost=data.pop("boost", None),
+        inverse_probability=torch.from_numpy(draw.nodes["inverse_probability"]),
+        edge_inverse_probability=data.pop("inverse_probability", None),
         totals=torch.from_numpy(draw.nodes["count"]),
         data=data,
     )

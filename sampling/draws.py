@@ -30,7 +30,7 @@ class Scope:
     members: Mapping[str, np.ndarray]
     """By type, `tag << 32 | node` in rising order. A tag says which subgraph; a lone one has 0."""
     norm: Literal["own", "ratio"] | Mapping[int, tuple[Column, Column]] = "ratio"
-    """Whether degrees are the subgraph's `own`. If not, edges are boosted by the `ratio` of the degrees or, for each
+    """Whether degrees are the subgraph's `own`. If not, edges are scaled by the `ratio` of the degrees or, for each
     relation, by a node's factor over an edge's count."""
 
     @cached_property
@@ -66,9 +66,9 @@ class Ask(NamedTuple):
 class Draw(NamedTuple):
     offsets: np.ndarray
     edges: dict[str, np.ndarray]
-    """`src`, the edges' data and, if they had unequal chances, their `boost`."""
+    """`src`, the edges' data and, if they had unequal chances, their `inverse_probability`."""
     nodes: dict[str, np.ndarray]
-    """The `count` of in-edges to be seen and the `boost`; and the `degree` and `looped`, if that is not all."""
+    """The `count` of visible in-edges and `inverse_probability`; and `degree` and `looped`, if some are hidden."""
 
 
 @dataclass(frozen=True)
@@ -113,17 +113,27 @@ class Drawer:
             taken, edges, found = (taken, edges, found) if fanout else (0 * taken, NONE, {})
         elif limits.window is not None and fanout:
             spans = _from_sources(graph, relation, spans, *(np.full(len(spans), end) for end in limits.window))
-            taken, edges, found, about["boost"] = lengths_of(spans), members_of(spans), {}, np.ones(len(nodes), "f4")
+            taken, edges, found, about["inverse_probability"] = (
+                lengths_of(spans),
+                members_of(spans),
+                {},
+                np.ones(len(nodes), "f4"),
+            )
         elif fanout > 0 and (weighted or self.by_source):
             lists = graph.edge_column(relation, "src").starts(spans)
             weights = graph.edge_column(relation, "weight").starts(spans) if weighted else NONE
             given = (streams, spans, lists, weights, removed, fanout, key, self.by_source)
-            taken, edges, boosts = _joined(in_parallel(draw_by_chance, offsets_of(lengths_of(spans)), *given))
-            found, about["boost"] = {"boost": boosts}, np.ones(len(nodes), np.float32)
+            taken, edges, inverse_probabilities = _joined(
+                in_parallel(draw_by_chance, offsets_of(lengths_of(spans)), *given)
+            )
+            found, about["inverse_probability"] = (
+                {"inverse_probability": inverse_probabilities},
+                np.ones(len(nodes), np.float32),
+            )
         else:
             taken = counts if fanout == ALL else np.minimum(counts, fanout)
             edges, found = self._uniform(relation, streams, spans, gone, taken, key)
-        about.setdefault("boost", about["count"] / np.maximum(taken, 1).astype(np.float32))
+        about.setdefault("inverse_probability", about["count"] / np.maximum(taken, 1).astype(np.float32))
         names = [name for name in ("src", *self.data) if name in ("src", *columns) and name not in found]
         return Draw(offsets_of(taken), found | {n: graph.edge_column(relation, n).take(edges) for n in names}, about)
 
@@ -165,7 +175,10 @@ class Drawer:
             about["degree"] = sums_of(self._weights(relation, edges), taken).astype(np.float32)
         elif not isinstance(scope.norm, str):
             factors, counts = scope.norm[relation]
-            about["boost"], found["boost"] = factors.take(nodes), 1 / counts.take(edges).astype(np.float32)
+            about["inverse_probability"], found["inverse_probability"] = (
+                factors.take(nodes),
+                1 / counts.take(edges).astype(np.float32),
+            )
         return taken, edges, found
 
     def _weights(self, relation: int, edges: np.ndarray) -> np.ndarray:

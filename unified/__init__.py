@@ -6,7 +6,7 @@ from unified.graph import Graph, Schema
 from unified.graph.adjacency import Adjacency
 from unified.graph.convert import as_graph, mark_degrees
 from unified.graph.losses import add_loss, collect_losses
-from unified.graph.reduction import Population
+from unified.graph.reduction import GlobalReduction
 from unified.layer import UnifiedLayer
 from unified.model import Model
 from unified.operations.pooling import COARSENINGS, Coarsened, Coarsening
@@ -51,6 +51,7 @@ __all__ = [
     "EdgeMessage",
     "Ego",
     "FeatureMap",
+    "GlobalReduction",
     "Graph",
     "IncomingEdges",
     "LayerError",
@@ -60,7 +61,6 @@ __all__ = [
     "Mix",
     "Model",
     "ModelConfig",
-    "Population",
     "Propagation",
     "Rewiring",
     "Schema",

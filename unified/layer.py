@@ -109,8 +109,8 @@ class UnifiedLayer(nn.Module):
     def destinations(self, graph: Any, h: Any, h0: Any) -> list[Destinations]:
         """Checks the arguments of `forward`, and returns the rows to be computed, type by type."""
         graphs = [self.domain(block) for block in self._blocks_of(as_graphs(graph, h))]
-        states = h if isinstance(h, Mapping) else {graphs[0].kind: h}
-        initial = h0 if h0 is None or isinstance(h0, Mapping) else {graphs[0].kind: h0}
+        states = h if isinstance(h, Mapping) else {graphs[0].ntype: h}
+        initial = h0 if h0 is None or isinstance(h0, Mapping) else {graphs[0].ntype: h0}
         for ntype, num_src in graphs[0].num_src.items():
             shape = tuple(states[ntype].shape) if ntype in states else None
             if shape != (num_src, self.in_width):

@@ -132,11 +132,11 @@ class Model(nn.Module):
             [graphs, self.width].
         """
         graphs = as_graphs(graph, features)
-        states = self.compute_states(graphs, features if isinstance(features, Mapping) else {graphs[0].kind: features})
+        states = self.compute_states(graphs, features if isinstance(features, Mapping) else {graphs[0].ntype: features})
         if self.pool is not None:
             return self.graph_embeddings(graphs[0], states)
         embeddings = self.node_embeddings(states)
-        return embeddings if isinstance(features, Mapping) else embeddings[graphs[0].kind]
+        return embeddings if isinstance(features, Mapping) else embeddings[graphs[0].ntype]
 
     def compute_states(self, graphs: Sequence[Graph], features: States) -> list[ModelState]:
         """Returns H0, and the result of each step."""
@@ -219,10 +219,10 @@ class Model(nn.Module):
         """Returns a state's rows for the destinations of `graph`. A node takes those of what it was pooled into."""
         if not state.unpools:
             return {ntype: state.h[ntype][:count] for ntype, count in graph.num_dst.items()}
-        rows = dense(state.h[graph.kind])
+        rows = dense(state.h[graph.ntype])
         for unpool in reversed(state.unpools):
             rows = unpool(rows)
-        return {graph.kind: rows}
+        return {graph.ntype: rows}
 
     def graph_embeddings(self, graph: Graph, states: Sequence[ModelState]) -> Tensor:
         """Returns an embedding for each graph of a batch, given what `compute_states` returned for it."""
@@ -233,7 +233,7 @@ class Model(nn.Module):
             return reduce(torch.add, (pool(rows, graph.segments(ntype)) for ntype, rows in embeddings.items()))
         # The states have different nodes, so each is pooled by itself.
         kept = [states[number] for number in self.kept]
-        pooled = [pool(state.h[graph.kind], state.graph.segments(graph.kind)) for state in kept]
+        pooled = [pool(state.h[graph.ntype], state.graph.segments(graph.ntype)) for state in kept]
         return combine_states(self.config.jumping, pooled)
 
     def states_read_after(self, depth: int) -> set[int]:
@@ -365,7 +365,7 @@ def _coarsen(step: Step, state: ModelState) -> ModelState:
     assert step.pool is not None
     nodes, edges = _nodes_and_edges(state.h)
     graph = state.graph.with_edge_features(edges) if edges else state.graph
-    coarsened = step.pool.coarsen(graph, nodes[graph.kind])
+    coarsened = step.pool.coarsen(graph, nodes[graph.ntype])
     return replace(
-        state, graph=coarsened.graph, h={graph.kind: coarsened.x}, unpools=(*state.unpools, coarsened.unpool)
+        state, graph=coarsened.graph, h={graph.ntype: coarsened.x}, unpools=(*state.unpools, coarsened.unpool)
     )

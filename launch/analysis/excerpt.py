@@ -43,5 +43,5 @@ def excerpt(store: ShardedGraph, needs: Needs, most_nodes: int) -> Excerpt:
         inside = torch.nonzero(own.sources < counts[0])[:, 0]
         data: dict[str, Any] = {key: values[inside] for key, values in own.data.items()}
         relations[src_type, name, dst_type] = Adjacency.of(own.sources[inside], own.targets[inside], *counts, **data)
-    pos = None if block.pos is None else block.pos[: block.num_dst[block.kind]]
+    pos = None if block.pos is None else block.pos[: block.num_dst[block.ntype]]
     return Excerpt(replace(block, num_src=block.num_dst, relations=relations, pos=pos), nodes, share == 1)

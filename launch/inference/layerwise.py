@@ -22,7 +22,7 @@ from sampling.coverage import Coverage, Nodes
 from sampling.draws import ALL, Limits
 from sampling.scratch import Scratch
 from sampling.shards import NONE, ShardedGraph, Table
-from unified import Graph, Model, Population, UnifiedLayer
+from unified import GlobalReduction, Graph, Model, UnifiedLayer
 from unified.execution.ordering import first_filter_term
 from unified.graph.reduction import Pending
 from unified.slots.group import Group
@@ -208,7 +208,7 @@ class LayerwisePass:
                 assert found is not None
                 both = torch.stack([total, found.summary.double()])
                 total = both.sum(0) if first.merge is None else first.merge(both)
-            step.totals[first.key] = Population(peers=self.channel).combined(total, first.merge)
+            step.totals[first.key] = GlobalReduction(peers=self.channel).combined(total, first.merge)
             edgeless -= 1
 
     def _apply(self, step: _Step, kind: str, nodes: np.ndarray, hops: int, piece: int) -> tuple[Graph, Tensor]:
@@ -221,7 +221,7 @@ class LayerwisePass:
         def compute(limits: Limits | None) -> tuple[Graph, Tensor]:
             blocks, sources = self.hosted.blocks(kind, nodes, fanouts, step.needs, self.device, limits)
             blocks = blocks if hops else blocks * max(step.hops, 1)
-            blocks[-1] = replace(blocks[-1], population=Population(totals=step.totals), terms=terms)
+            blocks[-1] = replace(blocks[-1], population=GlobalReduction(totals=step.totals), terms=terms)
             rows = {name: graph.fetch(step.h[name], found, self.channel) for name, found in sources.items()}
             inputs = {name: own if step.needs.in_place else own[:].to(self.device) for name, own in rows.items()}
             return blocks[-1], self.model.advance(step.depth, blocks, inputs, initial, towers)[kind]

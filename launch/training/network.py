@@ -12,7 +12,7 @@ from launch.tasks import Head, Task
 from sampling.batch import Batch
 from sampling.learnable import LearnedRows, Lookup
 from sampling.ranks import Channel
-from unified import Population, collect_losses
+from unified import GlobalReduction, collect_losses
 
 
 def add_learned_rows(
@@ -29,9 +29,9 @@ def encode_batch(model: nn.Module, batch: Batch, channel: Channel) -> Tensor:
     """A row for each seed, type after type; or for each graph. Collective."""
     # Whole-graph sums run over the global batch's seeds, which lead the rows of every block.
     rows = {kind: len(seeds) for kind, seeds in batch.seeds.items()}
-    population = Population(rows, channel, numbers=batch.seeds)
+    population = GlobalReduction(rows, channel, numbers=batch.seeds)
     if batch.picks is not None:
-        population = Population(None, channel, apart=True, numbers=batch.inputs)
+        population = GlobalReduction(None, channel, apart=True, numbers=batch.inputs)
     found = call_model(model, [replace(block, population=population) for block in batch.blocks], batch.features)
     if not batch.seeds:
         return found.float()

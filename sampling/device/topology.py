@@ -76,7 +76,7 @@ class Topology:
             num_src=len(sources),
             in_degree=table["in_degree"][about],
             looped=table["looped"][about] > 0,
-            boost=counts / taken.clamp(min=1),
+            inverse_probability=counts / taken.clamp(min=1),
             totals=counts,
             data={name: table[name][edges] for name in self.needs.edge_data if name in table},
         )

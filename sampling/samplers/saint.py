@@ -1,7 +1,7 @@
 """GraphSAINT (Zeng et al., 2020): subgraphs induced by random nodes, edges or walks, and their normalisation.
 
 As in the paper, a fixed pool of subgraphs is counted first and then trained on. It is redrawn from its keys, and never
-stored. An edge into v is boosted by C_v / C_e, and an example's loss by 1 / C, where C counts subgraphs of the pool.
+stored. An edge into v is weighted by C_v / C_e, and an example's loss by 1 / C, where C counts subgraphs of the pool.
 """
 
 import math

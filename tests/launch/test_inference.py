@@ -22,7 +22,7 @@ from tests.launch.test_catalogue import stored
 from tests.launch.test_recovery import running, wait_for
 from tests.launch.test_tasks import edge_tables, head
 from tests.sampling.sampled import matrix
-from unified import ZOO, Graph, Model, ModelConfig, Population
+from unified import ZOO, GlobalReduction, Graph, Model, ModelConfig
 from unified.slots.propagation.kernelized import Kernelized
 
 BASICS = "device=cpu model.hidden=8 model.heads=2 train.max_steps=3"
@@ -98,9 +98,9 @@ def by_explicit_matrix(self, link, values):
 @pytest.mark.parametrize("name", [name for name, entry in ZOO.items() if "kernelized" in str(entry.layer)])
 def test_attention_is_over_all_pairs_in_one_all_reduce_a_layer(tmp_path, trained, monkeypatch, name):
     (given, store), reductions = stored(tmp_path, name), []
-    embed, combined = trained(store, f"model.name={name}"), Population.combined
+    embed, combined = trained(store, f"model.name={name}"), GlobalReduction.combined
     with monkeypatch.context() as patch:
-        patch.setattr(Population, "combined", lambda *args: reductions.append(1) or combined(*args))
+        patch.setattr(GlobalReduction, "combined", lambda *args: reductions.append(1) or combined(*args))
         found = embeddings(embed("infer.memory=100kB"))["embedding"].to_pylist()
     monkeypatch.setattr(Kernelized, "propagate", by_explicit_matrix)
     model = Model(ModelConfig(name=name, hidden=8, heads=2), 5, 3).eval()

@@ -93,7 +93,10 @@ def blocks_around(graph, seeds, count):
             data = {name: values[hop[key]] for name, values in edges.data.items()}
             block, known = Adjacency.of(src, dst, len(sources[key[0]]), len(seeds[key[2]]), **data), sources[key[2]]
             hop[key] = replace(
-                block, in_degree=edges.in_degree[known], looped=edges.looped[known], boost=torch.ones(block.num_dst)
+                block,
+                in_degree=edges.in_degree[known],
+                looped=edges.looped[known],
+                inverse_probability=torch.ones(block.num_dst),
             )
         counts = ({kind: len(nodes) for kind, nodes in side.items()} for side in (sources, seeds))
         blocks.insert(0, Graph(*counts, hop, pos=None if graph.pos is None else graph.pos[sources["node"]]))

@@ -57,7 +57,7 @@ class Reduced(nn.Module):
         weights = self._matrices()
         self.channels = len(weights)
         """How many the layer has as it is written."""
-        size = graph.num_dst[graph.kind], self.channels
+        size = graph.num_dst[graph.ntype], self.channels
         probes = torch.randn(size, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
         images = self._propagated(probes).transpose(0, 1).flatten(1)
         sketch = torch.linalg.qr(images.T, mode="r").R @ weights.flatten(1) / self.channels**0.5
@@ -67,14 +67,14 @@ class Reduced(nn.Module):
         self.register_buffer("combination", directions[: self.rank] @ weights.flatten(1).T)
 
     def _destinations(self, h: Tensor, h0: Tensor | None = None) -> Destinations:
-        ntype = self.graph.kind
+        ntype = self.graph.ntype
         return Destinations([self.graph] * self.layer.blocks, ntype, {ntype: h}, None if h0 is None else {ntype: h0})
 
     def _matrices(self) -> Tensor:
         """Returns [channels, in, out]: what the mix makes of each channel's messages alone, when the states are I."""
         layer = self.layer
         eye = torch.eye(self.layer.in_width, dtype=torch.float64)
-        destinations = self._destinations(eye.new_zeros(self.graph.num_dst[self.graph.kind], 0))
+        destinations = self._destinations(eye.new_zeros(self.graph.num_dst[self.graph.ntype], 0))
         groups = [*layer.groups()]
         by_channel = []
         silent = [[eye.new_zeros(len(eye), group.channels.count, group.message.width)] for group in groups]

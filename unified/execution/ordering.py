@@ -46,7 +46,7 @@ def compute_contributions(group: Group, destinations: Destinations) -> Iterator[
 
 def first_filter_term(group: Group, graph: Graph, h: Tensor) -> Tensor:
     """Returns what a polynomial filter is applied to, for the rows of a graph that has no other sources."""
-    (incoming,) = group.relations_into(Destinations([graph], graph.kind, {graph.kind: h}, None))
+    (incoming,) = group.relations_into(Destinations([graph], graph.ntype, {graph.ntype: h}, None))
     return h[:, None] if _may_sum_first(incoming) else incoming.message(incoming)
 
 

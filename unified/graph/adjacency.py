@@ -15,34 +15,39 @@ _Derived = TypeVar("_Derived")
 
 
 def offsets_of(counts: Tensor) -> Tensor:
+    """Returns where each of some consecutive runs of these lengths starts, and where the last one ends."""
     return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
 
 
 def expand_runs(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """For every member of every run of numbers: which run it is in, and the number."""
+    """Lists the numbers in some ranges. Returns, for each number, which range it is in, and the number itself."""
     runs = torch.repeat_interleave(lengths)
     return runs, torch.arange(len(runs), device=runs.device) + (starts - offsets_of(lengths)[:-1])[runs]
 
 
 @dataclass(eq=False)
 class Adjacency:
-    """Compressed sparse columns: destination i hears `sources[offsets[i]:offsets[i + 1]]`."""
+    """The edges of one relation, in compressed sparse columns.
+
+    The edges into destination i come from `sources[offsets[i]:offsets[i + 1]]`. In a sampled block they are only some
+    of its edges, and the other fields tell what a layer must know of the whole graph.
+    """
 
     offsets: Tensor
     sources: Tensor
     num_src: int
     in_degree: Tensor
-    """Weighted in-degree in the whole graph: of the destinations or, where a layer asks, of all sources."""
+    """The weighted in-degree in the whole graph, of the destinations or, if a layer needs them, of all the sources."""
     looped: Tensor
     """Whether each of those nodes has a self-loop in the whole graph."""
-    boost: Tensor | None = None
-    """For each destination, one over the probability that an in-edge was drawn. None: all are here."""
+    inverse_probability: Tensor | None = None
+    """For each destination, 1 / the probability that an edge into it was sampled. None if all the edges are here."""
     data: dict[str, Tensor] = field(default_factory=dict)
-    """Aligned with `sources`, such as weight and feat."""
-    edge_boost: Tensor | None = None
-    """Where a destination's in-edges had unequal chances, a further factor for each edge."""
+    """The edges' own columns, such as `weight` and `feat`, in the order of `sources`."""
+    edge_inverse_probability: Tensor | None = None
+    """Where a destination's in-edges had unequal probabilities, a further factor for each edge."""
     totals: Tensor | None = None
-    """The `counts`, where they do not follow from the boost."""
+    """The `counts`, where they do not follow from the probabilities."""
     out_degree: Tensor | None = None
     """The sources' weighted out-degree in the whole graph, where a layer asks for it."""
     derived: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
@@ -50,7 +55,7 @@ class Adjacency:
 
     @classmethod
     def of(cls, src: Tensor, dst: Tensor, num_src: int, num_dst: int, **data: Tensor | None) -> "Adjacency":
-        """From all the edges of a relation, in any order."""
+        """Builds one from all the edges of a relation, given in any order, and their columns such as `weight`."""
         given = {name: values for name, values in data.items() if values is not None}
         if src.ndim != 1 or src.shape != dst.shape or any(values.shape[:1] != src.shape for values in given.values()):
             raise LayerError("src, dst and the edges' data must have one row for each edge")
@@ -76,6 +81,7 @@ class Adjacency:
         return len(self.offsets) - 1
 
     def cached(self, key: Any, build: Callable[[], _Derived]) -> _Derived:
+        """Calls `build` once for these edges and this key. Its result must not depend on the edges' features."""
         if key not in self.derived:
             self.derived[key] = build()
         return self.derived[key]
@@ -90,14 +96,19 @@ class Adjacency:
         """How many in-edges each destination has in the whole graph, whatever their weights."""
         if self.totals is not None:
             return self.totals
-        return self.offsets.diff().float() if self.boost is None else (self.offsets.diff() * self.boost).round()
+        return (
+            self.offsets.diff().float()
+            if self.inverse_probability is None
+            else (self.offsets.diff() * self.inverse_probability).round()
+        )
 
     @property
-    def heard(self) -> Tensor:
+    def sampled_in_degree(self) -> Tensor:
         """How many edges each destination has in this block, or in all the pieces of which it is one."""
         return self.counts if current_piece() else self.offsets.diff().float()
 
     def source_degrees(self) -> Tensor:
+        """Returns each source's weighted in-degree in the whole graph."""
         if len(self.in_degree) != self.num_src:
             raise LayerError(
                 "this layer needs its sources' degrees in the whole graph, and the block has none; "
@@ -109,24 +120,31 @@ class Adjacency:
         """Returns each source's weighted out-degree in the whole graph."""
         if self.out_degree is not None:
             return self.out_degree
-        if self.boost is not None:
+        if self.inverse_probability is not None:
             raise LayerError("this layer needs its sources' out-degrees in the whole graph, and the block has none")
         return self.in_degree.new_zeros(self.num_src).index_add(0, self.sources, self.weights())
 
-    def boosts(self) -> Tensor:
-        """For each edge, one over the probability that it was drawn."""
-        found = self.in_degree.new_ones(len(self.sources)) if self.boost is None else self.boost[self.targets]
-        return found if self.edge_boost is None else found * self.edge_boost
+    def inverse_probabilities(self) -> Tensor:
+        """Returns, for each edge, 1 / the probability that it was sampled."""
+        by_destination = (
+            self.in_degree.new_ones(len(self.sources))
+            if self.inverse_probability is None
+            else self.inverse_probability[self.targets]
+        )
+        return (
+            by_destination if self.edge_inverse_probability is None else by_destination * self.edge_inverse_probability
+        )
 
     def weights(self) -> Tensor:
-        """Each edge's weight, divided by the probability that it was drawn."""
-        return self.data.get("weight", 1) * self.boosts()
+        """Returns each edge's weight, divided by the probability that it was sampled."""
+        return self.data.get("weight", 1) * self.inverse_probabilities()
 
     @cached_property
     def with_loops(self) -> "Adjacency":
-        """With a self-loop for each destination that has none in the whole graph. It weighs 1, and has zero data.
+        """These edges, and a self-loop of weight 1 and zero data for each destination that has none in the whole graph.
 
-        Added loops are not sampled, so the boost moves into the weights; `data["boost"]` has it alone.
+        Added loops are not sampled, so the correction for sampling moves into the weights. It is also kept
+        alone, as `data["inverse_probability"]`.
         """
         piece = current_piece()
         lacking = ~self.looped[: self.num_dst] & (piece is None or piece.index == 0)
@@ -134,11 +152,15 @@ class Adjacency:
         sources = torch.repeat_interleave(offsets.diff())  # Every edge starts out as a loop.
         places = torch.arange(len(self.sources), device=sources.device) + (offsets - self.offsets)[self.targets]
         sources[places] = self.sources
-        given = self.data if self.boost is None else self.data | {"weight": self.weights(), "boost": self.boosts()}
+        given = (
+            self.data
+            if self.inverse_probability is None
+            else self.data | {"weight": self.weights(), "inverse_probability": self.inverse_probabilities()}
+        )
         data = {
-            name: values.new_full((len(sources), *values.shape[1:]), name in ("weight", "boost")).index_put(
-                (places,), values
-            )
+            name: values.new_full(
+                (len(sources), *values.shape[1:]), name in ("weight", "inverse_probability")
+            ).index_put((places,), values)
             for name, values in given.items()
         }
         looped = torch.ones_like(self.looped)
@@ -146,7 +168,7 @@ class Adjacency:
 
     @cached_property
     def by_edge(self) -> "Adjacency":
-        """With the edges themselves as sources, to aggregate what is computed for each edge."""
+        """The same structure with each edge as its own source, for aggregating what is computed for each edge."""
         numbers = torch.arange(len(self.sources), device=self.sources.device)
         return replace(self, sources=numbers, num_src=len(numbers))
 
@@ -163,20 +185,21 @@ class Adjacency:
         return edges
 
     def walks_after(self, earlier: "Adjacency") -> tuple[Tensor, Tensor]:
-        """Every walk along an `earlier` edge and then one of these: the numbers of this edge and of that."""
+        """Lists the walks along an `earlier` edge and then one of these. Returns the later edges and the earlier."""
         return expand_runs(earlier.offsets[self.sources], earlier.offsets.diff()[self.sources])
 
     def to(self, device: torch.device) -> "Adjacency":
         return self if self.offsets.device == device else self.moved(lambda tensor: tensor.to(device))
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Adjacency":
+        """Returns a copy with `move` applied to every tensor."""
         tensors = {f.name: value for f in fields(self) if isinstance(value := getattr(self, f.name), Tensor)}
         moved: dict[str, Any] = {name: move(tensor) for name, tensor in tensors.items()}
         return replace(self, **moved, data={name: move(tensor) for name, tensor in self.data.items()})
 
 
 def united(relations: Sequence[Adjacency]) -> tuple[Adjacency, Tensor]:
-    """The bare structure of relations into the same destinations, and the order of their concatenated edges in it."""
+    """Merges relations into the same destinations, without their data. Also returns each edge's old position."""
     order = torch.cat([edges.targets for edges in relations]).argsort(stable=True)
     offsets = torch.stack([e.offsets for e in relations]).sum(0)
     sources = torch.cat([e.sources for e in relations])

@@ -79,10 +79,12 @@ def _from_dgl(graph: Any) -> Graph:
         edges = Adjacency.of(src, dst, graph.num_src_nodes(key[0]), graph.num_dst_nodes(key[2]), **data)
         marks = graph.srcnodes[key[2]].data.get(_MARK + "/".join(key)) if graph.is_block else None
         if marks is not None:
-            boost = marks[: edges.num_dst, 1] / edges.offsets.diff().clamp(min=1)
-            edges = replace(edges, in_degree=marks[:, 0], looped=marks[:, 2] > 0, boost=boost)
+            inverse_probability = marks[: edges.num_dst, 1] / edges.offsets.diff().clamp(min=1)
+            edges = replace(
+                edges, in_degree=marks[:, 0], looped=marks[:, 2] > 0, inverse_probability=inverse_probability
+            )
         elif graph.is_block:
-            edges = replace(edges, boost=torch.ones_like(edges.in_degree))
+            edges = replace(edges, inverse_probability=torch.ones_like(edges.in_degree))
         relations[PLAIN if plain else key] = edges
     batched = not graph.is_block and graph.batch_size > 1
     return Graph(

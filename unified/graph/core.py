@@ -13,7 +13,7 @@ from torch import Tensor
 
 from unified.errors import LayerError
 from unified.graph.adjacency import Adjacency, united
-from unified.graph.reduction import Population
+from unified.graph.reduction import GlobalReduction
 from unified.graph.segments import Segments
 
 RelationKey = tuple[str, str, str]
@@ -32,9 +32,9 @@ class Schema:
     node_types: tuple[str, ...] = (NODE,)
     relations: tuple[RelationKey, ...] = (PLAIN,)
     edge_width: int = 0
-    """Of the edge features; 1 where there are only weights, which then serve."""
+    """The width of the edge features. It is 1 where there are only weights, which then serve as features."""
     dimensions: int = 0
-    """Of the nodes' positions."""
+    """How many dimensions the nodes' positions have, or 0 if there are none."""
 
     @property
     def is_plain(self) -> bool:
@@ -45,10 +45,14 @@ class Schema:
 
 @dataclass(eq=False)
 class Graph:
+    """A whole graph, a batch of small graphs, or a block. Build one with `from_edges`, `of` or `as_graph`."""
+
     num_src: dict[str, int]
     num_dst: dict[str, int]
+    """This and `num_src` count the rows by node type."""
     relations: dict[RelationKey, Adjacency]
-    population: Population = field(default_factory=Population)
+    population: GlobalReduction = field(default_factory=GlobalReduction)
+    """Computes sums over the whole graph, of which this may be one rank's share."""
     undirected: bool = False
     """Every edge has a mirror image in its own relation."""
     pos: Tensor | None = None
@@ -74,9 +78,16 @@ class Graph:
         pos: Tensor | None = None,
         batch: Tensor | None = None,
     ) -> "Graph":
-        """A whole plain graph. Messages flow from `src` to `dst`; no reverse edges are added.
+        """Builds a whole graph with one node type and one relation. No reverse edges are added.
 
-        `batch` gives each node's graph, in rising order.
+        Args:
+            src: The node that each edge's message comes from, [edges].
+            dst: The node that it goes to, [edges].
+            num_nodes: How many nodes there are.
+            weight: The edges' weights, [edges].
+            feat: The edges' features, [edges, width].
+            pos: The nodes' positions, [nodes, dimensions].
+            batch: In a batch of graphs, each node's graph, [nodes], in rising order.
 
         >>> Graph.from_edges(torch.tensor([0, 1]), torch.tensor([2, 2]), 3).edges.in_degree
         tensor([0., 0., 2.])
@@ -92,7 +103,7 @@ class Graph:
         pos: Tensor | None = None,
         batch: Mapping[str, Tensor] | None = None,
     ) -> "Graph":
-        """A whole graph of any types."""
+        """Builds a whole graph from the number of nodes of each type, and the edges of each relation."""
         if pos is not None and (pos.ndim != 2 or len(pos) != sum(counts.values())):
             raise LayerError(f"positions have the shape {tuple(pos.shape)}, not ({sum(counts.values())}, dimensions)")
         for ntype, index in (batch or {}).items():
@@ -114,7 +125,7 @@ class Graph:
         )
 
     @property
-    def kind(self) -> str:
+    def ntype(self) -> str:
         """The node type of a plain graph."""
         return next(iter(self.num_src))
 
@@ -125,7 +136,10 @@ class Graph:
 
     @property
     def is_whole(self) -> bool:
-        return self.num_src == self.num_dst and all(edges.boost is None for edges in self.relations.values())
+        """Whether it has all its nodes' edges, and is no sampled block."""
+        return self.num_src == self.num_dst and all(
+            edges.inverse_probability is None for edges in self.relations.values()
+        )
 
     def require_whole(self, what: str) -> None:
         if not self.is_whole:
@@ -137,7 +151,7 @@ class Graph:
         return self.pos
 
     def relation(self, key: RelationKey) -> Adjacency:
-        """One that is absent has no edges."""
+        """Returns a relation's edges. One that the graph lacks has none."""
         if key in self.relations:
             return self.relations[key]
         if key[1] == EXPANDER:
@@ -164,12 +178,13 @@ class Graph:
         return replace(self, num_src=dict(counts), num_dst=dict(counts), relations=relations)
 
     def segments(self, ntype: str) -> Segments:
+        """Returns which graph of the batch each row of this type is in."""
         return self.batch.get(ntype) or Segments()
 
     def small_graphs(self, limit: int, what: str) -> Segments:
-        """The graphs of a whole plain graph or batch, for work that is quadratic in their sizes."""
-        sizes = self.segments(self.kind).sizes
-        sizes = torch.tensor([self.num_dst[self.kind]], device=self.edges.offsets.device) if sizes is None else sizes
+        """As `segments` with the sizes set, for work on a plain graph that takes at most `limit` nodes in each."""
+        sizes = self.segments(self.ntype).sizes
+        sizes = torch.tensor([self.num_dst[self.ntype]], device=self.edges.offsets.device) if sizes is None else sizes
         largest = int(sizes.max()) if len(sizes) else 0
         if largest > limit:
             raise LayerError(f"{what} takes graphs of at most {limit:,} nodes, and one has {largest:,}")
@@ -206,7 +221,10 @@ class Graph:
         return self.edges.cached("symmetrized", build)
 
     def mean(self, key: Any, ntype: str, x: Tensor) -> Tensor:
-        """The mean of the destinations' [rows, width] over the population of each row's graph, in float64."""
+        """Returns the mean of `x`, [destinations, width], over each row's whole graph, in float64.
+
+        The result broadcasts over the rows. `key` tells this mean from the others of the layer: pass the filling.
+        """
         segments = self.segments(ntype)
         sums = self.population.total(
             key, ntype, lambda rows: segments.sum(torch.nn.functional.pad(x[rows].double(), (0, 1), value=1))

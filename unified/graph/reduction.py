@@ -29,7 +29,7 @@ class Pending(Exception):
 
 
 @dataclass(frozen=True)
-class Population:
+class GlobalReduction:
     """Computes sums over a whole graph, such as a mean for a norm or the keys of global attention.
 
     A graph holds one as `graph.population`, and it is all that a layer knows of ranks. By default a sum runs over all

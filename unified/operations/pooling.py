@@ -181,7 +181,7 @@ def _squared_row_norms(edges: Adjacency) -> Tensor:
 
 
 def _smaller_graph(graph: Graph, edges: Adjacency, sizes: Tensor, pos: Tensor | None) -> Graph:
-    counts = {graph.kind: edges.num_dst}
+    counts = {graph.ntype: edges.num_dst}
     relations = {next(iter(graph.relations)): edges}
     population = replace(graph.population, numbers=None)  # The new nodes have no numbers in the store.
-    return Graph(counts, counts, relations, population, pos=pos, batch={graph.kind: Segments(sizes)})
+    return Graph(counts, counts, relations, population, pos=pos, batch={graph.ntype: Segments(sizes)})

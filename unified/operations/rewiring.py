@@ -23,7 +23,7 @@ def _whole(graph: Graph) -> Graph:
 
 
 def _with_edges(graph: Graph, src: Tensor, dst: Tensor, weight: Tensor | None = None) -> Graph:
-    count = graph.num_dst[graph.kind]
+    count = graph.num_dst[graph.ntype]
     edges = Adjacency.of(src, dst, count, count, weight=weight)
     return replace(graph, relations={next(iter(graph.relations)): edges}, undirected=False)
 
@@ -66,7 +66,7 @@ def nearby(graph: Graph, radius: float = torch.inf, nearest: int | None = None) 
 
     pos = _whole(graph).positions("a radius or nearest-neighbour graph")
     points = pos.detach().cpu().double()
-    segments = graph.segments(graph.kind)
+    segments = graph.segments(graph.ntype)
     if segments.sizes is not None and len(points):  # One more dimension sets the graphs far apart.
         extent = float((points.amax(0) - points.amin(0)).norm()) + 1
         radius = min(radius, extent)
@@ -87,7 +87,7 @@ def nearby(graph: Graph, radius: float = torch.inf, nearest: int | None = None) 
 def with_expander(graph: Graph, cycles: int = 2, seed: int = 0) -> Graph:
     """Adds the relation "expander": random cycles through all the nodes of each graph, both ways round."""
     count = _whole(graph).edges.num_dst
-    ntype = graph.kind
+    ntype = graph.ntype
     generator = torch.Generator().manual_seed(seed)
     segments = graph.small_graphs(count, "an expander")
     assert segments.sizes is not None

@@ -56,7 +56,7 @@ class Lifting(Domain):
     def lift(self, graph: Graph, x: States | Tensor) -> tuple[Graph, States]:
         self._require_plain(graph.schema)
         graph.require_whole("a higher-order domain")
-        return self.make_rows(graph, x if isinstance(x, Tensor) else dense(x[graph.kind]))
+        return self.make_rows(graph, x if isinstance(x, Tensor) else dense(x[graph.ntype]))
 
     def make_rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
         """Returns the lifted graph, as `assemble` makes it, and its rows' features, given the nodes' features."""
@@ -81,7 +81,7 @@ class Lifting(Domain):
             lifted: Anything else, which fillings find in `graph.lifted`.
         """
         counts = {ntype: len(nodes) for ntype, nodes in anchors.items()}
-        segments = graph.segments(graph.kind)
+        segments = graph.segments(graph.ntype)
         batch = {}
         if segments.sizes is not None:
             for ntype, nodes in anchors.items():
@@ -90,7 +90,7 @@ class Lifting(Domain):
             (ntype, Adjacency.of(rows, nodes, counts[ntype], graph.edges.num_dst, weight=shares))
             for ntype, rows, nodes, shares in to_nodes
         ]
-        lifted |= {"by": type(self), "lowering": lowering, "ntype": graph.kind}
+        lifted |= {"by": type(self), "lowering": lowering, "ntype": graph.ntype}
         return Graph(counts, counts, relations, batch=batch, lifted=lifted)
 
     def output_width(self, state: int, width: int) -> int:

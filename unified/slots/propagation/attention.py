@@ -188,7 +188,7 @@ class Gated(Dot):
 
     def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
         edges = incoming.edges
-        mean = ops.aggregate(edges, incoming.src, None, inverse(edges.heard, values))
+        mean = ops.aggregate(edges, incoming.src, None, inverse(edges.sampled_in_degree, values))
         gates = self.gate(torch.cat([incoming.dst, ops.maximum(edges, self.pool(incoming.src)), mean], 1)).sigmoid()
         return gates[..., None] * super().propagate(incoming, values)
 
@@ -233,5 +233,5 @@ class Assignment(Local):
         edges = incoming.edges
         whole = incoming.graph.edges
         shares = ops.edge_score(edges, self.map(incoming.src), self.map.bias - self.map(incoming.dst)).softmax(1)
-        shares = shares * edges.data["boost"][:, None] if "boost" in edges.data else shares
+        shares = shares * edges.data["inverse_probability"][:, None] if "inverse_probability" in edges.data else shares
         return Weights(shares, inverse(whole.counts + ~whole.looped[: whole.num_dst], values))

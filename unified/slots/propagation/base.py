@@ -98,7 +98,7 @@ class Weights:
         """Returns the factors of the edges and of the destinations, with the correction for sampling."""
         if not self.unbiased:
             return self.edge, self.dst
-        return _product(self.edge, edges.edge_boost), _product(self.dst, edges.boost)
+        return _product(self.edge, edges.edge_inverse_probability), _product(self.dst, edges.inverse_probability)
 
     def apply(self, edges: Adjacency, values: Tensor | Rows, per_edge: bool = False) -> Tensor:
         """Returns the weighted sums of `values`, which has a row for each source or, with `per_edge`, each edge."""

@@ -124,6 +124,6 @@ def _net_flow(graph: Graph, edges: Adjacency) -> Tensor:
     """Returns A[i, j] - A[j, i] for each edge of the symmetrised graph, as far as the block holds both."""
     pairs, index = (edges.targets * edges.num_src + edges.sources).unique(return_inverse=True)
     both = [graph.edges, graph.reverse]
-    inverse_probability = torch.cat([direction.boosts() for direction in both])[united(both)[1]]
+    inverse_probability = torch.cat([direction.inverse_probabilities() for direction in both])[united(both)[1]]
     flow = 2 * edges.data["sign"] * edges.data["weight"].double() / inverse_probability
     return flow.new_zeros(len(pairs)).index_add(0, index, flow)[index]

@@ -71,7 +71,7 @@ class DegreeScaled(Pooling):
 
     def runs(self, incoming: IncomingEdges, values: Tensor) -> Iterator[Tensor]:
         edges = self.message_edges(incoming)
-        share = inverse(incoming.edges.heard, values)
+        share = inverse(incoming.edges.sampled_in_degree, values)
         scale = (incoming.edges.counts.to(share).clamp(min=1).log1p() / self.delta).to(values.dtype)[:, None, None]
         statistics = None
         for power, messages in zip(
