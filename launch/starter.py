@@ -99,9 +99,10 @@ def _choices(proposal: Proposal, config: Config) -> dict[str, Any]:
     tables, model = proposal.tables, dict[str, Any]()
     types = {table.name for table in tables if table.role == "nodes"}
     types |= {table.keys.get(end) for table in tables for end in ("src_type", "dst_type")} - {None}  # type: ignore[arg-type]
-    if config.model.layer is None and any(table.role == "graphs" for table in tables):
+    is_spelled_out = config.model.layer is not None or config.model.stages is not None
+    if not is_spelled_out and any(table.role == "graphs" for table in tables):
         model["name"] = "gin"
-    elif config.model.layer is None and len(types) > 1:
+    elif not is_spelled_out and len(types) > 1:
         model["name"] = "rgcn"
     unlabelled = tables and not any(table.labelled for table in tables)
     return {"model": model, "task": {"name": "link_prediction"} if unlabelled else {}}

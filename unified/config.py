@@ -156,6 +156,8 @@ class ModelConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
         values = vars(self)
         if self.name is not None or not (self.layer or self.stages):
             named = architecture(self.name or "sage")
+            if self.stages and not named.is_staged:
+                raise LayerError(f"give model.name or model.stages, not both; a stage can be {{name: {named.name}}}")
             values.update({key: value for key, value in named.defaults.items() if key not in self.model_fields_set})
             values["name"] = named.name
             if named.is_staged and "stages" not in self.model_fields_set:

@@ -340,10 +340,10 @@ def _needs_encoder(stages: Sequence[Stage], hidden: int, schema: Schema) -> bool
     return any(stack.skip and step.layer.width != other_width for stack, step in pairs)
 
 
-def _blocks_of(step: Step, blocks: Sequence[Graph]) -> Sequence[Graph]:
+def _blocks_of(step: Step, blocks: Sequence[Graph]) -> list[Graph]:
     """Returns those of the model's blocks that a step takes, or one without edges if it takes none."""
     if step.blocks:
-        return blocks[step.blocks.start : step.blocks.stop]
+        return [blocks[number] for number in step.blocks]
     if step.blocks.stop == 0:
         return [blocks[0].without_edges(blocks[0].num_src)]
     block = blocks[step.blocks.stop - 1]

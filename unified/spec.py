@@ -35,8 +35,8 @@ class LayerSpec(BaseModel, extra="forbid", frozen=True, validate_default=True):
     @classmethod
     def _resolve(cls, given: Any, info: ValidationInfo) -> Choice | list[Choice]:
         slot = str(info.field_name)
-        name = given.get("name") if isinstance(given, dict) else given
-        if (slot, str(name)) in REPLACED and name not in FILLINGS[slot]:
+        name = str(given.get("name") if isinstance(given, dict) else given)
+        if (slot, name) in REPLACED and name not in FILLINGS[slot]:
             raise LayerError(f"the {slot} `{name}` has been split up; {REPLACED[slot, name]}")
         if slot not in _PER_GROUP:
             return resolve(slot, given)

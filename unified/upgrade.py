@@ -119,7 +119,7 @@ def _renumber_moments(moments: Tensors, weights: Tensors, moves: list[tuple[str,
             order = (int(node_type or 0), _find_move(inner_name, moves), path, leaf != "weight")
             layers.setdefault(int(depth), []).append((*order, name))
 
-    new_positions = {}
+    new_positions: dict[int, int] = {}
     start = 0
     for depth in sorted(layers):
         names = [entry[-1] for entry in sorted(layers[depth])]

@@ -218,6 +218,7 @@ def test_an_architecture_can_be_stages(monkeypatch):
         ({"stages": ["sagee"]}, "a stage's name is 'sagee'; did you mean 'sage'"),
         ({"stages": [{"layers": 2}]}, "a stage needs a `name` or a `layer`"),
         ({"stages": ["gcn"], "layer": {"propagation": "mean"}}, "model.layer or model.stages, not both"),
+        ({"stages": ["gcn"], "name": "gat"}, "model.name or model.stages, not both"),
         ({"stages": ["gcn"], "layers": 3}, "model.layers is 3, but the stages have 1"),
         ({"stages": [{"name": "gcn", "pool": "topk"}]}, "'topk' is not a pooling step; choose from top_k"),
         ({"stages": [{"towers": ["gcn", {"name": "sage", "hidden": 3}]}]}, r"towers of one width, .* \[64, 3\]"),

@@ -22,7 +22,7 @@ class FeatureMap(nn.Module):
     logarithmic = False
     """It returns the logarithms of the features, which might overflow or vanish."""
     adds_identity = False
-    """Its last feature is 1, and P is I + (the others' products) / n before its rows are normalised."""
+    """P is I + f(Q) f(K)^T / n, before its rows are normalised."""
     gumbel_samples = 0
     """A `logarithmic` map is averaged over this many draws of Gumbel noise on the keys, in training."""
     temperature = 1.0
@@ -91,19 +91,24 @@ class Gumbel(PositiveRandom):
         self.gumbel_samples = samples
 
 
-class _UnitLength(FeatureMap):
-    def forward(self, x: Tensor, projection: Tensor | None) -> Tensor:
-        x = x.masked_fill(x == 0, TINY)  # So that every row has a direction.
-        return append_one(x * x.square().sum(-1, keepdim=True).clamp(min=1e-24).rsqrt())
+def _to_unit_length(x: Tensor) -> Tensor:
+    x = x.masked_fill(x == 0, TINY)  # So that every row has a direction.
+    return x * x.square().sum(-1, keepdim=True).clamp(min=1e-24).rsqrt()
 
 
 @FEATURE_MAPS.register("sgformer")
-class SGFormer(_UnitLength):
+class SGFormer(FeatureMap):
     """With queries and keys of unit length, P is proportional to I + Q K^T / n."""
 
     adds_identity = True
 
+    def forward(self, x: Tensor, projection: Tensor | None) -> Tensor:
+        return _to_unit_length(x)
+
 
 @FEATURE_MAPS.register("difformer")
-class DIFFormer(_UnitLength):
+class DIFFormer(FeatureMap):
     """With queries and keys of unit length, P[i, j] is proportional to 1 + q_i . k_j."""
+
+    def forward(self, x: Tensor, projection: Tensor | None) -> Tensor:
+        return append_one(_to_unit_length(x))

@@ -80,12 +80,15 @@ class Kernelized(Propagation):
         graph = destinations.graph
         segments = graph.segments(destinations.ntype)
         padded = append_one(values)  # The last column of each result is then the sum of its weights.
-        sums = graph.population.total(
-            self, destinations.ntype, lambda rows: segments.outer(self._features(key[rows]), padded[rows])
-        )
-        if self.feature_map.adds_identity:  # The last feature is 1, so its row of the sums ends in the count.
+
+        def summarize(rows: slice) -> Tensor:
+            features = self._features(key[rows])
+            return segments.outer(append_one(features) if self.feature_map.adds_identity else features, padded[rows])
+
+        sums = graph.population.total(self, destinations.ntype, summarize)
+        if self.feature_map.adds_identity:  # The keys' feature 1 has made the last entry of the sums their count, n.
             means = sums[..., :-1, :] / sums[..., -1:, -1:].clamp(min=1)
-            attended = padded + _multiply(segments, self._features(query)[..., :-1], means.to(query))
+            attended = padded + _multiply(segments, self._features(query), means.to(query))
         else:
             attended = _multiply(segments, self._features(query), sums.to(query))
         numerator, denominator = attended.split([values.shape[2], 1], -1)
