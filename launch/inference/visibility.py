@@ -9,6 +9,7 @@ from launch.config import InferConfig
 from launch.tasks import Task
 from launch.tasks.data import build_message_graph, respects_time
 from launch.tasks.held_out import HeldOutEdges
+from launch.tasks.mirrors import find_timeless_copies
 from launch.tasks.splits import Splits
 from sampling.ranks import JobError
 from sampling.shards import ShardedGraph
@@ -79,6 +80,8 @@ class Visibility:
 
     def build_view(self, timed: bool) -> ShardedGraph:
         unread = self._task.find_unread_relations(self.store.manifest, bool(self._temporal))
+        if self._temporal:
+            unread |= find_timeless_copies(self.store)
         return build_message_graph(self.store, self._hidden, unread, timed, self._config.memory)
 
     @cached_property

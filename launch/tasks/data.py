@@ -6,7 +6,7 @@ import numpy as np
 
 from launch.errors import ConfigError
 from launch.tasks.base import Task
-from launch.tasks.mirrors import with_reverses
+from launch.tasks.mirrors import find_timeless_copies, with_reverses
 from launch.tasks.splits import Splits, choose_rule
 from partition.manifest import SPLITS
 from sampling.examples import Examples
@@ -32,7 +32,8 @@ class TaskData:
             self.target = task.build_target(graph)
         self.splits = build_splits(task, graph, temporal, seed, memory)
         self.hidden = task.find_hidden_edges(self.splits, self.timed)
-        unread = task.find_unread_relations(graph.manifest, self.timed)
+        self.timeless_copies = find_timeless_copies(graph) if self.timed else set()
+        unread = task.find_unread_relations(graph.manifest, self.timed) | self.timeless_copies
         self.messages = build_message_graph(graph, self.hidden, unread, self.timed, memory)
         """The view of the store that the model sees."""
         self.examples: dict[str, Examples] = {}

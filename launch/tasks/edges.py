@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import BeforeValidator
@@ -50,7 +50,7 @@ class EdgeClassificationConfig(ClassificationConfig, EdgeConfig):
 class EdgeTask(Task):
     """The model embeds the two ends of each example, and the head's decoder does the rest."""
 
-    Config: type[TaskConfig] = EdgeConfig  # type: ignore[misc]
+    Config: ClassVar[type[TaskConfig]] = EdgeConfig
     level = "edge"
 
     def choose_relations(self, given: list[Relation]) -> list[Relation]:

@@ -19,10 +19,20 @@ Mirrors = dict[int, list[int]]
 
 _SAMPLED_EDGES = 2048
 _MIRROR_SHARE = 0.5  # of a relation's edges, among all the targets together
+_COPY_SHARE = 0.99  # of the edges of a relation without times, among those with times
 _DUPLICATE_SHARE = 0.9  # of a target's edges, in one other target: a knowledge graph's relations often overlap
 
 
-def find_mirrors(graph: ShardedGraph, targets: list[int]) -> Mirrors:
+def find_timeless_copies(graph: ShardedGraph) -> set[int]:
+    """Returns the relations without times that repeat timed ones, and so show those before their time. Collective."""
+    relations = graph.manifest.relations
+    timed = [i for i, relation in enumerate(relations) if "time" in relation.columns and not relation.reverse_of]
+    if all("time" in relation.columns for relation in relations):
+        return set()
+    return set(find_mirrors(graph, timed, _COPY_SHARE)) - set(timed)
+
+
+def find_mirrors(graph: ShardedGraph, targets: list[int], least_share: float = _MIRROR_SHARE) -> Mirrors:
     """Looks a sample of each relation's edges up in the targets. The store's own reverses are left out. Collective."""
     relations = graph.manifest.relations
     target_types = {frozenset(relations[target].key[::2]) for target in targets}
@@ -49,7 +59,7 @@ def find_mirrors(graph: ShardedGraph, targets: list[int]) -> Mirrors:
                 mirrors.setdefault(index, []).append(target)
                 mirrors.setdefault(target, []).append(index)
     for index, share in zip(suspects, _shares(graph, in_any_target), strict=True):
-        if index not in targets and share >= _MIRROR_SHARE:
+        if index not in targets and share >= least_share:
             mirrors[index] = overlapping[index]
     return {index: sorted(set(repeated)) for index, repeated in sorted(mirrors.items())}
 

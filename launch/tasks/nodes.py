@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from launch.errors import ConfigError
 from launch.tasks.base import Task, register_task
@@ -29,7 +29,7 @@ class NodeClassificationConfig(ClassificationConfig, NodeConfig):
 class NodeTask(Task):
     """The base of node tasks, with labels or without."""
 
-    Config: type[TaskConfig] = NodeConfig  # type: ignore[misc]
+    Config: ClassVar[type[TaskConfig]] = NodeConfig
     level = "node"
 
     def resolve(self, manifest: Manifest) -> None:

@@ -113,7 +113,10 @@ class Classification(SupervisedTask):
 
     def label_kind(self, table: NodeType | Relation) -> str:
         if table.label == "number":
-            raise ConfigError(f"the labels of {table.name!r} are amounts, not classes; regression takes them")
+            raise ConfigError(
+                f"the labels of {table.name!r} are amounts, not classes; regression takes them, "
+                "and data.label_kind=class stores whole numbers as classes"
+            )
         if table.label == "class" and len(table.classes) < 2:
             raise ConfigError(f"classification needs at least two classes, and {table.name!r} has {len(table.classes)}")
         return str(table.label)

@@ -198,7 +198,7 @@ class _Loop:
         """Scores the best weights, and writes them with their predictions and their metrics."""
         state, scorer, trainer, root = self.state, self.scorer, self.trainer, self.folder.root
         writer = PredictionWriter(self.folder, trainer.data, trainer.network.head, trainer.config.infer.probabilities)
-        metrics: dict[str, Any] | None = None
+        metrics: dict[str, Metrics] | None = None
         with console.watched(self.bars, "scoring") as watch:
             if state.standing.step % self.epoch_steps:
                 # After the last save, so that a run that is later continued is the same as one never stopped.
@@ -209,11 +209,11 @@ class _Loop:
             state.take_best()
             if metrics is None or state.standing.best_step < state.standing.step:
                 metrics = scorer.score(["val", "test"], watch, writer)
-            if baseline := scorer.score_baseline(list(metrics)):
-                metrics["baseline"] = baseline
+            baseline = scorer.score_baseline(list(metrics))
+        report = {**metrics, "baseline": baseline} if baseline else metrics
         state.save_best()
-        self.folder.on_first_rank(lambda: (root / METRICS).write(json.dumps(metrics, indent=1).encode() + b"\n"))
-        return {"run": str(root), "steps": state.standing.step, "best_step": state.standing.best_step, **metrics}
+        self.folder.on_first_rank(lambda: (root / METRICS).write(json.dumps(report, indent=1).encode() + b"\n"))
+        return {"run": str(root), "steps": state.standing.step, "best_step": state.standing.best_step, **report}
 
 
 def _describe_run(trainer: Trainer) -> None:
@@ -226,6 +226,9 @@ def _describe_run(trainer: Trainer) -> None:
         log.info(note)
     if data.timed:
         log.info("Each example sees only its own past; sampler.temporal=false says that time does not matter")
+    for index in data.timeless_copies:
+        name = trainer.graph.manifest.relations[index].name
+        log.info(f"{name!r} repeats a timed relation without its times, so it is not read")
     if config.model.scaling == "auto":
         log.info("Features that are far from unit scale, or have long tails, are scaled")
     if trainer.learned:

@@ -92,7 +92,7 @@ class ShadowSampler(NeighborSampler):
         """Every layer reads the relations that are drawn at any hop."""
         if not self.config.relation_fanouts:
             return [_all_or_none(any(self.shared_fanouts()))] * sum(self.demands.hops)
-        is_drawn = [any(fanouts) for fanouts in zip(*self.hop_fanouts(), strict=True)]  # type: ignore[arg-type]
+        is_drawn = [any(fanouts) for fanouts in zip(*self.hop_fanouts(), strict=True)]
         return [_all_or_none(is_drawn)] * sum(self.demands.hops)
 
     def block_fanouts(self) -> list[Fanout]:

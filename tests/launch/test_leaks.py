@@ -192,8 +192,8 @@ def test_later_rows_shape_no_weight_and_no_scaling(tmp_path, ranks):
 def test_random_links_score_at_chance(tmp_path, ranks, shape, sampler, has_split):
     graph = RandomGraph(shape, LINKS, 1, nodes=1500, edges=3000)
     if graph.typed:  # Or low ids would be likelier users, and high ones items.
-        graph.buys["dst"] = graph.rng.integers(1500, size=len(graph.buys["dst"]))
-        graph.buys["src"] = graph.rng.integers(1500, size=len(graph.buys["src"]))
+        pairs = graph.rng.choice(1500**2, len(graph.buys["src"]), replace=False)
+        graph.buys["src"], graph.buys["dst"] = np.divmod(pairs, 1500)
     if not has_split:
         del graph.buys["split"]
     for nodes in (graph.users, graph.items):
