@@ -33,7 +33,7 @@ lint: .venv/.dev
 
 docs: .venv/.dev
 	$(BIN)/python -m unified.catalogue > docs/catalogue.md
-	$(BIN)/python -m launch.reference
+	$(BIN)/python -m launch.cli.reference
 
 bench: .venv/.dev build/graphbolt/.ready
 	$(BIN)/python -m benchmarks.steps format=json > build/steps.json

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from launch import console
 from partition.build import build_store
 from partition.config import DataConfig, PartitionConfig
-from partition.summary import summarize
+from partition.store.summary import summarize
 
 PARTS, SEEDS = 8, 3
 

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from benchmarks.measure import UGNN, measure
 from launch import console
 from partition.arrays import to_numpy
-from partition.store import Store
+from partition.store.reader import Store
 
 PARTS, MEMORY, FEATURES, STEPS, SAMPLE = 64, "8GB", 16, 100, 10_000
 _DISK_BYTES_PER_EDGE = 68

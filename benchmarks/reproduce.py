@@ -15,12 +15,12 @@ from typing import Any
 
 from launch import console
 from launch.config import Config
-from launch.settings import read_arguments
+from launch.config.settings import read_arguments
 from launch.training.job import train
-from partition.budget import usable_cores
 from partition.build import build_store
-from partition.publish import MANIFEST
-from sampling.ranks import own_ranks
+from partition.external.budget import usable_cores
+from partition.store.publish import MANIFEST
+from sampling.distributed.ranks import own_ranks
 
 CONFIGS, BUILD = Path(__file__).parent.parent / "configs", Path("build/reproduce")
 _SAMPLED = 2  # points that a sampler may lose to the full graph

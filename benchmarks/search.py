@@ -13,8 +13,8 @@ from launch.config import Config
 from launch.training.job import train
 from partition.build import build_store
 from partition.config import DataConfig, PartitionConfig
-from partition.publish import MANIFEST
-from sampling.ranks import own_ranks
+from partition.store.publish import MANIFEST
+from sampling.distributed.ranks import own_ranks
 
 METRICS = {"cora": "accuracy", "actor": "accuracy", "minesweeper": "roc_auc", "chameleon_filtered": "accuracy"}
 BUILD = Path("build/search")

@@ -16,7 +16,7 @@ from benchmarks.peers import Peer, graphbolt, model_settings
 from benchmarks.rounds import STEPS, Contender, each, milliseconds, training
 from benchmarks.workload import prepare, trainers, with_relations
 from launch import console
-from launch.settings import read_arguments
+from launch.config.settings import read_arguments
 from launch.training.trainer import Trainer
 from unified.ops.affine import Product, affine
 

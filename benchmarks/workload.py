@@ -12,15 +12,15 @@ from torch import Tensor
 
 from launch import console, machine
 from launch.config import Config
-from launch.settings import merged, read_arguments
+from launch.config.settings import merged, read_arguments
 from launch.training.trainer import Trainer
 from partition.build import build_store
 from partition.config import DataConfig
 from partition.generate import generate
-from partition.publish import MANIFEST
-from sampling.column import Column
-from sampling.ranks import Ranks
-from sampling.shards import ShardedGraph
+from partition.store.publish import MANIFEST
+from sampling.data.column import Column
+from sampling.data.shards import ShardedGraph
+from sampling.distributed.ranks import Ranks
 
 REFERENCE = Path(__file__).parent.parent / "configs" / "reference.yaml"
 

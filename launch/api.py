@@ -1,4 +1,7 @@
-"""Training from Python, with the config's model or a module of your own. Run it alone, or under torchrun."""
+"""The front door from Python: partition, train and infer, and the classes that you subclass to add a sampler or a task.
+
+A script that uses it runs alone, or under torchrun. The layers themselves are in the package `unified`.
+"""
 
 from functools import cached_property
 from typing import Any
@@ -7,30 +10,114 @@ from torch import nn
 
 from launch import console
 from launch.config import Config
+from launch.config.settings import read_arguments
 from launch.inference.job import infer
-from launch.models import input_widths
-from launch.settings import read_arguments
-from launch.tasks import resolve_task
+from launch.models.build import input_widths
+from launch.partitioning import partition
+from launch.tasks import (
+    EdgeClassification,
+    EdgeRegression,
+    GraphClassification,
+    GraphRegression,
+    Head,
+    LinkPrediction,
+    NodeClassification,
+    NodeRegression,
+    NodeTask,
+    Tally,
+    Target,
+    Task,
+    register_task,
+    resolve_task,
+)
 from launch.training.job import train
 from launch.training.loaders import Loaders
 from launch.training.setup import set_up_loaders
+from sampling.batch import Batch
+from sampling.data.shards import ShardedGraph
+from sampling.distributed.ranks import JobError, Ranks, own_ranks
 from sampling.loader import Loader
-from sampling.ranks import Ranks, own_ranks
-from sampling.shards import ShardedGraph
+from sampling.samplers import NeighborSampler, Sampler, register_sampler
+
+__all__ = [
+    "Batch",
+    "EdgeClassification",
+    "EdgeRegression",
+    "GraphClassification",
+    "GraphRegression",
+    "Head",
+    "Job",
+    "JobError",
+    "LinkPrediction",
+    "NeighborSampler",
+    "NodeClassification",
+    "NodeRegression",
+    "NodeTask",
+    "Sampler",
+    "Tally",
+    "Target",
+    "Task",
+    "register_sampler",
+    "register_task",
+]
 
 
 class Job:
-    """Takes arguments as the command line does, and then sections and keys. Every rank must make the same calls."""
+    """One config, and the commands that can be run with it. Under torchrun, every rank must make the same calls.
+
+    Args:
+        arguments: As on the command line, such as `"config=run.yaml"` or `"train.lr=0.005"`.
+        ranks: The processes of the job. By default, those that torchrun started, or this one alone.
+        settings: Further keys and sections, such as `store="stores/mine"` or `train={"epochs": 10}`.
+    """
 
     def __init__(self, *arguments: str, ranks: Ranks | None = None, **settings: Any) -> None:
         self.ranks = ranks or own_ranks()
         console.start_logging(self.ranks.rank == 0)
         self.config = Config.of(read_arguments(list(arguments), settings))
-        self.graph = ShardedGraph(self.config.path("store"), self.ranks, self.config.verify)
+
+    def partition(self) -> dict[str, Any]:
+        """Builds the store from the config's tables, as `ugnn partition` does, and returns its summary.
+
+        Rank 0 does the work, and the others wait for it for at most `timeout` seconds.
+        """
+        self.ranks.set_timeout(self.config.timeout)
+        summary = None
+        with self.ranks.together():
+            if self.ranks.rank == 0:
+                summary = partition(self.config)
+        for opened in ("graph", "_loaders", "_training_loader"):  # They were of any earlier store at that path.
+            vars(self).pop(opened, None)
+        return self.ranks.main.gather_json(summary)[0]
+
+    def train(self, module: nn.Module | None = None) -> dict[str, Any]:
+        """Trains or resumes the run, as `ugnn train` does, and returns its metrics.
+
+        Args:
+            module: Your own model, in place of the config's. It is called with a `unified.Graph` for each hop,
+                outermost first, and the features [sources, `in_width`] of the first. It returns
+                [seeds, `out_width`]. Afterwards it has its best weights.
+        """
+        return train(self.config, self.ranks, module)
+
+    def infer(self, module: nn.Module | None = None) -> dict[str, Any]:
+        """Writes embeddings and predictions, as `ugnn infer` does, and returns where they are.
+
+        Args:
+            module: Needed if the run trained one. It is given the run's best weights, and its outputs are the
+                embeddings.
+        """
+        return infer(self.config, self.ranks, module)
+
+    def loader(self, split: str = "train") -> Loader:
+        """Returns the loader of `train`, `val` or `test`, whose `epoch(n)` yields this rank's batches."""
+        if split != "train":
+            return self._loaders.build(split, self.ranks.background)
+        return self._training_loader
 
     @property
     def in_width(self) -> Any:
-        """Of the features or the learnable embeddings; on a typed graph, by type."""
+        """The width of the features or the learnable embeddings. On a typed graph, a mapping from node type."""
         widths = input_widths(self.graph.manifest, self.config.learnable_width)
         return widths if len(widths) > 1 else widths[self.graph.kinds[0]]
 
@@ -39,25 +126,16 @@ class Job:
         """How many outputs the task has for each example."""
         return resolve_task(self.config.task, self.graph.manifest).build_target(self.graph).width
 
-    def train(self, module: nn.Module | None = None) -> dict[str, Any]:
-        """As `ugnn train`. A module is left with its best weights."""
-        return train(self.config, self.ranks, module)
-
-    def infer(self, module: nn.Module | None = None) -> dict[str, Any]:
-        """As `ugnn infer`. A module is given the run's best weights, and its outputs are the embeddings."""
-        return infer(self.config, self.ranks, module)
-
-    def loader(self, split: str = "train") -> Loader:
-        """For a loop of your own."""
-        if split != "train":
-            return self._loaders.build(split, self.ranks.background)
-        return self._training
+    @cached_property
+    def graph(self) -> ShardedGraph:
+        """The store, which is opened on first use."""
+        return ShardedGraph(self.config.path("store"), self.ranks, self.config.verify)
 
     @cached_property
     def _loaders(self) -> Loaders:
         return set_up_loaders(self.config, self.graph)
 
     @cached_property
-    def _training(self) -> Loader:
+    def _training_loader(self) -> Loader:
         self._loaders.prepare(self.config.train.epochs * self._loaders.train.steps_per_epoch)
         return self._loaders.train

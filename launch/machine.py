@@ -11,8 +11,8 @@ import torch
 
 from launch.config import Config
 from launch.errors import ConfigError
-from partition.budget import usable_cores
-from sampling.ranks import Ranks
+from partition.external.budget import usable_cores
+from sampling.distributed.ranks import Ranks
 from unified import ops
 
 log = logging.getLogger(__name__)

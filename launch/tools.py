@@ -10,9 +10,11 @@ from functools import partial
 from typing import Any
 
 from launch.config import Config
+from launch.config.settings import read_arguments
 from launch.errors import ConfigError
-from launch.settings import read_arguments
-from sampling.ranks import own_ranks
+from sampling.distributed.ranks import own_ranks
+
+__all__ = ["designs", "diagnose", "explain", "profile", "search"]
 
 TOOLS = {
     "explain": "analysis.explain",

@@ -5,19 +5,19 @@ from importlib.metadata import version
 from pathlib import Path
 
 from partition.assign import Placement, place, require_library_memory
-from partition.budget import Budget, Size, amount, require_disk
 from partition.config import DataConfig, PartitionConfig
 from partition.expander import expander, require_plain
+from partition.external.budget import Budget, Size, amount, require_disk
+from partition.external.workspace import Watch, Workspace, scratch_folder, unwatched
+from partition.files.location import Location
 from partition.graph import Graph
 from partition.ingest import GraphReader, Sources, open_sources
 from partition.ingest.overlap import refuse_store_among_tables
-from partition.location import Location
-from partition.manifest import KIND
-from partition.publish import Publication
-from partition.store import Store
-from partition.summary import list_table_lines
-from partition.workspace import Watch, Workspace, scratch_folder, unwatched
-from partition.write import write_store
+from partition.store.manifest import KIND
+from partition.store.publish import Publication
+from partition.store.reader import Store
+from partition.store.summary import list_table_lines
+from partition.store.write import write_store
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from partition.errors import DataError
+from partition.external.workspace import Workspace
 from partition.graph import Edges, Graph
-from partition.manifest import EXPANDER
-from partition.workspace import Workspace
+from partition.store.manifest import EXPANDER
 
 
 def require_plain(graph: Graph) -> None:

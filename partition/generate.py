@@ -16,9 +16,9 @@ from pydantic import Field, model_validator
 
 from partition.arrays import to_arrow
 from partition.errors import DataError
-from partition.location import Location
-from partition.publish import Publication
+from partition.files.location import Location
 from partition.section import Section
+from partition.store.publish import Publication
 
 _COMMUNITY_SIZE = 1224
 _BETWEEN = 0.15  # the share of edges that join two communities

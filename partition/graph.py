@@ -3,9 +3,9 @@
 import numpy as np
 from pydantic import BaseModel
 
-from partition.budget import Size
-from partition.manifest import SPLITS, Schema, TableRecord, split_column
-from partition.spill import Ids, Spill
+from partition.external.budget import Size
+from partition.external.spill import Ids, Spill
+from partition.store.manifest import SPLITS, Schema, TableRecord, split_column
 
 
 class Nodes(BaseModel):

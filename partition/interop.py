@@ -12,8 +12,10 @@ from partition.config import DataConfig, EdgeTableConfig, GraphTableConfig, Node
 from partition.errors import DataError
 from partition.ingest.feeds import FeedTable, in_memory
 from partition.ingest.sources import DEFAULT_RELATION, DEFAULT_TYPE, Source, Sources
-from partition.manifest import SPLITS, FileRole, split_column
-from partition.store import Store
+from partition.store.manifest import SPLITS, FileRole, split_column
+from partition.store.reader import Store
+
+__all__ = ["from_dgl", "from_pyg", "to_dgl"]
 
 Arrays = dict[str, np.ndarray]
 Key = tuple[str, str, str]

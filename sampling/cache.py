@@ -4,10 +4,10 @@ import copy
 
 import numpy as np
 
-from sampling.column import Column
+from sampling.data.column import Column
+from sampling.data.scratch import HostFile, counters
+from sampling.data.shards import ShardedGraph
 from sampling.loader import Loader
-from sampling.scratch import HostFile, counters
-from sampling.shards import ShardedGraph
 
 _SIGHTINGS = 50  # for each place in the cache, after which more trial batches change little
 _TRIAL_STEPS = 1 << 40  # From here on, no step is ever trained on.

@@ -13,16 +13,17 @@ import numpy as np
 import torch
 
 from partition.mixing import random_key
-from sampling.batch import Batch, Needs
-from sampling.blocks import BlockSampler, Fanout
-from sampling.column import Column
+from sampling.batch import Batch
+from sampling.data.column import Column
+from sampling.data.shards import ShardedGraph
 from sampling.device.placement import Placement
-from sampling.draws import Drawer, Limits
-from sampling.examples import Planning
-from sampling.ranks import JobError
+from sampling.distributed.ranks import JobError
+from sampling.examples.base import Planning
+from sampling.examples.schedules import DRAWS, PLANS, Schedule
+from sampling.neighbors.blocks import BlockSampler, Fanout
+from sampling.neighbors.draws import Drawer, Limits
+from sampling.neighbors.needs import Needs
 from sampling.samplers import Sampler
-from sampling.schedules import DRAWS, PLANS, Schedule
-from sampling.shards import ShardedGraph
 
 _AHEAD = 2
 

@@ -9,7 +9,7 @@ import torch
 from partition.build import build_store
 from partition.config import DataConfig, PartitionConfig
 from partition.generate import GraphShape, generate
-from sampling.ranks import Ranks
+from sampling.distributed.ranks import Ranks
 from tests.jobs import S3_KEYS
 from tests.stores import BUILDERS
 

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from partition.build import build_store
 from partition.config import DataConfig, PartitionConfig
-from partition.store import Store
+from partition.store.reader import Store
 
 
 def write(folder, **tables):

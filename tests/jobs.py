@@ -15,9 +15,9 @@ import psutil
 import pyarrow.parquet as pq
 import safetensors.torch
 
-from launch.checkpoint import Checkpoint
 from launch.config import Config
-from launch.settings import read_arguments
+from launch.config.settings import read_arguments
+from launch.runs.checkpoint import Checkpoint
 
 ROOT = Path(__file__).parent.parent
 UGNN = [str(Path(sys.executable).with_name("ugnn"))]

@@ -10,9 +10,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from launch import reference
-from launch.config import Config, keys
-from launch.usage import COMMANDS, described_keys
+from launch.cli import reference
+from launch.cli.usage import COMMANDS, described_keys
+from launch.config.schema import Config, keys
 from tests import jobs
 from tests.jobs import ROOT, config
 

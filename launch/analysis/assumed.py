@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from partition.manifest import EXPANDER, Encoding, Features, Manifest, NodeType, Relation
+from partition.store.manifest import EXPANDER, Encoding, Features, Manifest, NodeType, Relation
 
 _NODES, _DEGREE, _FEATURES, _CLASSES = 1_000_000, 20, 100, 10
 

@@ -7,7 +7,7 @@ from scipy.linalg import eigvalsh_tridiagonal
 
 from launch.analysis.edges import edge_runs, given_relations
 from partition.caching import compiled
-from sampling.shards import ShardedGraph
+from sampling.data.shards import ShardedGraph
 
 _STEPS, _EDGES_TO_READ = (30, 500), 4 * 10**9  # the least and the most, and what decides between them
 _SETTLED = 1e-3  # a change in ten steps, as a share of the gap

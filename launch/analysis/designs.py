@@ -6,8 +6,8 @@ from typing import Any
 from launch.analysis.assumed import assumed
 from launch.config import Config
 from launch.errors import ConfigError
-from launch.models import schema_of
-from partition.store import Store
+from launch.models.build import schema_of
+from partition.store.reader import Store
 from unified import LayerSpec
 from unified.analysis.space import Constraints, DesignSpace
 from unified.slots.registry import resolve

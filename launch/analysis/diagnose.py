@@ -16,11 +16,11 @@ from launch.analysis.report import page
 from launch.config import Config
 from launch.errors import ConfigError
 from launch.inference.trained import Trained, read_best
-from launch.run import HISTORY, VALIDATION, RunFolder
-from partition.location import Location
-from partition.manifest import SPLITS, UNLABELLED
-from sampling.ranks import Ranks
-from sampling.shards import ShardedGraph
+from launch.runs.folder import HISTORY, VALIDATION, RunFolder
+from partition.files.location import Location
+from partition.store.manifest import SPLITS, UNLABELLED
+from sampling.data.shards import ShardedGraph
+from sampling.distributed.ranks import Ranks
 from unified import Model
 from unified.analysis.anatomy import slots_of
 from unified.analysis.signals import sensitivity, smoothness

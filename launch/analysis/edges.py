@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from partition.errors import DataError
-from partition.manifest import EXPANDER
-from sampling.shards import ShardedGraph
+from partition.store.manifest import EXPANDER
+from sampling.data.shards import ShardedGraph
 
 EDGES_AT_ONCE = 1 << 21
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from sampling.batch import Needs
-from sampling.blocks import BlockSampler
-from sampling.draws import ALL, Drawer
-from sampling.shards import ShardedGraph
+from sampling.data.shards import ShardedGraph
+from sampling.neighbors.blocks import BlockSampler
+from sampling.neighbors.draws import ALL, Drawer
+from sampling.neighbors.needs import Needs
 from unified import Adjacency, Graph
 
 _EDGES_FOR_A_NODE, _FEATURES_FOR_A_NODE = 40, 2000

@@ -9,14 +9,14 @@ from launch.analysis.assumed import assumed
 from launch.analysis.excerpt import excerpt
 from launch.config import Config
 from launch.inference.trained import Trained, read_best
-from launch.models import Traits, build_model
-from launch.run import BEST, RunFolder
+from launch.models.build import Traits, build_model
+from launch.runs.folder import BEST, RunFolder
 from launch.tasks import resolve_task
 from launch.tasks.data import respects_time
-from partition.manifest import Manifest
-from sampling.ranks import Ranks
+from partition.store.manifest import Manifest
+from sampling.data.shards import ShardedGraph
+from sampling.distributed.ranks import Ranks
 from sampling.samplers import SAMPLERS, Sampler, choose_sampler, list_suitable_samplers
-from sampling.shards import ShardedGraph
 from unified import ZOO, Graph, LayerError, Model, UnifiedLayer
 from unified.analysis import anatomy
 from unified.analysis.kronecker import Reduced, obstacle

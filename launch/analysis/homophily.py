@@ -8,7 +8,7 @@ from scipy.sparse import coo_array
 from scipy.special import entr
 
 from launch.analysis.edges import edge_runs, given_relations
-from sampling.shards import ShardedGraph
+from sampling.data.shards import ShardedGraph
 
 _VALUES_AT_ONCE = 1 << 23
 

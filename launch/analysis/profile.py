@@ -11,9 +11,9 @@ from launch.analysis.homophily import Agreement, feature_homophily
 from launch.config import Config
 from launch.tasks import TASKS, NodeClassification, TaskConfig, resolve_task
 from launch.tasks.data import build_splits
-from partition.manifest import SPLITS, UNLABELLED
-from sampling.ranks import Ranks
-from sampling.shards import ShardedGraph
+from partition.store.manifest import SPLITS, UNLABELLED
+from sampling.data.shards import ShardedGraph
+from sampling.distributed.ranks import Ranks
 
 _UNKNOWN = dict.fromkeys(
     [

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from launch.inference.layerwise import Runs
-from launch.models import Traits, call_model
-from sampling.blocks import BlockSampler, Fanout
-from sampling.chunks import Chunker, reach
-from sampling.column import Column
-from sampling.coverage import Nodes
-from sampling.draws import Drawer
+from launch.models.build import Traits, call_model
+from sampling.data.chunks import Chunker, reach
+from sampling.data.column import Column
+from sampling.data.coverage import Nodes
+from sampling.data.shards import ShardedGraph, Table
+from sampling.data.times import latest_visible
+from sampling.neighbors.blocks import BlockSampler, Fanout
+from sampling.neighbors.draws import Drawer
 from sampling.samplers.base import fanouts_by_block
-from sampling.shards import ShardedGraph, Table
-from sampling.times import latest_visible
 
 _ROW_BYTES = 4096  # a guess at what the module holds for each row, beside its features
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-from launch.checkpoint import Meta
 from launch.errors import ConfigError
-from launch.models import features_of, relations_of
+from launch.models.build import features_of, relations_of
+from launch.runs.checkpoint import Meta
 from launch.tasks import Task
-from partition.manifest import Features
-from sampling.batch import Needs
+from partition.store.manifest import Features
+from sampling.data.shards import ShardedGraph
+from sampling.neighbors.needs import Needs
 from sampling.samplers import SAMPLERS
-from sampling.shards import ShardedGraph
 
 Described = Mapping[str, Features | None]
 

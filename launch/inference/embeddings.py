@@ -13,10 +13,10 @@ from launch.inference.output import Output, Shard, rows_of_a_shard
 from launch.inference.trained import Trained
 from partition.arrays import to_arrow
 from sampling.batch import Batch
-from sampling.column import part_of
-from sampling.coverage import Nodes
-from sampling.examples import feature_sums
-from sampling.shards import GRAPHS, Table
+from sampling.data.column import part_of
+from sampling.data.coverage import Nodes
+from sampling.data.shards import GRAPHS, Table
+from sampling.examples.base import feature_sums
 
 _SHARD_GRAPHS = 1 << 14
 

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sampling.batch import Needs
-from sampling.blocks import BlockSampler
-from sampling.chunks import Chunk
-from sampling.column import Column
-from sampling.coverage import Nodes
-from sampling.draws import Drawer
+from sampling.data.chunks import Chunk
+from sampling.data.column import Column
+from sampling.data.coverage import Nodes
+from sampling.data.shards import GRAPHS, NONE, ShardedGraph, Table
+from sampling.neighbors.blocks import BlockSampler
+from sampling.neighbors.draws import Drawer
+from sampling.neighbors.needs import Needs
 from sampling.runs import among
-from sampling.shards import GRAPHS, NONE, ShardedGraph, Table
 from unified import Model
 
 

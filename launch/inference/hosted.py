@@ -8,14 +8,14 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from partition.manifest import relation_column
-from sampling.batch import Needs
-from sampling.blocks import BlockSampler, Fanout
+from partition.store.manifest import relation_column
 from sampling.cache import with_copies
-from sampling.column import Column
-from sampling.coverage import Coverage
-from sampling.draws import Drawer, Limits
-from sampling.shards import ShardedGraph
+from sampling.data.column import Column
+from sampling.data.coverage import Coverage
+from sampling.data.shards import ShardedGraph
+from sampling.neighbors.blocks import BlockSampler, Fanout
+from sampling.neighbors.draws import Drawer, Limits
+from sampling.neighbors.needs import Needs
 from unified import Graph
 from unified.execution.chunked import reduce_over_edge_chunks
 

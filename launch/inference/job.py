@@ -7,7 +7,6 @@ import numpy as np
 from torch import nn
 
 from launch import console, machine
-from launch.checkpoint import Meta
 from launch.config import Config
 from launch.errors import ConfigError
 from launch.inference.embeddings import Embeddings
@@ -16,11 +15,12 @@ from launch.inference.pairs import PairScores
 from launch.inference.requests import numbers_of, read_request
 from launch.inference.timed_nodes import TimedNodes
 from launch.inference.trained import Trained, read_best
-from launch.run import RunFolder, differences
-from partition.location import Location
-from partition.publish import Publication
-from sampling.ranks import JobError, Ranks
-from sampling.shards import ShardedGraph
+from launch.runs.checkpoint import Meta
+from launch.runs.folder import RunFolder, differences
+from partition.files.location import Location
+from partition.store.publish import Publication
+from sampling.data.shards import ShardedGraph
+from sampling.distributed.ranks import JobError, Ranks
 
 
 def infer(config: Config, ranks: Ranks, module: nn.Module | None = None) -> dict[str, Any]:

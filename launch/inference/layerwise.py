@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from launch.inference.hosted import Hosted
-from launch.models import needs_of
-from sampling.batch import Needs
-from sampling.blocks import Fanout
-from sampling.chunks import Chunk, Chunker, reach
-from sampling.column import Column
-from sampling.coverage import Coverage, Nodes
-from sampling.draws import ALL, Limits
-from sampling.scratch import Scratch
-from sampling.shards import NONE, ShardedGraph, Table
+from launch.models.build import needs_of
+from sampling.data.chunks import Chunk, Chunker, reach
+from sampling.data.column import Column
+from sampling.data.coverage import Coverage, Nodes
+from sampling.data.scratch import Scratch
+from sampling.data.shards import NONE, ShardedGraph, Table
+from sampling.neighbors.blocks import Fanout
+from sampling.neighbors.draws import ALL, Limits
+from sampling.neighbors.needs import Needs
 from unified import GlobalReduction, Graph, Model, UnifiedLayer
 from unified.execution.ordering import first_filter_term
 from unified.graph.reduction import Pending

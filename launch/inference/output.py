@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from launch.errors import ConfigError
-from partition.checksums import ChecksumWriter
-from partition.publish import Publication
-from sampling.ranks import Ranks
+from partition.files.checksums import ChecksumWriter
+from partition.store.publish import Publication
+from sampling.distributed.ranks import Ranks
 
 log = logging.getLogger(__name__)
 

@@ -9,16 +9,16 @@ import torch
 from launch.inference.output import Output, Shard, rows_of_a_shard
 from launch.inference.requests import numbers_of
 from launch.inference.trained import Trained
-from launch.scaling import scale_edge_features
+from launch.models.scaling import scale_edge_features
 from partition.arrays import to_numpy
 from partition.config import EdgeTableConfig
 from sampling.batch import Batch, Pairs
-from sampling.chunks import Chunker
-from sampling.column import Column
-from sampling.ranks import JobError
-from sampling.scratch import Scratch
-from sampling.shards import NONE
-from sampling.times import to_user_times
+from sampling.data.chunks import Chunker
+from sampling.data.column import Column
+from sampling.data.scratch import Scratch
+from sampling.data.shards import NONE
+from sampling.data.times import to_user_times
+from sampling.distributed.ranks import JobError
 
 FOLDER = "pairs"
 _ENDS = ("src", "dst")

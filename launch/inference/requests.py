@@ -9,11 +9,11 @@ import pyarrow.compute as pc
 from partition.arrays import common_type
 from partition.config import TableConfig
 from partition.ingest.request import read_like_store
-from partition.manifest import Features, Manifest
-from sampling.column import part_of
-from sampling.ranks import JobError, Ranks
+from partition.store.manifest import Features, Manifest
+from sampling.data.column import part_of
+from sampling.data.shards import NONE, ShardedGraph
+from sampling.distributed.ranks import JobError, Ranks
 from sampling.runs import offsets_of
-from sampling.shards import NONE, ShardedGraph
 
 
 def read_request(

@@ -8,7 +8,7 @@ import pyarrow as pa
 from launch.inference.embeddings import build_embedding_table
 from launch.inference.output import Output, Shard, rows_of_a_shard
 from launch.inference.trained import Trained
-from sampling.times import to_user_times
+from sampling.data.times import to_user_times
 
 _ROWS_AT_ONCE = 1 << 12
 

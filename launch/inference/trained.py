@@ -14,7 +14,6 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from launch.checkpoint import Checkpoint
 from launch.config import Config
 from launch.errors import ConfigError
 from launch.inference.blockwise import BlockwisePass
@@ -22,18 +21,19 @@ from launch.inference.compatibility import check_features, check_relations, chec
 from launch.inference.graphwise import GraphwisePass
 from launch.inference.layerwise import LayerwisePass
 from launch.inference.visibility import Visibility
-from launch.learned import load_rows
-from launch.models import Traits, build_model, learnable_kinds, stored_features
-from launch.run import BEST, RunFolder
-from launch.scaling import restore_table_scalers, with_scaled_features
+from launch.models.build import Traits, build_model, learnable_kinds, stored_features
+from launch.models.scaling import restore_table_scalers, with_scaled_features
+from launch.runs.checkpoint import Checkpoint
+from launch.runs.folder import BEST, RunFolder
+from launch.runs.learned import load_rows
 from launch.tasks.base import restore_task
 from sampling.batch import Batch
-from sampling.coverage import Nodes
-from sampling.learnable import LearnedRows
-from sampling.ranks import JobError
+from sampling.data.coverage import Nodes
+from sampling.data.learnable import LearnedRows
+from sampling.data.shards import GRAPHS, ShardedGraph, Table
+from sampling.data.times import latest_visible
+from sampling.distributed.ranks import JobError
 from sampling.samplers import SAMPLERS
-from sampling.shards import GRAPHS, ShardedGraph, Table
-from sampling.times import latest_visible
 from unified import Model, ModelConfig
 
 log = logging.getLogger(__name__)

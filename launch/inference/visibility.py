@@ -11,10 +11,10 @@ from launch.tasks.data import build_message_graph, respects_time
 from launch.tasks.held_out import HeldOutEdges
 from launch.tasks.mirrors import find_timeless_copies
 from launch.tasks.splits import Splits
-from sampling.ranks import JobError
-from sampling.shards import ShardedGraph
-from sampling.times import find_time_range, timed_tables
-from sampling.views import Hidden
+from sampling.data.shards import ShardedGraph
+from sampling.data.times import find_time_range, timed_tables
+from sampling.data.views import Hidden
+from sampling.distributed.ranks import JobError
 
 log = logging.getLogger(__name__)
 

@@ -11,16 +11,16 @@ from scipy.stats import t as student
 
 from launch.analysis.designs import brief
 from launch.config import Config
+from launch.config.settings import merged
 from launch.errors import ConfigError
-from launch.models import choose_model
+from launch.models.build import choose_model
 from launch.search.space import FILLINGS, builds
 from launch.search.workers import pool, shared_settings, worker_count
-from launch.settings import merged
 from launch.training.job import train
 from launch.training.stopping import Stopped
-from partition.location import Location
-from partition.manifest import Manifest
-from sampling.ranks import JobError, own_ranks
+from partition.files.location import Location
+from partition.store.manifest import Manifest
+from sampling.distributed.ranks import JobError, own_ranks
 from unified import LayerSpec
 from unified.analysis.anatomy import differences
 from unified.slots.registry import resolve

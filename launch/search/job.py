@@ -15,27 +15,27 @@ import optuna
 import yaml
 from optuna.trial import TrialState
 
-from launch.analysis.config import ProfileConfig
 from launch.analysis.profile import profile
 from launch.config import Config
-from launch.credentials import hide_credentials
+from launch.config.analysis import ProfileConfig
+from launch.config.credentials import hide_credentials
+from launch.config.interpolation import escape_interpolations
+from launch.config.settings import merged
 from launch.errors import ConfigError
-from launch.interpolation import escape_interpolations
-from launch.run import METRICS, differences
+from launch.runs.folder import METRICS, differences
 from launch.search.ablation import RESULT, ablate
 from launch.search.space import OWN, Space, builds
 from launch.search.suggestions import Suggestion, suggestions
 from launch.search.trials import JOURNAL, TRIALS, Worker, open_study, ranked
 from launch.search.workers import is_small, pool, shared_settings, worker_count
-from launch.settings import merged
 from launch.tasks import resolve_task
 from launch.tasks.data import TaskData
-from partition.folders import refuse_foreign_files
-from partition.location import Location, name_full_disk
-from sampling.ranks import JobError, Ranks
+from partition.files.folders import refuse_foreign_files
+from partition.files.location import Location, name_full_disk
+from sampling.data.shards import ShardedGraph
+from sampling.distributed.ranks import JobError, Ranks
 from sampling.samplers import SAMPLERS
 from sampling.samplers.whole import FullSampler
-from sampling.shards import ShardedGraph
 from unified import ModelConfig
 from unified.analysis.anatomy import slots_of
 

@@ -8,10 +8,10 @@ from optuna import Trial
 
 from launch.analysis.designs import brief
 from launch.config import Config
+from launch.config.settings import merged
 from launch.errors import ConfigError
-from launch.models import build_model
-from launch.settings import merged
-from partition.manifest import Manifest
+from launch.models.build import build_model
+from partition.store.manifest import Manifest
 from unified import LayerError, ModelConfig
 from unified.slots.registry import resolve
 

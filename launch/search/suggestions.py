@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from launch.models import schema_of
-from partition.manifest import EXPANDER, Manifest
+from launch.models.build import schema_of
+from partition.store.manifest import EXPANDER, Manifest
 
 _HOMOPHILOUS, _UNINFORMATIVE, _NARROW_GAP = 0.3, 0.05, 0.01
 _LEAST_EDGES = 10  # labelled at both ends, from which to judge homophily

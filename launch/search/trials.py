@@ -12,12 +12,12 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
 from launch.config import Config
+from launch.config.settings import merged
 from launch.search.space import Space
-from launch.settings import merged
 from launch.training.job import train
 from launch.training.stopping import Stopped
 from partition.mixing import random_key
-from sampling.ranks import JobError, own_ranks
+from sampling.distributed.ranks import JobError, own_ranks
 
 JOURNAL, TRIALS = "study.jsonl", "trials"
 _REPORTS, _UNPRUNED_REPORTS = 10, 2  # in a whole trial, and at its start

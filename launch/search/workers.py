@@ -13,8 +13,8 @@ import torch
 
 from launch import console
 from launch.config import Config
-from partition.budget import usable_cores
-from partition.manifest import Manifest
+from partition.external.budget import usable_cores
+from partition.store.manifest import Manifest
 
 _SMALL_NODES, _SMALL_EDGES = 50_000, 1_000_000
 _MOST_BY_DEFAULT = 8

@@ -10,8 +10,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, I
 from pydantic_core import to_json
 from starlette.types import ASGIApp
 
+from launch.config.serving import ServeConfig
 from launch.serving.bodies import BodyParser, Lookup, Search, describe_body
-from launch.serving.config import ServeConfig
 from launch.serving.guard import OPEN, Guard
 from launch.serving.shelf import Id, Shelf
 from launch.serving.versions import Version, Versions

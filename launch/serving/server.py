@@ -9,15 +9,15 @@ from functools import partial
 import uvicorn
 
 from launch.config import Config
+from launch.config.settings import read_file
 from launch.errors import ConfigError
 from launch.inference.output import similarity_of
-from launch.run import BEST, CONFIG
+from launch.runs.folder import BEST, CONFIG
 from launch.serving.app import application
 from launch.serving.connections import TimedConnection
 from launch.serving.guard import is_loopback
 from launch.serving.versions import Versions
-from launch.settings import read_file
-from partition.location import Location
+from partition.files.location import Location
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from usearch.index import Index
 
 from partition.arrays import to_arrow, to_numpy
 from partition.errors import DataError
-from partition.location import Location
+from partition.files.location import Location
 
 Id = int | str
 

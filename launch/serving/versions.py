@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launch.serving.shelf import Shelf, stock
-from partition.checksums import compute_crc32
 from partition.errors import DataError
-from partition.location import Location, cache_folder, name_full_disk
-from partition.publish import MANIFEST, read_manifest, verify_manifest
-from partition.workspace import digest
+from partition.external.workspace import digest
+from partition.files.checksums import compute_crc32
+from partition.files.location import Location, cache_folder, name_full_disk
+from partition.store.publish import MANIFEST, read_manifest, verify_manifest
 
 log = logging.getLogger(__name__)
 

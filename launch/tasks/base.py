@@ -13,14 +13,14 @@ from launch.tasks.config import TaskConfig
 from launch.tasks.heads import Head, Tally
 from launch.tasks.splits import Splits
 from launch.tasks.target import Target
-from partition.manifest import Manifest, NodeType, Relation
+from partition.store.manifest import Manifest, NodeType, Relation
 from sampling.batch import Batch
-from sampling.examples import Examples
-from sampling.members import Members
+from sampling.data.shards import ShardedGraph, Table
+from sampling.data.views import Hidden
+from sampling.examples.base import Examples
+from sampling.examples.members import Members
 from sampling.registry import Registry
 from sampling.samplers.base import Level
-from sampling.shards import ShardedGraph, Table
-from sampling.views import Hidden
 from unified import ModelConfig
 
 if TYPE_CHECKING:

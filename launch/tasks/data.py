@@ -8,12 +8,12 @@ from launch.errors import ConfigError
 from launch.tasks.base import Task
 from launch.tasks.mirrors import find_timeless_copies, with_reverses
 from launch.tasks.splits import Splits, choose_rule
-from partition.manifest import SPLITS
-from sampling.examples import Examples
-from sampling.members import Members
-from sampling.shards import ShardedGraph, Table
-from sampling.times import find_time_range, timed_tables
-from sampling.views import Hidden, rearranged
+from partition.store.manifest import SPLITS
+from sampling.data.shards import ShardedGraph, Table
+from sampling.data.times import find_time_range, timed_tables
+from sampling.data.views import Hidden, rearranged
+from sampling.examples.base import Examples
+from sampling.examples.members import Members
 
 
 class TaskData:

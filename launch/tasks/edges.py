@@ -15,11 +15,11 @@ from launch.tasks.heads import Head, LabelHead
 from launch.tasks.mirrors import Mirrors, find_mirrors, name_mirrors, read_mirrors
 from launch.tasks.supervised import Classification, ClassificationConfig, Regression, SupervisedTask
 from launch.tasks.target import Target
-from partition.manifest import EXPANDER, Manifest, Relation
-from sampling.examples import Examples
-from sampling.links import EdgeExamples, reverse_of
-from sampling.members import Members
-from sampling.shards import ShardedGraph, Table
+from partition.store.manifest import EXPANDER, Manifest, Relation
+from sampling.data.shards import ShardedGraph, Table
+from sampling.examples.base import Examples
+from sampling.examples.edges import EdgeExamples, reverse_of
+from sampling.examples.members import Members
 
 if TYPE_CHECKING:
     from launch.tasks.data import TaskData

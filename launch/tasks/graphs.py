@@ -10,10 +10,10 @@ from launch.tasks.config import TaskConfig
 from launch.tasks.least_squares import MOST_FEATURES
 from launch.tasks.supervised import Classification, ClassificationConfig, Regression
 from launch.tasks.target import Target
-from partition.manifest import Manifest
-from sampling.examples import Examples, GraphExamples, summed_width
-from sampling.members import Members
-from sampling.shards import GRAPHS, ShardedGraph, Table
+from partition.store.manifest import Manifest
+from sampling.data.shards import GRAPHS, ShardedGraph, Table
+from sampling.examples.base import Examples, GraphExamples, summed_width
+from sampling.examples.members import Members
 from unified import ModelConfig
 
 if TYPE_CHECKING:

@@ -7,15 +7,15 @@ import numpy as np
 from launch.errors import ConfigError
 from launch.tasks.mirrors import Mirrors, with_reverses
 from launch.tasks.splits import Splits
-from partition.manifest import SPLITS, split_column
-from sampling.column import Column
-from sampling.draws import count_edges_between
-from sampling.links import orient_pairs
-from sampling.views import derive_edge_codes
+from partition.store.manifest import SPLITS, split_column
+from sampling.data.column import Column
+from sampling.data.views import derive_edge_codes
+from sampling.examples.edges import orient_pairs
+from sampling.neighbors.draws import count_edges_between
 
 
 class HeldOutEdges:
-    """Calling it marks the hidden edges, as `sampling.views.Hidden` describes. Building it is collective."""
+    """Calling it marks the hidden edges, as `sampling.data.views.Hidden` describes. Building it is collective."""
 
     def __init__(self, splits: Splits, targets: list[int], mirrors: Mirrors, timed: bool) -> None:
         self._splits = splits

@@ -19,13 +19,13 @@ from launch.tasks.mirrors import Mirrors, with_reverses
 from launch.tasks.popularity import Popularity
 from launch.tasks.splits import Splits
 from launch.tasks.target import Target
-from partition.manifest import EXPANDER, Manifest, Relation
+from partition.store.manifest import EXPANDER, Manifest, Relation
 from sampling.batch import Batch
-from sampling.candidates import MOST_TO_RANK_ALL, Candidates
-from sampling.examples import Examples
-from sampling.links import NegativeKind, RankedLinks, TrainingLinks, reverse_of
-from sampling.members import Members
-from sampling.shards import ShardedGraph, Table
+from sampling.data.shards import ShardedGraph, Table
+from sampling.examples.base import Examples
+from sampling.examples.candidates import MOST_TO_RANK_ALL, Candidates
+from sampling.examples.edges import NegativeKind, RankedLinks, TrainingLinks, reverse_of
+from sampling.examples.members import Members
 
 if TYPE_CHECKING:
     from launch.tasks.data import TaskData

@@ -8,11 +8,11 @@ more, as views include purchases, is a real signal and no mirror.
 import numpy as np
 import torch
 
-from partition.manifest import EXPANDER, Manifest
-from sampling.draws import count_edges_between
+from partition.store.manifest import EXPANDER, Manifest
+from sampling.data.shards import ShardedGraph
+from sampling.examples.edges import orient_pairs, reverse_of
 from sampling.kernels import shuffled
-from sampling.links import orient_pairs, reverse_of
-from sampling.shards import ShardedGraph
+from sampling.neighbors.draws import count_edges_between
 
 Mirrors = dict[int, list[int]]
 """For each mirror, the target relations that it repeats or reverses."""

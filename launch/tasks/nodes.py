@@ -8,10 +8,10 @@ from launch.errors import ConfigError
 from launch.tasks.base import Task, register_task
 from launch.tasks.config import TaskConfig
 from launch.tasks.supervised import Classification, ClassificationConfig, Regression, SupervisedTask
-from partition.manifest import Manifest
-from sampling.examples import Examples, NodeExamples
-from sampling.members import Members
-from sampling.shards import Table
+from partition.store.manifest import Manifest
+from sampling.data.shards import Table
+from sampling.examples.base import Examples, NodeExamples
+from sampling.examples.members import Members
 
 if TYPE_CHECKING:
     from launch.tasks.data import TaskData

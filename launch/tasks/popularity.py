@@ -5,9 +5,9 @@ import torch
 from torch import Tensor, nn
 
 from sampling.batch import Batch
-from sampling.examples import Examples
-from sampling.route import Route
-from sampling.scratch import HostRows, counters
+from sampling.data.scratch import HostRows, counters
+from sampling.distributed.route import Route
+from sampling.examples.base import Examples
 
 _EDGES_AT_ONCE = 1 << 21
 

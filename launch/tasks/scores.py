@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from launch.tasks.heads import Head, Tally
-from sampling.ranks import JobError, Ranks
+from sampling.distributed.ranks import JobError, Ranks
 
 
 def compute_metrics(tallies: list[Tally], head: Head, metric: str, ranks: Ranks) -> dict[str, float]:

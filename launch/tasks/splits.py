@@ -9,16 +9,16 @@ from launch.errors import ConfigError
 from launch.tasks.config import SplitRule, TaskConfig
 from launch.tasks.time_split import find_time_cuts
 from partition.hashing import hash_ids, hash_pairs, split_codes
-from partition.manifest import SPLITS, Relation, split_column
 from partition.mixing import fractions, random_key
-from sampling.chunks import Chunker
-from sampling.column import Column
-from sampling.links import reverse_of
-from sampling.members import Members
-from sampling.scratch import Scratch
-from sampling.shards import ShardedGraph, Table
-from sampling.times import ordered_times
-from sampling.views import derive_edge_codes
+from partition.store.manifest import SPLITS, Relation, split_column
+from sampling.data.chunks import Chunker
+from sampling.data.column import Column
+from sampling.data.scratch import Scratch
+from sampling.data.shards import ShardedGraph, Table
+from sampling.data.times import ordered_times
+from sampling.data.views import derive_edge_codes
+from sampling.examples.edges import reverse_of
+from sampling.examples.members import Members
 
 Shares = tuple[float, float, float]
 RowFilter = Callable[[Table, np.ndarray], np.ndarray]

@@ -18,10 +18,10 @@ from launch.tasks.heads import Head, LabelHead, Tally
 from launch.tasks.objectives import RANKING_METRICS, Classes, Flags, Numbers, Objective, find_rare_classes
 from launch.tasks.target import Target
 from partition.ingest.labels import is_labelled
-from partition.manifest import Manifest, NodeType, Relation
+from partition.store.manifest import Manifest, NodeType, Relation
 from sampling.batch import Batch
-from sampling.examples import feature_sums
-from sampling.shards import ShardedGraph, Table
+from sampling.data.shards import ShardedGraph, Table
+from sampling.examples.base import feature_sums
 
 if TYPE_CHECKING:
     from launch.tasks.data import TaskData

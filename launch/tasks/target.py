@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from partition.manifest import Features, Vocabulary
+from partition.store.manifest import Features, Vocabulary
 
 
 class Target(BaseModel):

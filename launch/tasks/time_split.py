@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from sampling.members import Members
-from sampling.shards import ShardedGraph
-from sampling.times import ordered_times
+from sampling.data.shards import ShardedGraph
+from sampling.data.times import ordered_times
+from sampling.examples.members import Members
 
 _ROWS_AT_ONCE = 1 << 22
 _DIGIT_BITS = 16

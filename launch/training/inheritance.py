@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from launch.checkpoint import Meta
 from launch.config import Config
 from launch.errors import ConfigError
+from launch.runs.checkpoint import Meta
 from launch.tasks import resolve_task
-from partition.manifest import Manifest
+from partition.store.manifest import Manifest
 
 _Section = TypeVar("_Section", bound=BaseModel)
 

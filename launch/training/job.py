@@ -11,20 +11,20 @@ from rich.progress import Progress
 from torch import nn
 
 from launch import console, machine
-from launch.checkpoint import Checkpoint
 from launch.config import Config
-from launch.run import BEST, HISTORY, LAST, METRICS, VALIDATION, RunFolder, differences
-from launch.settings import merged
+from launch.config.settings import merged
+from launch.runs.checkpoint import Checkpoint
+from launch.runs.folder import BEST, HISTORY, LAST, METRICS, VALIDATION, RunFolder, differences
+from launch.runs.logs import Logs
 from launch.training.inheritance import inherit_from_checkpoint, inherit_from_init
-from launch.training.logs import Logs
 from launch.training.predictions import PredictionWriter
 from launch.training.scoring import Metrics, Scorer, Watch
 from launch.training.state import FREE_KEYS, TrainingState
 from launch.training.stopping import Stopped, Termination
 from launch.training.trainer import Trainer
+from sampling.data.shards import ShardedGraph
+from sampling.distributed.ranks import JobError, Ranks
 from sampling.loader import prefetch
-from sampling.ranks import JobError, Ranks
-from sampling.shards import ShardedGraph
 
 log = logging.getLogger(__name__)
 

@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from launch.models import stored_features
+from launch.models.build import stored_features
 from launch.tasks.data import TaskData
 from sampling.batch import Batch
 from sampling.cache import fill_cache
-from sampling.chunks import reach
+from sampling.data.chunks import reach
+from sampling.data.pages import use_huge_pages
 from sampling.device.placement import Placement
-from sampling.examples import Planning
+from sampling.distributed.ranks import Channel
+from sampling.examples.base import Planning
+from sampling.examples.schedules import Schedule
 from sampling.loader import Loader
-from sampling.pages import use_huge_pages
-from sampling.ranks import Channel
 from sampling.samplers import SAMPLERS, Batching, NeighborSampler, Sampler
 from sampling.samplers.base import fanouts_by_block
-from sampling.schedules import Schedule
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from launch.errors import ConfigError
-from launch.models import call_model
+from launch.models.build import call_model
 from launch.tasks import Head, Task
 from sampling.batch import Batch
-from sampling.learnable import LearnedRows, Lookup
-from sampling.ranks import Channel
+from sampling.data.learnable import LearnedRows, Lookup
+from sampling.distributed.ranks import Channel
 from unified import GlobalReduction, collect_losses
 
 

@@ -1,14 +1,16 @@
 """Adam or AdamW for the dense weights and sparse Adam for learnable embeddings, under one schedule and one clip."""
 
 import math
+import warnings
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.optim import lr_scheduler
 
 from launch.config import TrainConfig
-from sampling.learnable import LearnedRows
-from sampling.ranks import Channel
+from sampling.data.learnable import LearnedRows
+from sampling.distributed.ranks import Channel
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -25,63 +27,85 @@ class Optimizer:
         """`sparse_lr` is the learning rate of the embeddings, if it is not that of the dense weights."""
         self.config = config
         self.channel = channel
-        self.parameters, self.tables = list(network.parameters()), {kind: own.weight for kind, own in learned.items()}
-        kind = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
-        self.dense = kind([{"params": self.parameters}], config.lr, weight_decay=config.weight_decay)
+        self.parameters = list(network.parameters())
+        self.tables = {ntype: table.weight for ntype, table in learned.items()}
+        adam = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
+        self.dense = adam([{"params": self.parameters}], config.lr, weight_decay=config.weight_decay)
         self.sparse = torch.optim.SparseAdam([{"params": list(self.tables.values())}])
         self.sparse_lr = config.lr if sparse_lr is None else sparse_lr
         for weight in self.tables.values():
             self.sparse.state[weight] = {name: torch.zeros_like(weight) for name in _MOMENTS}
+        self._schedule = _build_schedule(config)
 
-    def share_at(self, step: int) -> float:
-        """Of the learning rate, in a step that counts from 0."""
-        config = self.config
-        if step < config.warmup_steps:
-            return (step + 1) / config.warmup_steps
-        if config.schedule == "constant" or config.decay_steps is None:
+    def lr_factor(self, step: int) -> float:
+        """Returns the share of the learning rates in a step, which counts from 0 and never goes back."""
+        if self._schedule is None:
             return 1.0
-        done = min(1, (step - config.warmup_steps) / max(1, config.decay_steps - config.warmup_steps))
-        return 1 - done if config.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+        # A resumed run catches up here. The schedule has an optimiser of its own, which takes no steps.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            while self._schedule.last_epoch < step:
+                self._schedule.step()
+        return float(self._schedule.get_last_lr()[0])
 
     def gradient_norm(self, scale: float) -> float:
-        """Multiplies the dense gradients by `scale`, and returns the norm of all of them. Collective."""
+        """Multiplies the dense gradients by `scale`, and returns the norm of all the gradients. Collective."""
         grads = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         if scale != 1:
             for grad in grads:
                 grad.mul_(scale)
         square = float(nn.utils.get_total_norm(grads)) ** 2
-        if self.tables:
-            own = [w.grad.values().norm().double() ** 2 for w in self.tables.values() if w.grad is not None]
-            square += float(self.channel.sum(torch.stack(own).sum()))
+        if self.tables:  # Each rank has the gradients of its own share of the embeddings.
+            norms = [weight.grad.values().norm() for weight in self.tables.values() if weight.grad is not None]
+            square += float(self.channel.sum(torch.stack(norms).double().square().sum()))
         return math.sqrt(square)
 
-    def step(self, step: int, norm: float) -> None:
-        if self.config.clip is not None and norm > self.config.clip:
-            for parameter in (*self.parameters, *self.tables.values()):
-                if parameter.grad is not None:
-                    parameter.grad.mul_(self.config.clip / norm)
+    def step(self, step: int, gradient_norm: float) -> None:
+        if self.config.clip is not None:
+            weights = [*self.parameters, *self.tables.values()]
+            nn.utils.clip_grads_with_norm_(weights, self.config.clip, torch.tensor(gradient_norm))
         for weight in self.tables.values():
             self.sparse.state[weight]["step"] = step
         for optimizer, lr in ((self.dense, self.config.lr), (self.sparse, self.sparse_lr)):
-            optimizer.param_groups[0]["lr"] = lr * self.share_at(step)
+            optimizer.param_groups[0]["lr"] = lr * self.lr_factor(step)
             optimizer.step()
 
     def zero_grad(self) -> None:
         self.dense.zero_grad()
         self.sparse.zero_grad()
 
-    def rows_of(self, kind: str) -> dict[str, Tensor]:
-        """This rank's learnable embeddings of a type, and their moments."""
-        weight = self.tables[kind]
+    def rows_of(self, ntype: str) -> dict[str, Tensor]:
+        """Returns this rank's learnable embeddings of a type, and their moments."""
+        weight = self.tables[ntype]
         return {"embedding": weight, **{name: self.sparse.state[weight][name] for name in _MOMENTS}}
 
     def dense_state(self) -> dict[str, Tensor]:
+        """Returns Adam's state as flat tensors, named `<parameter's position>.<name>`."""
         moments = self.dense.state_dict()["state"]
         return {f"{i}.{name}": tensor for i, state in moments.items() for name, tensor in state.items()}
 
     def load_dense_state(self, tensors: Mapping[str, Tensor]) -> None:
         state = self.dense.state_dict()
         for key, tensor in tensors.items():
-            parameter, _, name = key.partition(".")
-            state["state"].setdefault(int(parameter), {})[name] = tensor
+            position, _, name = key.partition(".")
+            state["state"].setdefault(int(position), {})[name] = tensor
         self.dense.load_state_dict(state)
+
+
+def _build_schedule(config: TrainConfig) -> lr_scheduler.LRScheduler | None:
+    """Returns torch's scheduler for a learning rate of 1, whose value scales both optimisers. None is constant."""
+    warmup = config.warmup_steps
+    decays = config.schedule != "constant" and config.decay_steps is not None
+    if not (warmup or decays):
+        return None
+    unit = torch.optim.SGD([{"params": []}], lr=1.0)
+    phases: dict[int, lr_scheduler.LRScheduler] = {}  # by their first steps
+    if warmup:
+        phases[0] = lr_scheduler.LinearLR(unit, start_factor=1 / warmup, total_iters=max(1, warmup - 1))
+    if decays:
+        length = max(1, (config.decay_steps or 0) - warmup)
+        if config.schedule == "linear":
+            phases[warmup] = lr_scheduler.PolynomialLR(unit, total_iters=length)
+        else:
+            phases[warmup] = lr_scheduler.CosineAnnealingLR(unit, T_max=length)
+        phases[warmup + length] = lr_scheduler.LambdaLR(unit, lambda _: 0.0)  # A cosine would rise again.
+    return lr_scheduler.SequentialLR(unit, list(phases.values()), milestones=list(phases)[1:])

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from torch import Tensor
 
-from launch.run import PREDICTIONS, RunFolder
+from launch.runs.folder import PREDICTIONS, RunFolder
 from launch.tasks import Head, Tally
 from launch.tasks.data import TaskData
 from sampling.batch import Batch
-from sampling.times import to_user_times
+from sampling.data.times import to_user_times
 
 AddBatch = Callable[[Batch, Tensor, Tally], None]
 """Takes a scored batch, the model's outputs for it, and its tally. Collective."""

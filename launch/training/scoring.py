@@ -17,9 +17,9 @@ from launch.training.network import add_learned_rows, encode_batch, gather_outpu
 from launch.training.predictions import PredictionWriter
 from launch.training.trainer import Trainer
 from sampling.batch import Batch
+from sampling.data.scratch import HostFile
+from sampling.distributed.ranks import JobError
 from sampling.loader import Loader
-from sampling.ranks import JobError
-from sampling.scratch import HostFile
 from unified import Model
 
 Watch = Callable[[float], None]

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 from launch.config import Config
-from launch.models import Traits, build_model, choose_model, input_widths
-from launch.scaling import fit_node_scalers, fit_table_scalers, with_scaled_features
+from launch.models.build import Traits, build_model, choose_model, input_widths
+from launch.models.scaling import fit_node_scalers, fit_table_scalers, with_scaled_features
 from launch.tasks import Task, resolve_task
 from launch.tasks.data import TaskData
 from launch.training.loaders import Loaders
-from sampling.ranks import JobError
+from sampling.data.shards import ShardedGraph
+from sampling.distributed.ranks import JobError
 from sampling.samplers import Batching, Sampler, choose_sampler
-from sampling.shards import ShardedGraph
 from unified import Model, ModelConfig
 from unified.scaling import Scaler
 

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from launch.checkpoint import Checkpoint, Meta
-from launch.credentials import hide_credentials
+from launch.config.credentials import hide_credentials
 from launch.errors import ConfigError
-from launch.learned import load_rows, remove_unlisted, save_rows
-from launch.models import features_of, relations_of
-from launch.run import BEST, LAST, RunFolder, differences
+from launch.models.build import features_of, relations_of
+from launch.runs.checkpoint import Checkpoint, Meta
+from launch.runs.folder import BEST, LAST, RunFolder, differences
+from launch.runs.learned import load_rows, remove_unlisted, save_rows
 from launch.training.trainer import Trainer
 from launch.training.warm_start import match_weights
-from sampling.ranks import JobError
+from sampling.distributed.ranks import JobError
 
 log = logging.getLogger(__name__)
 

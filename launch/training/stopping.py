@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sampling.ranks import Channel, JobError
+from sampling.distributed.ranks import Channel, JobError
 
 
 class Stopped(JobError):

@@ -6,19 +6,18 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from launch.config import Config
 from launch.inference.layerwise import LayerwisePass
-from launch.models import learnable_kinds
+from launch.models.build import learnable_kinds
 from launch.training.network import Network, add_learned_rows, encode_batch
 from launch.training.optimizer import Optimizer
 from launch.training.setup import set_up
 from partition.mixing import random_key
 from sampling.batch import Batch
-from sampling.learnable import LearnedRows
-from sampling.ranks import JobError, in_contact
-from sampling.shards import ShardedGraph
+from sampling.data.learnable import LearnedRows
+from sampling.data.shards import ShardedGraph
+from sampling.distributed.ranks import JobError, in_contact
 from unified import Model
 
 _LEARNABLE = 7  # a stream of randomness
@@ -54,7 +53,7 @@ class Trainer:
         self.task.fit_head(head, self.data)
         in_half = config.train.precision == "bfloat16"
         self.network = Network(self.model, head.to(device), self.task, self.ranks.main, in_half)
-        self.parallel = DistributedDataParallel(self.network, process_group=self.ranks.gradient_group(device))
+        self.parallel = self.ranks.replicate(self.network, device)
         self.optimizer = Optimizer(config.train, config.learnable.lr, self.network, self.learned, self.ranks.main)
 
     @torch.no_grad()
@@ -110,7 +109,7 @@ class Trainer:
         costs |= {"exchange": costs["exchange"] + exchange, "compute": time.perf_counter() - start[0] - exchange}
         return {
             "loss": loss,
-            "lr": self.config.train.lr * self.optimizer.share_at(step),
+            "lr": self.config.train.lr * self.optimizer.lr_factor(step),
             "gradient_norm": norm,
             **costs,
         }

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from launch.checkpoint import Checkpoint, Meta
 from launch.errors import ConfigError
-from launch.models import features_of, input_widths
+from launch.models.build import features_of, input_widths
+from launch.runs.checkpoint import Checkpoint, Meta
 from launch.training.trainer import Trainer
 from launch.training.transfer import Axis, transfer_weights
 from unified import Model
@@ -40,6 +40,11 @@ def _check_features(trainer: Trainer, meta: Meta, source: str) -> None:
     ours = features_of(trainer.graph.manifest)
     is_plain = len(ours) == len(meta.features) == 1  # A lone type matches whatever its name.
     theirs = dict(zip(ours, meta.features.values(), strict=True)) if is_plain else meta.features
+    if not ours.keys() & theirs.keys():
+        raise ConfigError(
+            f"train.init: the features of {next(iter(ours))!r} are not those that {source} had: "
+            f"its node types were {', '.join(theirs):.200}"
+        )
     for ntype in ours.keys() & theirs.keys():
         now, before = ours[ntype], theirs[ntype]
         difference = now.difference(before) if now and before else "one has none" * (now != before)

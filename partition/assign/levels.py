@@ -10,11 +10,11 @@ import numpy as np
 from pydantic import BaseModel
 
 from partition.caching import compiled
-from partition.csc import EdgeList, sorted_edges
+from partition.external.csc import EdgeList, sorted_edges
+from partition.external.sort import Records, as_bytes, from_bytes, sort
+from partition.external.spill import Spill
+from partition.external.workspace import Workspace
 from partition.graph import Graph
-from partition.sort import Records, as_bytes, from_bytes, sort
-from partition.spill import Spill
-from partition.workspace import Workspace
 
 _BLOCK_EDGES, _PIECE_EDGES = 1 << 24, 1 << 18
 

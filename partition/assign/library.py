@@ -6,8 +6,8 @@ import kaminpar
 import numpy as np
 
 from partition.assign.levels import Level, collect
-from partition.budget import Budget
 from partition.caching import compiled
+from partition.external.budget import Budget
 from partition.mixing import chance
 
 _TOTAL_WEIGHT = 2**29  # KaMinPar adds weights in 32 bits.

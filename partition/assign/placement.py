@@ -11,9 +11,9 @@ from partition.assign.levels import Level, SimpleGraph, collect, simple_graph
 from partition.assign.library import by_library, require_library_memory, thinned
 from partition.assign.refine import Refinement
 from partition.config import PartitionConfig
+from partition.external.spill import Spill
+from partition.external.workspace import Workspace
 from partition.graph import Graph
-from partition.spill import Spill
-from partition.workspace import Workspace
 
 CLUSTER_SIZE = 256
 TOLERANCE, JOINT_TOLERANCE = 0.03, 0.08  # either way, for one load and for each of several

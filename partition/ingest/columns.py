@@ -23,7 +23,7 @@ from partition.ingest.sample import (
 from partition.ingest.sources import Pick, Source
 from partition.ingest.tables import Table, plain
 from partition.ingest.times import LEAST_UNIX_TIME
-from partition.manifest import Schema, split_column
+from partition.store.manifest import Schema, split_column
 
 Picks = dict[str, list[Pick]]
 """For each field, the columns of a table that it is made of. The fields `feat/0`, `feat/1` ... make the features."""

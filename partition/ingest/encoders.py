@@ -12,7 +12,7 @@ from partition.config import FeatureConfig, Fill
 from partition.errors import DataError
 from partition.ingest.cells import Cells, to_mask
 from partition.ingest.vocabulary import UNKNOWN, Vocabulary
-from partition.manifest import Encoding
+from partition.store.manifest import Encoding
 
 log = logging.getLogger(__name__)
 

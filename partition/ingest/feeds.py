@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from partition.arrays import to_arrow
 from partition.errors import DataError
+from partition.files.location import Location
 from partition.ingest.files import reading
 from partition.ingest.tables import Batches, Table
-from partition.location import Location
 
 Feed = Callable[[int], Iterator[np.ndarray]]
 """Yields a column's rows from the start, about this many at a time."""

@@ -14,7 +14,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from partition.errors import DataError
-from partition.location import Location
+from partition.files.location import Location
 
 _CODECS: dict[str, Callable[[IO[bytes]], Any]] = {
     "gz": gzip.open,

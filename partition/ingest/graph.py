@@ -7,9 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from partition.budget import Size
 from partition.config import DataConfig
 from partition.errors import DataError
+from partition.external.budget import Size
+from partition.external.spill import Spill
+from partition.external.workspace import Workspace
 from partition.graph import Edges, Graph, Nodes
 from partition.ingest.encoders import Relations
 from partition.ingest.ids import IdMap
@@ -17,10 +19,8 @@ from partition.ingest.rows import RowReader, Rows
 from partition.ingest.sources import Source, Sources
 from partition.ingest.splits import draw_split
 from partition.ingest.times import TimeEncoder, settle_unit
-from partition.manifest import Manifest, NodeType, Schema, Times, split_column
-from partition.spill import Spill
-from partition.store import Store
-from partition.workspace import Workspace
+from partition.store.manifest import Manifest, NodeType, Schema, Times, split_column
+from partition.store.reader import Store
 
 log = logging.getLogger(__name__)
 

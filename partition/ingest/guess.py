@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from partition.config import DataConfig, EdgeTableConfig, FeatureConfig, GraphTableConfig, NodeTableConfig
 from partition.errors import DataError
+from partition.files.location import Location
 from partition.ingest.cells import simplified
 from partition.ingest.columns import Guesses, guess_columns, holds_times
 from partition.ingest.keys import could_be_ids, find_index, guess_ends, guess_id, holds_triples
@@ -33,8 +34,7 @@ from partition.ingest.sample import as_numbers, classify_content, column_at, rea
 from partition.ingest.sources import DEFAULT_RELATION, DEFAULT_TYPE, Source
 from partition.ingest.tables import plain
 from partition.ingest.text import ShortRowError, UnclearHeaderError
-from partition.location import Location
-from partition.publish import MANIFEST
+from partition.store.publish import MANIFEST
 
 Role = Literal["nodes", "edges", "graphs"]
 

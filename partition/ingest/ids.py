@@ -5,10 +5,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from partition.caching import compiled
+from partition.external.spill import Ids, buffers
+from partition.external.workspace import Workspace
 from partition.ingest.cells import as_integers, is_text, to_mask
 from partition.mixing import mix
-from partition.spill import Ids, buffers
-from partition.workspace import Workspace
 
 _BLOCK = 512
 _LIMIT = 2**63 - 1

@@ -13,7 +13,7 @@ from partition.errors import DataError
 from partition.ingest.cells import NO_VALUE, Cells, is_list, is_text, simplified, to_mask, without_missing
 from partition.ingest.encoders import Encoder, items
 from partition.ingest.vocabulary import Vocabulary
-from partition.manifest import UNLABELLED, Schema
+from partition.store.manifest import UNLABELLED, Schema
 
 MAX_CLASSES = 1 << 17
 _FEW_CLASSES = 20

@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from partition.errors import DataError
+from partition.files.location import Location
 from partition.ingest.tables import Batches, Table
-from partition.location import Location
 
 DELTA_LOG = "_delta_log"
 

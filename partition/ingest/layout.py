@@ -6,6 +6,7 @@ from typing import Any
 
 from partition.config import Config, DataConfig, EdgeTableConfig, GraphTableConfig, NodeTableConfig
 from partition.errors import DataError
+from partition.files.location import Location
 from partition.ingest.feeds import FeedTable, counting
 from partition.ingest.files import COMPRESSED
 from partition.ingest.keys import guess_ends
@@ -14,7 +15,6 @@ from partition.ingest.names import are_two_types, entity_of, list_id_names, spli
 from partition.ingest.ogb import is_ogb, open_ogb
 from partition.ingest.sources import DEFAULT_RELATION, DEFAULT_TYPE, Source, Sources
 from partition.ingest.tables import plain
-from partition.location import Location
 
 log = logging.getLogger(__name__)
 

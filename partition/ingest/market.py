@@ -7,10 +7,10 @@ import pyarrow.compute as pc
 
 from partition.config import TableConfig
 from partition.errors import DataError
+from partition.files.location import Location
 from partition.ingest.files import reading
 from partition.ingest.tables import Batches, Table
 from partition.ingest.text import TextTable
-from partition.location import Location
 
 BANNER = b"%%MatrixMarket"
 

@@ -13,10 +13,10 @@ import pyarrow.csv
 
 from partition.config import EdgeTableConfig, GraphTableConfig, NodeTableConfig
 from partition.errors import DataError
+from partition.files.location import Location
 from partition.ingest.feeds import Feed, FeedTable, Npy, column_of, counting, in_memory
 from partition.ingest.files import reading
 from partition.ingest.sources import DEFAULT_RELATION, DEFAULT_TYPE, Source, Sources
-from partition.location import Location
 
 log = logging.getLogger(__name__)
 

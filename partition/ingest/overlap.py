@@ -7,10 +7,10 @@ from fsspec.utils import glob_translate
 
 from partition.config import DataConfig
 from partition.errors import DataError
+from partition.files.location import Location
 from partition.ingest.layout import LAYOUT
 from partition.ingest.ogb import is_ogb
-from partition.location import Location
-from partition.manifest import part_folder
+from partition.store.manifest import part_folder
 
 
 def refuse_store_among_tables(data: DataConfig, store: Location) -> None:

@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from partition.arrays import common_type, to_arrow
-from partition.budget import Budget
 from partition.config import DataConfig, EdgeTableConfig, TableConfig
 from partition.errors import DataError
+from partition.external.budget import Budget
+from partition.external.workspace import Workspace
 from partition.ingest.encoders import Relations
 from partition.ingest.keys import counts_rows, find_index
 from partition.ingest.names import is_id_name
@@ -20,8 +21,7 @@ from partition.ingest.sample import classify_content, column_at, read_sample
 from partition.ingest.sources import Source
 from partition.ingest.tables import plain
 from partition.ingest.times import LEAST_UNIX_TIME, OTHER_UNIT, TimeEncoder
-from partition.manifest import Features, Manifest, Schema, TableRecord
-from partition.workspace import Workspace
+from partition.store.manifest import Features, Manifest, Schema, TableRecord
 
 MOST_ROWS = 100_000_000
 

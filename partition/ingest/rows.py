@@ -10,9 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from partition.budget import require_disk
 from partition.config import DataConfig, NodeTableConfig
 from partition.errors import DataError
+from partition.external.budget import require_disk
+from partition.external.workspace import Workspace
+from partition.files.location import Location
 from partition.ingest.cells import AS_IS, Cells, combine_masks, is_list, is_text, simplified, to_mask, without_missing
 from partition.ingest.columns import MASKS, Picks, guess_columns, pick_columns
 from partition.ingest.encoders import Encoder, Feature, Plain, Positions, Relations, feature_encoder
@@ -21,9 +23,7 @@ from partition.ingest.labels import Labels
 from partition.ingest.sources import Pick, Source
 from partition.ingest.tables import Table, plain
 from partition.ingest.times import TimeEncoder
-from partition.location import Location
-from partition.manifest import Features, Schema, TableRecord, Times, split_column
-from partition.workspace import Workspace
+from partition.store.manifest import Features, Schema, TableRecord, Times, split_column
 
 _ENDS = ("src", "dst")
 _PEEK_ROWS, _MOST_BATCH_BYTES = 64, 1 << 24

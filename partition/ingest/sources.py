@@ -17,6 +17,7 @@ from partition.config import (
     TableConfig,
 )
 from partition.errors import DataError
+from partition.files.location import Location
 from partition.ingest.feeds import npy_table
 from partition.ingest.files import COMPRESSED, list_files, reading
 from partition.ingest.lakes import DELTA_LOG, DeltaTable, is_delta, refuse_table_formats
@@ -24,7 +25,6 @@ from partition.ingest.market import BANNER, MatrixMarketTable
 from partition.ingest.names import mask_split, split_of_file
 from partition.ingest.tables import ArrowTable, JsonTable, ParquetTable, Table, WithConstants, plain
 from partition.ingest.text import TextTable, read_two_long_rows
-from partition.location import Location
 
 DEFAULT_TYPE, DEFAULT_RELATION = "node", "edge"
 

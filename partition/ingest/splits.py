@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
+from partition.external.spill import Spill
+from partition.external.workspace import Workspace
 from partition.hashing import hash_ids, split_codes
 from partition.ingest.files import reading
 from partition.ingest.ids import IdMap
 from partition.ingest.labels import is_labelled
-from partition.manifest import SPLITS, NodeType, split_column
-from partition.spill import Spill
-from partition.store import Store
-from partition.workspace import Workspace
+from partition.store.manifest import SPLITS, NodeType, split_column
+from partition.store.reader import Store
 
 SHARES = (0.6, 0.2, 0.2)
 

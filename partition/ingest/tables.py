@@ -12,8 +12,8 @@ import pyarrow.json
 import pyarrow.parquet as pq
 
 from partition.errors import DataError
+from partition.files.location import Location
 from partition.ingest.files import count_lines, reading
-from partition.location import Location
 
 Batches = Iterator[list[pa.Array | pa.ChunkedArray]]
 

@@ -16,11 +16,11 @@ import pyarrow.csv
 
 from partition.config import EdgeTableConfig, TableConfig
 from partition.errors import DataError
+from partition.files.location import Location
 from partition.ingest.feeds import FeedTable, in_memory
 from partition.ingest.files import count_lines, reading
 from partition.ingest.names import ENDS, is_id_name
 from partition.ingest.tables import BLOCK_BYTES, Batches, Table, plain
-from partition.location import Location
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from partition.config import TableConfig
 from partition.errors import DataError
 from partition.ingest.cells import NO_VALUE, NUMBER, Cells, as_integers, is_text
 from partition.ingest.encoders import Encoder
-from partition.manifest import Times
+from partition.store.manifest import Times
 
 OTHER_UNIT = 300
 """Times that are this many times as large as others are suspected of having another unit."""

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sampling.column import Column
+from sampling.data.column import Column
 
 _BYTES_AT_ONCE = 1 << 26
 

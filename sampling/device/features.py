@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sampling.column import Column
+from sampling.data.column import Column
+from sampling.data.shards import ShardedGraph
 from sampling.device.copies import resident, sent
-from sampling.ranks import Channel
+from sampling.distributed.ranks import Channel
 from sampling.runs import lengths_of
-from sampling.shards import ShardedGraph
 
 
 class HotRows:

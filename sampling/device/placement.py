@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from sampling.batch import Batch, Needs
-from sampling.blocks import Fanout
-from sampling.column import Column
+from sampling.batch import Batch
+from sampling.data.column import Column
+from sampling.data.shards import ShardedGraph
 from sampling.device.copies import sent
 from sampling.device.features import HotRows
 from sampling.device.topology import Topology, can_draw, columns_of
-from sampling.shards import ShardedGraph
+from sampling.neighbors.blocks import Fanout
+from sampling.neighbors.needs import Needs
 
 _NUMBER_BYTES = 8
 

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from partition.manifest import relation_column
 from partition.mixing import random_key
-from sampling.batch import Needs
-from sampling.blocks import Fanout, Frontier
-from sampling.column import Column
+from partition.store.manifest import relation_column
+from sampling.data.column import Column
+from sampling.data.shards import NONE, ShardedGraph
 from sampling.device.copies import resident, sent
 from sampling.device.draws import draw_edges, relabel
-from sampling.shards import NONE, ShardedGraph
+from sampling.neighbors.blocks import Fanout, Frontier
+from sampling.neighbors.needs import Needs
 from unified import Adjacency, Graph
 from unified.graph.adjacency import offsets_of
 

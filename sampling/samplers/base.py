@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from partition.manifest import Manifest
-from sampling.batch import Batch, Needs
-from sampling.blocks import BlockSampler, Fanout
-from sampling.draws import ALL
-from sampling.examples import Examples
+from partition.store.manifest import Manifest
+from sampling.batch import Batch
+from sampling.data.shards import ShardedGraph
+from sampling.examples.base import Examples
+from sampling.examples.schedules import Schedule
+from sampling.neighbors.blocks import BlockSampler, Fanout
+from sampling.neighbors.draws import ALL
+from sampling.neighbors.needs import Needs
 from sampling.registry import Registry
 from sampling.samplers.config import PERFORMANCE_KEYS, SamplerConfig
-from sampling.schedules import Schedule
-from sampling.shards import ShardedGraph
 
 Level = Literal["node", "edge", "graph"]
 

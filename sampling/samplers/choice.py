@@ -1,7 +1,7 @@
 """Chooses the sampler that suits a model, a task and a store, and refuses one that cannot work."""
 
 from partition.errors import DataError
-from partition.manifest import Manifest
+from partition.store.manifest import Manifest
 from sampling.samplers.base import SAMPLERS, Demands, Sampler
 from sampling.samplers.config import SamplerConfig
 

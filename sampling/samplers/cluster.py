@@ -5,15 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from partition.mixing import random_key
-from sampling.draws import Scope
-from sampling.examples import Examples
+from sampling.data.shards import NONE, ShardedGraph
+from sampling.distributed.ranks import Channel
+from sampling.examples.base import Examples
+from sampling.examples.schedules import ORDER, Schedule
 from sampling.kernels import shuffled
-from sampling.ranks import Channel
+from sampling.neighbors.draws import Scope
 from sampling.runs import members_of
 from sampling.samplers.base import Batching, register_sampler
 from sampling.samplers.subgraph import SubgraphSampler, SubgraphSchedule
-from sampling.schedules import ORDER, Schedule
-from sampling.shards import NONE, ShardedGraph
 
 _MOST_HOPS_TO_DRAW = 4  # Beyond these, even the least fanouts reach most of a graph.
 

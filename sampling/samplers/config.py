@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import ByteSize, Field
 
 from partition.section import Section
-from sampling.draws import ALL
+from sampling.neighbors.draws import ALL
 
 Fanouts = list[Annotated[int, Field(ge=ALL, lt=2**31)]]
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sampling.batch import Batch
-from sampling.blocks import BlockSampler, Fanout
+from sampling.neighbors.blocks import BlockSampler, Fanout
 from sampling.samplers.base import Sampler, register_sampler
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from partition.errors import DataError
 from sampling.batch import Batch
-from sampling.blocks import BlockSampler, Fanout
-from sampling.draws import ALL
+from sampling.neighbors.blocks import BlockSampler, Fanout
+from sampling.neighbors.draws import ALL
 from sampling.samplers.base import Sampler, fanouts_by_block, register_sampler
 from sampling.samplers.config import SamplerConfig
 

@@ -14,18 +14,18 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from partition.mixing import random_key
-from sampling.chunks import Chunker
-from sampling.column import Column, part_of
-from sampling.draws import Ask, Drawer, Scope, induced
-from sampling.examples import Examples
+from sampling.data.chunks import Chunker
+from sampling.data.column import Column, part_of
+from sampling.data.scratch import HostRows, Scratch, counters
+from sampling.data.shards import NONE, ShardedGraph, Table
+from sampling.distributed.ranks import Channel
+from sampling.examples.base import Examples
+from sampling.examples.schedules import DRAWS, ORDER, Schedule
 from sampling.kernels import below, shuffled
-from sampling.ranks import Channel
+from sampling.neighbors.draws import Ask, Drawer, Scope, induced
 from sampling.runs import lengths_of, members_of, offsets_of, sums_of
 from sampling.samplers.base import Batching, register_sampler
 from sampling.samplers.subgraph import SubgraphConfig, SubgraphSampler, SubgraphSchedule
-from sampling.schedules import DRAWS, ORDER, Schedule
-from sampling.scratch import HostRows, Scratch, counters
-from sampling.shards import NONE, ShardedGraph, Table
 
 Method = Literal["node", "edge", "walk"]
 

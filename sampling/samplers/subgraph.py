@@ -7,12 +7,12 @@ import numpy as np
 from pydantic import Field
 
 from partition.mixing import fractions, random_key
-from sampling.draws import Scope
-from sampling.examples import Examples
-from sampling.ranks import Channel
+from sampling.distributed.ranks import Channel
+from sampling.examples.base import Examples
+from sampling.examples.schedules import MASKS, Schedule
+from sampling.neighbors.draws import Scope
 from sampling.samplers.base import Sampler
 from sampling.samplers.config import SamplerConfig
-from sampling.schedules import MASKS, Schedule
 
 
 class SubgraphConfig(SamplerConfig):

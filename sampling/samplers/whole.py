@@ -8,15 +8,15 @@ import numpy as np
 import torch
 
 from sampling.batch import Batch
-from sampling.blocks import BlockSampler, Fanout
-from sampling.draws import Scope
-from sampling.examples import Examples, NodeExamples
-from sampling.members import Members
-from sampling.ranks import Channel
+from sampling.data.shards import GRAPHS, ShardedGraph
+from sampling.distributed.ranks import Channel
+from sampling.examples.base import Examples, NodeExamples
+from sampling.examples.members import Members
+from sampling.examples.schedules import Schedule
+from sampling.neighbors.blocks import BlockSampler, Fanout
+from sampling.neighbors.draws import Scope
 from sampling.runs import members_of
 from sampling.samplers.base import Batching, Sampler, register_sampler
-from sampling.schedules import Schedule
-from sampling.shards import GRAPHS, ShardedGraph
 
 
 @register_sampler("full")

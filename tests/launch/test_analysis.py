@@ -18,8 +18,8 @@ from launch.errors import ConfigError
 from launch.training.job import train
 from partition.build import build_store
 from partition.config import DataConfig, PartitionConfig
-from sampling.ranks import JobError
-from sampling.shards import ShardedGraph
+from sampling.data.shards import ShardedGraph
+from sampling.distributed.ranks import JobError
 from tests.graphs import Stored, build, write
 from tests.jobs import config, metrics, ugnn, weights
 from tests.sampling.sampled import matrix

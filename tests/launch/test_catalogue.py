@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from launch.inference.job import infer
-from launch.models import schema_of
+from launch.models.build import schema_of
 from launch.training.job import train
-from partition.store import Store
-from sampling.ranks import JobError
+from partition.store.reader import Store
+from sampling.distributed.ranks import JobError
 from tests.graphs import Stored, build, write
 from tests.jobs import config, losses, ugnn, weights
 from tests.unified.samples import sample

@@ -77,7 +77,7 @@ def test_help_lists_a_commands_keys_and_imports_nothing_heavy(arguments, shown, 
     result = ugnn(*arguments.split(), PYTHONPROFILEIMPORTTIME="1")
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert shown in result.stdout and hidden not in result.stdout
-    assert "launch.usage" in imported and not imported & {"torch", "numpy", "pydantic"}
+    assert "launch.cli.usage" in imported and not imported & {"torch", "numpy", "pydantic"}
 
 
 def test_models_lists_names_and_families():

@@ -13,14 +13,14 @@ import pytest
 import yaml
 
 from launch.api import Job
+from launch.cli.starter import examples, init
 from launch.config import Config
-from launch.credentials import hide_credentials
+from launch.config.credentials import hide_credentials
+from launch.config.settings import read_arguments
 from launch.errors import ConfigError
-from launch.run import RunFolder
-from launch.settings import read_arguments
-from launch.starter import examples, init
+from launch.runs.folder import RunFolder
 from partition.errors import DataError
-from partition.location import Location
+from partition.files.location import Location
 from tests.jobs import ROOT, config
 from unified import LayerSpec, ModelConfig
 

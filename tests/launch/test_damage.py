@@ -12,14 +12,14 @@ import safetensors.torch
 import torch
 
 from launch.api import Job
-from launch.checkpoint import Checkpoint, Meta, Target
-from launch.commands import run_alone
+from launch.cli.commands import run_alone
 from launch.inference.job import infer
+from launch.runs.checkpoint import Checkpoint, Meta, Target
 from launch.tools import TOOLS
 from launch.training.job import train
 from partition.errors import DataError
-from partition.store import Store
-from sampling.ranks import JobError
+from partition.store.reader import Store
+from sampling.distributed.ranks import JobError
 from tests import jobs
 from tests.jobs import config, last_checkpoint
 

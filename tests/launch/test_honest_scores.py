@@ -12,7 +12,7 @@ from sklearn.dummy import DummyClassifier
 
 from launch.api import Job
 from launch.inference.job import infer
-from sampling.ranks import JobError
+from sampling.distributed.ranks import JobError
 from tests.graphs import build, write
 from tests.jobs import ROOT, config, embeddings, history, metrics
 from tests.launch.outputs import inferred, predictions

@@ -12,9 +12,9 @@ from torch.profiler import profile
 
 from launch.api import Job
 from launch.inference.layerwise import LayerwisePass
-from launch.models import stored_features
-from sampling.ranks import JobError
-from sampling.shards import ShardedGraph
+from launch.models.build import stored_features
+from sampling.data.shards import ShardedGraph
+from sampling.distributed.ranks import JobError
 from tests import jobs
 from tests.graphs import Stored, build, write
 from tests.jobs import embeddings

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from launch.cli.starter import examples, init
 from launch.errors import ConfigError
-from launch.starter import examples, init
 from launch.training.job import train
 from partition.build import build_store
 from partition.errors import DataError

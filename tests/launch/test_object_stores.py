@@ -10,12 +10,12 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from launch.inference.job import infer
-from launch.run import HISTORY
+from launch.runs.folder import HISTORY
 from launch.training import logs
 from launch.training.job import train
 from partition.build import build_store
 from partition.config import DataConfig, PartitionConfig
-from partition.location import Location
+from partition.files.location import Location
 from tests.jobs import config, embeddings, history, losses
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch_geometric.nn import SAGEConv
 
 from launch.api import Job
-from sampling.ranks import JobError
+from sampling.distributed.ranks import JobError
 from tests import dense
 from tests.graphs import Stored, awkward_graph, build, snapshot, write
 from tests.jobs import embeddings, history, losses, metrics, weights

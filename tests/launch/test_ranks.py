@@ -178,5 +178,5 @@ def test_one_hosts_truncated_part_is_reported_once_on_each(store, tmp_path):
     ]
     for result in jobs.finish(*jobs.start_hosts(*hosts), ok=False):
         assert result.stderr.count(f"error: {file} is truncated") == 1
-        assert "launch/commands.py" not in result.stderr  # torchrun adds a report of its own, but no rank does.
+        assert "launch/cli/commands.py" not in result.stderr  # torchrun adds a report of its own, but no rank does.
     assert snapshot(tmp_path) == before

@@ -16,7 +16,7 @@ import torch
 from launch.training.job import train
 from launch.training.scoring import Scorer
 from launch.training.stopping import Stopped
-from sampling.ranks import JobError
+from sampling.distributed.ranks import JobError
 from tests import jobs
 from tests.jobs import config, history, last_checkpoint, losses, metrics, running, steps_logged, wait_for, weights
 from tests.launch.cases import BASICS, DRAWN

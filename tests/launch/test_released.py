@@ -7,7 +7,7 @@ import pytest
 
 from launch.inference.job import infer
 from launch.training.job import train
-from partition.store import Store
+from partition.store.reader import Store
 from tests.jobs import ROOT, config, embeddings, history, losses
 
 TRAINED_WITH = {

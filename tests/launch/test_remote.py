@@ -34,7 +34,7 @@ def test_each_host_fetches_its_own_parts_and_the_run_resumes_from_s3(s3, stores,
 FORKING = """
 import multiprocessing, sys
 from launch.api import Job
-from partition.store import Store
+from partition.store.reader import Store
 
 remote, local = (Job(f"store={url}", "train.batch_size=20").loader() for url in sys.argv[1:])
 

@@ -12,19 +12,19 @@ import pyarrow as pa
 import pytest
 import torch
 
-from launch import commands
+from launch.cli import commands
+from launch.cli.memory import explain_out_of_memory
 from launch.inference.job import infer
-from launch.memory import explain_out_of_memory
-from launch.run import HISTORY
+from launch.runs.folder import HISTORY
+from launch.runs.logs import Logs
 from launch.training.job import train
-from launch.training.logs import Logs
 from partition.build import build_store
 from partition.config import DataConfig, PartitionConfig
 from partition.errors import DataError
+from partition.external.spill import Spill
+from partition.files.location import Location
 from partition.generate import GraphShape, generate
-from partition.location import Location
-from partition.spill import Spill
-from sampling.ranks import JobError
+from sampling.distributed.ranks import JobError
 from tests import jobs
 from tests.jobs import config
 

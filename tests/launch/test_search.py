@@ -10,7 +10,7 @@ from scipy import stats
 
 from launch.search.suggestions import suggestions
 from launch.training.job import train
-from partition.store import Store
+from partition.store.reader import Store
 from tests.jobs import TIMEOUT, UGNN, config, metrics, start, ugnn
 from tests.launch.test_analysis import with_other_labels
 

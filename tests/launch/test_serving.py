@@ -21,7 +21,7 @@ from launch.api import Job
 from launch.serving import shelf
 from launch.serving.versions import Versions
 from partition.errors import DataError
-from partition.location import Location
+from partition.files.location import Location
 from tests import jobs
 
 ARROW = {"Accept": "application/vnd.apache.arrow.stream"}

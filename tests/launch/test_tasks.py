@@ -10,7 +10,7 @@ from sklearn.linear_model import LinearRegression
 
 from launch.inference.job import infer
 from launch.training.job import train
-from sampling.ranks import JobError
+from sampling.distributed.ranks import JobError
 from tests.graphs import build, write
 from tests.jobs import config, losses, metrics, weights
 

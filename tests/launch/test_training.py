@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 from launch.inference.job import infer
 from launch.training.job import train
-from sampling.ranks import JobError
+from sampling.distributed.ranks import JobError
 from tests import dense
 from tests.graphs import Stored, awkward_graph, build, snapshot, write
 from tests.jobs import config, embeddings, history, losses, metrics, weights

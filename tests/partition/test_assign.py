@@ -6,7 +6,7 @@ import pytest
 from benchmarks.partition_cut import compare
 from partition.build import build_store
 from partition.config import DataConfig, PartitionConfig
-from partition.summary import summarize
+from partition.store.summary import summarize
 from tests.graphs import write
 
 

@@ -12,12 +12,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.measure import UGNN, measure
-from partition import budget
 from partition.build import build_store
 from partition.config import DataConfig, PartitionConfig
 from partition.errors import DataError
+from partition.external import budget
 from partition.generate import GraphShape, generate
-from partition.store import Store
+from partition.store.reader import Store
 from tests.graphs import awkward_graph, build, fingerprint, snapshot, write
 from tests.jobs import finish, start, ugnn
 
@@ -117,7 +117,7 @@ main(sys.argv[2:])
 """
 LIMITED = """
 import resource, sys
-import launch.commands
+import launch.cli.commands
 from launch.cli import main
 resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[1]), resource.RLIM_INFINITY))
 main(sys.argv[2:])
@@ -139,7 +139,7 @@ def only_the_store(root):
     ("dying", "stages"),
     [
         ("partition.assign.placement.by_library", ["nodes", "edges", "adjacency"]),
-        ("partition.write._tally", ["nodes", "edges", "placement"]),
+        ("partition.store.write._tally", ["nodes", "edges", "placement"]),
     ],
 )
 def test_the_same_command_continues_after_a_kill(tables, store, tmp_path, dying, stages):
@@ -159,7 +159,7 @@ def test_stages_of_other_tables_are_not_continued(tmp_path):
         f"store={tmp_path / 'killed'}",
         "partition.parts=2",
     ]
-    finish(start([sys.executable, "-c", KILLED, "partition.write._tally", *arguments]), ok=False)
+    finish(start([sys.executable, "-c", KILLED, "partition.store.write._tally", *arguments]), ok=False)
     awkward_graph(tmp_path / "tables", seed=1)
     assert reused(ugnn(*arguments)) == []
     assert fingerprint(tmp_path / "killed") == fingerprint(build(tmp_path))

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 from partition.errors import DataError
-from partition.store import Store
-from partition.summary import summarize
+from partition.store.reader import Store
+from partition.store.summary import summarize
 from tests.partition.folders import RING, csv, from_files
 
 IDS = np.arange(300)

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from partition.errors import DataError
-from partition.store import Store
+from partition.store.reader import Store
 from tests.graphs import Stored, build, write
 
 NAN = float("nan")

@@ -5,7 +5,7 @@ import pytest
 from partition.config import EdgeTableConfig, NodeTableConfig
 from partition.errors import DataError
 from partition.ingest.request import read_like_store
-from partition.store import Store
+from partition.store.reader import Store
 from tests.partition.folders import RING, from_files
 
 

@@ -10,9 +10,9 @@ import pytest
 from partition.build import build_store
 from partition.config import DataConfig, PartitionConfig
 from partition.errors import DataError
-from partition.location import Location
-from partition.store import Store
-from partition.summary import summarize
+from partition.files.location import Location
+from partition.store.reader import Store
+from partition.store.summary import summarize
 from tests.graphs import Stored, awkward_graph, build, snapshot, write
 from tests.jobs import finish, start
 
@@ -21,7 +21,7 @@ from tests.jobs import finish, start
 @pytest.mark.parametrize("method", ["auto", "multilevel", "streaming", "hash"])
 def test_any_small_graph_comes_back_whole(tmp_path, monkeypatch, method, seed):
     if seed % 4 < 2:  # Every sort goes through disk.
-        monkeypatch.setattr("partition.budget._CHUNK_BYTES", (300, 300))
+        monkeypatch.setattr("partition.external.budget._CHUNK_BYTES", (300, 300))
     rng = np.random.default_rng([seed, len(method), ord(method[0])])
     count, directed = int(rng.integers(1, 40)), bool(seed % 2)
     ids = [f"n{i}" if seed % 3 else int(i) * 7 for i in rng.permutation(count)]

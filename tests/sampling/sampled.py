@@ -4,12 +4,12 @@ import numpy as np
 import torch
 
 from launch.training.trainer import Trainer
-from sampling.batch import Needs
-from sampling.blocks import BlockSampler
-from sampling.draws import Drawer
-from sampling.examples import NodeExamples
-from sampling.members import Members
-from sampling.shards import ShardedGraph
+from sampling.data.shards import ShardedGraph
+from sampling.examples.base import NodeExamples
+from sampling.examples.members import Members
+from sampling.neighbors.blocks import BlockSampler
+from sampling.neighbors.draws import Drawer
+from sampling.neighbors.needs import Needs
 from tests.graphs import Stored, build, write
 from tests.jobs import config
 

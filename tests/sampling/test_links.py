@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from sampling.ranks import JobError
+from sampling.distributed.ranks import JobError
 from tests.graphs import Stored, build, write
 from tests.sampling.sampled import dense_of, feed_for, matrix, pairs_of
 

@@ -7,10 +7,10 @@ import pyarrow as pa
 import pytest
 
 from partition.errors import DataError
-from sampling.batch import Needs
+from sampling.distributed.ownership import assign_parts
 from sampling.kernels import shuffled
 from sampling.loader import prefetch
-from sampling.ownership import assign_parts
+from sampling.neighbors.needs import Needs
 from sampling.samplers import Demands, NeighborSampler, SamplerConfig
 from tests.graphs import Stored, build, write
 from tests.sampling.sampled import feed_for

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from launch.models import schema_of
-from sampling.batch import Needs
+from launch.models.build import schema_of
 from sampling.kernels import relabel
+from sampling.neighbors.needs import Needs
 from sampling.samplers import Demands, NeighborSampler, SamplerConfig
 from tests import dense
 from tests.graphs import awkward_graph, build, write

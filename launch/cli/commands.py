@@ -1,0 +1,98 @@
+"""Runs each command, and turns a user's mistake into one message and a non-zero exit."""
+
+import os
+import sys
+import traceback
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from launch import console
+from launch.cli.memory import explain_out_of_memory
+from launch.cli.starter import init
+from launch.cli.usage import COMMANDS
+from launch.config import Config
+from launch.config.settings import read_arguments
+from launch.errors import ConfigError
+from launch.inference.job import infer
+from launch.partitioning import inspect, partition
+from launch.tools import TOOLS, tool
+from launch.training.job import train
+from partition.generate import generate
+from sampling.distributed.ranks import MISTAKES, JobError, Ranks
+from unified import ZOO
+from unified.catalogue import describe
+
+
+def _generate(config: Config) -> dict[str, Any]:
+    return {"out": config.path("out"), **generate(config.shape, config.path("out"), config.seed, config.overwrite)}
+
+
+def _refuse_idle_verify(command: str, config: Config, arguments: list[str]) -> None:
+    """Refuses the argument `verify=true` where there is nothing to check. In a file, it is for the other stages."""
+    reads_data = "verify" in COMMANDS[command].reads.split() and (config.store or config.run or command != "explain")
+    if config.verify and not reads_data and any(argument.startswith("verify=") for argument in arguments):
+        raise ConfigError(f"this `ugnn {command}` reads no store's parts to verify; `ugnn inspect verify=true` does")
+
+
+def _serve(config: Config) -> None:
+    try:
+        from launch.serving.server import serve
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"serving needs {error.name}: pip install 'unified-gnn[serve]'") from error
+    serve(config)
+
+
+def _models(config: Config) -> list[dict[str, Any]]:
+    shown = ("name", "family", "paper", "runs_on", "needs")
+    return [found if config.format == "json" else {key: found[key] for key in shown} for found in map(describe, ZOO)]
+
+
+def run_alone(command: str, arguments: list[str]) -> None:
+    commands: dict[str, Any] = {
+        "init": init,
+        "generate": _generate,
+        "partition": partition,
+        "inspect": inspect,
+        "serve": _serve,
+        "models": _models,
+        **{name: partial(tool, name) for name in TOOLS},
+    }
+    console.start_logging(True)
+    try:
+        config = Config.of(read_arguments(arguments))
+        _refuse_idle_verify(command, config, arguments)
+        if (result := commands[command](config)) is not None:
+            console.report(result, config.format)
+    except Exception as error:
+        out_of_memory = explain_out_of_memory(error, command)
+        if not (out_of_memory or isinstance(error, (*MISTAKES, JobError))):
+            raise
+        console.show_error(out_of_memory or error)
+        sys.exit(1)
+
+
+def run_on_ranks(command: str, arguments: list[str]) -> None:
+    ranks = Ranks()
+    console.start_logging(ranks.rank == 0)
+    try:
+        with ranks.together():
+            config = Config.of(read_arguments(arguments))
+        result = {"train": train, "infer": infer}[command](config, ranks)
+        if ranks.rank == 0:
+            console.report(result, config.format)
+    except Exception as error:
+        out_of_memory = explain_out_of_memory(error, command)
+        if isinstance(error, JobError):
+            if ranks.local_rank == 0:
+                console.show_error(out_of_memory or error)
+            with suppress(ConnectionError):
+                ranks.main.barrier()  # For the message: torchrun stops every rank once one has failed.
+        elif out_of_memory or isinstance(error, MISTAKES):
+            console.show_error(out_of_memory or error)
+        else:
+            traceback.print_exc()
+        # An orderly exit would wait for the loader, which may be waiting for another rank.
+        sys.stderr.flush()
+        os._exit(error.status if isinstance(error, JobError) else 1)
+    ranks.close()

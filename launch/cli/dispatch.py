@@ -1,0 +1,30 @@
+"""The `ugnn` command."""
+
+import importlib
+import os
+import sys
+from importlib.metadata import version
+
+from launch.cli.usage import COMMANDS, help_for, overview
+
+
+def main(argv: list[str] | None = None) -> None:
+    """Prints help or runs a command. `argv` defaults to the process's arguments."""
+    words = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    command, *arguments = [word for word in words if word not in ("-h", "--help", "help")] or [""]
+    wants_help = len(words) > 1 + len(arguments)
+    if not command:
+        print(overview())
+    elif command == "--version":
+        print(version("unified-gnn"))
+    elif command not in COMMANDS:
+        sys.exit(f"error: unknown command {command!r}; choose from {', '.join(COMMANDS)}")
+    elif wants_help:
+        print(help_for(command))
+    else:
+        commands = importlib.import_module("launch.cli.commands")  # Late, since it takes seconds to import torch.
+        run = commands.run_on_ranks if COMMANDS[command].on_ranks else commands.run_alone
+        try:
+            run(command, arguments)
+        except KeyboardInterrupt:
+            os._exit(130)

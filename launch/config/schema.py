@@ -1,0 +1,217 @@
+"""The whole config: one section for each component. `make docs` writes each key's docstring into the manual."""
+
+import difflib
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializeAsAny,
+    ValidationError,
+)
+from pydantic.fields import FieldInfo
+
+from launch.config.analysis import DesignsConfig, DiagnoseConfig, ExplainConfig, ProfileConfig
+from launch.config.plugins import load_plugins
+from launch.config.search import SearchConfig
+from launch.config.serving import ServeConfig
+from launch.errors import ConfigError
+from launch.tasks import TASKS, TaskConfig
+from partition.config import DataConfig, EdgeTableConfig, NodeTableConfig, PartitionConfig
+from partition.generate import GraphShape
+from partition.section import Section
+from sampling.distributed.ranks import TIMEOUT
+from sampling.samplers import SAMPLERS, SamplerConfig
+from unified import ModelConfig
+from unified.ops import Backend
+
+Path = Annotated[str, Field(min_length=1)]
+
+
+class TrainConfig(Section):
+    epochs: PositiveInt = 100
+    """The most passes over the training examples."""
+    max_steps: PositiveInt | None = None
+    """The most steps."""
+    batch_size: int = Field(default=1024, ge=1, lt=2**31)
+    """Examples in a step, over all ranks."""
+    lr: float = Field(default=0.01, ge=0)
+    """The learning rate."""
+    weight_decay: float = Field(default=0.0, ge=0)
+    """Of the dense weights."""
+    optimizer: Literal["adam", "adamw"] = "adam"
+    """`adamw` keeps weight decay apart from the gradient."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """The learning rate stays, or falls to 0 by `train.decay_steps`."""
+    warmup_steps: NonNegativeInt = 0
+    """The rate rises linearly over these."""
+    decay_steps: PositiveInt | None = None
+    """Unset, all the steps of the run."""
+    clip: PositiveFloat | None = None
+    """The greatest norm of all the gradients together."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """Of the model's products. Weights, sums and scores stay in float32."""
+    init: Path | None = None
+    """A run whose best weights to start from."""
+    tensorboard: bool = True
+    """Write TensorBoard's events in the run."""
+    checkpoint_every: PositiveInt = 500
+    """In steps."""
+    patience: PositiveInt | None = 50
+    """Stop after this many epochs with no better validation. `null` never stops early."""
+    validation: Literal["auto", "exact", "sampled"] = "auto"
+    """`auto` is exact, unless sampling is temporal or that would read more edges than an epoch."""
+
+
+class LearnableConfig(Section):
+    width: int | None = Field(default=None, ge=1, le=65_536)
+    """Of the embeddings of nodes without features. Unset, `model.hidden`."""
+    lr: float | None = Field(default=None, ge=0)
+    """Their learning rate. Unset, `train.lr`."""
+
+
+def _as_table(given: Any) -> Any:
+    return {"path": given} if isinstance(given, str | int) else given
+
+
+class InferConfig(Section):
+    output: Path | None = None
+    """A folder. Unset, `<run>/embeddings`, `<run>/selected` or `<run>/scores`."""
+    memory: ByteSize = Field(default=ByteSize(4 * 10**9), ge=1000)
+    """For each host. It sets the size of a chunk, also when training scores."""
+    held_out: bool = False
+    """After link prediction, let the validation and test edges carry messages."""
+    probabilities: bool = True
+    """Write the classes' probabilities."""
+    nodes: Annotated[NodeTableConfig | None, BeforeValidator(_as_table)] = None
+    """A table of the only nodes to embed: a path, or the keys of one of `data.nodes`."""
+    node_type: str | None = None
+    """That of `infer.nodes`. Unset, the only one or the task's."""
+    pairs: Annotated[EdgeTableConfig | None, BeforeValidator(_as_table)] = None
+    """A table of pairs to score: a path, or the keys of one of `data.edges`, as in `infer.pairs.src=user`."""
+
+
+class Config(GraphShape):
+    """Every command takes all of it, so one file can hold every stage. `ugnn generate`'s keys are top-level."""
+
+    out: Path | None = None
+    """The folder that `ugnn generate` writes, or the file that `ugnn init` does (unset, `ugnn.yaml`)."""
+    example: str | None = None
+    """The name of an example config for `ugnn init` to copy, such as `demo` or `cora_gcn`."""
+    data: DataConfig = DataConfig()
+    store: Path | None = None
+    """The folder of the store."""
+    partition: PartitionConfig = PartitionConfig()
+    plugins: list[Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]] = Field(default_factory=list)
+    """Python modules that register your own fillings, samplers and tasks."""
+    model: ModelConfig = ModelConfig()
+    backend: Backend = "auto"
+    """What runs the graph primitives. `torch` has second derivatives, as forces and gradient penalties need."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes CUDA if every host has a device for each rank."""
+    threads: int | None = Field(default=None, ge=1, le=1024)
+    """For each rank. Unset, a host's ranks share its cores."""
+    timeout: int = Field(default=TIMEOUT, ge=1, le=10**7)
+    """Seconds that a rank waits for another before the job fails."""
+    sampler: Annotated[SerializeAsAny[SamplerConfig], BeforeValidator(SAMPLERS.validate)] = Field(
+        default_factory=SAMPLERS.build_default
+    )
+    task: Annotated[SerializeAsAny[TaskConfig], BeforeValidator(TASKS.validate)] = Field(
+        default_factory=TASKS.build_default
+    )
+    train: TrainConfig = TrainConfig()
+    learnable: LearnableConfig = LearnableConfig()
+    infer: InferConfig = InferConfig()
+    serve: ServeConfig = ServeConfig()
+    explain: ExplainConfig = ExplainConfig()
+    profile: ProfileConfig = ProfileConfig()
+    diagnose: DiagnoseConfig = DiagnoseConfig()
+    designs: DesignsConfig = DesignsConfig()
+    search: SearchConfig = SearchConfig()
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    """For generating, partitioning, random splits, weights, batches and samples."""
+    run: Path | None = None
+    """The folder of the run."""
+    overwrite: bool = False
+    """Replace what the command would write, if it is there."""
+    verify: bool | None = None
+    """Check the checksums of a store or an output. Unset, all that compute from one do, and `partition` and `inspect`
+    do not. A `false` in a run's saved config does not count."""
+    format: Literal["table", "json"] = "table"
+    """`json` prints one JSON value, and nothing else, on standard output."""
+
+    @classmethod
+    def of(cls, settings: dict[str, Any]) -> "Config":
+        try:
+            load_plugins(cls.model_validate({"plugins": settings.get("plugins", [])}).plugins)
+            return cls.model_validate(settings)
+        except ValidationError as error:
+            # A misspelt key also makes the right one look missing, so it is reported first.
+            raise ConfigError(_explain(min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))) from None
+
+    @property
+    def shape(self) -> GraphShape:
+        return GraphShape(**self.model_dump(include=set(GraphShape.model_fields)))
+
+    @property
+    def learnable_width(self) -> int:
+        return self.learnable.width or self.model.hidden
+
+    def path(self, key: Literal["out", "store", "run"]) -> str:
+        if (path := getattr(self, key)) is None:
+            raise ConfigError(f"`{key}` is not set; pass {key}=DIR or put it in the config")
+        return path
+
+
+def _explain(error: Any) -> str:
+    # Besides keys, pydantic's locations hold list positions and the names of a union's members.
+    path = [str(part) for part in error["loc"]]
+    if error["type"] == "extra_forbidden":
+        below = error["input"]
+        while isinstance(below, dict) and len(below) == 1:  # A misspelt section: suggest the whole key.
+            ((name, below),) = below.items()
+            path.append(name)
+        key, known = ".".join(path), list(keys(Config, path))
+        close = [name for name in known if name.split(".")[-1] == path[-1]]
+        close = difflib.get_close_matches(key, known, 1, 0.8) or close or difflib.get_close_matches(key, known, 1)
+        return f"unknown key {key!r}" + (f"; did you mean {close[0]!r}?" if close else "")
+    key = ".".join(
+        p for p in path if not (p.isdigit() or p.startswith(("literal[", "dict[", "constrained-")) or p == "str")
+    )
+    if error["type"] == "value_error":
+        return f"{key}: {error['ctx']['error']}".removeprefix(": ")
+    if error["type"] == "missing":
+        return f"{key} is not set"
+    if error["type"] in ("model_type", "dict_type"):
+        return f"{key} is a section and takes keys, not {_brief(error['input'])}"
+    return f"{key} is {_brief(error['input'])}: {error['msg'][0].lower()}{error['msg'][1:]}"
+
+
+def _brief(value: Any) -> str:
+    return {list: "a list", dict: "a mapping", type(None): "null"}.get(type(value)) or repr(value)[:80]
+
+
+def keys(section: type[BaseModel], near: list[str]) -> Iterator[str]:
+    """Every dotted key. Where the user names a table, the name is taken from the key `near`."""
+    for name, field in section.model_fields.items():
+        yield name
+        if inner := section_of(field):
+            named = get_args(field.annotation)[:1] == (str,)
+            prefix = f"{name}.{near[1] if len(near) > 1 else '<name>'}" if named else name
+            yield from (f"{prefix}.{key}" for key in keys(inner, near[1 + named :]))
+
+
+def section_of(field: FieldInfo) -> type[BaseModel] | None:
+    if field.default_factory in (
+        SAMPLERS.build_default,
+        TASKS.build_default,
+    ):  # These have the keys of every registered class.
+        return type(field.get_default(call_default_factory=True))
+    kinds = (field.annotation, *get_args(field.annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)

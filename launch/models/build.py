@@ -1,0 +1,161 @@
+"""Fits a model to a store: what it is built from, and what it asks of the sampler."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from launch.errors import ConfigError
+from launch.tasks import Task
+from partition.store.manifest import EXPANDER, Features, Manifest
+from sampling.data.column import Column
+from sampling.data.shards import ShardedGraph
+from sampling.neighbors.needs import Needs
+from sampling.samplers import SAMPLERS, Demands, SamplerConfig
+from unified import Graph, Model, ModelConfig, Schema, UnifiedLayer, ops
+
+
+def features_of(manifest: Manifest) -> dict[str, Features | None]:
+    return {nodes.name: nodes.features for nodes in manifest.node_types}
+
+
+def learnable_kinds(manifest: Manifest) -> list[str]:
+    """The types whose nodes get learnable embeddings. In a set of graphs, new graphs would have none."""
+    return [nodes.name for nodes in manifest.node_types if nodes.features is None and manifest.graphs is None]
+
+
+def input_widths(manifest: Manifest, learnable: int) -> dict[str, int]:
+    bare = 1 if manifest.graphs else learnable
+    return {kind: features.width if features else bare for kind, features in features_of(manifest).items()}
+
+
+def stored_features(graph: ShardedGraph) -> dict[str, Column]:
+    """For every type but the learnable ones. In a set of graphs, a node without features has the feature 1."""
+    columns, one = {}, np.ones(1, np.float32)
+    for nodes in graph.manifest.node_types:
+        if nodes.features:
+            columns[nodes.name] = graph.node_column(nodes.name, "feat")
+        elif graph.manifest.graphs:
+            pieces = {part: np.broadcast_to(one, (np.diff(nodes.bounds)[part], 1)) for part in graph.parts}
+            columns[nodes.name] = Column(nodes.bounds, pieces, one.shape, one.dtype)
+    return columns
+
+
+def relations_of(manifest: Manifest, needs: Needs) -> dict[str, Features | None]:
+    read = "feat" in needs.edge_data
+    return {"__".join(relation.key): relation.features if read else None for relation in manifest.relations}
+
+
+def schema_of(manifest: Manifest) -> Schema:
+    given = [relation for relation in manifest.relations if relation.name != EXPANDER]
+    widths = {relation.features.width if relation.features else int("weight" in relation.columns) for relation in given}
+    return Schema(
+        tuple(nodes.name for nodes in manifest.node_types),
+        tuple(relation.key for relation in manifest.relations),
+        edge_width=widths.pop() if len(widths) == 1 else 0,
+        dimensions=manifest.node_types[0].dimensions if len(manifest.node_types) == 1 else 0,
+    )
+
+
+def choose_model(config: ModelConfig, manifest: Manifest) -> ModelConfig:
+    """Returns the model's config as it applies to this store, which may have several node types or relations."""
+    return config.for_schema(schema_of(manifest))
+
+
+def call_model(model: Any, blocks: list[Graph], features: Mapping[str, Any], embed: bool = False) -> Any:
+    """Calls a model or the user's module. With `embed` it must be a `Model`, which then leaves out its readout."""
+    given = dict(features) if len(features) > 1 else next(iter(features.values()))
+    return model.embed(blocks, given) if embed else model(blocks, given)
+
+
+def build_model(config: ModelConfig, manifest: Manifest, outputs: int | None, learnable: int) -> Model:
+    model = Model(choose_model(config, manifest), input_widths(manifest, learnable), outputs, schema_of(manifest))
+    if "out_edges" in model.needs and model.on_blocks and manifest.directed and not manifest.has_reverses:
+        name = config.name or "this model"
+        raise ConfigError(f"{name} reads out-edges too; partition this directed graph with data.reverse=true")
+    if "out_degrees" in model.needs:
+        for index, relation in enumerate(manifest.relations):
+            if manifest.transpose_of(index) is None:
+                raise ConfigError(
+                    f"{config.name or 'this model'} reads the out-degrees of {relation.name!r}; "
+                    "partition this directed graph with data.reverse=true"
+                )
+    return model
+
+
+def needs_of(layer: UnifiedLayer | Model, in_place: bool, device: torch.device, global_support: bool = False) -> Needs:
+    """A lifting takes up the edges' features itself."""
+    return Needs(
+        in_place=in_place and ops.reads_in_place(device),
+        source_degrees="source_degrees" in layer.needs,
+        out_degrees="out_degrees" in layer.needs,
+        positions="positions" in layer.needs,
+        global_support=global_support,
+        edge_data=("weight", "feat") if "edge_features" in layer.needs or layer.domain.lifts else ("weight",),
+    )
+
+
+@dataclass(frozen=True)
+class Traits:
+    """All that the choice of a sampler knows of a model."""
+
+    name: str
+    hops: list[int]
+    """Of each layer, or each set of towers, from the seeds outwards."""
+    needs: Needs
+    whole: bool = False
+    """It must be given whole graphs."""
+    has_hop_features: bool = False
+    is_declared: bool = False
+    """It is a `Model`, whose layers say what they need, and which can therefore be run a layer at a time."""
+
+    @classmethod
+    def of(
+        cls, module: nn.Module, sampler: SamplerConfig, layers: int, manifest: Manifest, device: torch.device
+    ) -> "Traits":
+        """`sampler` and `layers` tell the depth of a module that is not a `Model`."""
+        if isinstance(module, Model) and type(module).forward is Model.forward:
+            return cls.of_model(module, manifest, device)
+        if any(getattr(part, "global_support", False) is True for part in module.modules()):
+            raise ConfigError(
+                f"{type(module).__name__} holds a layer that sums over the whole graph, and a module of your own is "
+                "run on one chunk of nodes at a time, so its outputs would depend on infer.memory; pass a "
+                "unified.Model itself, or name the model in the config"
+            )
+        return cls.of_undeclared(sampler, layers, manifest)
+
+    @classmethod
+    def of_model(cls, model: Model, manifest: Manifest, device: torch.device) -> "Traits":
+        is_float32 = all(features and features.dtype == "float32" for features in features_of(manifest).values())
+        return cls(
+            name=model.config.name or "this model",
+            hops=model.hops[::-1],
+            needs=needs_of(model, model.reads_in_place and is_float32, device, model.global_support),
+            whole=not model.on_blocks or (manifest.graphs is not None and model.global_support),
+            has_hop_features=model.has_hop_features and not learnable_kinds(manifest),
+            is_declared=True,
+        )
+
+    @classmethod
+    def of_undeclared(cls, sampler: SamplerConfig, layers: int, manifest: Manifest) -> "Traits":
+        """The user's own module declares nothing, and so is given everything. It takes a block for each fanout."""
+        if sampler.fanouts and (sampler.name is None or SAMPLERS[sampler.name].has_fanout_per_hop):
+            layers = len(sampler.fanouts)
+        needs = Needs(source_degrees=True, positions=schema_of(manifest).dimensions > 0, edge_data=("weight", "feat"))
+        return cls("the module", [1] * layers, needs)
+
+    def demands(self, task: Task) -> Demands:
+        """Returns what a sampler must know of this model and this task."""
+        return Demands(
+            model=self.name,
+            task=task.name,
+            hops=self.hops,
+            needs=self.needs,
+            level=task.level,
+            removes_examples=task.removes_examples,
+            whole_graphs=self.whole,
+            has_hop_features=self.has_hop_features,
+        )

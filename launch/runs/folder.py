@@ -1,0 +1,91 @@
+"""A run's folder. Only rank 0 reads and writes it, so hosts need not share it."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import yaml
+
+from launch.config import Config
+from launch.config.credentials import hide_credentials
+from launch.config.settings import read_file
+from launch.console import flatten
+from launch.errors import ConfigError
+from launch.runs.checkpoint import Checkpoint
+from partition.files.folders import refuse_foreign_files
+from partition.files.location import Location
+from partition.generate import GraphShape
+from sampling.distributed.ranks import JobError, Ranks
+
+CONFIG, METRICS = "config.yaml", "metrics.json"
+HISTORY, VALIDATION, BOARD = "history.jsonl", "validation.jsonl", "tensorboard"
+LAST, BEST = "last.safetensors", "best.safetensors"
+LEARNABLE, PREDICTIONS = "learnable", "predictions"
+
+
+class RunFolder:
+    """Methods that read are collective: every rank gets what rank 0 finds."""
+
+    def __init__(self, url: str, ranks: Ranks) -> None:
+        self.ranks = ranks
+        with ranks.together():
+            self.root = Location.of(url)
+
+    def on_first_rank(self, action: Callable[[], Any]) -> Any:
+        """Collective. The other ranks get None."""
+        result = None
+        with self.ranks.together():
+            if self.ranks.rank == 0:
+                result = action()
+        return result
+
+    def read(self, name: str) -> bytes:
+        return self.ranks.main.broadcast(self.on_first_rank((self.root / name).read) or b"")
+
+    def read_checkpoint(self, name: str) -> tuple[Checkpoint, bytes] | None:
+        with self.ranks.together():
+            visible = self.ranks.local_rank == 0 and (self.root / name).exists()
+        visible_by_rank = self.ranks.main.gather_json(visible)
+        if not any(visible_by_rank):
+            return None
+        if not visible_by_rank[0]:  # After a restart, rank 0 may be on another host, and would begin the run anew.
+            raise JobError(
+                f"{self.root / name} is on the host of rank {visible_by_rank.index(True)}, and not on that of rank 0; "
+                "copy the run there, or put `run` on a shared disk or at a URL"
+            )
+        content = self.read(name)
+        with self.ranks.together():
+            checkpoint = Checkpoint.decode(content, str(self.root / name))
+        return checkpoint, content
+
+    def read_config(self) -> Config | None:
+        settings = None
+        with self.ranks.together():
+            if self.ranks.rank == 0 and (self.root / CONFIG).exists():
+                settings = Config.of(read_file(self.root / CONFIG)).model_dump(mode="json", exclude_unset=True)
+        settings = self.ranks.main.gather_json(settings)[0]
+        return None if settings is None else Config.of(settings)
+
+    def check_unused(self) -> None:
+        for name in (CONFIG, METRICS, HISTORY, VALIDATION, BEST):
+            if (self.root / name).exists():
+                raise ConfigError(f"{self.root} holds {name} but no {LAST} to resume from; choose another `run`")
+        refuse_foreign_files(self.root, "run", {LEARNABLE, "search"})
+
+    def write_config(self, config: Config) -> None:
+        # Saved, overwrite=true would go on replacing outputs that no one has asked to replace.
+        left_out = {"overwrite", "verify", "format", "out", "example"}
+        left_out |= {"explain", "profile", "diagnose", "designs", "search"}
+        settings = hide_credentials(config.model_dump(mode="json", exclude={*left_out, *GraphShape.model_fields}))
+        (self.root / CONFIG).write(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
+
+
+def differences(recorded: dict[str, Any], given: dict[str, Any], exactly: bool = True) -> str:
+    """Where `given` contradicts `recorded` or, if it must agree `exactly`, leaves a key out. For a message."""
+    there = dict(flatten(recorded))
+    here = dict.fromkeys(there) if exactly else {}
+    here |= flatten(given)
+    found = [(key, there.get(key), value) for key, value in here.items() if there.get(key) != value]
+    if any(key == "model.name" for key, _, _ in found):
+        found = [entry for entry in found if not entry[0].startswith("model.layer.")]
+    return "; ".join(f"{key} is {json.dumps(old)} there and {json.dumps(new)} here" for key, old, new in found)

@@ -1,0 +1,142 @@
+"""What a build works with: a scratch folder whose finished stages survive a kill, threads, and a budget."""
+
+import hashlib
+import itertools
+import json
+import logging
+import os
+import shutil
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from pydantic import BaseModel
+
+from partition.errors import DataError
+from partition.external.budget import Budget
+from partition.external.spill import Ids, Spill
+from partition.files.location import FULL_DISK, Location, cache_folder
+
+log = logging.getLogger(__name__)
+
+Watch = Callable[[str], AbstractContextManager[Callable[[float], None]]]
+"""Given a description of some work, opens a bar and yields the function to tell what share of it is done."""
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_Stage = TypeVar("_Stage", bound=BaseModel)
+_DONE = "done.json"
+
+
+def unwatched(description: str) -> AbstractContextManager[Callable[[float], None]]:
+    return nullcontext(lambda share: None)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def scratch_folder(store: Location, parent: str | None) -> Path:
+    """The same for the same store, so that a command finds what it left."""
+    if parent is None and store.is_local:
+        return Path(store.path) / ".ugnn-scratch"
+    base = Location.of(cache_folder() if parent is None else parent)
+    if not base.is_local:
+        raise DataError(f"partition.scratch must be a folder on a local disk, not {base}")
+    return Path(base.path) / f"ugnn-scratch-{digest(str(store))}"
+
+
+class Workspace:
+    def __init__(self, folder: Path, budget: Budget, watch: Watch = unwatched) -> None:
+        self.folder, self.budget, self.watch = folder, budget, watch
+        self._stage, self._numbers = folder / "write", itertools.count()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Scratch goes after success or a refusal. After any other end, its finished stages stay."""
+        created = [folder for folder in self.folder.parents if not folder.exists()]
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with Location.of(self.folder).locked():
+            keep = False
+            try:
+                self._drop_unfinished()
+                self._stage.mkdir()
+                yield
+            except BaseException as error:
+                keep = not isinstance(error, DataError)
+                if isinstance(error, OSError) and error.errno in FULL_DISK:
+                    raise DataError(
+                        f"the disk is full at {error.filename or self.folder} ({error.strerror}), and no store was "
+                        f"written. Make room and run the same command to go on from the stages in {self.folder}, or "
+                        "set partition.scratch to another disk"
+                    ) from error
+                raise
+            finally:
+                self._drop_unfinished() if keep else shutil.rmtree(self.folder)
+                for folder in [self.folder, *created]:
+                    with suppress(OSError):  # Not empty.
+                        folder.rmdir()
+
+    def _drop_unfinished(self) -> None:
+        for stage in self.folder.iterdir():
+            if not (stage / _DONE).exists():
+                shutil.rmtree(stage)
+
+    def stage(self, name: str, inputs: Any, kind: type[_Stage], compute: Callable[[], _Stage]) -> _Stage:
+        """What `compute` returns, or returned in an earlier run on equal `inputs`. Its spills are kept with it."""
+        folder = self.folder / f"{name}-{digest([inputs, self.folder])}"
+        if (folder / _DONE).exists():
+            log.info(f"Stage {name!r} was finished by an earlier run")
+            return kind.model_validate_json((folder / _DONE).read_bytes())
+        self.drop(name)
+        folder.mkdir()
+        outer, self._stage, start = self._stage, folder, time.monotonic()
+        try:
+            result = compute()
+        finally:
+            self._stage = outer
+        for file in folder.iterdir():
+            with file.open("rb") as stream:
+                os.fsync(stream.fileno())
+        Location.of(folder / _DONE).write(result.model_dump_json().encode())
+        pa.default_memory_pool().release_unused()
+        log.info(f"Stage {name!r} took {time.monotonic() - start:,.1f} s")
+        return result
+
+    def drop(self, name: str) -> None:
+        for folder in self.folder.glob(f"{name}-*"):
+            (folder / _DONE).unlink(missing_ok=True)  # First, or a kill could leave a finished stage with files gone.
+            shutil.rmtree(folder)
+
+    def used_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.folder.glob("*/*"))
+
+    def spill(self, dtype: str = "u1") -> Spill:
+        return Spill(path=str(self._stage / str(next(self._numbers))), dtype=dtype)
+
+    def ids(self, text: bool) -> Ids:
+        if not text:
+            return Ids(values=self.spill("i8"))
+        return Ids(values=self.spill(), offsets=self.spill().append(pa.array([0]).to_numpy()), type="string")
+
+    def map(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+        """Results in order, with at most one unclaimed for each thread."""
+        threads = self.budget.threads
+        started: deque[Future[_Result]] = deque()
+        with ThreadPoolExecutor(threads) as pool:
+            for item in items:
+                started.append(pool.submit(function, item))
+                if len(started) > threads:
+                    yield started.popleft().result()
+            while started:
+                yield started.popleft().result()
+
+    def spans(self, rows: int, row_bytes: int) -> list[tuple[int, int]]:
+        """Cuts rows into runs of a chunk each."""
+        step = max(self.budget.chunk_bytes // max(row_bytes, 1), 1)
+        return [(first, min(first + step, rows)) for first in range(0, rows, step)]

@@ -1,0 +1,1 @@
+"""Files on any fsspec file system: their locations and checksums, and the folders that we may write to."""

@@ -1,0 +1,1 @@
+"""The store: its manifest, and how it is written, published and read."""

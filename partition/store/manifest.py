@@ -1,0 +1,250 @@
+"""What a store says about itself. docs/store.md describes the format."""
+
+import hashlib
+from itertools import zip_longest
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from partition.config import Encode, TimeUnit
+from partition.errors import DataError
+from partition.files.location import Location
+from partition.store.publish import MANIFEST, read_manifest, verify_manifest
+
+KIND = "store"
+VERSION = 1
+SPLITS = {"train": 1, "val": 2, "test": 3}  # 0: in none of them
+UNLABELLED = -1
+EXPANDER = "expander"
+
+FileRole = Literal["nodes", "clusters", "offsets", "edges", "graphs"]
+Vocabulary = list[bool] | list[int] | list[str]
+
+
+def optional() -> Any:
+    """A field that a manifest may lack. It is not written while it is None, so such a store keeps its fingerprint."""
+    return Field(default=None, exclude_if=lambda value: value is None)
+
+
+class Times(BaseModel):
+    """What a `time` column holds."""
+
+    dated: bool
+    """The times are microseconds since 1970. Otherwise they are the user's own numbers."""
+    first: int | float
+    last: int | float
+    nanoseconds: bool | None = optional()
+    """The times are nanoseconds since 1970, since microseconds would merge some. They are then not `dated`."""
+
+    @property
+    def since_1970(self) -> bool:
+        return self.dated or bool(self.nanoseconds)
+
+
+class TableRecord(BaseModel):
+    """How one of the user's tables was read."""
+
+    key: str
+    """Where the config holds it, as in `data.nodes.paper`."""
+    columns: dict[str, list[str]]
+    """The names of the columns for each role, such as `id`, `src`, `label`, `time` or `features`."""
+    left_out: dict[str, str]
+    """Why each other column was not used."""
+    missing: list[str] | None = None
+    time_unit: TimeUnit | None = None
+    time_format: str | None = None
+    label: str | None = None
+    """What the label was taken for."""
+    times: Times | None = None
+
+
+class Encoding(BaseModel):
+    """How one of the user's columns became `width` features."""
+
+    column: str
+    width: int
+    encode: Encode = "number"
+    fill: list[float] | None = None
+    separator: str | None = None
+    categories: Vocabulary = []
+
+
+class Features(BaseModel):
+    encodings: list[Encoding]
+    normalize: Literal["none", "row"] = "none"
+    dtype: Literal["float32", "float16"] = "float32"
+
+    @property
+    def width(self) -> int:
+        return sum(encoding.width for encoding in self.encodings)
+
+    def difference(self, other: "Features") -> str | None:
+        """The first way in which a value means something else in `other`."""
+        if self.normalize != other.normalize:
+            return f"data.normalize is {self.normalize} in one and {other.normalize} in the other"
+        for ours, theirs in zip_longest(self.encodings, other.encodings):
+            if ours is None or theirs is None or ours.column != theirs.column:
+                return f"the feature column {(ours or theirs).column!r} is in only one, or in another place"
+            if ours.width != theirs.width:
+                return f"the column {ours.column!r} has width {ours.width} in one and {theirs.width} in the other"
+            if (ours.encode, list(map(str, ours.categories))) != (theirs.encode, list(map(str, theirs.categories))):
+                return f"the column {ours.column!r} has other categories in each"
+            if ours.fill != theirs.fill and ours.fill and theirs.fill:
+                return f"the column {ours.column!r} is filled with another value in each"
+        return None
+
+
+class Schema(BaseModel):
+    """What the columns of a node type, a relation or a set of graphs mean."""
+
+    columns: list[str] = []
+    features: Features | None = None
+    dimensions: int = 0
+    """Of the positions."""
+    label: Literal["class", "multi", "number"] | None = None
+    classes: Vocabulary = []
+    splits: list[str] = []
+    random_split: bool = False
+    folds: list[int] = []
+    times: Times | None = optional()
+
+
+class NodeType(Schema):
+    name: str
+    bounds: list[int]
+    """Part p holds the nodes numbered from bounds[p] up to bounds[p + 1]."""
+    id_type: str
+
+    @property
+    def count(self) -> int:
+        return self.bounds[-1]
+
+
+class Relation(Schema):
+    name: str
+    src_type: str
+    dst_type: str
+    bounds: list[int]
+    """Part p holds the edges numbered from bounds[p] up to bounds[p + 1]."""
+    reverse_of: str | None
+    self_loops: int
+    cut: int
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.src_type, self.name, self.dst_type
+
+    @property
+    def count(self) -> int:
+        return self.bounds[-1]
+
+
+class File(BaseModel):
+    part: int
+    role: FileRole
+    index: int
+    """Which node type, or which relation."""
+    size: int
+    crc32: int
+
+
+class Manifest(BaseModel):
+    version: int = VERSION
+    parts: int
+    method: str
+    directed: bool
+    node_types: list[NodeType]
+    relations: list[Relation]
+    graphs: NodeType | None
+    """Where the store is a set of small graphs, they are numbered and described as nodes are."""
+    train_nodes: list[int]
+    files: dict[str, File]
+    tables: list[TableRecord] | None = optional()
+    """The tables that it was built from. They are no part of the fingerprint."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Depends on content alone, so equal builds at different paths share it."""
+        content = self.model_dump_json(exclude={"files", "tables"})
+        content += "".join(file.model_dump_json() for file in self.files.values())
+        return hashlib.sha256(content.encode()).hexdigest()[:32]
+
+    @property
+    def times(self) -> Times | None:
+        """The unit and the range of all the store's times. None also for a store that was built without this record."""
+        schemas = [*self.node_types, *self.relations, *([self.graphs] if self.graphs else [])]
+        if not (found := [schema.times for schema in schemas if schema.times]):
+            return None
+        first, last = min(times.first for times in found), max(times.last for times in found)
+        return found[0].model_copy(update={"first": first, "last": last})
+
+    @property
+    def node_count(self) -> int:
+        return sum(node_type.count for node_type in self.node_types)
+
+    @property
+    def has_reverses(self) -> bool:
+        """Whether relations of their own hold the out-edges."""
+        return any(relation.reverse_of for relation in self.relations)
+
+    @property
+    def undirected(self) -> bool:
+        """Whether every edge has a mirror image in its own relation."""
+        return not (self.directed or self.has_reverses)
+
+    def node_type(self, name: str) -> NodeType:
+        return {node_type.name: node_type for node_type in self.node_types}[name]
+
+    def transpose_of(self, index: int) -> int | None:
+        """Returns the relation that the store keeps this one's edges in the other way round, if there is one."""
+        relation = self.relations[index]
+        if self.undirected or relation.name == EXPANDER:
+            return index
+        for other_index, other in enumerate(self.relations):
+            is_paired = other.reverse_of == relation.name or relation.reverse_of == other.name
+            if is_paired and other.key[::2] == relation.key[::-2]:
+                return other_index
+        return None
+
+    def relations_named(self, name: str, key: str) -> list[int]:
+        """By a name, or by `<source type>__<name>__<target type>`. `key` is the config's, for the message."""
+        found = [i for i, relation in enumerate(self.relations) if name in (relation.name, "__".join(relation.key))]
+        if not found:
+            known = ", ".join(dict.fromkeys(relation.name for relation in self.relations))
+            raise DataError(f"{key} names {name!r}, but the store's relations are {known:.500}")
+        return found
+
+    def table(self, role: FileRole, index: int) -> NodeType | Relation:
+        if role == "graphs" and self.graphs:
+            return self.graphs
+        return self.relations[index] if role == "edges" else self.node_types[index]
+
+    @classmethod
+    def read(cls, root: Location) -> "Manifest":
+        raw = read_manifest(root, KIND)
+        if raw is None:
+            raise DataError(f"there is no store at {root} ({MANIFEST} is missing); `ugnn partition` builds one")
+        if raw.get("version") != VERSION:
+            raise DataError(
+                f"{root / MANIFEST} has format version {raw.get('version')}; this release reads version {VERSION}"
+            )
+        verify_manifest(root, raw)
+        try:
+            return cls.model_validate(raw)
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = ".".join(map(str, first["loc"]))
+            raise DataError(f"{root / MANIFEST} is damaged ({key}: {first['msg']})") from error
+
+
+def part_folder(part: int) -> str:
+    return f"part-{part:05d}"
+
+
+def split_column(name: str) -> str:
+    return f"split:{name}"
+
+
+def relation_column(name: Literal["in_degree", "out_degree", "looped"], relation: int) -> str:
+    """A column of the node files that describes one relation over the whole graph."""
+    return f"{name}:{relation}"

@@ -1,0 +1,155 @@
+"""Writes a folder of files so that it appears whole, and replaces an older one only then.
+
+Files are written under `.staging/` and moved into place; the manifest, which lists them, is replaced last.
+A journal names every file that may have to go, so the next writer can clear up after a kill without ever
+deleting a file that is not ours.
+"""
+
+import json
+import os
+import posixpath
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from partition.errors import DataError
+from partition.files.folders import refuse_foreign_files
+from partition.files.location import Location
+
+MANIFEST = "_manifest.json"  # Parquet readers pass over names that start with "_" or ".".
+STAGING = ".staging"
+_JOURNAL = f"{STAGING}/journal.json"
+_NOTE = ".done"
+_CHECKSUM = "crc32"
+_CONFIG_KEYS = {"store": "store", "embeddings": "infer.output"}
+"""The kinds that need a folder of their own, and the key that names it."""
+
+
+def read_manifest(root: Location, kind: str) -> dict[str, Any] | None:
+    """The manifest of the `kind` of folder at `root`, or None where there is none."""
+    file = root / MANIFEST
+    if not file.exists():
+        return None
+    try:
+        manifest = json.loads(file.read())
+        found, names = manifest["kind"], list(manifest["files"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise DataError(f"{file} is truncated or damaged ({error})") from error
+    if found != kind:
+        raise DataError(f"{root} holds {found!r}, not {kind!r}")
+    _check_inside(names, file)
+    return manifest
+
+
+def verify_manifest(root: Location, manifest: dict[str, Any]) -> None:
+    """Refuses a manifest whose content has changed. Those of the first release have no checksum, and pass."""
+    if _CHECKSUM in manifest and manifest[_CHECKSUM] != _compute_checksum(manifest):
+        raise DataError(f"{root / MANIFEST} is damaged: its checksum differs")
+
+
+def _compute_checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps({key: value for key, value in manifest.items() if key != _CHECKSUM}).encode())
+
+
+def _check_inside(names: Iterable[str], listing: Location) -> None:
+    for name in names:
+        if posixpath.isabs(name) or ".." in name.split("/"):
+            raise DataError(f"{listing} is damaged: it lists {name!r}, which lies outside its folder")
+
+
+@dataclass
+class Publication:
+    root: Location
+    kind: str
+    overwrite: bool
+
+    def check(self) -> list[str]:
+        """Refuses a folder that may not be replaced; returns the files that a commit would replace."""
+        manifest = read_manifest(self.root, self.kind)
+        if manifest is not None and not self.overwrite:
+            raise DataError(f"{self.root} already exists; pass overwrite=true to replace it")
+        if manifest is None and self.kind in _CONFIG_KEYS:
+            left_by_a_kill = {name.partition("/")[0] for name in self._read_journal()}
+            refuse_foreign_files(self.root, _CONFIG_KEYS[self.kind], left_by_a_kill)
+        return list(manifest["files"]) if manifest else []
+
+    def _read_journal(self) -> list[str]:
+        """Returns the files that an unfinished writer has named, if there is one."""
+        journal = self.root / _JOURNAL
+        if not journal.exists():
+            return []
+        try:
+            names = json.loads(journal.read())
+        except ValueError as error:
+            raise DataError(f"{journal} is damaged ({error}); remove {journal.parent} to start anew") from error
+        _check_inside(names, journal)
+        return names
+
+    def staged(self, name: str) -> Location:
+        """Where to write the file that will be `name`. The suffix hides it from recursive globs."""
+        return self.root / STAGING / f"{name}.tmp"
+
+    @contextmanager
+    def writing(self, names: list[str], resumable: bool = False) -> Iterator[bool]:
+        """Inside, write each of `names` to `staged(name)` and then `commit`.
+
+        If `resumable`, the files and notes of a writer that fails are kept for the next with the same names, which is
+        told so.
+        """
+        with self.root.locked():
+            old, journal = self.check(), self.root / _JOURNAL
+            listing = json.dumps([*names, *old]).encode()
+            if not (resumed := resumable and journal.exists() and journal.read() == listing):
+                self._clear_up()
+                for name in sorted(set(names) - set(old)):
+                    if (self.root / name).exists():
+                        raise DataError(f"{self.root / name} exists and was not written by ugnn; it is left as it is")
+                journal.write(listing)
+            try:
+                yield resumed
+                resumable = False
+            finally:
+                if not resumable:
+                    self._clear_up()
+
+    def note(self, name: str, value: Any) -> None:
+        """Leaves word, for a writer that resumes, that this file is whole."""
+        self.staged(name + _NOTE).write(json.dumps(value).encode())
+
+    def note_on(self, name: str) -> Any:
+        note = self.staged(name + _NOTE)
+        return json.loads(note.read()) if note.exists() else None
+
+    def is_writing(self, names: list[str]) -> bool:
+        """Lets another process check that it sees the folder in which `writing(names)` has begun."""
+        self.root.fs.invalidate_cache()
+        return (self.root / _JOURNAL).exists() and set(names) <= set(self._read_journal())
+
+    def commit(self, manifest: dict[str, Any]) -> None:
+        self.root.fs.invalidate_cache()
+        for name in manifest["files"]:
+            if self.staged(name).exists() or not (self.root / name).exists():  # A killed commit may have moved it.
+                self.staged(name).move(self.root / name)
+        manifest = {**manifest, "kind": self.kind}
+        manifest[_CHECKSUM] = _compute_checksum(manifest)
+        (self.root / MANIFEST).write(json.dumps(manifest, indent=1).encode())
+
+    def _clear_up(self) -> None:
+        """Removes the journal's files, but for those that the manifest lists."""
+        journal = self.root / _JOURNAL
+        if not journal.exists():
+            return
+        names = self._read_journal()
+        kept = (read_manifest(self.root, self.kind) or {}).get("files", {})
+        notes = [self.staged(name + _NOTE) for name in names if name.endswith(".parquet")]
+        litter = [*notes, *(note.draft for note in notes), *map(self.staged, names)]  # No note outlasts its file.
+        litter += [self.root / name for name in names if name not in kept]
+        for file in [*litter, journal]:
+            file.remove()
+        if self.root.is_local:
+            folders = {file.parent.path for file in [*litter, journal]} - {self.root.path}
+            for folder in sorted(folders, reverse=True):
+                with suppress(OSError):  # Not empty.
+                    os.rmdir(folder)

@@ -1,0 +1,97 @@
+"""Opens a store, mapping only the parts that are asked for."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import pyarrow as pa
+
+from partition.errors import DataError
+from partition.files.checksums import compute_crc32
+from partition.files.location import Location, cache_folder, name_full_disk
+from partition.store.manifest import File, FileRole, Manifest, part_folder
+
+
+class Store:
+    def __init__(self, url: str | os.PathLike[str]) -> None:
+        self.root = Location.of(url)
+        self.manifest = Manifest.read(self.root)
+        self._mapped: dict[tuple[int, FileRole, int], pa.RecordBatch] = {}
+
+    def parts_present(self) -> list[int]:
+        """The parts of which this copy has any file. A host's copy needs only some."""
+        return sorted({file.part for name, file in self.manifest.files.items() if (self.root / name).exists()})
+
+    def check(self, parts: Iterable[int]) -> None:
+        """Refuses missing and truncated files by name."""
+        for name, file in self._files(parts):
+            location = self.root / name
+            if not location.exists():
+                raise DataError(f"the store at {self.root} is incomplete: {name} is missing")
+            if (size := location.size()) != file.size:
+                state = "truncated" if size < file.size else "damaged"
+                raise DataError(f"{location} is {state}: it has {size:,} bytes and should have {file.size:,}")
+
+    def verify(self, tell: Callable[[float], None] = lambda share: None) -> None:
+        """Reads every file, and refuses by name one whose content has changed."""
+        self.check(range(self.manifest.parts))
+        for done, name in enumerate(self.manifest.files, 1):
+            self._verify(name, self.root / name)
+            tell(done / len(self.manifest.files))
+
+    def _verify(self, name: str, copy: Location) -> None:
+        if compute_crc32(copy) != self.manifest.files[name].crc32:
+            raise DataError(f"{self.root / name} is damaged: its checksum differs from the manifest's")
+
+    def prepare(self, parts: list[int], verify: bool = True, worker: int = 0, workers: int = 1) -> None:
+        """Compares the files of these parts with their checksums, and caches those of a remote store on local disk.
+
+        Several `workers` of a host can each take a share of the files. A download is always checked.
+        """
+        self.check(parts)
+        largest_first = sorted(self._files(parts), key=lambda entry: -entry[1].size)
+        for name, file in largest_first[worker::workers]:
+            if not self.root.is_local:
+                self._cache(name, file, verify)
+            elif verify:
+                self._verify(name, self.root / name)
+
+    def map(self, parts: list[int], prepared: bool = False) -> None:
+        """Memory-maps these parts, after it has called `prepare` unless they are `prepared`."""
+        if not prepared:
+            self.prepare(parts)
+        for name, file in self._files(parts):
+            path = (self.root / name).path if self.root.is_local else str(self._cache_path(file))
+            try:
+                batch = pa.ipc.open_file(pa.memory_map(path)).get_batch(0)
+                batch.validate()
+            except (pa.ArrowException, OSError) as error:
+                raise DataError(f"{path} is damaged: {error}") from error
+            self._mapped[file.part, file.role, file.index] = batch
+
+    def table(self, part: int, role: FileRole, index: int = 0) -> pa.RecordBatch:
+        """One file of a mapped part. `index` says which node type or relation."""
+        return self._mapped[part, role, index]
+
+    def _files(self, parts: Iterable[int]) -> list[tuple[str, File]]:
+        wanted = set(parts)
+        return [(name, file) for name, file in self.manifest.files.items() if file.part in wanted]
+
+    def _cache_path(self, file: File) -> Path:
+        return cache_folder() / self.manifest.fingerprint / part_folder(file.part) / f"{file.role}-{file.index}.arrow"
+
+    def _cache(self, name: str, file: File, verify: bool) -> None:
+        """Downloads a file, unless the cache has a sound copy of it."""
+        path = self._cache_path(file)
+        copy = Location.of(path)
+        if copy.exists() and copy.size() == file.size and (not verify or compute_crc32(copy) == file.crc32):
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = Location.of(path.with_suffix(f".{os.getpid()}"))
+        try:
+            with name_full_disk(draft):
+                self.root.fs.get_file((self.root / name).path, draft.path)
+            self._verify(name, draft)
+            draft.move(copy)
+        finally:
+            draft.remove()

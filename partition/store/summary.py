@@ -1,0 +1,90 @@
+"""The figures that `ugnn inspect` reports."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from partition.store.manifest import TableRecord, Times
+from partition.store.reader import Store
+
+_MOST_NAMES = 30
+
+
+def summarize(store: Store) -> dict[str, Any]:
+    manifest = store.manifest
+    store.check(range(manifest.parts))
+
+    def per_part(bounds: list[list[int]]) -> np.ndarray:
+        return np.diff(np.array(bounds, np.int64).reshape(-1, manifest.parts + 1)).sum(0)
+
+    loads = {
+        "nodes": per_part([node_type.bounds for node_type in manifest.node_types]),
+        "edges": per_part([relation.bounds for relation in manifest.relations]),
+        "train": np.array(manifest.train_nodes),
+    }
+    edges = int(loads["edges"].sum())
+    part_bytes = [0] * manifest.parts
+    for file in manifest.files.values():
+        part_bytes[file.part] += file.size
+    return {
+        "store": str(store.root),
+        "version": manifest.version,
+        "fingerprint": manifest.fingerprint,
+        "nodes": int(loads["nodes"].sum()),
+        "edges": edges,
+        **({"graphs": manifest.graphs.count} if manifest.graphs else {}),
+        "directed": manifest.directed,
+        "parts": manifest.parts,
+        "method": manifest.method,
+        "edge_cut": sum(relation.cut for relation in manifest.relations) / max(edges, 1),
+        "balance": {name: float(load.max() / load.mean()) for name, load in loads.items() if load.any()},
+        "lightest": {name: float(load.min() / load.mean()) for name, load in loads.items() if load.any()},
+        "sizes": {"total_bytes": sum(part_bytes), "largest_part_bytes": max(part_bytes)},
+        "node_types": {
+            node_type.name: {
+                "nodes": node_type.count,
+                "id_type": node_type.id_type,
+                "features": node_type.features.width if node_type.features else 0,
+                "classes": len(node_type.classes),
+                "splits": node_type.splits,
+                "random_split": node_type.random_split,
+            }
+            for node_type in manifest.node_types
+        },
+        "relations": {
+            "__".join(relation.key): {"edges": relation.count, "columns": relation.columns}
+            for relation in manifest.relations
+        },
+        "columns": [row for record in manifest.tables or [] for row in _list_columns(record)],
+    }
+
+
+def _list_columns(record: TableRecord) -> Iterator[dict[str, Any]]:
+    """Yields a row for each of a table's roles, and for each reason to leave columns out."""
+    notes = {"label": record.label, "time": record.times and _describe_range(record.times)}
+    for role, names in record.columns.items():
+        yield {"table": record.key, "columns": names, "used_as": role, "note": notes.get(role) or ""}
+    for reason in dict.fromkeys(record.left_out.values()):
+        names = [name for name, own in record.left_out.items() if own == reason]
+        yield {"table": record.key, "columns": names, "used_as": "left out", "note": reason}
+
+
+def _describe_range(times: Times) -> str:
+    if not times.since_1970:
+        return f"from {times.first} to {times.last}"
+    unit = "ns" if times.nanoseconds else "us"
+    first, last = np.datetime_as_string(np.array([times.first, times.last], f"datetime64[{unit}]"), "auto")
+    return f"from {first} to {last}"
+
+
+def list_table_lines(records: list[TableRecord]) -> Iterator[str]:
+    """Yields a line of the log for each table: what each of its columns was used as, or why it was not."""
+    for record in records:
+        clauses = []
+        for row in _list_columns(record):
+            more = len(row["columns"]) - _MOST_NAMES
+            names = ", ".join(name or "(no name)" for name in row["columns"][:_MOST_NAMES])
+            names += f" and {more:,} more" if more > 0 else ""
+            clauses.append(f"{row['used_as']}: {names}" + (f" ({row['note']})" if row["note"] else ""))
+        yield f"{record.key}: {'; '.join(clauses) or 'no rows'}"

@@ -1,0 +1,129 @@
+"""What a job derives from a store lies in temporary files, which a host's ranks share through the page cache."""
+
+import math
+import mmap
+import os
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sampling.data.column import Column, part_of
+from sampling.data.shards import ShardedGraph
+from sampling.distributed.ranks import Ranks
+from sampling.runs import offsets_of
+
+_BLOCK_BYTES = 1 << 24
+
+
+class HostFile:
+    """It loses its name as soon as every rank has opened it, so a kill leaves nothing behind. Collective."""
+
+    def __init__(self, ranks: Ranks, size: int = 0) -> None:
+        self._ranks, path = ranks, None
+        try:
+            with ranks.together():
+                if ranks.local_rank == 0:
+                    descriptor, path = tempfile.mkstemp(prefix="ugnn-scratch-")
+                    os.close(descriptor)
+                    os.truncate(path, size)
+            shared = ranks.main.gather_json(path)[ranks.hosts[ranks.host][0]]
+            with ranks.together():
+                self._file = open(shared, "r+b")  # noqa: SIM115  (`finish` closes it)
+        finally:
+            if path is not None:
+                os.unlink(path)
+
+    def write(self, offset: int, values: np.ndarray) -> None:
+        # Not through the mapping, where a full disk would be a SIGBUS and not an error.
+        try:
+            self._file.seek(offset)
+            self._file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+            self._file.flush()
+        except OSError as error:
+            raise OSError(
+                f"cannot write a scratch file in {tempfile.gettempdir()} ({error.strerror}); TMPDIR chooses the folder"
+            ) from error
+
+    def finish(self, element: Any, writable: bool = False) -> np.ndarray:
+        """Waits for every rank's writes. The disk space is freed with the array."""
+        self._ranks.main.barrier()
+        with self._file as file:
+            if not os.fstat(file.fileno()).st_size:
+                return np.empty(0, element)
+            access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=access), element)
+
+
+class _InMemory:
+    """In place of a `HostFile`, for a host with one rank."""
+
+    def __init__(self, size: int) -> None:
+        self._bytes = np.empty(size, np.uint8)
+
+    def write(self, offset: int, values: np.ndarray) -> None:
+        self._bytes[offset : offset + values.nbytes] = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+
+    def finish(self, element: Any) -> np.ndarray:
+        return self._bytes.view(element)
+
+
+def counters(ranks: Ranks, count: int) -> np.ndarray:
+    """Zeros, which all the host's ranks see and may change. Collective."""
+    file, size = HostFile(ranks), 4 * count
+    with ranks.together():
+        for offset in range(0, size if ranks.local_rank == 0 else 0, _BLOCK_BYTES):
+            file.write(offset, np.zeros(min(_BLOCK_BYTES, size - offset), np.uint8))
+    return file.finish(np.uint32, writable=True)
+
+
+class HostRows:
+    """A table's rows on this host, part after part."""
+
+    def __init__(self, graph: ShardedGraph, bounds: Sequence[int]) -> None:
+        sizes = np.diff(bounds) * (graph.owners == graph.ranks.host)
+        self._bounds, self._parts, self._starts = np.array(bounds), graph.parts, offsets_of(sizes)
+        self.count = int(self._starts[-1])
+
+    def places(self, numbers: np.ndarray) -> np.ndarray:
+        return numbers + (self._starts - self._bounds)[part_of(self._bounds, numbers)]
+
+    def column(self, rows: np.ndarray) -> Column:
+        pieces = {part: rows[self._starts[part] : self._starts[part + 1]] for part in self._parts}
+        return Column(self._bounds.tolist(), pieces, rows.shape[1:], rows.dtype)
+
+
+class Scratch:
+    """A column in the making. Each rank writes some runs of the host's rows. Collective."""
+
+    def __init__(
+        self,
+        graph: ShardedGraph,
+        bounds: Sequence[int],
+        shape: Sequence[int] = (),
+        element: Any = np.float32,
+        room: int = 0,
+    ) -> None:
+        """Where every host has one rank, and the whole column is within `room` bytes, it stays in memory."""
+        self._rows, self._shape, self._element = HostRows(graph, bounds), tuple(shape), np.dtype(element)
+        self._row_bytes = self._element.itemsize * math.prod(shape)
+        ranks, size = graph.ranks, self._rows.count * self._row_bytes
+        fits = ranks.size == len(ranks.hosts) and 0 < bounds[-1] * self._row_bytes <= room
+        self._file = _InMemory(size) if fits else HostFile(ranks, size)
+
+    def write(self, first: int, rows: np.ndarray) -> None:
+        if len(rows):
+            offset = int(self._rows.places(np.array(first))) * self._row_bytes
+            self._file.write(offset, rows.astype(self._element, copy=False))
+
+    def scatter(self, numbers: np.ndarray, rows: np.ndarray) -> None:
+        """Some rising rows, between which no rank writes any other."""
+        places = self._rows.places(numbers)
+        if len(rows) and places[-1] - places[0] >= len(rows):
+            rows, given = np.zeros((places[-1] - places[0] + 1, *self._shape), self._element), rows
+            rows[places - places[0]] = given
+        self.write(int(numbers[0]) if len(rows) else 0, rows)
+
+    def finish(self) -> Column:
+        return self._rows.column(self._file.finish(self._element).reshape(self._rows.count, *self._shape))

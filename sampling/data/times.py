@@ -1,0 +1,55 @@
+"""The times of a store, as integers that compare across all its tables."""
+
+import numpy as np
+import pyarrow as pa
+
+from partition.store.manifest import Manifest
+from sampling.data.shards import GRAPHS, ShardedGraph, Table
+
+LATEST = np.iinfo(np.int64).max
+
+
+def timed_tables(graph: ShardedGraph) -> list[Table]:
+    """Returns the node types and the relations that have a `time` column."""
+    tables = [*map(graph.nodes, graph.kinds), *map(graph.edges, range(len(graph.manifest.relations)))]
+    return [table for table in tables if "time" in graph.about(table).columns]
+
+
+def _has_whole_times(graph: ShardedGraph) -> bool:
+    tables = timed_tables(graph)
+    if graph.manifest.graphs and "time" in graph.manifest.graphs.columns:
+        tables.append(GRAPHS)
+    return all(graph.column(table, "time").element.kind == "i" for table in tables)
+
+
+def ordered_times(graph: ShardedGraph, times: np.ndarray) -> np.ndarray:
+    """Returns int64 values in the same order as the times. If the store has any fractional time, all are floats."""
+    if _has_whole_times(graph):
+        return times
+    bits = (times.astype(np.float64) + 0.0).view(np.int64)
+    return bits ^ ((bits >> 63) & LATEST)
+
+
+def latest_visible(graph: ShardedGraph, times: np.ndarray, strictly: bool) -> np.ndarray:
+    """Returns the latest ordered time that an example of each time may see: its own or, `strictly`, the one before."""
+    if times.dtype.kind == "f" and _has_whole_times(graph):
+        times = (np.ceil(times) if strictly else np.floor(times)).astype(np.int64)
+    return ordered_times(graph, times) - strictly
+
+
+def to_user_times(times: np.ndarray, manifest: Manifest) -> pa.Array:
+    """Returns stored times as an output gives them: timestamps if the tables had dates, and otherwise numbers."""
+    if manifest.times and manifest.times.dated:
+        return pa.array(times.astype(np.int64), pa.timestamp("us"))
+    return pa.array(times)
+
+
+def find_time_range(graph: ShardedGraph, tables: list[Table]) -> tuple[int, int]:
+    """Returns the first and the last ordered time in these tables. With no rows the first is the later. Collective."""
+    extremes = []
+    for table in tables:
+        for piece in graph.column(table, "time").pieces.values():
+            if len(share := graph.ranks.share(piece)):
+                extremes += ordered_times(graph, np.array([share.min(), share.max()])).tolist()
+    everyone = [time for times in graph.ranks.main.gather_json(extremes) for time in times]
+    return min(everyone, default=LATEST), max(everyone, default=-LATEST)

@@ -1,0 +1,1 @@
+"""Ranks, collectives, routes and ownership. Nothing else imports torch.distributed."""

@@ -1,0 +1,94 @@
+"""The nodes among which the ends of held-out edges are ranked, and which of them are known to be right too."""
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from sampling.data.shards import NONE, ShardedGraph
+from sampling.data.times import ordered_times
+from sampling.kernels import below, shuffled
+from sampling.neighbors.draws import Ask, Drawer, Scope, induced
+from sampling.runs import expand
+
+MOST_TO_RANK_ALL = 50_000
+_KEY = 0  # Candidates do not follow the run's seed, so that runs compare.
+
+
+class Candidates:
+    """Each node type has a pool of candidates: all its nodes, or `count` of them that are drawn once.
+
+    If `timed`, the pool is large, and each edge draws `count` of its own from the nodes that exist at its time.
+    Building it is collective.
+    """
+
+    def __init__(self, graph: ShardedGraph, relations: list[int], count: int | None, timed: bool) -> None:
+        self.graph = graph
+        self.pools: dict[str, np.ndarray] = {}
+        self._count = count or 0
+        self._timed = timed
+        self._pool_times: dict[str, np.ndarray] = {}
+        for nodes in graph.manifest.node_types:
+            size = min(nodes.count, MOST_TO_RANK_ALL if timed else count or nodes.count)
+            self.pools[nodes.name] = pool = np.sort(shuffled(0, size, nodes.count, _KEY))
+            if timed and "time" in nodes.columns:
+                times = graph.read(graph.node_column(nodes.name, "time"), pool, graph.ranks.main)
+                self._pool_times[nodes.name] = ordered_times(graph, times)
+        self._scope = Scope(self.pools)
+        self._into_pool = {}
+        asks = [Ask(index, self.pools[graph.manifest.relations[index].dst_type]) for index in relations]
+        draws = Drawer(graph, graph.ranks.main, data=("time",) if timed else ()).draw(asks)
+        for ask, draw in zip(asks, draws, strict=True):
+            places = np.arange(len(ask.nodes)).repeat(np.diff(draw.offsets))
+            times = ordered_times(graph, draw.edges["time"]) if timed else np.zeros_like(places)
+            self._into_pool[ask.relation] = _PoolEdges(draw.edges["src"], places, times)
+
+    def picks(self, ntype: str, examples: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Returns [examples, count]: each timed example's own candidates, as places in the pool."""
+        counters = examples[:, None] * self._count + np.arange(self._count)
+        if ntype not in self._pool_times:
+            return below(len(self.pools[ntype]), _KEY, counters)
+        oldest_first = self._pool_times[ntype].argsort(kind="stable")
+        num_existing = np.searchsorted(self._pool_times[ntype][oldest_first], times, "right")
+        return oldest_first[below(num_existing[:, None], _KEY, counters)]
+
+    def known(self, ntype: str, end: int, relations: np.ndarray, ends: np.ndarray, times: np.ndarray) -> csr_array:
+        """Returns [edges, pool]: whether the edge, with this candidate at this end, is in the store under any split.
+
+        A timed edge counts only at its own time, since a partner of another day is a wrong answer today. Without
+        times, `times` is all zeros.
+        """
+        rows, columns = [NONE], [NONE]
+        for index in np.unique(relations):
+            edges = np.flatnonzero(relations == index)
+            pool_edges = self._into_pool[index] if end else self._out_of_pool(index, np.unique(ends[edges, 1]))
+            counts, places, known_times = pool_edges.of(ends[edges, 1 - end])
+            edges = edges.repeat(counts)
+            is_simultaneous = known_times == times[edges]
+            rows.append(edges[is_simultaneous])
+            columns.append(places[is_simultaneous])
+        where = np.concatenate(rows), np.concatenate(columns)
+        return csr_array((np.ones(len(where[0]), bool), where), shape=(len(ends), len(self.pools[ntype])))
+
+    def _out_of_pool(self, index: int, dst: np.ndarray) -> "_PoolEdges":
+        graph = self.graph
+        counts, edges = induced(graph, index, graph.spans[index].take(dst), self._scope)
+        pool = self.pools[graph.manifest.relations[index].src_type]
+        places = np.searchsorted(pool, graph.edge_column(index, "src").take(edges))
+        times = ordered_times(graph, graph.edge_column(index, "time").take(edges)) if self._timed else 0 * places
+        return _PoolEdges(dst.repeat(counts), places, times)
+
+
+class _PoolEdges:
+    """Edges between any nodes and a pool's, indexed by the end that is outside the pool."""
+
+    def __init__(self, nodes: np.ndarray, places: np.ndarray, times: np.ndarray) -> None:
+        order = nodes.argsort(kind="stable")
+        self._nodes = nodes[order].astype(np.int64)
+        self._places = places[order]
+        self._times = times[order]
+
+    def of(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns how many edges each node has, and for each edge its other end's place in the pool and its time."""
+        first = np.searchsorted(self._nodes, nodes)
+        counts = np.searchsorted(self._nodes, nodes + 1) - first
+        edges = expand(first, counts)
+        return counts, self._places[edges], self._times[edges]
