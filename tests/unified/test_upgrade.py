@@ -6,10 +6,10 @@ import re
 import pytest
 import safetensors.torch
 import torch
-from launch.run import RunFolder, differences
 from safetensors import safe_open
 
 from launch.runs.checkpoint import Checkpoint
+from launch.runs.folder import RunFolder, differences
 from tests.jobs import ROOT
 from tests.unified.upgraded import graph_and_features, outputs, take_step
 from unified import Model, ModelConfig
