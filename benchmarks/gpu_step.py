@@ -56,7 +56,7 @@ def busy_share(trainer: Trainer) -> float:
 
 
 def compare(trainer: Trainer) -> dict[str, Any]:
-    device, config, (kind,) = trainer.device, trainer.config, trainer.graph.kinds
+    device, config, (kind,) = trainer.device, trainer.config, trainer.graph.ntypes
     batches = [trainer.loader.batch(step) for step in range(BATCHES)]
     peer = GeometricModel(**model_settings(trainer)).to(device)
     optimizer, given = torch.optim.Adam(peer.parameters(), config.train.lr), []

@@ -22,7 +22,7 @@ PEER_BATCHES = (4096, 32_768)  # A round for each. Its faster round is set again
 
 def ours(trainer: Trainer) -> Tensor:
     model: Any = trainer.model
-    result = torch.empty(trainer.graph.count, model.width)
+    result = torch.empty(trainer.graph.num_nodes, model.width)
     exact = LayerwisePass(model, trainer.graph, trainer.loaders.features, trainer.config.infer.memory, trainer.device)
     for _, nodes, rows in exact.run(lambda share: None):
         result[nodes[0] : nodes[-1] + 1] = rows
@@ -55,7 +55,7 @@ def compare(trainer: Trainer) -> dict[str, Any]:
         conv.load_state_dict({own: model.get_parameter(f"stack.{depth}.{name}") for own, name in names.items()})
     our_seconds, dgl_seconds = [], {}
     # The allocator keeps what is freed, so after this neither side pays for the first touch of its pages.
-    torch.zeros(4, trainer.graph.count, trainer.config.model.hidden)
+    torch.zeros(4, trainer.graph.num_nodes, trainer.config.model.hidden)
     for batch_size in PEER_BATCHES:
         start = time.perf_counter()
         found, middle = ours(trainer), time.perf_counter()

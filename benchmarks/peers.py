@@ -36,7 +36,7 @@ def model_settings(trainer: Trainer) -> dict[str, Any]:
 
 
 def _column(trainer: Trainer, name: str) -> Tensor:
-    return whole(trainer.graph.node_column(trainer.graph.kinds[0], name))
+    return whole(trainer.graph.node_column(trainer.graph.ntypes[0], name))
 
 
 class Peer:
@@ -54,7 +54,7 @@ class Peer:
         for index, relation in enumerate(graph.manifest.relations):
             offsets, sources = csc(graph, index)
             relations[relation.key] = "csc", (offsets, torch.from_numpy(sources.numpy().astype(np.int64)), offsets[:0])
-        self.graph = dgl.heterograph(relations, {graph.kinds[0]: graph.count}).formats("csc")
+        self.graph = dgl.heterograph(relations, {graph.ntypes[0]: graph.num_nodes}).formats("csc")
         self.sampler = dgl.dataloading.NeighborSampler(
             trainer.loader.fanouts[::-1]
         )  # It lists the outermost hop first.

@@ -20,7 +20,7 @@ from launch.training.job import train
 from partition.build import build_store
 from partition.external.budget import usable_cores
 from partition.store.publish import MANIFEST
-from sampling.distributed.ranks import own_ranks
+from sampling.distributed.ranks import get_ranks
 
 CONFIGS, BUILD = Path(__file__).parent.parent / "configs", Path("build/reproduce")
 _SAMPLED = 2  # points that a sampler may lose to the full graph
@@ -95,7 +95,7 @@ ROWS = [
 
 def score(config: Config) -> float:
     metric = str(config.task.metric)
-    return train(config, own_ranks())["test"][metric] * (1 if metric in _FRACTIONS else 100)
+    return train(config, get_ranks())["test"][metric] * (1 if metric in _FRACTIONS else 100)
 
 
 def reproduce(data: Path, rows: list[Row]) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ from launch.training.job import train
 from partition.build import build_store
 from partition.config import DataConfig, PartitionConfig
 from partition.store.publish import MANIFEST
-from sampling.distributed.ranks import own_ranks
+from sampling.distributed.ranks import get_ranks
 
 METRICS = {"cora": "accuracy", "actor": "accuracy", "minesweeper": "roc_auc", "chameleon_filtered": "accuracy"}
 BUILD = Path("build/search")
@@ -26,7 +26,7 @@ def compare(data: Path, name: str, arguments: list[str]) -> dict[str, Any]:
         build_store(DataConfig(dir=str(data / name)), PartitionConfig(), str(store))
     common: dict[str, Any] = {"store": str(store), "task": {"metric": metric}}
     found = tools.search(*arguments, **common, run=str(BUILD / name))
-    gcn = train(Config.of(common | {"model": {"name": "gcn"}, "run": str(BUILD / name / "gcn")}), own_ranks())
+    gcn = train(Config.of(common | {"model": {"name": "gcn"}, "run": str(BUILD / name / "gcn")}), get_ranks())
     scores = {split: 100 * found["best"][split][metric] for split in ("val", "test")}
     trials, winner = sum(found["trials"].values()), found["leaderboard"][0]
     about = {key: winner[key] for key in ("start", "changed", "layers")}

@@ -20,7 +20,7 @@ if __name__ == "__main__":
             counts = []
             for batch in map(trainer.loader.batch, STEPS):
                 counts.append(sum(len(block.edges.sources) for block in batch.blocks))
-                batch.features[trainer.graph.kinds[0]][:]  # As after a first epoch, the pages are in memory.
+                batch.features[trainer.graph.ntypes[0]][:]  # As after a first epoch, the pages are in memory.
             edges[name] = mean(counts)
         times = milliseconds({name: training(trainer) for name, trainer in both.items()})
     each = {name: 1e6 * times[name] / edges[name] for name in both}

@@ -26,7 +26,7 @@ CHECKED = range(8)
 
 
 def seeds_of(trainer: Trainer) -> Tensor:
-    return torch.from_numpy(np.stack([trainer.loader.plan(step).seeds[trainer.graph.kinds[0]] for step in STEPS]))
+    return torch.from_numpy(np.stack([trainer.loader.plan(step).seeds[trainer.graph.ntypes[0]] for step in STEPS]))
 
 
 def check_edges(trainer: Trainer, theirs: list[list[int]], peer: str) -> None:

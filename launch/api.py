@@ -35,7 +35,7 @@ from launch.training.loaders import Loaders
 from launch.training.setup import set_up_loaders
 from sampling.batch import Batch
 from sampling.data.shards import ShardedGraph
-from sampling.distributed.ranks import JobError, Ranks, own_ranks
+from sampling.distributed.ranks import JobError, Ranks, get_ranks
 from sampling.loader import Loader
 from sampling.samplers import NeighborSampler, Sampler, register_sampler
 
@@ -72,7 +72,7 @@ class Job:
     """
 
     def __init__(self, *arguments: str, ranks: Ranks | None = None, **settings: Any) -> None:
-        self.ranks = ranks or own_ranks()
+        self.ranks = ranks or get_ranks()
         console.start_logging(self.ranks.rank == 0)
         self.config = Config.of(read_arguments(list(arguments), settings))
 
@@ -83,7 +83,7 @@ class Job:
         """
         self.ranks.set_timeout(self.config.timeout)
         summary = None
-        with self.ranks.together():
+        with self.ranks.fail_together():
             if self.ranks.rank == 0:
                 summary = partition(self.config)
         for opened in ("graph", "_loaders", "_training_loader"):  # They were of any earlier store at that path.
@@ -119,7 +119,7 @@ class Job:
     def in_width(self) -> Any:
         """The width of the features or the learnable embeddings. On a typed graph, a mapping from node type."""
         widths = input_widths(self.graph.manifest, self.config.learnable_width)
-        return widths if len(widths) > 1 else widths[self.graph.kinds[0]]
+        return widths if len(widths) > 1 else widths[self.graph.ntypes[0]]
 
     @property
     def out_width(self) -> int:

@@ -38,7 +38,7 @@ def _count_threads(ranks: Ranks) -> int:
 def _choose_device(config: Config, ranks: Ranks) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     enough_gpus = all(ranks.main.gather_json(gpus >= ranks.local_size))
-    with ranks.together():
+    with ranks.fail_together():
         if config.device == "cuda" and gpus < ranks.local_size:
             raise ConfigError(f"device=cuda, but this host has {gpus} CUDA devices for {ranks.local_size} ranks")
     if config.device == "auto" and gpus and not enough_gpus:
@@ -57,7 +57,7 @@ def prepared(config: Config, ranks: Ranks) -> Iterator[torch.device]:
     torch.set_num_threads(config.threads or _count_threads(ranks))
     device = _choose_device(config, ranks)
     with ops.use_backend(config.backend):
-        with ranks.together():
+        with ranks.fail_together():
             backend, reason = ops.choose_backend(device)
         log.info(
             f"Ranks: {ranks.size}, hosts: {len(ranks.hosts)}, threads: {torch.get_num_threads()} a rank, "

@@ -12,7 +12,7 @@ from typing import Any
 from launch.config import Config
 from launch.config.settings import read_arguments
 from launch.errors import ConfigError
-from sampling.distributed.ranks import own_ranks
+from sampling.distributed.ranks import get_ranks
 
 __all__ = ["designs", "diagnose", "explain", "profile", "search"]
 
@@ -35,7 +35,7 @@ def tool(name: str, config: Config) -> dict[str, Any]:
         if (package := str(error.name).partition(".")[0]) not in _OF_THE_EXTRA:
             raise
         raise ConfigError(f"{name} needs {package}: pip install 'unified-gnn[analysis]'") from error
-    return work(config) if name == "designs" else work(config, own_ranks())
+    return work(config) if name == "designs" else work(config, get_ranks())
 
 
 def _call(name: str, *arguments: str, **settings: Any) -> dict[str, Any]:

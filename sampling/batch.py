@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sampling.neighbors.draws import Limits
+from sampling.neighbors.filters import EdgeFilter
 from unified import Graph
 from unified.ops.rows import Rows, dense
 
@@ -21,9 +21,9 @@ class Pairs:
     """Each one's place among the task's relations."""
     ends: Tensor
     """[2, examples]: the sources and the destinations."""
-    rivals: list[Tensor] = field(default_factory=list)
+    negatives: list[Tensor] = field(default_factory=list)
     """For each end, the negatives to put in its place: [1, count] if the examples share them, or a row for each."""
-    known: list[Any] = field(default_factory=list)
+    excluded: list[Any] = field(default_factory=list)
     """In scoring, for each end, a sparse [examples, count] matrix of the negatives that are in fact edges."""
 
 
@@ -38,24 +38,24 @@ class Batch:
     targets: Tensor | None = None
     """For each example of a node task, its row among the seeds."""
     pairs: list[Pairs] = field(default_factory=list)
-    shares: np.ndarray | None = None
+    seeds_per_rank: np.ndarray | None = None
     """In an edge task, how many seeds each rank has."""
     labels: Tensor | None = None
-    own_features: Tensor | None = None
+    example_features: Tensor | None = None
     """Those of the examples themselves, if they are edges or graphs."""
-    sums: Tensor | None = None
+    feature_sums: Tensor | None = None
     """If asked for, the sums of the features of each graph's nodes."""
     weights: Tensor | None = None
     """Each example's weight in the loss: one over its chance of being in the batch, over the number of examples."""
     times: dict[str, np.ndarray] | None = None
     """The latest time that each seed may see. A node may then be a seed several times."""
-    limits: Limits = field(default_factory=Limits)
+    edge_filter: EdgeFilter = field(default_factory=EdgeFilter)
 
     blocks: list[Graph] = field(default_factory=list)
     """One for each hop, outermost first, or one batch of whole graphs."""
     inputs: dict[str, np.ndarray] = field(default_factory=dict)
     """The first block's sources, by type."""
-    picks: dict[str, Tensor] | None = None
+    seed_rows: dict[str, Tensor] | None = None
     """In a batch of whole graphs, the seeds' rows."""
     features: dict[str, Tensor | Rows] = field(default_factory=dict)
     costs: dict[str, float] = field(default_factory=dict)

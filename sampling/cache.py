@@ -5,7 +5,7 @@ import copy
 import numpy as np
 
 from sampling.data.column import Column
-from sampling.data.scratch import HostFile, counters
+from sampling.data.scratch import HostFile, shared_counters
 from sampling.data.shards import ShardedGraph
 from sampling.loader import Loader
 
@@ -20,17 +20,17 @@ def fill_cache(loader: Loader, share: float, memory: int, most_trials: int) -> i
     A host caches at most `share` of the number of its own rows, and `memory` bytes.
     """
     graph, ranks, features = loader.graph, loader.graph.ranks, loader.features
-    if not (graph.spans_hosts and features and share and memory) or loader.constant or loader.terms:
+    if not (graph.is_multi_host and features and share and memory) or loader.constant or loader.terms:
         return 0
     own = sum(len(piece) for column in features.values() for piece in column.pieces.values())
     room = min(int(share * own), memory // max(8 + column.row_bytes for column in features.values()))
     # Two ranks may add to a counter at once, and lose a sighting. They all read the same counts afterwards.
-    counts, seen = counters(ranks, graph.count), 0
+    counts, seen = shared_counters(ranks, graph.num_nodes), 0
     for step in range(_TRIAL_STEPS, _TRIAL_STEPS + most_trials):
         inputs = loader.sample(loader.plan(step), step).inputs
         for kind, column in features.items():
             remote = np.unique(inputs[kind][column.rows(inputs[kind]).addresses == 0])
-            counts[graph.first_of[kind] + remote] += 1
+            counts[graph.type_offsets[kind] + remote] += 1
             seen += len(remote)
         if not ranks.main.any(0 < seen * ranks.local_size < _SIGHTINGS * room):
             break
@@ -38,17 +38,17 @@ def fill_cache(loader: Loader, share: float, memory: int, most_trials: int) -> i
     sighted = np.flatnonzero(counts)
     chosen = np.sort(sighted[np.argsort(counts[sighted], kind="stable")[::-1][:room]])
     for kind, column in features.items():
-        first = graph.first_of[kind]
+        first = graph.type_offsets[kind]
         nodes = chosen[slice(*np.searchsorted(chosen, [first, first + column.bounds[-1]]))] - first
-        column.cache = with_copies(graph, column, nodes, _BYTES_AT_ONCE).cache
+        column.cache = cache_remote_rows(graph, column, nodes, _BYTES_AT_ONCE).cache
     return len(chosen)
 
 
-def with_copies(graph: ShardedGraph, column: Column, nodes: np.ndarray, budget: int) -> Column:
+def cache_remote_rows(graph: ShardedGraph, column: Column, nodes: np.ndarray, budget: int) -> Column:
     """The column, with a cache of these rising remote rows, which the host's ranks fetch together. Collective."""
     ranks, file, size = graph.ranks, HostFile(graph.ranks), max(1, budget // (64 + 3 * column.row_bytes))
     first, last = (len(nodes) * (ranks.local_rank + more) // ranks.local_size for more in (0, 1))
-    for at in ranks.main.padded(list(range(first, last, size)), last):
+    for at in ranks.main.pad_to_longest(list(range(first, last, size)), last):
         file.write(at * column.row_bytes, graph.read(column, nodes[at : min(at + size, last)], ranks.main))
     copies, result = file.finish(column.element).reshape(len(nodes), *column.shape), copy.copy(column)
     result.cache = (nodes, copies) if len(nodes) else None

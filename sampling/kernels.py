@@ -18,7 +18,7 @@ def _below(bound: int, stream: int, draw: int) -> int:
     return int(fraction(stream, draw) * bound)
 
 
-def below(bound: int | np.ndarray, key: int, counters: np.ndarray) -> np.ndarray:
+def random_integers(bound: int | np.ndarray, key: int, counters: np.ndarray) -> np.ndarray:
     """For each counter, a whole number under the bound."""
     return (fractions(key, counters.ravel()).reshape(counters.shape) * bound).astype(np.int64)
 
@@ -263,7 +263,7 @@ def _slot(node: int, bits: int) -> np.int64:
 
 
 @compiled
-def shuffled(first: int, last: int, count: int, key: int) -> np.ndarray:
+def permutation_slice(first: int, last: int, count: int, key: int) -> np.ndarray:
     """Entries `first` to `last` of a random permutation of `count` numbers, without making the others.
 
     A Feistel network permutes the next power of four; values past `count` are sent through it again.

@@ -18,10 +18,11 @@ from sampling.data.column import Column
 from sampling.data.shards import ShardedGraph
 from sampling.device.placement import Placement
 from sampling.distributed.ranks import JobError
-from sampling.examples.base import Planning
+from sampling.examples.base import PlanOptions
 from sampling.examples.schedules import DRAWS, PLANS, Schedule
 from sampling.neighbors.blocks import BlockSampler, Fanout
-from sampling.neighbors.draws import Drawer, Limits
+from sampling.neighbors.draws import EdgeSampler
+from sampling.neighbors.filters import EdgeFilter
 from sampling.neighbors.needs import Needs
 from sampling.samplers import Sampler
 
@@ -35,7 +36,7 @@ class Loader:
     graph: ShardedGraph
     """The view whose edges carry messages."""
     schedule: Schedule
-    how: Planning
+    options: PlanOptions
     sampler: Sampler | None = None
     """With none, a batch has its examples and seeds, and no blocks."""
     fanouts: Sequence[Fanout] = ()
@@ -58,8 +59,8 @@ class Loader:
 
     def plan(self, step: int) -> Batch:
         schedule = self.schedule
-        chosen = schedule.choose(step, self.how.channel)
-        batch = schedule.examples.plan(*chosen, random_key(schedule.seed, PLANS, step), self.how)
+        chosen = schedule.choose(step, self.options.channel)
+        batch = schedule.examples.plan(*chosen, random_key(schedule.seed, PLANS, step), self.options)
         batch.weights = schedule.weights(batch.examples)
         return batch
 
@@ -68,19 +69,21 @@ class Loader:
         if self.sampler is None:
             return batch
         key = random_key(self.schedule.seed, DRAWS, step)
-        if self.placement and self.placement.topology and batch.limits == Limits():
+        if self.placement and self.placement.topology and batch.edge_filter == EdgeFilter():
             batch.blocks, batch.inputs = self.placement.topology.expand(batch.seeds, self.fanouts, key)
             return batch
-        drawer = Drawer(self.graph, self.how.channel, batch.limits, self.needs.edge_data, self.sampler.config.weighted)
-        self.sampler.draw_blocks(batch, BlockSampler(drawer, self.needs), self.fanouts, key)
+        edge_sampler = EdgeSampler(
+            self.graph, self.options.channel, batch.edge_filter, self.needs.edge_data, self.sampler.config.weighted
+        )
+        self.sampler.draw_blocks(batch, BlockSampler(edge_sampler, self.needs), self.fanouts, key)
         return batch
 
     def fetch(self, batch: Batch) -> Batch:
         for kind, column in self.features.items():
             if self.placement and kind in self.placement.rows:
-                batch.features[kind] = self.placement.rows[kind].gather(batch.inputs[kind], self.how.channel)
+                batch.features[kind] = self.placement.rows[kind].gather(batch.inputs[kind], self.options.channel)
                 continue
-            rows = self.graph.fetch(column, batch.inputs[kind], self.how.channel)
+            rows = self.graph.fetch(column, batch.inputs[kind], self.options.channel)
             batch.features[kind] = rows if self.needs.in_place else rows[:]
         if self.terms:
             (seeds,) = batch.inputs.values()
@@ -115,7 +118,9 @@ class Loader:
         return batch
 
     def _meters(self) -> np.ndarray:
-        return np.array([time.perf_counter(), self.how.channel.seconds, sum(c.fetched for c in self.features.values())])
+        return np.array(
+            [time.perf_counter(), self.options.channel.seconds, sum(c.fetched for c in self.features.values())]
+        )
 
 
 @contextmanager

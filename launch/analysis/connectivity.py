@@ -44,7 +44,7 @@ def _spread(src: np.ndarray, dst: np.ndarray, x: np.ndarray, out: np.ndarray, bo
 
 def components(graph: ShardedGraph) -> np.ndarray:
     """For each node, the first of its component."""
-    parents = np.arange(graph.count)
+    parents = np.arange(graph.num_nodes)
     for src, dst in edge_runs(graph, given_relations(graph)):
         _join(parents, src, dst)
     _flatten(parents)
@@ -56,7 +56,7 @@ def spectral_gap(graph: ShardedGraph, inside: np.ndarray, tell: Callable[[float]
     relations = given_relations(graph)
 
     def times(x: np.ndarray) -> np.ndarray:
-        out = np.zeros(graph.count)
+        out = np.zeros(graph.num_nodes)
         for src, dst in edge_runs(graph, relations):
             _spread(src, dst, x, out, graph.manifest.directed)
         return out
@@ -65,7 +65,7 @@ def spectral_gap(graph: ShardedGraph, inside: np.ndarray, tell: Callable[[float]
         return None
     roots = np.sqrt(times(inside.astype(np.float64)))
     scale, first = inside / np.where(inside, roots, 1), roots / np.linalg.norm(roots)
-    vector, before = np.random.default_rng(0).normal(size=graph.count) * inside, np.zeros(graph.count)
+    vector, before = np.random.default_rng(0).normal(size=graph.num_nodes) * inside, np.zeros(graph.num_nodes)
     vector -= first * (first @ vector)
     vector /= np.linalg.norm(vector)
     steps = int(np.clip(_EDGES_TO_READ // sum(graph.manifest.relations[i].count for i in relations), *_STEPS))

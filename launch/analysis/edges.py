@@ -23,7 +23,7 @@ def edge_runs(
     """Sources and rising destinations, at most `size` at a time. Unless numbered `through`, each type starts at 0."""
     for index in relations:
         relation, spans, stored = graph.manifest.relations[index], graph.spans[index], graph.edge_column(index, "src")
-        count, firsts = graph.manifest.node_type(relation.src_type).count, graph.first_of
+        count, firsts = graph.manifest.node_type(relation.src_type).count, graph.type_offsets
         for part in graph.parts:
             starts, ends = spans.pieces[part].T
             for first in range(relation.bounds[part], relation.bounds[part + 1], size):

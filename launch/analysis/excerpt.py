@@ -8,7 +8,7 @@ import torch
 
 from sampling.data.shards import ShardedGraph
 from sampling.neighbors.blocks import BlockSampler
-from sampling.neighbors.draws import ALL, Drawer
+from sampling.neighbors.draws import ALL, EdgeSampler
 from sampling.neighbors.needs import Needs
 from unified import Adjacency, Graph
 
@@ -31,13 +31,15 @@ def excerpt(store: ShardedGraph, needs: Needs, most_nodes: int) -> Excerpt:
     manifest = store.manifest
     edges = sum(relation.count for relation in manifest.relations)
     values = sum(own.count * own.features.width for own in manifest.node_types if own.features)
-    share = min(1, most_nodes / max(store.count, edges / _EDGES_FOR_A_NODE, values / _FEATURES_FOR_A_NODE))
-    sampler = BlockSampler(Drawer(store, store.ranks.main, data=needs.edge_data), Needs(positions=needs.positions))
+    share = min(1, most_nodes / max(store.num_nodes, edges / _EDGES_FOR_A_NODE, values / _FEATURES_FOR_A_NODE))
+    sampler = BlockSampler(EdgeSampler(store, store.ranks.main, data=needs.edge_data), Needs(positions=needs.positions))
     if manifest.graphs:
-        block, nodes = sampler.whole(store.whole_runs(np.arange(max(1, int(share * manifest.graphs.count)))))
+        block, nodes = sampler.build_graph_batch(
+            store.graph_spans_by_type(np.arange(max(1, int(share * manifest.graphs.count))))
+        )
         return Excerpt(block, nodes, share == 1)
     nodes = {own.name: np.arange(min(own.count, max(1, int(share * own.count)))) for own in manifest.node_types}
-    block, relations = sampler.hop(nodes, ALL, 0, True)[0], {}
+    block, relations = sampler.sample_block(nodes, ALL, 0, True)[0], {}
     for (src_type, name, dst_type), own in block.relations.items():
         counts: tuple[int, int] = block.num_dst[src_type], block.num_dst[dst_type]
         inside = torch.nonzero(own.sources < counts[0])[:, 0]

@@ -79,7 +79,7 @@ def explain(config: Config, ranks: Ranks) -> dict[str, Any]:
     if store is not None and not layer.domain.lifts:
         piece = excerpt(store, traits.needs, asked.nodes)
         found["graph"] = piece.summary()
-        if piece.whole and store.count <= _MOST_NODES_FOR_SUPPORT and not (manifest.graphs or changes_graph):
+        if piece.whole and store.num_nodes <= _MOST_NODES_FOR_SUPPORT and not (manifest.graphs or changes_graph):
             found["mixes_globally"] |= bool(anatomy.support(layer, piece.graph).all(1).any())
         if not reason:
             found["kronecker"] = [_rank(i, own, piece.graph, config.format) for i, own in enumerate(model.layers, 1)]

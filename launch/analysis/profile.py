@@ -34,7 +34,7 @@ def labels_and_splits(graph: ShardedGraph, task_config: TaskConfig, config: Conf
     """Returns the label and the split of every node of a node task, as a run of this config has them."""
     task = resolve_task(task_config, graph.manifest)
     (table,) = task.tables(graph.manifest)
-    nodes = graph.on_host(graph.about(table).name)
+    nodes = graph.local_nodes(graph.schema(table).name)
     splits = build_splits(task, graph, config.sampler.temporal, config.seed, config.infer.memory)
     return graph.column(table, "label").take(nodes), splits.codes(table, nodes)
 
@@ -42,23 +42,23 @@ def labels_and_splits(graph: ShardedGraph, task_config: TaskConfig, config: Conf
 def profile(config: Config, ranks: Ranks) -> dict[str, Any]:
     graph = ShardedGraph(config.path("store"), ranks, config.verify)
     manifest, classed = graph.manifest, [own.name for own in graph.manifest.node_types if own.label == "class"]
-    degrees, firsts = np.concatenate([in_degrees(graph, kind) for kind in graph.kinds]), components(graph)
+    degrees, firsts = np.concatenate([in_degrees(graph, kind) for kind in graph.ntypes]), components(graph)
     sizes, (median, p90, p99) = np.bincount(firsts), np.quantile(degrees, [0.5, 0.9, 0.99]).tolist()
     with console.progress() as bars, console.watched(bars, "spectral gap") as tell:
         gap = spectral_gap(graph, firsts == sizes.argmax(), tell)
     found = {
-        "nodes": graph.count,
+        "nodes": graph.num_nodes,
         "edges": sum(manifest.relations[index].count for index in given_relations(graph)),
         "degree": {"mean": degrees.mean().item(), "median": median, "p90": p90, "p99": p99, "max": int(degrees.max())},
         "isolated_nodes": int(np.count_nonzero(sizes == 1)),
         "components": int(np.count_nonzero(sizes)),
         "largest_component": int(sizes.max()),
         "spectral_gap": gap,
-        "node_type": (kind := getattr(config.task, "node_type", None) or (classed or graph.kinds)[0]),
+        "node_type": (kind := getattr(config.task, "node_type", None) or (classed or graph.ntypes)[0]),
         "labels": config.profile.labels,
         **_UNKNOWN,
     }
-    if kind in classed or kind not in graph.kinds:
+    if kind in classed or kind not in graph.ntypes:
         own = config.task.model_dump(include={"split", "fold", "split_by", "split_seed"})
         own |= {"name": NodeClassification.name, "node_type": kind}
         labels, codes = labels_and_splits(graph, TASKS.validate(own), config)

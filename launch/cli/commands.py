@@ -19,7 +19,7 @@ from launch.partitioning import inspect, partition
 from launch.tools import TOOLS, tool
 from launch.training.job import train
 from partition.generate import generate
-from sampling.distributed.ranks import MISTAKES, JobError, Ranks
+from sampling.distributed.ranks import USER_ERRORS, JobError, Ranks
 from unified import ZOO
 from unified.catalogue import describe
 
@@ -66,7 +66,7 @@ def run_alone(command: str, arguments: list[str]) -> None:
             console.report(result, config.format)
     except Exception as error:
         out_of_memory = explain_out_of_memory(error, command)
-        if not (out_of_memory or isinstance(error, (*MISTAKES, JobError))):
+        if not (out_of_memory or isinstance(error, (*USER_ERRORS, JobError))):
             raise
         console.show_error(out_of_memory or error)
         sys.exit(1)
@@ -76,7 +76,7 @@ def run_on_ranks(command: str, arguments: list[str]) -> None:
     ranks = Ranks()
     console.start_logging(ranks.rank == 0)
     try:
-        with ranks.together():
+        with ranks.fail_together():
             config = Config.of(read_arguments(arguments))
         result = {"train": train, "infer": infer}[command](config, ranks)
         if ranks.rank == 0:
@@ -88,7 +88,7 @@ def run_on_ranks(command: str, arguments: list[str]) -> None:
                 console.show_error(out_of_memory or error)
             with suppress(ConnectionError):
                 ranks.main.barrier()  # For the message: torchrun stops every rank once one has failed.
-        elif out_of_memory or isinstance(error, MISTAKES):
+        elif out_of_memory or isinstance(error, USER_ERRORS):
             console.show_error(out_of_memory or error)
         else:
             traceback.print_exc()

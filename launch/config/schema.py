@@ -26,7 +26,7 @@ from launch.tasks import TASKS, TaskConfig
 from partition.config import DataConfig, EdgeTableConfig, NodeTableConfig, PartitionConfig
 from partition.generate import GraphShape
 from partition.section import Section
-from sampling.distributed.ranks import TIMEOUT
+from sampling.distributed.channel import TIMEOUT
 from sampling.samplers import SAMPLERS, SamplerConfig
 from unified import ModelConfig
 from unified.ops import Backend

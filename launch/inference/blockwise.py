@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from launch.inference.layerwise import Runs
 from launch.models.build import Traits, call_model
-from sampling.data.chunks import Chunker, reach
+from sampling.data.chunks import Chunker, estimate_edges_within
 from sampling.data.column import Column
 from sampling.data.coverage import Nodes
 from sampling.data.shards import ShardedGraph, Table
 from sampling.data.times import latest_visible
 from sampling.neighbors.blocks import BlockSampler, Fanout
-from sampling.neighbors.draws import Drawer
+from sampling.neighbors.draws import EdgeSampler
 from sampling.samplers.base import fanouts_by_block
 
 _ROW_BYTES = 4096  # a guess at what the module holds for each row, beside its features
@@ -44,11 +44,11 @@ class BlockwisePass:
     ) -> Iterator[tuple[Table, np.ndarray, Tensor]]:
         """Yields what `LayerwisePass.run` does. With `own_times`, each node sees nothing later than its own time."""
         graph = self.graph
-        for ntype in self.only or graph.kinds:
-            edge_bytes = self._row_bytes * reach(graph, max(0, sum(self.traits.hops) - 1))
+        for ntype in self.only or graph.ntypes:
+            edge_bytes = self._row_bytes * estimate_edges_within(graph, max(0, sum(self.traits.hops) - 1))
             chunks = Chunker(graph, self.memory).cut(ntype, self._row_bytes, edge_bytes, runs[ntype] if runs else None)
             for done, chunk in enumerate(chunks, 1):
-                nodes = chunk.among(self.only[ntype] if self.only else None)
+                nodes = chunk.nodes(self.only[ntype] if self.only else None)
                 times = None
                 if own_times:
                     times = latest_visible(graph, graph.node_column(ntype, "time").take(nodes), strictly=False)
@@ -59,11 +59,11 @@ class BlockwisePass:
     def compute_as_of(self, ntype: str, nodes: np.ndarray, times: np.ndarray, width: int) -> Tensor:
         """Returns [nodes, width] for any nodes of any host, each of which sees nothing later than its ordered time."""
         distinct, places = np.unique(np.stack([times, nodes], 1), axis=0, return_inverse=True)
-        node_bytes = self._row_bytes * reach(self.graph, sum(self.traits.hops))
+        node_bytes = self._row_bytes * estimate_edges_within(self.graph, sum(self.traits.hops))
         size = max(1, Chunker(self.graph, self.memory).budget // node_bytes)
         chunks = [distinct[start : start + size] for start in range(0, len(distinct), size)]
         results = [torch.empty(0, width, device=self.device)]
-        for chunk in self.graph.ranks.main.padded(chunks, distinct[:0]):
+        for chunk in self.graph.ranks.main.pad_to_longest(chunks, distinct[:0]):
             chunk_times, chunk_nodes = np.ascontiguousarray(chunk.T)
             if (outputs := self._compute(ntype, chunk_nodes, chunk_times)) is not None:
                 results.append(outputs.float())
@@ -77,13 +77,13 @@ class BlockwisePass:
     def _compute(self, ntype: str, nodes: np.ndarray, times: np.ndarray | None) -> Tensor | None:
         """Returns None on a rank that has no nodes, and only keeps the others company."""
         graph, channel, needs = self.graph, self.graph.ranks.main, self.traits.needs
-        sampler = BlockSampler(Drawer(graph, channel, data=needs.edge_data), needs.copied())
+        sampler = BlockSampler(EdgeSampler(graph, channel, data=needs.edge_data), needs.copied())
         fanouts = fanouts_by_block(self.fanouts, self.traits.hops)
         if times is None:
             blocks, inputs = sampler.expand({ntype: nodes}, fanouts)
         else:
-            blocks, inputs = sampler.in_time({ntype: nodes}, {ntype: times}, fanouts, key=0)
-        features = {name: graph.fetch(self.features[name], inputs[name], channel)[:] for name in graph.kinds}
+            blocks, inputs = sampler.sample_temporal_blocks({ntype: nodes}, {ntype: times}, fanouts, key=0)
+        features = {name: graph.fetch(self.features[name], inputs[name], channel)[:] for name in graph.ntypes}
         if not len(nodes):
             return None
         blocks = [block.to(self.device) for block in blocks]

@@ -13,10 +13,10 @@ from launch.inference.output import Output, Shard, rows_of_a_shard
 from launch.inference.trained import Trained
 from partition.arrays import to_arrow
 from sampling.batch import Batch
-from sampling.data.column import part_of
 from sampling.data.coverage import Nodes
 from sampling.data.shards import GRAPHS, Table
-from sampling.examples.base import feature_sums
+from sampling.examples.base import sum_graph_features
+from sampling.spans import find_segment
 
 _SHARD_GRAPHS = 1 << 14
 
@@ -26,13 +26,13 @@ class Embeddings:
 
     def __init__(self, trained: Trained, only: Nodes | None) -> None:
         self.trained, self.graph, self.only, graph = trained, trained.graph, only, trained.graph
-        self.folders = {graph.nodes(kind): kind for kind in only or graph.kinds}
+        self.folders = {graph.nodes(kind): kind for kind in only or graph.ntypes}
         if trained.task.level == "graph" and only is None:
-            self.folders[GRAPHS] = max(graph.kinds, key=len) + "s" if "graph" in graph.kinds else "graph"
+            self.folders[GRAPHS] = max(graph.ntypes, key=len) + "s" if "graph" in graph.ntypes else "graph"
         self.by_graph = trained.traits.whole and graph.manifest.graphs is not None
         self._cuts: dict[Table, np.ndarray] = {}
         for table in [GRAPHS] if self.by_graph else self.folders:
-            about, row_bytes = graph.about(table), 4 * (trained.width + trained.meta.target.width)
+            about, row_bytes = graph.schema(table), 4 * (trained.width + trained.meta.target.width)
             size = _SHARD_GRAPHS if self.by_graph else rows_of_a_shard(about.count, graph.manifest.parts, row_bytes)
             self._cuts[table] = np.concatenate(
                 [*(np.arange(*part, size) for part in pairwise(about.bounds)), [about.count]]
@@ -52,7 +52,7 @@ class Embeddings:
             if table not in self.folders or not len(rows):
                 continue
             units = graph.column(table, "graph").take(rows) if self.by_graph and table != GRAPHS else rows
-            numbers = part_of(self._cuts[GRAPHS if self.by_graph else table], units)
+            numbers = find_segment(self._cuts[GRAPHS if self.by_graph else table], units)
             ids = graph.user_ids(table, rows).cast(graph.id_type(table))
             found = build_embedding_table(self.trained, table, rows, {"id": ids}, embeddings)
             for first, last in pairwise([0, *(1 + np.flatnonzero(np.diff(numbers))), len(rows)]):
@@ -71,7 +71,7 @@ def build_embedding_table(
         return pa.table(columns)
     batch = Batch(rows, {})
     if target.features:
-        batch.own_features = torch.from_numpy(graph.column(table, "feat").take(rows))
+        batch.example_features = torch.from_numpy(graph.column(table, "feat").take(rows))
     if target.summed:
-        batch.sums = feature_sums(graph, rows)
+        batch.feature_sums = sum_graph_features(graph, rows)
     return trained.with_predictions(columns, trained.readout(embeddings), batch)

@@ -10,11 +10,11 @@ from torch import Tensor
 from sampling.data.chunks import Chunk
 from sampling.data.column import Column
 from sampling.data.coverage import Nodes
-from sampling.data.shards import GRAPHS, NONE, ShardedGraph, Table
+from sampling.data.shards import EMPTY, GRAPHS, ShardedGraph, Table
 from sampling.neighbors.blocks import BlockSampler
-from sampling.neighbors.draws import Drawer
+from sampling.neighbors.draws import EdgeSampler
 from sampling.neighbors.needs import Needs
-from sampling.runs import among
+from sampling.spans import isin_sorted
 from unified import Model
 
 
@@ -38,16 +38,16 @@ class GraphwisePass:
         One rank yields all of each of the `runs` of this host's graphs.
         """
         graph, channel, own = self.graph, self.graph.ranks.main, self._batches(runs)
-        sampler = BlockSampler(Drawer(graph, channel, data=self.needs.edge_data), self.needs)
-        turns = channel.padded(own, NONE)
+        sampler = BlockSampler(EdgeSampler(graph, channel, data=self.needs.edge_data), self.needs)
+        turns = channel.pad_to_longest(own, EMPTY)
         for done, graphs in enumerate(turns, 1):
-            block, nodes = sampler.whole(graph.whole_runs(graphs))
-            rows = {k: graph.fetch(self.features[k], nodes[k], channel)[:].to(self.device) for k in graph.kinds}
+            block, nodes = sampler.build_graph_batch(graph.graph_spans_by_type(graphs))
+            rows = {k: graph.fetch(self.features[k], nodes[k], channel)[:].to(self.device) for k in graph.ntypes}
             if len(graphs):
                 states = self.model.compute_states([block := block.to(self.device)], rows)
                 for kind, found in self.model.node_embeddings(states).items():
                     kept = graph.host_of(graph.nodes(kind), nodes[kind]) == graph.ranks.host
-                    kept &= self.only is None or among(nodes[kind], self.only.get(kind, NONE))
+                    kept &= self.only is None or isin_sorted(nodes[kind], self.only.get(kind, EMPTY))
                     yield graph.nodes(kind), nodes[kind][kept], found[torch.from_numpy(kept)]
                 if self.model.pool is not None:
                     yield GRAPHS, graphs, self.model.graph_embeddings(block, states)
@@ -63,5 +63,5 @@ class GraphwisePass:
                 np.concatenate([graph.node_column(k, "graph").take(own) for k, own in self.only.items()])
             )
         runs = [range(*graph.manifest.graphs.bounds[p : p + 2]) for p in graph.parts] if runs is None else runs
-        own = [Chunk(run.start, run.stop).among(wanted) for run in runs[ranks.local_rank :: ranks.local_size]]
+        own = [Chunk(run.start, run.stop).nodes(wanted) for run in runs[ranks.local_rank :: ranks.local_size]]
         return [graphs[first : first + self.size] for graphs in own for first in range(0, len(graphs), self.size)]

@@ -24,21 +24,21 @@ from sampling.distributed.ranks import JobError, Ranks
 
 
 def infer(config: Config, ranks: Ranks, module: nn.Module | None = None) -> dict[str, Any]:
-    with ranks.together():
+    with ranks.fail_together():
         url = config.path("run")
     run = RunFolder(url, ranks)
     saved, checkpoint, content = read_best(run)
     settings = saved.infer = saved.infer.model_copy(
         update={k: v for k, v in config.infer if k in config.infer.model_fields_set}
     )
-    with ranks.together():
+    with ranks.fail_together():
         _check_model(config, checkpoint.meta, run)
         if settings.nodes and settings.pairs:
             raise ConfigError("give either infer.nodes or infer.pairs, not both")
         default = run.root / ("scores" if settings.pairs else "selected" if settings.nodes else KIND)
         root = str(Location.of(settings.output) if settings.output else default)
     root = ranks.main.gather_json(root)[0]
-    with ranks.together():
+    with ranks.fail_together():
         publication = Publication(Location.of(root), KIND, config.overwrite)
     with machine.prepared(config, ranks) as device:
         graph = ShardedGraph(config.store or saved.path("store"), ranks, config.verify)
@@ -77,15 +77,15 @@ def _work(trained: Trained) -> tuple[Embeddings | PairScores | TimedNodes, dict[
         pairs = PairScores(trained, table, settings.pairs)
         return pairs, {"pairs": len(table)}, f"{digest} {settings.pairs.src_type} {settings.pairs.dst_type}"
     if not settings.nodes:
-        return Embeddings(trained, None), {"nodes": graph.count}, None
+        return Embeddings(trained, None), {"nodes": graph.num_nodes}, None
     kind = settings.node_type or (
-        graph.kinds[0] if len(graph.kinds) == 1 else getattr(trained.task.config, "node_type", None)
+        graph.ntypes[0] if len(graph.ntypes) == 1 else getattr(trained.task.config, "node_type", None)
     )
-    if kind is None or kind not in graph.kinds:
-        raise JobError(f"set infer.node_type to the type of infer.nodes: one of {', '.join(graph.kinds)}")
+    if kind is None or kind not in graph.ntypes:
+        raise JobError(f"set infer.node_type to the type of infer.nodes: one of {', '.join(graph.ntypes)}")
     table, digest = read_request("infer.nodes", settings.nodes, None, graph.manifest, graph.ranks)
     nodes = numbers_of(graph, kind, table["id"], settings.nodes.path)
     if "time" in table.column_names and trained.visibility.reads_given_times:
         return TimedNodes(trained, kind, nodes, table), {"nodes": len(nodes)}, digest
     nodes = np.unique(nodes)
-    return Embeddings(trained, {kind: graph.here(graph.nodes(kind), nodes)}), {"nodes": len(nodes)}, digest
+    return Embeddings(trained, {kind: graph.local_rows(graph.nodes(kind), nodes)}), {"nodes": len(nodes)}, digest

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from launch.inference.hosted import Hosted
 from launch.models.build import needs_of
-from sampling.data.chunks import Chunk, Chunker, reach
+from sampling.data.chunks import Chunk, Chunker, estimate_edges_within
 from sampling.data.column import Column
 from sampling.data.coverage import Coverage, Nodes
-from sampling.data.scratch import Scratch
-from sampling.data.shards import NONE, ShardedGraph, Table
+from sampling.data.scratch import ScratchColumn
+from sampling.data.shards import EMPTY, ShardedGraph, Table
 from sampling.neighbors.blocks import Fanout
-from sampling.neighbors.draws import ALL, Limits
+from sampling.neighbors.draws import ALL
+from sampling.neighbors.filters import EdgeFilter
 from sampling.neighbors.needs import Needs
 from unified import GlobalReduction, Graph, Model, UnifiedLayer
 from unified.execution.ordering import first_filter_term
@@ -81,7 +82,7 @@ class LayerwisePass:
         self.model, self.graph, self.features, self.device, self.only = model.eval(), graph, features, device, only
         self.channel, self.chunker = graph.ranks.main, Chunker(graph, memory)
         towers = max(len(step.joins) + step.inside_tower for step in model.steps)
-        self.room = min(self.channel.gather_json(memory)) // (2 * len(graph.kinds) * (1 + len(model.kept) + towers))
+        self.room = min(self.channel.gather_json(memory)) // (2 * len(graph.ntypes) * (1 + len(model.kept) + towers))
         """For one type's states of one layer: those that are alive together may take half the budget."""
         self.coverage = Coverage(graph, None if model.global_support else only)
         self.hops = model.hops
@@ -92,7 +93,7 @@ class LayerwisePass:
     @torch.no_grad()
     def hop_features(self) -> dict[Any, list[Column]]:
         """The terms of the first layer's filters."""
-        h = {kind: self._initial(kind) for kind in self.graph.kinds}
+        h = {kind: self._initial(kind) for kind in self.graph.ntypes}
         step = self._step(0, {0: h})
         return {group.propagation: self._terms(step, group, True) for group in step.layer.hop_filters()}
 
@@ -102,7 +103,7 @@ class LayerwisePass:
     ) -> Iterator[tuple[Table, np.ndarray, Tensor]]:
         """Yields this rank's nodes with their embeddings, a chunk at a time. `watch` hears what share is done."""
         model, graph, count = self.model, self.graph, len(self.model.steps)
-        alive = {0: {kind: self._initial(kind) for kind in graph.kinds}}
+        alive = {0: {kind: self._initial(kind) for kind in graph.ntypes}}
         for depth in range(count):
             step, last = self._step(depth, alive), depth == count - 1
             alive = {number: columns for number, columns in alive.items() if number in model.states_read_after(depth)}
@@ -112,14 +113,14 @@ class LayerwisePass:
             if step.hops:
                 level = step.level + step.hops - 1
                 step.h = {kind: self.hosted.copied(column, kind, level) for kind, column in step.h.items()}
-            kinds = [kind for kind in graph.kinds if not last or self.only is None or kind in self.only]
+            kinds = [kind for kind in graph.ntypes if not last or self.only is None or kind in self.only]
             for place, kind in enumerate(kinds):
                 self._gather_totals(step, kind)
                 wanted = self.only[kind] if last and self.only else self.coverage.nodes(step.level, kind)
                 chunks = self._chunks(step, kind, step.hops, runs[kind] if runs and last else None)
                 states = None if last else self._scratch(kind, (model.widths[depth + 1],), self.room)
                 for done, chunk in enumerate(chunks, 1):
-                    if len(nodes := chunk.among(wanted)) or step.hops > 1:
+                    if len(nodes := chunk.nodes(wanted)) or step.hops > 1:
                         block, result = self._apply(step, kind, nodes, step.hops, chunk.piece)
                         if states:
                             states.scatter(nodes, result.cpu().numpy())
@@ -142,17 +143,17 @@ class LayerwisePass:
     def _own(self, column: Column, nodes: np.ndarray) -> Tensor:
         return torch.from_numpy(column.take(nodes)).to(self.device).float()
 
-    def _scratch(self, kind: str, shape: tuple[int, ...], room: int = 0) -> Scratch:
-        return Scratch(self.graph, self.graph.manifest.node_type(kind).bounds, shape, room=room)
+    def _scratch(self, kind: str, shape: tuple[int, ...], room: int = 0) -> ScratchColumn:
+        return ScratchColumn(self.graph, self.graph.manifest.node_type(kind).bounds, shape, room=room)
 
-    def _divided(self, kind: str, nodes: np.ndarray, piece: int, compute: Callable[[Limits | None], Any]) -> Any:
+    def _divided(self, kind: str, nodes: np.ndarray, piece: int, compute: Callable[[EdgeFilter | None], Any]) -> Any:
         return self.hosted.streamed(kind, nodes, piece, compute) if piece else compute(None)
 
     def _store(self, kind: str, level: int, chunks: list[Chunk], compute: Callable[..., Tensor]) -> Column:
         """`compute` takes some nodes, and any limits on their edges."""
-        states, wanted = self._scratch(kind, compute(NONE, None).shape[1:]), self.coverage.nodes(level, kind)
+        states, wanted = self._scratch(kind, compute(EMPTY, None).shape[1:]), self.coverage.nodes(level, kind)
         for chunk in chunks:
-            if len(nodes := chunk.among(wanted)):
+            if len(nodes := chunk.nodes(wanted)):
                 states.scatter(nodes, self._divided(kind, nodes, chunk.piece, partial(compute, nodes)).cpu().numpy())
         return states.finish()
 
@@ -175,7 +176,7 @@ class LayerwisePass:
             block = self.hosted.blocks(kind, nodes, [], needs, self.device)[0][0]
             return first_filter_term(group, replace(block, hop_features=hop_features), self._own(h, nodes))
 
-        def following(level: int, last: Column, nodes: np.ndarray, limits: Limits | None) -> Tensor:
+        def following(level: int, last: Column, nodes: np.ndarray, limits: EdgeFilter | None) -> Tensor:
             (block,), sources = self.hosted.blocks(kind, nodes, [self.fanouts[level]], needs, self.device, limits)
             rows = torch.from_numpy(self.hosted.alone.read(last, sources[kind], self.channel)).to(self.device)
             before = self._own(terms[-2], nodes) if len(terms) > 1 else None
@@ -196,7 +197,7 @@ class LayerwisePass:
 
         def pending(chunk: Chunk, hops: int) -> Pending | None:
             try:
-                self._apply(step, kind, chunk.among(None), hops, chunk.piece)
+                self._apply(step, kind, chunk.nodes(None), hops, chunk.piece)
             except Pending as found:
                 return found.with_traceback(None)
             return None
@@ -218,7 +219,7 @@ class LayerwisePass:
         fanouts = self.fanouts[step.level : step.level + hops]
         graph = self.hosted.graph if hops > 1 else self.hosted.alone
 
-        def compute(limits: Limits | None) -> tuple[Graph, Tensor]:
+        def compute(limits: EdgeFilter | None) -> tuple[Graph, Tensor]:
             blocks, sources = self.hosted.blocks(kind, nodes, fanouts, step.needs, self.device, limits)
             blocks = blocks if hops else blocks * max(step.hops, 1)
             blocks[-1] = replace(blocks[-1], population=GlobalReduction(totals=step.totals), terms=terms)
@@ -236,4 +237,6 @@ class LayerwisePass:
         edge_bytes = 96
         if not step.needs.in_place:
             edge_bytes += 2 * (state + messages) + 4 * messages * any(g.message.per_edge for g in layer.groups())
-        return self.chunker.cut(kind, node_bytes, edge_bytes * reach(self.graph, hops - 1) if hops else 0, runs)
+        return self.chunker.cut(
+            kind, node_bytes, edge_bytes * estimate_edges_within(self.graph, hops - 1) if hops else 0, runs
+        )

@@ -60,10 +60,10 @@ class Output:
         publication, ranks = self._publication, self._ranks
         names, notes = [self._name(stem) for shard in self._shards for stem in shard], []
         with ExitStack() as held:
-            with ranks.together():
+            with ranks.fail_together():
                 if ranks.rank == 0 and held.enter_context(publication.writing(names, resumable=True)):
                     notes = [publication.note_on(self._name(shard[0])) for shard in self._shards]
-            with ranks.together():
+            with ranks.fail_together():
                 if not publication.is_writing(names):
                     raise ConfigError(
                         f"not every host can see {publication.root}; set infer.output to a shared path or URL"
@@ -77,7 +77,7 @@ class Output:
                 self._finish_shard()
             entries = [*earlier.values(), *ranks.main.gather_json(self._written)]
             files = {name: entry for some in entries for name, entry in some.items()}
-            with ranks.together():
+            with ranks.fail_together():
                 if ranks.rank == 0:
                     publication.commit({**self._origin, "files": dict(sorted(files.items()))})
 

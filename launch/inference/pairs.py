@@ -15,8 +15,8 @@ from partition.config import EdgeTableConfig
 from sampling.batch import Batch, Pairs
 from sampling.data.chunks import Chunker
 from sampling.data.column import Column
-from sampling.data.scratch import Scratch
-from sampling.data.shards import NONE
+from sampling.data.scratch import ScratchColumn
+from sampling.data.shards import EMPTY
 from sampling.data.times import to_user_times
 from sampling.distributed.ranks import JobError
 
@@ -33,7 +33,7 @@ class PairScores:
         self.graph = graph = trained.visibility.store
         self.is_timed = "time" in table.column_names and trained.visibility.reads_given_times
         self.relations, types = self._relations(config)
-        self.kinds = np.array([[graph.kinds.index(kind) for kind in own] for own in types])[self.relations].T
+        self.kinds = np.array([[graph.ntypes.index(kind) for kind in own] for own in types])[self.relations].T
         self.nodes = np.zeros((2, len(table)), np.int64)
         self._id_types = {}
         for end, name in enumerate(_ENDS):
@@ -41,7 +41,7 @@ class PairScores:
             self._id_types[name] = pa.type_for_alias(stored.pop()) if len(stored) == 1 else pa.string()
             for kind in np.unique(self.kinds[end]):
                 rows = np.flatnonzero(self.kinds[end] == kind)
-                self.nodes[end, rows] = numbers_of(graph, graph.kinds[kind], table[name].take(rows), config.path)
+                self.nodes[end, rows] = numbers_of(graph, graph.ntypes[kind], table[name].take(rows), config.path)
         trained.visibility.hide_held_out_among(self.relations, *self.nodes)
         size = rows_of_a_shard(len(table), graph.manifest.parts, 64 + 4 * trained.meta.target.width)
         self._runs: dict[Shard, range] = {
@@ -54,10 +54,11 @@ class PairScores:
         graph, task, first = self.graph, self.trained.task, np.zeros(len(self.table), np.int64)
         if task.level != "edge" or (self.trained.meta.target.relations == 1 and not self.trained.typed):
             ends = [
-                kind or (graph.kinds[0] if len(graph.kinds) == 1 else "") for kind in (config.src_type, config.dst_type)
+                kind or (graph.ntypes[0] if len(graph.ntypes) == 1 else "")
+                for kind in (config.src_type, config.dst_type)
             ]
-            if not set(ends) <= set(graph.kinds):
-                raise JobError(f"set infer.pairs.src_type and infer.pairs.dst_type to two of {', '.join(graph.kinds)}")
+            if not set(ends) <= set(graph.ntypes):
+                raise JobError(f"set infer.pairs.src_type and infer.pairs.dst_type to two of {', '.join(graph.ntypes)}")
             return first, [(ends[0], ends[1])]
         known = [graph.manifest.relations[index] for _, index in task.tables(graph.manifest)]
         types, names = [relation.key[::2] for relation in known], ", ".join(relation.name for relation in known)
@@ -78,16 +79,16 @@ class PairScores:
         """Collective."""
         graph, ranks, trained = self.graph, self.graph.ranks, self.trained
         left = {shard: run for shard, run in self._runs.items() if shard not in output.finished}
-        rows_left = np.concatenate([NONE, *(np.arange(run.start, run.stop) for run in left.values())])
+        rows_left = np.concatenate([EMPTY, *(np.arange(run.start, run.stop) for run in left.values())])
         columns = {} if self.is_timed else self._embeddings(rows_left, watch)
         pair_bytes = 64 * (trained.width + trained.meta.target.width)
         size, own = 1 + Chunker(graph, trained.config.infer.memory).budget // pair_bytes, []
         for shard, run in list(left.items())[ranks.rank :: ranks.size]:
             own += [(shard, run[at : at + size]) for at in range(0, len(run), size)]
-        for shard, run in ranks.main.padded(own, ((), range(0))):
+        for shard, run in ranks.main.pad_to_longest(own, ((), range(0))):
             rows, ends = slice(run.start, run.stop), np.empty((2, len(run), trained.width), np.float32)
             for kind, column in columns.items():
-                where = self.kinds[:, rows] == graph.kinds.index(kind)
+                where = self.kinds[:, rows] == graph.ntypes.index(kind)
                 ends[where] = graph.read(column, self.nodes[:, rows][where], ranks.main)
             if self.is_timed:
                 self._embed_as_of(rows, ends)
@@ -97,16 +98,21 @@ class PairScores:
     def _embed_as_of(self, rows: slice, ends: np.ndarray) -> None:
         """Fills `ends` with the embeddings of these rows' two nodes, as of each row's time. Collective."""
         times = np.tile(self.table["time"][rows].to_numpy(), (2, 1))
-        for index, ntype in enumerate(self.graph.kinds):
+        for index, ntype in enumerate(self.graph.ntypes):
             where = self.kinds[:, rows] == index
             ends[where] = self.trained.embed_as_of(ntype, self.nodes[:, rows][where], times[where]).cpu().numpy()
 
     def _embeddings(self, rows: np.ndarray, watch: Callable[[float], None]) -> dict[str, Column]:
         graph, kinds, nodes = self.graph, self.kinds[:, rows], self.nodes[:, rows]
         only = {
-            k: graph.here(graph.nodes(k), np.unique(nodes[kinds == i])) for i, k in enumerate(graph.kinds) if i in kinds
+            k: graph.local_rows(graph.nodes(k), np.unique(nodes[kinds == i]))
+            for i, k in enumerate(graph.ntypes)
+            if i in kinds
         }
-        made = {graph.nodes(k): Scratch(graph, graph.manifest.node_type(k).bounds, (self.trained.width,)) for k in only}
+        made = {
+            graph.nodes(k): ScratchColumn(graph, graph.manifest.node_type(k).bounds, (self.trained.width,))
+            for k in only
+        }
         for table, found, embeddings in self.trained.embeddings(watch, only) if only else []:
             if table in made:
                 made[table].scatter(found, embeddings.cpu().numpy())
@@ -123,8 +129,8 @@ class PairScores:
         if trained.task.level != "edge":
             return pa.table(columns | {"score": ends.prod(0).sum(1).cpu().numpy()})
         pairs = Pairs(torch.from_numpy(self.relations[rows]), torch.arange(2 * len(given)).reshape(2, -1))
-        batch = Batch(NONE, {}, pairs=[pairs])
+        batch = Batch(EMPTY, {}, pairs=[pairs])
         if features := trained.meta.target.features:
             stored = to_numpy(given["feat"].chunk(0))
-            batch.own_features = torch.tensor(scale_edge_features(stored, features, trained.table_scalers))
+            batch.example_features = torch.tensor(scale_edge_features(stored, features, trained.table_scalers))
         return trained.with_predictions(columns, ends.flatten(0, 1), batch)

@@ -40,7 +40,7 @@ class TimedNodes:
             for shard in unfinished[ranks.rank :: ranks.size]
             for start in range(0, len(self._rows[shard]), _ROWS_AT_ONCE)
         ]
-        chunks = ranks.main.padded(chunks, ((), range(0)))
+        chunks = ranks.main.pad_to_longest(chunks, ((), range(0)))
         table = graph.nodes(self.ntype)
         for done, (shard, rows) in enumerate(chunks, 1):
             given = self.request[rows.start : rows.stop]

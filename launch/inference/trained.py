@@ -29,7 +29,7 @@ from launch.runs.learned import load_rows
 from launch.tasks.base import restore_task
 from sampling.batch import Batch
 from sampling.data.coverage import Nodes
-from sampling.data.learnable import LearnedRows
+from sampling.data.learnable import EmbeddingTable
 from sampling.data.shards import GRAPHS, ShardedGraph, Table
 from sampling.data.times import latest_visible
 from sampling.distributed.ranks import JobError
@@ -70,7 +70,7 @@ class Trained:
         self._is_users_module = module is not None
         settings = self.meta.settings
         learnable_width = settings.get("learnable", {}).get("width", 0)
-        with graph.ranks.together():
+        with graph.ranks.fail_together():
             self.task = restore_task(settings["task"])
             check_store(self.meta, self.task, graph, config.path("store"), has_module=module is not None)
             self._load(checkpoint, graph, learnable_width, module)
@@ -112,7 +112,7 @@ class Trained:
         graph = self.graph
         timed_types = [ntype for ntype in self.visibility.types_with_own_times if only is None or ntype in only]
         if timed_types:
-            wanted = {ntype: graph.on_host(ntype) for ntype in graph.kinds} if only is None else only
+            wanted = {ntype: graph.local_nodes(ntype) for ntype in graph.ntypes} if only is None else only
             only = {ntype: nodes for ntype, nodes in wanted.items() if ntype not in timed_types}
             timed_pass = self._build_blockwise_pass(self._timed_graph, {ntype: wanted[ntype] for ntype in timed_types})
             yield from self._finish(timed_pass.run(watch, self._runs_by_type(runs), own_times=True))
@@ -154,7 +154,7 @@ class Trained:
         return BlockwisePass(self.model, self.traits, graph, self.features, memory, self.device, only, self.fanouts)
 
     def _runs_by_type(self, runs: Mapping[Table, list[range]] | None) -> dict[str, list[range]] | None:
-        return {ntype: runs.get(self.graph.nodes(ntype), []) for ntype in self.graph.kinds} if runs else None
+        return {ntype: runs.get(self.graph.nodes(ntype), []) for ntype in self.graph.ntypes} if runs else None
 
     def _finish(self, chunks: Chunks) -> Chunks:
         return ((table, rows, self._to_embeddings(values)) for table, rows, values in chunks)
@@ -196,9 +196,9 @@ class Trained:
     def _load_learnable(self, run: RunFolder, graph: ShardedGraph, width: int) -> None:
         files = self.meta.learnable.get("model", {})
         for ntype in learnable_kinds(graph.manifest):
-            rows = LearnedRows(graph, ntype, width, None)
+            rows = EmbeddingTable(graph, ntype, width, None)
             count = graph.manifest.node_type(ntype).count
-            names = files[ntype] if len(graph.kinds) > 1 else next(iter(files.values()))
+            names = files[ntype] if len(graph.ntypes) > 1 else next(iter(files.values()))
             if num_new := count - load_rows(run, names, rows, {"embedding": rows.weight}):
                 log.warning(f"{num_new:,} of the {count:,} {ntype!r} ids are new to this run, and start from zeros")
             self.features[ntype] = rows.column()

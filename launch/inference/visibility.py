@@ -13,7 +13,7 @@ from launch.tasks.mirrors import find_timeless_copies
 from launch.tasks.splits import Splits
 from sampling.data.shards import ShardedGraph
 from sampling.data.times import find_time_range, timed_tables
-from sampling.data.views import Hidden
+from sampling.data.views import HiddenEdges
 from sampling.distributed.ranks import JobError
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Visibility:
         self._temporal = temporal
         self._config = config
         self._is_same_store = is_same_store
-        self._hidden: Hidden | None = None
+        self._hidden: HiddenEdges | None = None
         column = task.config.split if task.config.split_by == "column" else None
         if self._may_hide and any(column in relation.splits for relation in store.manifest.relations):
             log.info(f"Edges that the column {column!r} holds out carry no messages; infer.held_out=true lets them")
@@ -40,7 +40,7 @@ class Visibility:
     def _may_hide(self) -> bool:
         return self._task.removes_examples and not self._config.held_out
 
-    def _find_held_out(self) -> Hidden | None:
+    def _find_held_out(self) -> HiddenEdges | None:
         task, store = self._task, self.store
         splits = Splits(
             store,
@@ -111,7 +111,7 @@ class Visibility:
     def _require_times(self) -> None:
         store = self.store
         tables = self._task.tables(store.manifest) if self._task.level == "node" else timed_tables(store)
-        if not tables or "time" not in store.about(tables[0]).columns:
+        if not tables or "time" not in store.schema(tables[0]).columns:
             raise JobError(
                 f"the run was trained to see only each example's past, and {store.store.root} lacks those times; "
                 "set sampler.temporal=false to use the graph as it stands"

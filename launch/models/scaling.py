@@ -18,7 +18,7 @@ from partition.store.manifest import Features, Manifest, Relation
 from sampling.data.column import TransformedColumn
 from sampling.data.shards import GRAPHS, ShardedGraph, Table
 from sampling.data.times import LATEST, ordered_times
-from sampling.runs import members_of
+from sampling.spans import expand_spans
 from unified.scaling import Scaler
 
 _VALUES_AT_ONCE = 1 << 22
@@ -36,7 +36,7 @@ def fit_table_scalers(data: TaskData, reads_edge_features: bool) -> nn.ModuleDic
     scalers = nn.ModuleDict()
     for key, tables in _group_tables(data.graph.manifest).items():
         if set(tables) & set(data.tables) or (reads_edge_features and tables != [GRAPHS]):
-            about = [data.graph.about(table) for table in tables]
+            about = [data.graph.schema(table) for table in tables]
             given = [
                 t for t, own in zip(tables, about, strict=True) if not (isinstance(own, Relation) and own.reverse_of)
             ]
@@ -58,7 +58,7 @@ def with_scaled_features(graph: ShardedGraph, scalers: nn.ModuleDict) -> Sharded
     for key, tables in _group_tables(graph.manifest).items():
         for table in tables if key in scalers else []:
             columns[table, "feat"] = TransformedColumn(graph.column(table, "feat"), partial(_apply, scalers[key]))
-    return graph.replaced(columns, graph.spans) if columns else graph
+    return graph.with_columns(columns, graph.spans) if columns else graph
 
 
 def scale_edge_features(rows: np.ndarray, features: Features, scalers: nn.ModuleDict) -> np.ndarray:
@@ -94,7 +94,7 @@ def _summarize_training_rows(data: TaskData, tables: list[Table], summarize: Cal
     summaries = [summarize(torch.empty(0, width)).numpy()]
     for table in tables:
         for rows in _list_training_rows(data, table, max(1, _VALUES_AT_ONCE // width)):
-            if data.timed and "time" in graph.about(table).columns:
+            if data.timed and "time" in graph.schema(table).columns:
                 rows = rows[ordered_times(graph, graph.column(table, "time").take(rows)) <= last_time]
             summaries.append(summarize(torch.from_numpy(graph.column(table, "feat").take(rows))).numpy())
     return torch.from_numpy(np.concatenate(graph.ranks.main.gather(np.stack(summaries))))
@@ -105,22 +105,22 @@ def _find_last_training_time(data: TaskData) -> int:
     if not data.timed:
         return LATEST
     examples, ranks = data.examples["train"], data.graph.ranks
-    mine = ranks.share(examples.members.on_host)
+    mine = ranks.local_slice(examples.index.local_ids)
     chunks = np.array_split(mine, 1 + len(mine) // _VALUES_AT_ONCE)
     times = (ordered_times(data.graph, examples.read("time", chunk)) for chunk in chunks)
-    return ranks.main.most(max(int(chunk.max(initial=-LATEST)) for chunk in times))
+    return ranks.main.max(max(int(chunk.max(initial=-LATEST)) for chunk in times))
 
 
 def _list_training_rows(data: TaskData, table: Table, size: int) -> Iterator[np.ndarray]:
     """Yields this rank's share in chunks: the training examples, or the nodes of the training graphs, or all rows."""
     graph, ranks = data.graph, data.graph.ranks
-    members = data.examples["train"].members
+    members = data.examples["train"].index
     if table in members.tables:
-        rows = members.by_table(ranks.share(members.on_host))[members.tables.index(table)]
+        rows = members.by_table(ranks.local_slice(members.local_ids))[members.tables.index(table)]
     elif members.tables == [GRAPHS] and table[0] == "nodes":
-        rows = members_of(graph.runs_of(graph.about(table).name, ranks.share(members.on_host)))
+        rows = expand_spans(graph.graph_node_spans(graph.schema(table).name, ranks.local_slice(members.local_ids)))
     else:
-        bounds = graph.about(table).bounds
+        bounds = graph.schema(table).bounds
         runs = [range(bounds[part], bounds[part + 1]) for part in graph.parts]
         chunks = [run[start : start + size] for run in runs for start in range(0, len(run), size)]
         yield from (np.arange(chunk.start, chunk.stop) for chunk in chunks[ranks.local_rank :: ranks.local_size])

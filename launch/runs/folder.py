@@ -28,13 +28,13 @@ class RunFolder:
 
     def __init__(self, url: str, ranks: Ranks) -> None:
         self.ranks = ranks
-        with ranks.together():
+        with ranks.fail_together():
             self.root = Location.of(url)
 
     def on_first_rank(self, action: Callable[[], Any]) -> Any:
         """Collective. The other ranks get None."""
         result = None
-        with self.ranks.together():
+        with self.ranks.fail_together():
             if self.ranks.rank == 0:
                 result = action()
         return result
@@ -43,7 +43,7 @@ class RunFolder:
         return self.ranks.main.broadcast(self.on_first_rank((self.root / name).read) or b"")
 
     def read_checkpoint(self, name: str) -> tuple[Checkpoint, bytes] | None:
-        with self.ranks.together():
+        with self.ranks.fail_together():
             visible = self.ranks.local_rank == 0 and (self.root / name).exists()
         visible_by_rank = self.ranks.main.gather_json(visible)
         if not any(visible_by_rank):
@@ -54,13 +54,13 @@ class RunFolder:
                 "copy the run there, or put `run` on a shared disk or at a URL"
             )
         content = self.read(name)
-        with self.ranks.together():
+        with self.ranks.fail_together():
             checkpoint = Checkpoint.decode(content, str(self.root / name))
         return checkpoint, content
 
     def read_config(self) -> Config | None:
         settings = None
-        with self.ranks.together():
+        with self.ranks.fail_together():
             if self.ranks.rank == 0 and (self.root / CONFIG).exists():
                 settings = Config.of(read_file(self.root / CONFIG)).model_dump(mode="json", exclude_unset=True)
         settings = self.ranks.main.gather_json(settings)[0]

@@ -18,21 +18,21 @@ from launch.runs.checkpoint import Checkpoint
 from launch.runs.folder import BEST, LAST, LEARNABLE, RunFolder
 from partition.arrays import common_type, to_arrow, to_numpy
 from partition.errors import DataError
-from sampling.data.learnable import LearnedRows, Run
+from sampling.data.learnable import EmbeddingTable, RowRange
 
 _OURS = re.compile(r"\.?[0-9a-f]{16}-\d+-\d+(\.(?P<crc32>[0-9a-f]{8}))?\.arrow(\.draft)?")
 """The files of format version 2 have no checksum."""
 
 
-def _ids(rows: LearnedRows, run: Run) -> pa.Array:
+def _ids(rows: EmbeddingTable, run: RowRange) -> pa.Array:
     return rows.graph.user_ids(rows.graph.nodes(rows.kind), np.arange(run.nodes.start, run.nodes.stop))
 
 
-def save_rows(folder: RunFolder, rows: LearnedRows, matrices: Mapping[str, Tensor]) -> list[str]:
+def save_rows(folder: RunFolder, rows: EmbeddingTable, matrices: Mapping[str, Tensor]) -> list[str]:
     """Writes this rank's matrices under new names, and returns those of all ranks. Collective."""
-    channel, runs, names = folder.ranks.main, list[Run | None](rows.runs()), []
+    channel, runs, names = folder.ranks.main, list[RowRange | None](rows.runs()), []
     token = secrets.token_hex(8)
-    for turn, run in enumerate(channel.padded(runs, None)):
+    for turn, run in enumerate(channel.pad_to_longest(runs, None)):
         sink = pa.BufferOutputStream()
         if run is not None:
             columns = {name: to_arrow(matrix[run.rows].detach().numpy()) for name, matrix in matrices.items()}
@@ -40,7 +40,7 @@ def save_rows(folder: RunFolder, rows: LearnedRows, matrices: Mapping[str, Tenso
             with pa.ipc.new_file(sink, batch.schema) as writer:
                 writer.write_batch(batch)
         contents = channel.send_to_first(sink.getvalue().to_pybytes())
-        with folder.ranks.together():
+        with folder.ranks.fail_together():
             for rank, content in enumerate(contents):
                 if content:
                     names.append(f"{token}-{rank}-{turn}.{zlib.crc32(content):08x}.arrow")
@@ -48,7 +48,7 @@ def save_rows(folder: RunFolder, rows: LearnedRows, matrices: Mapping[str, Tenso
     return channel.gather_json(names)[0]
 
 
-def load_rows(folder: RunFolder, names: list[str], rows: LearnedRows, matrices: Mapping[str, Tensor]) -> int:
+def load_rows(folder: RunFolder, names: list[str], rows: EmbeddingTable, matrices: Mapping[str, Tensor]) -> int:
     """Fills the rows whose ids are in the files, and returns how many nodes those are over all ranks. Collective."""
     own, index, found = [_ids(rows, run) for run in rows.runs()], None, 0
     for name in names:
@@ -66,7 +66,7 @@ def _read_rows(folder: RunFolder, name: str) -> pa.RecordBatch:
     """Reads one file on every rank, and refuses a damaged one by name. Collective."""
     file, parsed = folder.root / LEARNABLE / name, _OURS.fullmatch(name)
     content = folder.read(f"{LEARNABLE}/{name}") if parsed else b""
-    with folder.ranks.together():
+    with folder.ranks.fail_together():
         if parsed and parsed["crc32"] and int(parsed["crc32"], 16) != zlib.crc32(content):
             raise DataError(f"{file} is truncated or damaged (its checksum differs)")
         try:

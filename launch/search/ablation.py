@@ -20,7 +20,7 @@ from launch.training.job import train
 from launch.training.stopping import Stopped
 from partition.files.location import Location
 from partition.store.manifest import Manifest
-from sampling.distributed.ranks import JobError, own_ranks
+from sampling.distributed.ranks import JobError, get_ranks
 from unified import LayerSpec
 from unified.analysis.anatomy import differences
 from unified.slots.registry import resolve
@@ -37,7 +37,7 @@ def _score(settings: dict[str, Any], folder: Path, metric: str) -> float | str:
     run = folder / "ablation" / name
     config = Config.of(merged(settings, {"run": str(run), "verify": False, "train": {"tensorboard": False}}))
     try:
-        return train(config, own_ranks())["val"][metric]
+        return train(config, get_ranks())["val"][metric]
     except Stopped:
         raise
     except JobError as error:

@@ -17,7 +17,7 @@ from launch.search.space import Space
 from launch.training.job import train
 from launch.training.stopping import Stopped
 from partition.mixing import random_key
-from sampling.distributed.ranks import JobError, own_ranks
+from sampling.distributed.ranks import JobError, get_ranks
 
 JOURNAL, TRIALS = "study.jsonl", "trials"
 _REPORTS, _UNPRUNED_REPORTS = 10, 2  # in a whole trial, and at its start
@@ -86,7 +86,7 @@ class Worker:
             return any(pruned) or late
 
         try:
-            found: dict[str, Any] = train(config, own_ranks(), halts=halts)
+            found: dict[str, Any] = train(config, get_ranks(), halts=halts)
         except Stopped:
             raise
         except JobError as error:

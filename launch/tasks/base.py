@@ -16,9 +16,9 @@ from launch.tasks.target import Target
 from partition.store.manifest import Manifest, NodeType, Relation
 from sampling.batch import Batch
 from sampling.data.shards import ShardedGraph, Table
-from sampling.data.views import Hidden
+from sampling.data.views import HiddenEdges
 from sampling.examples.base import Examples
-from sampling.examples.members import Members
+from sampling.examples.split_index import SplitIndex
 from sampling.registry import Registry
 from sampling.samplers.base import Level
 from unified import ModelConfig
@@ -96,7 +96,7 @@ class Task:
         """Marks which of some rows of this host are examples, in whatever split. This one is not collective."""
         return np.ones(len(rows), bool)
 
-    def find_hidden_edges(self, splits: Splits, timed: bool) -> Hidden | None:
+    def find_hidden_edges(self, splits: Splits, timed: bool) -> HiddenEdges | None:
         """Returns the function that marks the held-out edges, or None if all edges carry messages."""
         return None
 
@@ -104,7 +104,7 @@ class Task:
         """Returns the relations that carry no messages at all, in training or afterwards."""
         return set()
 
-    def build_examples(self, data: TaskData, split: str, members: Members) -> Examples:
+    def build_examples(self, data: TaskData, split: str, members: SplitIndex) -> Examples:
         """Returns the examples of one split, which plan each batch's seeds."""
         raise NotImplementedError
 

@@ -11,9 +11,9 @@ from launch.tasks.splits import Splits, choose_rule
 from partition.store.manifest import SPLITS
 from sampling.data.shards import ShardedGraph, Table
 from sampling.data.times import find_time_range, timed_tables
-from sampling.data.views import Hidden, rearranged
+from sampling.data.views import HiddenEdges, build_edge_view
 from sampling.examples.base import Examples
-from sampling.examples.members import Members
+from sampling.examples.split_index import SplitIndex
 
 
 class TaskData:
@@ -28,7 +28,7 @@ class TaskData:
         self.timed = respects_time(task, graph, temporal)
         """Whether each example sees only its own past."""
         task.inspect_graph(graph, self.timed)
-        with graph.ranks.together():
+        with graph.ranks.fail_together():
             self.target = task.build_target(graph)
         self.splits = build_splits(task, graph, temporal, seed, memory)
         self.hidden = task.find_hidden_edges(self.splits, self.timed)
@@ -38,7 +38,7 @@ class TaskData:
         """The view of the store that the model sees."""
         self.examples: dict[str, Examples] = {}
         for split in SPLITS:
-            members = Members(graph, self.tables, partial(self._is_member, split))
+            members = SplitIndex(graph, self.tables, partial(self._is_member, split))
             self.examples[split] = task.build_examples(self, split, members)
         if task.config.metric is None:
             task.set_keys(metric=task.choose_metric(self))
@@ -51,10 +51,10 @@ class TaskData:
 def respects_time(task: Task, graph: ShardedGraph, temporal: bool | None) -> bool:
     """Decides `sampler.temporal`. Unset, it is on unless no example could see anything later. Collective."""
     tables = task.tables(graph.manifest)
-    timeless = [graph.about(table).name for table in tables if "time" not in graph.about(table).columns]
+    timeless = [graph.schema(table).name for table in tables if "time" not in graph.schema(table).columns]
     if temporal is False or (temporal is None and len(timeless) == len(tables)):
         return False
-    with graph.ranks.together():
+    with graph.ranks.fail_together():
         if temporal and (timeless or task.level == "graph"):
             name = timeless[0] if timeless else "graph"
             raise ConfigError(f"sampler.temporal needs nodes or edges with a `time` to learn, unlike {name!r}")
@@ -74,7 +74,7 @@ def respects_time(task: Task, graph: ShardedGraph, temporal: bool | None) -> boo
 def build_splits(task: Task, graph: ShardedGraph, temporal: bool | None, seed: int, memory: int) -> Splits:
     """Returns the task's splits, and records in its config how they were made. Collective."""
     tables = task.tables(graph.manifest)
-    with graph.ranks.together():
+    with graph.ranks.fail_together():
         rule = choose_rule(graph, task.config, tables, by_time=temporal is not False)
     split_seed = seed if task.config.split_seed is None else task.config.split_seed
     config = task.config.model_copy(update={"split_by": rule, "split_seed": split_seed})
@@ -84,7 +84,7 @@ def build_splits(task: Task, graph: ShardedGraph, temporal: bool | None, seed: i
 
 
 def build_message_graph(
-    graph: ShardedGraph, hidden: Hidden | None, unread: set[int], timed: bool, memory: int
+    graph: ShardedGraph, hidden: HiddenEdges | None, unread: set[int], timed: bool, memory: int
 ) -> ShardedGraph:
     """Returns the view without the hidden edges and the unread relations, in order of time if `timed`. Collective."""
     if not (hidden or unread or timed):
@@ -96,4 +96,4 @@ def build_message_graph(
             return np.full(len(edges), relation in unread_relations)
         return hidden(relation, edges, src, dst)
 
-    return rearranged(graph, is_hidden, timed, memory)
+    return build_edge_view(graph, is_hidden, timed, memory)

@@ -18,8 +18,9 @@ from launch.tasks.target import Target
 from partition.store.manifest import EXPANDER, Manifest, Relation
 from sampling.data.shards import ShardedGraph, Table
 from sampling.examples.base import Examples
-from sampling.examples.edges import EdgeExamples, reverse_of
-from sampling.examples.members import Members
+from sampling.examples.edges import EdgeExamples
+from sampling.examples.links import find_reverse_relation
+from sampling.examples.split_index import SplitIndex
 
 if TYPE_CHECKING:
     from launch.tasks.data import TaskData
@@ -59,7 +60,7 @@ class EdgeTask(Task):
 
     def resolve(self, manifest: Manifest) -> None:
         if not self.config.relations:
-            reverses = {reverse_of(manifest, index) for index in range(len(manifest.relations))}
+            reverses = {find_reverse_relation(manifest, index) for index in range(len(manifest.relations))}
             given = [r for index, r in enumerate(manifest.relations) if index not in reverses and r.name != EXPANDER]
             self.set_keys(relations=["__".join(relation.key) for relation in self.choose_relations(given)])
         super().resolve(manifest)
@@ -91,7 +92,7 @@ class EdgeTask(Task):
     def is_example(self, graph: ShardedGraph, table: Table, rows: np.ndarray) -> np.ndarray:
         is_example = super().is_example(graph, table, rows)
         if graph.manifest.undirected:  # The store holds each edge both ways, and one of the two stands for it.
-            src, dst = graph.ends(table[1], rows)
+            src, dst = graph.edge_endpoints(table[1], rows)
             is_example &= src <= dst
         return is_example
 
@@ -143,7 +144,7 @@ class LabelledEdgeTask(EdgeTask, SupervisedTask):
                 unread.add(index)
         return unread
 
-    def build_examples(self, data: TaskData, split: str, members: Members) -> Examples:
+    def build_examples(self, data: TaskData, split: str, members: SplitIndex) -> Examples:
         return EdgeExamples(data.graph, members)
 
     def build_head(self, target: Target, width: int) -> Head:

@@ -12,8 +12,8 @@ from launch.tasks.supervised import Classification, ClassificationConfig, Regres
 from launch.tasks.target import Target
 from partition.store.manifest import Manifest
 from sampling.data.shards import GRAPHS, ShardedGraph, Table
-from sampling.examples.base import Examples, GraphExamples, summed_width
-from sampling.examples.members import Members
+from sampling.examples.base import Examples, GraphExamples, feature_sums_width
+from sampling.examples.split_index import SplitIndex
 from unified import ModelConfig
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class GraphTask(Task):
     def adapt_model(self, model: ModelConfig, manifest: Manifest) -> ModelConfig:
         return model.model_copy(update={"pooling": "sum"}) if model.pooling == "none" else model
 
-    def build_examples(self, data: TaskData, split: str, members: Members) -> Examples:
+    def build_examples(self, data: TaskData, split: str, members: SplitIndex) -> Examples:
         return GraphExamples(data.graph, members, summed=data.target.summed > 0)
 
 
@@ -65,11 +65,11 @@ class GraphRegression(GraphTask, Regression):
     def adapt_model(self, model: ModelConfig, manifest: Manifest) -> ModelConfig:
         model = super().adapt_model(model, manifest)
         if self.config.baseline is None:  # Only a model that sums can correct a sum.
-            self.set_keys(baseline=model.pooling == "sum" and summed_width(manifest) <= MOST_FEATURES)
+            self.set_keys(baseline=model.pooling == "sum" and feature_sums_width(manifest) <= MOST_FEATURES)
         return model
 
     def build_target(self, graph: ShardedGraph) -> Target:
-        summed = summed_width(graph.manifest) if self.config.baseline else 0
+        summed = feature_sums_width(graph.manifest) if self.config.baseline else 0
         if summed > MOST_FEATURES:
             raise ConfigError(
                 f"task.baseline takes at most {MOST_FEATURES} node features, and the store has {summed:,}"

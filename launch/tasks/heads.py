@@ -76,7 +76,7 @@ class LabelHead(Head):
     def fit(self, total: Callable[[Callable[[Batch], Tensor]], Tensor], count: int) -> None:
         """`total` adds up a summary over all the `count` training examples."""
         if least_squares := self.baseline:  # Until it is fitted it gives 0, so the residuals are the labels.
-            least_squares.fit(total(lambda batch: least_squares.summarize(batch.sums, self._residuals(batch))))
+            least_squares.fit(total(lambda batch: least_squares.summarize(batch.feature_sums, self._residuals(batch))))
         self.objective.fit(total(lambda batch: self.objective.summarize(self._residuals(batch))), count)
 
     def _residuals(self, batch: Batch) -> Tensor:
@@ -84,11 +84,11 @@ class LabelHead(Head):
         assert batch.labels is not None
         if self.baseline is None:
             return batch.labels
-        return self.objective.numbers(batch.labels) - self.baseline(batch.sums)
+        return self.objective.numbers(batch.labels) - self.baseline(batch.feature_sums)
 
     def decode(self, outputs: Tensor, batch: Batch) -> Tensor:
         """Returns [examples, target width]."""
-        features = None if batch.own_features is None else batch.own_features.to(outputs)
+        features = None if batch.example_features is None else batch.example_features.to(outputs)
         if self.decoder is None:
             rows = outputs[: len(batch.examples)] if batch.targets is None else outputs[batch.targets]
         else:
@@ -111,7 +111,7 @@ class LabelHead(Head):
     def predictions(self, outputs: Tensor, batch: Batch) -> dict[str, pa.Array]:
         rows = self.decode(outputs, batch)
         if self.baseline is not None:
-            rows = rows + self.baseline(batch.sums) / self.objective.deviation
+            rows = rows + self.baseline(batch.feature_sums) / self.objective.deviation
         return self.objective.predictions(rows)
 
     def labels(self, batch: Batch) -> dict[str, pa.Array]:

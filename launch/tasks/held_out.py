@@ -10,8 +10,8 @@ from launch.tasks.splits import Splits
 from partition.store.manifest import SPLITS, split_column
 from sampling.data.column import Column
 from sampling.data.views import derive_edge_codes
-from sampling.examples.edges import orient_pairs
-from sampling.neighbors.draws import count_edges_between
+from sampling.examples.links import orient_pairs
+from sampling.neighbors.lookup import count_edges_between
 
 
 class HeldOutEdges:
@@ -61,7 +61,7 @@ class HeldOutEdges:
         """Returns None for a relation that has no split. Any relation may have the user's split column."""
         table, column = self._graph.edges(relation), self._splits.column
         if column is not None:
-            has_column = column in self._graph.about(table).splits
+            has_column = column in self._graph.schema(table).splits
             return self._graph.column(table, split_column(column)).take(edges) if has_column else None
         return self._splits.codes(table, edges) if relation in self._with_splits else None
 
@@ -93,5 +93,5 @@ class HeldOutEdges:
 
     def _name_node(self, ntype: str, node: int) -> str:
         table = self._graph.nodes(ntype)
-        local = self._graph.here(table, np.array([node]))
+        local = self._graph.local_rows(table, np.array([node]))
         return f"{self._graph.user_ids(table, local)[0].as_py()!r:.80}" if len(local) else "a node of another host"

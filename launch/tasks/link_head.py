@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from launch.tasks.heads import Head, Tally, join_pairs
 from sampling.batch import Batch, Pairs
-from sampling.kernels import below
+from sampling.kernels import random_integers
 
 _VALUES_AT_ONCE = 1 << 22
 _TIE = 1e-6  # A positive is scored by another kernel than its negatives, which may round otherwise.
@@ -49,14 +49,14 @@ class LinkHead(Head):
         src, dst = outputs[ends]
         positive = self.decoder(src, dst, relations)[..., 0]
         scores = []
-        for end, negatives in enumerate(pairs.rivals):
+        for end, negatives in enumerate(pairs.negatives):
             if len(negatives) > 1:  # Each edge has its own.
                 negatives = negatives[rows]
             is_valid = negatives != ends[end]
             if not self.allows_loops:
                 is_valid &= negatives != ends[1 - end]
-            if pairs.known and len(is_valid):
-                is_valid &= ~torch.from_numpy(pairs.known[end][rows].toarray()).to(is_valid.device)
+            if pairs.excluded and len(is_valid):
+                is_valid &= ~torch.from_numpy(pairs.excluded[end][rows].toarray()).to(is_valid.device)
             others = nn.functional.embedding(negatives, outputs)
             negative = self.decoder(src, others, relations) if end else self.decoder(others, dst, relations)
             scores.append(_Scores(positive, negative[..., 0], is_valid))
@@ -101,7 +101,7 @@ class LinkHead(Head):
             count = len(pairs.relations)
             examples = batch.examples[first : first + count]
             first += count
-            most_negatives = max(negatives.shape[1] for negatives in pairs.rivals)
+            most_negatives = max(negatives.shape[1] for negatives in pairs.negatives)
             step = 1 + _VALUES_AT_ONCE // (self.decoder.cost * most_negatives)
             for start in range(0, count, step):
                 rows = slice(start, start + step)
@@ -118,7 +118,7 @@ class LinkHead(Head):
         num_ahead = ((negative > positive + margin) & is_valid).sum(1)
         num_ahead_or_tied = ((negative >= positive - margin) & is_valid).sum(1)
         ranks = 1 + (num_ahead + num_ahead_or_tied) / 2
-        drawn = torch.from_numpy(below(negative.shape[1], 0, counters)).to(is_valid.device)[:, None]
+        drawn = torch.from_numpy(random_integers(negative.shape[1], 0, counters)).to(is_valid.device)[:, None]
         one_negative = negative.gather(1, drawn)
         one_negative = torch.where((one_negative - positive).abs() <= margin, positive, one_negative)
         losses_and_ranks = torch.stack([self._losses(scores), ranks], 1)

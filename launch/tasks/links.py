@@ -23,9 +23,9 @@ from partition.store.manifest import EXPANDER, Manifest, Relation
 from sampling.batch import Batch
 from sampling.data.shards import ShardedGraph, Table
 from sampling.examples.base import Examples
-from sampling.examples.candidates import MOST_TO_RANK_ALL, Candidates
-from sampling.examples.edges import NegativeKind, RankedLinks, TrainingLinks, reverse_of
-from sampling.examples.members import Members
+from sampling.examples.candidates import MAX_NODES_TO_RANK_ALL, Candidates
+from sampling.examples.links import NegativeKind, RankedLinks, TrainingLinks, find_reverse_relation
+from sampling.examples.split_index import SplitIndex
 
 if TYPE_CHECKING:
     from launch.tasks.data import TaskData
@@ -84,7 +84,7 @@ class LinkPrediction(EdgeTask):
         super().inspect_graph(graph, timed)
         manifest = graph.manifest
         ntypes = {ntype for index in self.target_relations(manifest) for ntype in manifest.relations[index].key[::2]}
-        is_large = max(manifest.node_type(ntype).count for ntype in ntypes) > MOST_TO_RANK_ALL
+        is_large = max(manifest.node_type(ntype).count for ntype in ntypes) > MAX_NODES_TO_RANK_ALL
         self.set_keys(
             negative_count=self.config.negative_count or (4 if timed else 128),
             candidates=self.config.candidates or (20 if timed else 1000 if is_large else None),
@@ -92,7 +92,7 @@ class LinkPrediction(EdgeTask):
 
     def mirrors(self, manifest: Manifest) -> Mirrors:
         """A relation that the user has named `rev_<target>` is always one."""
-        reverses = {reverse_of(manifest, target): [target] for target in self.target_relations(manifest)}
+        reverses = {find_reverse_relation(manifest, target): [target] for target in self.target_relations(manifest)}
         named = {
             i: targets for i, targets in reverses.items() if i is not None and not manifest.relations[i].reverse_of
         }
@@ -109,7 +109,7 @@ class LinkPrediction(EdgeTask):
         if not timed:
             return set()
         targets = self.target_relations(manifest)
-        reverses = {reverse_of(manifest, target) for target in targets}
+        reverses = {find_reverse_relation(manifest, target) for target in targets}
         readable = {index for index in reverses if index is not None and "time" in manifest.relations[index].columns}
         return set(self.mirrors(manifest)) - readable - set(targets)
 
@@ -125,7 +125,7 @@ class LinkPrediction(EdgeTask):
             is_example &= ~self._held_out.is_given_away(table[1], rows)
         return is_example
 
-    def build_examples(self, data: TaskData, split: str, members: Members) -> Examples:
+    def build_examples(self, data: TaskData, split: str, members: SplitIndex) -> Examples:
         graph, config = data.graph, self.config
         targets = self.target_relations(graph.manifest)
         if split != "train":

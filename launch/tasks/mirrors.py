@@ -10,9 +10,9 @@ import torch
 
 from partition.store.manifest import EXPANDER, Manifest
 from sampling.data.shards import ShardedGraph
-from sampling.examples.edges import orient_pairs, reverse_of
-from sampling.kernels import shuffled
-from sampling.neighbors.draws import count_edges_between
+from sampling.examples.links import find_reverse_relation, orient_pairs
+from sampling.kernels import permutation_slice
+from sampling.neighbors.lookup import count_edges_between
 
 Mirrors = dict[int, list[int]]
 """For each mirror, the target relations that it repeats or reverses."""
@@ -67,8 +67,8 @@ def find_mirrors(graph: ShardedGraph, targets: list[int], least_share: float = _
 def _sample_edges(graph: ShardedGraph, relation: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the ends of this rank's share of the sample."""
     count = graph.manifest.relations[relation].count
-    edges = np.sort(shuffled(0, min(count, _SAMPLED_EDGES), count, 0))
-    return graph.ends(relation, graph.ranks.share(graph.here(graph.edges(relation), edges)))
+    edges = np.sort(permutation_slice(0, min(count, _SAMPLED_EDGES), count, 0))
+    return graph.edge_endpoints(relation, graph.ranks.local_slice(graph.local_rows(graph.edges(relation), edges)))
 
 
 def _match_samples(
@@ -116,6 +116,6 @@ def read_mirrors(named: dict[str, list[str]], manifest: Manifest) -> Mirrors:
 
 def with_reverses(relations: list[int] | set[int], manifest: Manifest) -> list[int]:
     """Returns these relations, and the reverses that the store added for them."""
-    reverses = [reverse_of(manifest, index) for index in relations]
+    reverses = [find_reverse_relation(manifest, index) for index in relations]
     added = [index for index in reverses if index is not None and manifest.relations[index].reverse_of]
     return sorted({*relations, *added})

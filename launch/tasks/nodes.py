@@ -11,7 +11,7 @@ from launch.tasks.supervised import Classification, ClassificationConfig, Regres
 from partition.store.manifest import Manifest
 from sampling.data.shards import Table
 from sampling.examples.base import Examples, NodeExamples
-from sampling.examples.members import Members
+from sampling.examples.split_index import SplitIndex
 
 if TYPE_CHECKING:
     from launch.tasks.data import TaskData
@@ -51,7 +51,7 @@ class NodeTask(Task):
         names = [nodes.name for nodes in manifest.node_types]
         return [("nodes", names.index(self.config.node_type))]
 
-    def build_examples(self, data: TaskData, split: str, members: Members) -> Examples:
+    def build_examples(self, data: TaskData, split: str, members: SplitIndex) -> Examples:
         return NodeExamples(data.graph, members)
 
 

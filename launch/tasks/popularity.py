@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from sampling.batch import Batch
-from sampling.data.scratch import HostRows, counters
+from sampling.data.scratch import HostRows, shared_counters
 from sampling.distributed.route import Route
 from sampling.examples.base import Examples
 
@@ -25,14 +25,14 @@ class Popularity(nn.Module):
         self._graph = graph = training.graph
         self._rows = {nodes.name: HostRows(graph, nodes.bounds) for nodes in graph.manifest.node_types}
         self._counts = {
-            ntype: counters(graph.ranks, 2 * rows.count).reshape(-1, 2) for ntype, rows in self._rows.items()
+            ntype: shared_counters(graph.ranks, 2 * rows.count).reshape(-1, 2) for ntype, rows in self._rows.items()
         }
-        members = training.members
-        mine = members.by_table(graph.ranks.share(members.on_host))
+        members = training.index
+        mine = members.by_table(graph.ranks.local_slice(members.local_ids))
         for (_, index), edges in zip(members.tables, mine, strict=True):
             relation = graph.manifest.relations[index]
-            for chunk in np.array_split(edges, 1 + graph.ranks.main.most(len(edges)) // _EDGES_AT_ONCE):
-                src, dst = graph.ends(index, chunk)
+            for chunk in np.array_split(edges, 1 + graph.ranks.main.max(len(edges)) // _EDGES_AT_ONCE):
+                src, dst = graph.edge_endpoints(index, chunk)
                 self._count(relation.src_type, src, end=0)
                 self._count(relation.dst_type, dst, end=1)
         graph.ranks.main.barrier()
@@ -52,8 +52,8 @@ class Popularity(nn.Module):
         counts = np.concatenate([self._counts[t][self._rows[t].places(seeds)] for t, seeds in batch.seeds.items()])
         if self._graph.manifest.undirected:
             counts = counts.sum(1, keepdims=True).repeat(2, 1)
-        assert batch.shares is not None
-        return self._graph.ranks.main.concat(torch.from_numpy(np.log1p(counts)).float(), batch.shares)
+        assert batch.seeds_per_rank is not None
+        return self._graph.ranks.main.concat(torch.from_numpy(np.log1p(counts)).float(), batch.seeds_per_rank)
 
     def forward(self, src: Tensor, dst: Tensor, relations: Tensor) -> Tensor:
         return src[..., :1] + dst[..., 1:]

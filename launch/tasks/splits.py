@@ -13,12 +13,12 @@ from partition.mixing import fractions, random_key
 from partition.store.manifest import SPLITS, Relation, split_column
 from sampling.data.chunks import Chunker
 from sampling.data.column import Column
-from sampling.data.scratch import Scratch
+from sampling.data.scratch import ScratchColumn
 from sampling.data.shards import ShardedGraph, Table
 from sampling.data.times import ordered_times
 from sampling.data.views import derive_edge_codes
-from sampling.examples.edges import reverse_of
-from sampling.examples.members import Members
+from sampling.examples.links import find_reverse_relation
+from sampling.examples.split_index import SplitIndex
 
 Shares = tuple[float, float, float]
 RowFilter = Callable[[Table, np.ndarray], np.ndarray]
@@ -50,7 +50,7 @@ class Splits:
         self._id_hashes: dict[str, Column] = {}
         self._drawn: dict[Table, Column] = {}
         if self.rule == "time":
-            examples = Members(graph, tables, is_example or (lambda _, rows: np.ones(len(rows), bool)))
+            examples = SplitIndex(graph, tables, is_example or (lambda _, rows: np.ones(len(rows), bool)))
             if (cuts := find_time_cuts(graph, examples, shares)) is None:
                 self.rule = choose_rule(graph, config.model_copy(update={"split_by": None}), tables, by_time=False)
             self._time_cuts = cuts
@@ -69,7 +69,7 @@ class Splits:
             return f"a {shares} split by time"
         if self.rule != "column":
             return f"a random {shares} split{' of the pairs' * (self._tables[0][0] == 'edges')}"
-        if self.graph.about(self._tables[0]).random_split:
+        if self.graph.schema(self._tables[0]).random_split:
             return "a random split, drawn when the store was built"
         return f"fold {self._config.fold}" if self.column is None else f"the column {self.column!r}"
 
@@ -91,7 +91,7 @@ class Splits:
 
     def _codes_by_fold(self, table: Table, rows: np.ndarray) -> np.ndarray:
         folds = self.graph.column(table, "fold").take(rows)
-        all_folds = self.graph.about(table).folds
+        all_folds = self.graph.schema(table).folds
         test_fold = self._config.fold or 0
         val_fold = all_folds[(all_folds.index(test_fold) + 1) % len(all_folds)]
         conditions = [folds == test_fold, folds == val_fold, folds >= 0]
@@ -101,9 +101,9 @@ class Splits:
         """The split that checkpoint formats 1 and 2 had. It holds only for the one store that they were trained on."""
         relation = self.graph.manifest.relations[index]
         rising, places = np.unique(edges, return_inverse=True)
-        src, dst = self.graph.ends(index, rising)
-        src = src + self.graph.first_of[relation.src_type]
-        dst = dst + self.graph.first_of[relation.dst_type]
+        src, dst = self.graph.edge_endpoints(index, rising)
+        src = src + self.graph.type_offsets[relation.src_type]
+        dst = dst + self.graph.type_offsets[relation.dst_type]
         pairs = np.minimum(src, dst) << 32 | np.maximum(src, dst)
         chances = fractions(random_key(self._config.split_seed or 0), pairs)
         return 1 + np.searchsorted(np.cumsum(self._shares[:2]), chances)[places]
@@ -116,7 +116,7 @@ class Splits:
     def _draw_edges(self, targets: list[int]) -> None:
         """An edge goes by its unordered pair, so that its reverse and its parallel copies are in the same split."""
         graph = self.graph
-        reverses = [index for target in targets if (index := reverse_of(graph.manifest, target)) is not None]
+        reverses = [index for target in targets if (index := find_reverse_relation(graph.manifest, target)) is not None]
         for index in [*targets, *reverses]:
             draw = partial(self._draw_pairs, graph.manifest.relations[index])
             self._drawn[graph.edges(index)] = derive_edge_codes(graph, index, draw, self.memory)
@@ -131,9 +131,9 @@ class Splits:
     def _hash_nodes(self, ntype: str) -> Column:
         if ntype not in self._id_hashes:
             graph = self.graph
-            hashes = Scratch(graph, graph.manifest.node_type(ntype).bounds, element=np.int64)
+            hashes = ScratchColumn(graph, graph.manifest.node_type(ntype).bounds, element=np.int64)
             for chunk in Chunker(graph, self.memory).cut(ntype, node_bytes=256, edge_bytes=0):
-                hashes.write(chunk.first, self._hash_rows(graph.nodes(ntype), chunk.among(None)).view(np.int64))
+                hashes.write(chunk.first, self._hash_rows(graph.nodes(ntype), chunk.nodes(None)).view(np.int64))
             self._id_hashes[ntype] = hashes.finish()
         return self._id_hashes[ntype]
 
@@ -141,8 +141,8 @@ class Splits:
 def choose_rule(graph: ShardedGraph, config: TaskConfig, tables: list[Table], by_time: bool) -> SplitRule:
     """Returns `task.split_by`, after checking that the store allows it. `by_time` says that time matters."""
     has_column = config.split is not None or config.fold is not None
-    has_users_column = has_column and not graph.about(tables[0]).random_split
-    has_times = all("time" in graph.about(table).columns for table in tables)
+    has_users_column = has_column and not graph.schema(tables[0]).random_split
+    has_times = all("time" in graph.schema(table).columns for table in tables)
     rule = config.split_by
     if rule is None:
         if by_time and has_times and not has_users_column:

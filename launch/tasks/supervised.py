@@ -21,7 +21,7 @@ from partition.ingest.labels import is_labelled
 from partition.store.manifest import Manifest, NodeType, Relation
 from sampling.batch import Batch
 from sampling.data.shards import ShardedGraph, Table
-from sampling.examples.base import feature_sums
+from sampling.examples.base import sum_graph_features
 
 if TYPE_CHECKING:
     from launch.tasks.data import TaskData
@@ -69,7 +69,7 @@ class SupervisedTask(Task):
 
     def build_target(self, graph: ShardedGraph) -> Target:
         table = self.tables(graph.manifest)[0]
-        about = graph.about(table)
+        about = graph.schema(table)
         kind = self.label_kind(about)
         width = len(about.classes) if kind == "class" else math.prod(graph.column(table, "label").shape)
         features = None if self.level == "node" else about.features
@@ -169,12 +169,12 @@ class Regression(SupervisedTask):
 def sum_over_examples(data: TaskData, split: str, summarize: Callable[[Batch], Tensor]) -> Tensor:
     """Adds up a summary of the labels over all of a split's examples, a chunk at a time. Collective."""
     graph, examples = data.graph, data.examples[split]
-    table = examples.members.tables[0]
+    table = examples.index.tables[0]
     values_per_example = math.prod(graph.column(table, "label").shape)
-    values_per_example += data.target.summed * graph.count // graph.about(table).count
-    mine = graph.ranks.share(examples.members.on_host)
+    values_per_example += data.target.summed * graph.num_nodes // graph.schema(table).count
+    mine = graph.ranks.local_slice(examples.index.local_ids)
     summaries = []
     for rows in np.array_split(mine, 1 + len(mine) * values_per_example // _VALUES_AT_ONCE):
-        sums = feature_sums(graph, rows) if data.target.summed else None
-        summaries.append(summarize(Batch(rows, {}, labels=examples.optional("label", rows), sums=sums)))
+        sums = sum_graph_features(graph, rows) if data.target.summed else None
+        summaries.append(summarize(Batch(rows, {}, labels=examples.read_optional("label", rows), feature_sums=sums)))
     return graph.ranks.main.sum(torch.stack(summaries).sum(0))

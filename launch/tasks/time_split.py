@@ -8,14 +8,14 @@ import torch
 
 from sampling.data.shards import ShardedGraph
 from sampling.data.times import ordered_times
-from sampling.examples.members import Members
+from sampling.examples.split_index import SplitIndex
 
 _ROWS_AT_ONCE = 1 << 22
 _DIGIT_BITS = 16
 _SIGN_BIT = np.uint64(1 << 63)
 
 
-def find_time_cuts(graph: ShardedGraph, examples: Members, shares: tuple[float, ...]) -> tuple[int, int] | None:
+def find_time_cuts(graph: ShardedGraph, examples: SplitIndex, shares: tuple[float, ...]) -> tuple[int, int] | None:
     """Returns the last ordered times of training and of validation. Collective.
 
     Each split gets at least one time, so with fewer than three distinct times the result is None.
@@ -37,7 +37,7 @@ def find_time_cuts(graph: ShardedGraph, examples: Members, shares: tuple[float, 
     return val_time, _select(graph, examples, end_of_val_time)[0]
 
 
-def _select(graph: ShardedGraph, examples: Members, position: int) -> tuple[int, int, int]:
+def _select(graph: ShardedGraph, examples: SplitIndex, position: int) -> tuple[int, int, int]:
     """Returns the time at this position in order of time, and the run of positions that have it.
 
     This is a radix selection. Each pass counts the next 16 bits of the times that match so far, so that no rank has
@@ -57,8 +57,8 @@ def _select(graph: ShardedGraph, examples: Members, position: int) -> tuple[int,
     return prefix - (1 << 63), first, first + int(counts[digit])
 
 
-def _read_times(graph: ShardedGraph, examples: Members) -> Iterator[np.ndarray]:
-    mine = graph.ranks.share(examples.on_host)
+def _read_times(graph: ShardedGraph, examples: SplitIndex) -> Iterator[np.ndarray]:
+    mine = graph.ranks.local_slice(examples.local_ids)
     for table, rows in zip(examples.tables, examples.by_table(mine), strict=True):
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             yield ordered_times(graph, graph.column(table, "time").take(rows[start : start + _ROWS_AT_ONCE]))

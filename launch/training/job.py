@@ -38,19 +38,19 @@ Halts = Callable[[int, Metrics | None], bool]
 def train(
     config: Config, ranks: Ranks, module: nn.Module | None = None, halts: Halts = lambda *_: False
 ) -> dict[str, Any]:
-    with ranks.together():
+    with ranks.fail_together():
         url = config.path("run")
     run = RunFolder(url, ranks)
     if config.store is None and (saved := run.read_config()):  # `run=DIR` alone resumes.
-        with ranks.together():
+        with ranks.fail_together():
             config = Config.of(merged(*(c.model_dump(mode="json", exclude_unset=True) for c in (saved, config))))
-    with ranks.together():
+    with ranks.fail_together():
         store = config.path("store")
     last = run.read_checkpoint(LAST)
     initial = _read_initial(config.train.init, ranks) if config.train.init and not last else None
     with machine.prepared(config, ranks) as device, ExitStack() as held:
         graph = ShardedGraph(store, ranks, config.verify)
-        with ranks.together():
+        with ranks.fail_together():
             if last:
                 config = inherit_from_checkpoint(config, last[0].meta)
             elif initial:

@@ -10,11 +10,11 @@ from launch.models.build import stored_features
 from launch.tasks.data import TaskData
 from sampling.batch import Batch
 from sampling.cache import fill_cache
-from sampling.data.chunks import reach
+from sampling.data.chunks import estimate_edges_within
 from sampling.data.pages import use_huge_pages
 from sampling.device.placement import Placement
-from sampling.distributed.ranks import Channel
-from sampling.examples.base import Planning
+from sampling.distributed.channel import Channel
+from sampling.examples.base import PlanOptions
 from sampling.examples.schedules import Schedule
 from sampling.loader import Loader
 from sampling.samplers import SAMPLERS, Batching, NeighborSampler, Sampler
@@ -55,7 +55,7 @@ class Loaders:
         return Loader(
             self.graph,
             sampler.build_schedule(self.data.examples[split], self.graph, batching),
-            Planning(channel, sampler.whole_graphs, self.data.timed, sampler.seeds_every_node),
+            PlanOptions(channel, sampler.whole_graphs, self.data.timed, sampler.seeds_every_node),
             sampler,
             sampler.block_fanouts(),
             replace(needs, in_place=needs.in_place and sampler.draws_neighbors),
@@ -73,7 +73,9 @@ class Loaders:
             return None
         # Each example has a past of its own, and so a neighbourhood of its own.
         width = max([hidden_width, *(column.shape[0] for column in self.features.values())])
-        example_bytes = 16 * width * self.data.task.seeds_per_scored_example * reach(self.graph, sum(demands.hops))
+        example_bytes = (
+            16 * width * self.data.task.seeds_per_scored_example * estimate_edges_within(self.graph, sum(demands.hops))
+        )
         size = max(1, min(self.batching.batch_size, self.batching.memory // example_bytes))
         schedule = Schedule(self.data.examples[split], size, self.batching.seed)
         return replace(loader, schedule=schedule, fanouts=fanouts_by_block(sampler.exact_fanouts(), demands.hops))
@@ -82,13 +84,13 @@ class Loaders:
         """Returns batches that have their examples and seeds, and neither blocks nor features."""
         size = _LINKS_PLANNED_AT_ONCE if self.data.task.removes_examples else _EXAMPLES_PLANNED_AT_ONCE
         schedule = Schedule(self.data.examples[split], size, self.batching.seed)
-        return Loader(self.graph, schedule, Planning(self.ranks.main, timed=self.data.timed))
+        return Loader(self.graph, schedule, PlanOptions(self.ranks.main, timed=self.data.timed))
 
     def draw_trial_batch(self) -> Batch:
         """Returns a small batch, which needs no `prepare`."""
         schedule = Schedule(self.data.examples["train"], 2, self.batching.seed)
-        planning = replace(self.train.how, channel=self.ranks.main)
-        return replace(self.train, schedule=schedule, how=planning, fanouts=[1] * len(self.train.fanouts)).batch(0)
+        planning = replace(self.train.options, channel=self.ranks.main)
+        return replace(self.train, schedule=schedule, options=planning, fanouts=[1] * len(self.train.fanouts)).batch(0)
 
     def prepare(self, steps: int) -> None:
         """Does the slow work that precedes these many steps."""

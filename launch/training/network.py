@@ -10,13 +10,13 @@ from launch.errors import ConfigError
 from launch.models.build import call_model
 from launch.tasks import Head, Task
 from sampling.batch import Batch
-from sampling.data.learnable import LearnedRows, Lookup
-from sampling.distributed.ranks import Channel
+from sampling.data.learnable import EmbeddingTable, Lookup
+from sampling.distributed.channel import Channel
 from unified import GlobalReduction, collect_losses
 
 
 def add_learned_rows(
-    batch: Batch, learned: Mapping[str, LearnedRows], device: torch.device
+    batch: Batch, learned: Mapping[str, EmbeddingTable], device: torch.device
 ) -> tuple[Batch, list[Lookup]]:
     """The batch on the device, with the learnable embeddings, as they now are, among its features. Collective."""
     lookups = [rows.look_up(batch.inputs[kind], device) for kind, rows in learned.items()]
@@ -30,7 +30,7 @@ def encode_batch(model: nn.Module, batch: Batch, channel: Channel) -> Tensor:
     # Whole-graph sums run over the global batch's seeds, which lead the rows of every block.
     rows = {kind: len(seeds) for kind, seeds in batch.seeds.items()}
     population = GlobalReduction(rows, channel, numbers=batch.seeds)
-    if batch.picks is not None:
+    if batch.seed_rows is not None:
         population = GlobalReduction(None, channel, apart=True, numbers=batch.inputs)
     found = call_model(model, [replace(block, population=population) for block in batch.blocks], batch.features)
     if not batch.seeds:
@@ -40,12 +40,14 @@ def encode_batch(model: nn.Module, batch: Batch, channel: Channel) -> Tensor:
     for kind in batch.seeds:
         if kind not in found or found[kind].ndim != 2 or len(found[kind]) != block.num_dst[kind]:
             raise ConfigError(f"the module must give a row for each {kind!r} destination of the last block")
-    return torch.cat([found[k] if batch.picks is None else found[k][batch.picks[k]] for k in batch.seeds]).float()
+    return torch.cat(
+        [found[k] if batch.seed_rows is None else found[k][batch.seed_rows[k]] for k in batch.seeds]
+    ).float()
 
 
 def gather_outputs(outputs: Tensor, batch: Batch, channel: Channel) -> Tensor:
     """In an edge task, the rows of all the ranks."""
-    return outputs if batch.shares is None else channel.concat(outputs, batch.shares)
+    return outputs if batch.seeds_per_rank is None else channel.concat(outputs, batch.seeds_per_rank)
 
 
 class Network(nn.Module):

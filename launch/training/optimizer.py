@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
 from launch.config import TrainConfig
-from sampling.data.learnable import LearnedRows
-from sampling.distributed.ranks import Channel
+from sampling.data.learnable import EmbeddingTable
+from sampling.distributed.channel import Channel
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -21,7 +21,7 @@ class Optimizer:
         config: TrainConfig,
         sparse_lr: float | None,
         network: nn.Module,
-        learned: Mapping[str, LearnedRows],
+        learned: Mapping[str, EmbeddingTable],
         channel: Channel,
     ) -> None:
         """`sparse_lr` is the learning rate of the embeddings, if it is not that of the dense weights."""

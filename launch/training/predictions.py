@@ -58,7 +58,7 @@ class PredictionWriter:
     def _build_table(self, split: str, batch: Batch, outputs: Tensor, tally: Tally) -> pa.Table:
         data, examples = self._data, self._data.examples[split]
         columns = examples.identify(batch.examples)
-        if (times := examples.optional("time", batch.examples)) is not None:
+        if (times := examples.read_optional("time", batch.examples)) is not None:
             columns["time"] = to_user_times(times.numpy(), data.graph.manifest)
         columns["split"] = pa.array([split]).take(np.zeros(len(batch.examples), np.int64))
         columns |= self._head.labels(batch) | self._head.predictions(outputs, batch) | tally.columns

@@ -135,9 +135,9 @@ class Scorer:
         graph, tables = self.data.graph, self.data.tables
         if self.data.task.level == "edge":
             ntypes = {ntype for _, index in tables for ntype in graph.manifest.relations[index].key[::2]}
-            return {ntype: graph.on_host(ntype) for ntype in graph.kinds if ntype in ntypes}
-        examples = np.concatenate([self.data.examples[split].members.on_host for split in splits])
-        return {graph.about(tables[0]).name: np.sort(examples)}
+            return {ntype: graph.local_nodes(ntype) for ntype in graph.ntypes if ntype in ntypes}
+        examples = np.concatenate([self.data.examples[split].index.local_ids for split in splits])
+        return {graph.schema(tables[0]).name: np.sort(examples)}
 
     @torch.no_grad()
     def _run_whole_pass(self, splits: list[str], watch: Watch) -> NodeOutputs:
@@ -153,7 +153,7 @@ class Scorer:
             chunks, readout = BlockwisePass(model, trainer.traits, *arguments, fanouts).run(watch), torch.nn.Identity()
         files = {ntype: HostFile(self.ranks) for ntype in wanted}
         for table, nodes, rows in chunks:
-            ntype = graph.about(table).name
+            ntype = graph.schema(table).name
             first = int(np.searchsorted(wanted[ntype], nodes[0]))
             files[ntype].write(4 * trainer.width * first, readout(rows).float().cpu().numpy())
         return {

@@ -41,7 +41,7 @@ class Setup:
 def set_up(config: Config, graph: ShardedGraph, device: torch.device, module: nn.Module | None = None) -> Setup:
     """A `module` of the user's takes the place of the config's model. Collective."""
     manifest = graph.manifest
-    with graph.ranks.together():
+    with graph.ranks.fail_together():
         task = resolve_task(config.task, manifest)
         model_config = (
             config.model if module is not None else task.adapt_model(choose_model(config.model, manifest), manifest)
@@ -56,7 +56,7 @@ def set_up(config: Config, graph: ShardedGraph, device: torch.device, module: nn
     data.messages = with_scaled_features(data.messages, table_scalers)
     for examples in data.examples.values():
         examples.graph = with_scaled_features(examples.graph, table_scalers)
-    with graph.ranks.together():
+    with graph.ranks.fail_together():
         traits = Traits.of(module, config.sampler, config.model.layers, manifest, device)
     loaders = _build_loaders(config, data, traits)
     resolved = config.model_copy(update={"task": task.config, "model": model_config, "sampler": loaders.sampler.config})
@@ -68,7 +68,7 @@ def set_up(config: Config, graph: ShardedGraph, device: torch.device, module: nn
 
 def set_up_loaders(config: Config, graph: ShardedGraph) -> Loaders:
     """Returns the loaders alone, for a training loop of the user's own. Collective."""
-    with graph.ranks.together():
+    with graph.ranks.fail_together():
         task = resolve_task(config.task, graph.manifest)
     traits = Traits.of_undeclared(config.sampler, config.model.layers, graph.manifest)
     return _build_loaders(config, _load_task(task, config, graph), traits)
@@ -85,7 +85,7 @@ def _load_task(task: Task, config: Config, graph: ShardedGraph) -> TaskData:
 def _build_loaders(config: Config, data: TaskData, traits: Traits) -> Loaders:
     # Where time cannot matter the key stays unset, so that inference decides anew for another store.
     sampler_config = config.sampler.model_copy(update={"temporal": True}) if data.timed else config.sampler
-    with data.graph.ranks.together():
+    with data.graph.ranks.fail_together():
         sampler: Sampler = choose_sampler(sampler_config, traits.demands(data.task), data.graph.manifest)
     return Loaders(data, sampler, Batching(config.train.batch_size, config.seed, config.infer.memory))
 
@@ -96,7 +96,7 @@ def _build_scaled_model(config: ModelConfig, data: TaskData, learnable_width: in
     A model without them can read its features straight from the store, which is much faster.
     """
     manifest = data.graph.manifest
-    with data.graph.ranks.together():
+    with data.graph.ranks.fail_together():
         first_choice = config.model_copy(update={"scaling": config.scaling or "none"})
         model = build_model(first_choice, manifest, data.task.readout_width(data.target), learnable_width)
     if config.pooling == "sum":  # Otherwise the first outputs would grow with a graph's size.

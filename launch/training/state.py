@@ -89,7 +89,7 @@ class TrainingState:
                 load_rows(self.folder, self._best_files[kind], rows, {"embedding": self._best_rows[kind]})
 
     def _load(self, groups: dict[str, dict[str, Tensor]], source: str) -> None:
-        with self.trainer.ranks.together():
+        with self.trainer.ranks.fail_together():
             try:
                 for name, module in self._modules.items():
                     module.load_state_dict(groups.get(name, {}))
@@ -101,7 +101,7 @@ class TrainingState:
     def start_from(self, other: RunFolder, checkpoint: Checkpoint) -> None:
         """Takes another run's best weights and learnable embeddings, as far as they fit this run."""
         trainer = self.trainer
-        with trainer.ranks.together():
+        with trainer.ranks.fail_together():
             groups = match_weights(trainer, checkpoint, str(other.root))
         self._load(groups, f"train.init ({other.root})")
         for ntype, names in checkpoint.meta.learnable.get("model", {}).items():

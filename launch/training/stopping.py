@@ -5,7 +5,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sampling.distributed.ranks import Channel, JobError
+from sampling.distributed.channel import Channel
+from sampling.distributed.ranks import JobError
 
 
 class Stopped(JobError):

@@ -15,9 +15,10 @@ from launch.training.optimizer import Optimizer
 from launch.training.setup import set_up
 from partition.mixing import random_key
 from sampling.batch import Batch
-from sampling.data.learnable import LearnedRows
+from sampling.data.learnable import EmbeddingTable
 from sampling.data.shards import ShardedGraph
-from sampling.distributed.ranks import JobError, in_contact
+from sampling.distributed.channel import explain_lost_contact
+from sampling.distributed.ranks import JobError
 from unified import Model
 
 _LEARNABLE = 7  # a stream of randomness
@@ -43,12 +44,12 @@ class Trainer:
         self.loader = setup.loaders.train
         self.total = setup.total_steps
         self.learned = {
-            ntype: LearnedRows(graph, ntype, config.learnable_width, random_key(config.seed, _LEARNABLE, index))
+            ntype: EmbeddingTable(graph, ntype, config.learnable_width, random_key(config.seed, _LEARNABLE, index))
             for index, ntype in enumerate(learnable_kinds(graph.manifest))
         }
         """The learnable embeddings of the node types that have no features."""
         self.width = self._find_output_width()
-        with self.ranks.together():
+        with self.ranks.fail_together():
             head = self.task.build_head(self.data.target, self.width)
         self.task.fit_head(head, self.data)
         in_half = config.train.precision == "bfloat16"
@@ -88,7 +89,7 @@ class Trainer:
         if isinstance(self.model, Model):
             self.model.set_step(step)
         batch, lookups = add_learned_rows(batch, self.learned, self.device)
-        with in_contact():
+        with explain_lost_contact():
             share, weight = self.parallel(batch, self.device)
             # The whole batch's weight is known only afterwards. It is usually this, and the gradients then stand.
             expected = 1 if weight is None else self.loader.schedule.size

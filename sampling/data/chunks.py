@@ -20,16 +20,16 @@ class Chunk:
     piece: int = 0
     """If it is one node with more in-edges than fit, how many do."""
 
-    def among(self, nodes: np.ndarray | None) -> np.ndarray:
+    def nodes(self, nodes: np.ndarray | None) -> np.ndarray:
         """Its nodes, or those of them that are in a sorted array."""
         if nodes is None:
             return np.arange(self.first, self.last)
         return nodes[slice(*np.searchsorted(nodes, [self.first, self.last]))]
 
 
-def reach(graph: ShardedGraph, hops: int) -> int:
+def estimate_edges_within(graph: ShardedGraph, hops: int) -> int:
     """A guess at how many edges lie within these hops of a node. Its neighbours have more than the mean."""
-    degree = 1 + sum(relation.count for relation in graph.manifest.relations) // graph.count
+    degree = 1 + sum(relation.count for relation in graph.manifest.relations) // graph.num_nodes
     return (4 * degree) ** hops
 
 
@@ -49,7 +49,7 @@ class Chunker:
             c for run in (whole if runs is None else runs[turns]) for c in self._cut(kind, run, node_bytes, edge_bytes)
         ]
         own = own[turns] if runs is None else own
-        return ranks.main.padded(own, Chunk())
+        return ranks.main.pad_to_longest(own, Chunk())
 
     def _cut(self, kind: str, run: range, node_bytes: int, edge_bytes: int) -> Iterator[Chunk]:
         """A node that alone exceeds the budget is a chunk of its own."""

@@ -68,10 +68,6 @@ class TransformedColumn(Column):
         return self._transform(super().take(numbers)).astype(self.element, copy=False)
 
 
-def part_of(bounds: Sequence[int] | np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    return np.searchsorted(bounds, numbers, side="right") - 1
-
-
 @compiled
 def _locate(
     first: int,

@@ -8,19 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from partition.mixing import fractions
-from sampling.data.column import Column, part_of
-from sampling.data.scratch import Scratch
+from sampling.data.column import Column
+from sampling.data.scratch import ScratchColumn
 from sampling.data.shards import ShardedGraph
 from sampling.distributed.route import Route
 from sampling.kernels import relabel
-from sampling.runs import offsets_of
+from sampling.spans import find_segment, offsets_of
 
 _RUN_VALUES = 1 << 22
 _FIRST_RANGE = 0.1
 
 
 @dataclass(frozen=True)
-class Run:
+class RowRange:
     """Some consecutive nodes of a part, and where a rank keeps their rows."""
 
     nodes: range
@@ -35,7 +35,7 @@ class Lookup:
     route: Route
 
 
-class LearnedRows:
+class EmbeddingTable:
     """The rows stay in host memory. Whatever takes nodes of other ranks is collective."""
 
     def __init__(self, graph: ShardedGraph, kind: str, width: int, key: int | None) -> None:
@@ -53,21 +53,21 @@ class LearnedRows:
             values = fractions(key, np.arange(run.nodes.start * width, run.nodes.stop * width)).reshape(-1, width)
             self.weight.data[run.rows] = torch.from_numpy(_FIRST_RANGE * (2 * values - 1))
 
-    def runs(self) -> Iterator[Run]:
+    def runs(self) -> Iterator[RowRange]:
         """This rank's nodes, in runs that are small enough to copy."""
         most = max(1, _RUN_VALUES // self.width)
         for cell in np.flatnonzero(self._owners == self.graph.ranks.rank):
             first, last = self._cuts[cell : cell + 2].tolist()
             for start in range(first, last, most):
                 nodes, row = range(start, min(start + most, last)), int(self._starts[cell]) + start - first
-                yield Run(nodes, slice(row, row + len(nodes)))
+                yield RowRange(nodes, slice(row, row + len(nodes)))
 
     def _places(self, nodes: np.ndarray) -> Tensor:
-        return torch.from_numpy(nodes + (self._starts - self._cuts)[part_of(self._cuts, nodes)])
+        return torch.from_numpy(nodes + (self._starts - self._cuts)[find_segment(self._cuts, nodes)])
 
     def look_up(self, nodes: np.ndarray, device: torch.device) -> Lookup:
         distinct, places = relabel(nodes)
-        route = Route(distinct, self._owners[part_of(self._cuts, distinct)], self.graph.ranks.main)
+        route = Route(distinct, self._owners[find_segment(self._cuts, distinct)], self.graph.ranks.main)
         rows = route.reply(self.weight.data.index_select(0, self._places(route.asked)).numpy())[route.places]
         return Lookup(torch.from_numpy(rows).to(device).requires_grad_(), torch.from_numpy(places).to(device), route)
 
@@ -82,7 +82,7 @@ class LearnedRows:
 
     def column(self) -> Column:
         """The rows as they now are, in the form in which a host holds stored features."""
-        made = Scratch(self.graph, self.graph.manifest.node_type(self.kind).bounds, (self.width,))
+        made = ScratchColumn(self.graph, self.graph.manifest.node_type(self.kind).bounds, (self.width,))
         for run in self.runs():
             made.write(run.nodes.start, self.weight.data[run.rows].numpy())
         return made.finish()

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from sampling.data.column import Column, part_of
+from sampling.data.column import Column
 from sampling.data.shards import ShardedGraph
 from sampling.distributed.ranks import Ranks
-from sampling.runs import offsets_of
+from sampling.spans import find_segment, offsets_of
 
 _BLOCK_BYTES = 1 << 24
 
@@ -23,13 +23,13 @@ class HostFile:
     def __init__(self, ranks: Ranks, size: int = 0) -> None:
         self._ranks, path = ranks, None
         try:
-            with ranks.together():
+            with ranks.fail_together():
                 if ranks.local_rank == 0:
                     descriptor, path = tempfile.mkstemp(prefix="ugnn-scratch-")
                     os.close(descriptor)
                     os.truncate(path, size)
             shared = ranks.main.gather_json(path)[ranks.hosts[ranks.host][0]]
-            with ranks.together():
+            with ranks.fail_together():
                 self._file = open(shared, "r+b")  # noqa: SIM115  (`finish` closes it)
         finally:
             if path is not None:
@@ -69,10 +69,10 @@ class _InMemory:
         return self._bytes.view(element)
 
 
-def counters(ranks: Ranks, count: int) -> np.ndarray:
+def shared_counters(ranks: Ranks, count: int) -> np.ndarray:
     """Zeros, which all the host's ranks see and may change. Collective."""
     file, size = HostFile(ranks), 4 * count
-    with ranks.together():
+    with ranks.fail_together():
         for offset in range(0, size if ranks.local_rank == 0 else 0, _BLOCK_BYTES):
             file.write(offset, np.zeros(min(_BLOCK_BYTES, size - offset), np.uint8))
     return file.finish(np.uint32, writable=True)
@@ -87,14 +87,14 @@ class HostRows:
         self.count = int(self._starts[-1])
 
     def places(self, numbers: np.ndarray) -> np.ndarray:
-        return numbers + (self._starts - self._bounds)[part_of(self._bounds, numbers)]
+        return numbers + (self._starts - self._bounds)[find_segment(self._bounds, numbers)]
 
     def column(self, rows: np.ndarray) -> Column:
         pieces = {part: rows[self._starts[part] : self._starts[part + 1]] for part in self._parts}
         return Column(self._bounds.tolist(), pieces, rows.shape[1:], rows.dtype)
 
 
-class Scratch:
+class ScratchColumn:
     """A column in the making. Each rank writes some runs of the host's rows. Collective."""
 
     def __init__(

@@ -11,8 +11,8 @@ LATEST = np.iinfo(np.int64).max
 
 def timed_tables(graph: ShardedGraph) -> list[Table]:
     """Returns the node types and the relations that have a `time` column."""
-    tables = [*map(graph.nodes, graph.kinds), *map(graph.edges, range(len(graph.manifest.relations)))]
-    return [table for table in tables if "time" in graph.about(table).columns]
+    tables = [*map(graph.nodes, graph.ntypes), *map(graph.edges, range(len(graph.manifest.relations)))]
+    return [table for table in tables if "time" in graph.schema(table).columns]
 
 
 def _has_whole_times(graph: ShardedGraph) -> bool:
@@ -49,7 +49,7 @@ def find_time_range(graph: ShardedGraph, tables: list[Table]) -> tuple[int, int]
     extremes = []
     for table in tables:
         for piece in graph.column(table, "time").pieces.values():
-            if len(share := graph.ranks.share(piece)):
+            if len(share := graph.ranks.local_slice(piece)):
                 extremes += ordered_times(graph, np.array([share.min(), share.max()])).tolist()
     everyone = [time for times in graph.ranks.main.gather_json(extremes) for time in times]
     return min(everyone, default=LATEST), max(everyone, default=-LATEST)

@@ -10,19 +10,19 @@ import numpy as np
 from partition.store.manifest import relation_column
 from sampling.data.chunks import Chunk, Chunker
 from sampling.data.column import Column
-from sampling.data.scratch import Scratch
+from sampling.data.scratch import ScratchColumn
 from sampling.data.shards import ShardedGraph, Table
 from sampling.data.times import ordered_times
-from sampling.runs import lengths_of, members_of, offsets_of, sums_of
+from sampling.spans import expand_spans, offsets_of, segment_sums, span_lengths
 
-Hidden = Callable[[int, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+HiddenEdges = Callable[[int, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 """Given a relation, and the numbers, sources and destinations of all the edges of some nodes, which are hidden."""
 
 _CARRIED = ("src", "weight", "feat")
 _ALWAYS = np.iinfo(np.int64).min
 
 
-def rearranged(graph: ShardedGraph, hidden: Hidden | None, timed: bool, memory: int) -> ShardedGraph:
+def build_edge_view(graph: ShardedGraph, hidden: HiddenEdges | None, timed: bool, memory: int) -> ShardedGraph:
     """Hidden edges count in no degree. Collective.
 
     If `timed`, each node's edges rise by `time`: the later of an edge's own and its source's, where there are any.
@@ -32,8 +32,8 @@ def rearranged(graph: ShardedGraph, hidden: Hidden | None, timed: bool, memory: 
     spans = []
     for index, relation in enumerate(graph.manifest.relations):
         nodes, bounds = graph.nodes(relation.dst_type), graph.manifest.node_type(relation.dst_type).bounds
-        of_edges: dict[str, Scratch] = {}
-        of_nodes: dict[str, Scratch] = {}
+        of_edges: dict[str, ScratchColumn] = {}
+        of_nodes: dict[str, ScratchColumn] = {}
         edge_bytes = 128 + 8 * (relation.features.width if relation.features else 0)
         for chunk in [Chunk(), *Chunker(graph, memory).cut(relation.dst_type, 64, edge_bytes)]:
             first, for_edges, for_nodes = _rearrange(graph, index, chunk, hidden, timed)
@@ -42,12 +42,12 @@ def rearranged(graph: ShardedGraph, hidden: Hidden | None, timed: bool, memory: 
                 (for_nodes, of_nodes, bounds, chunk.first),
             ):
                 for name, values in found.items():
-                    made[name] = made.get(name) or Scratch(graph, within, values.shape[1:], values.dtype)
+                    made[name] = made.get(name) or ScratchColumn(graph, within, values.shape[1:], values.dtype)
                     made[name].write(at, values)
         spans.append(of_nodes.pop("spans").finish())
         columns |= {(graph.edges(index), name): made.finish() for name, made in of_edges.items()}
         columns |= {(nodes, name): made.finish() for name, made in of_nodes.items()}
-    return graph.replaced(columns, spans)
+    return graph.with_columns(columns, spans)
 
 
 def derive_edge_codes(
@@ -59,26 +59,26 @@ def derive_edge_codes(
     be collective too.
     """
     about = graph.manifest.relations[relation]
-    codes = Scratch(graph, about.bounds, element=np.int8)
+    codes = ScratchColumn(graph, about.bounds, element=np.int8)
     for chunk in Chunker(graph, memory).cut(about.dst_type, node_bytes=64, edge_bytes=128):
-        nodes = chunk.among(None)
+        nodes = chunk.nodes(None)
         spans = graph.spans[relation].take(nodes)
-        src = graph.edge_column(relation, "src").take(members_of(spans)).astype(np.int64)
-        dst = np.repeat(nodes, lengths_of(spans))
+        src = graph.edge_column(relation, "src").take(expand_spans(spans)).astype(np.int64)
+        dst = np.repeat(nodes, span_lengths(spans))
         codes.write(int(spans[0, 0]) if len(nodes) else 0, compute(src, dst))
     return codes.finish()
 
 
 def _rearrange(
-    graph: ShardedGraph, index: int, chunk: Chunk, hidden: Hidden | None, timed: bool
+    graph: ShardedGraph, index: int, chunk: Chunk, hidden: HiddenEdges | None, timed: bool
 ) -> tuple[int, dict[str, np.ndarray], dict[str, np.ndarray]]:
     """The chunk's first edge, and the new columns of its edges and of its nodes."""
-    relation, nodes = graph.manifest.relations[index], chunk.among(None)
+    relation, nodes = graph.manifest.relations[index], chunk.nodes(None)
     spans = graph.spans[index].take(nodes)
-    edges, lengths = members_of(spans), lengths_of(spans)
+    edges, lengths = expand_spans(spans), span_lengths(spans)
     data = {name: graph.edge_column(index, name).take(edges) for name in _CARRIED if name in ("src", *relation.columns)}
     src, dst = data["src"].astype(np.int64), np.repeat(nodes, lengths)
-    with graph.ranks.together():
+    with graph.ranks.fail_together():
         seen = np.ones(len(edges), bool) if hidden is None else ~hidden(index, edges, src, dst)
     weights, loops = seen * data.get("weight", 1.0), seen & (src == dst) & (relation.src_type == relation.dst_type)
     if timed:
@@ -88,11 +88,11 @@ def _rearrange(
     if timed:
         data["degree"] = _running(weights[order], lengths).astype(np.float32)
         data["looped"] = (_running(loops[order], lengths) > 0).astype(np.uint8)
-    spans[:, 1] = spans[:, 0] + sums_of(seen, lengths).astype(np.int64)
+    spans[:, 1] = spans[:, 0] + segment_sums(seen, lengths).astype(np.int64)
     for_nodes = {
         "spans": spans,
-        relation_column("in_degree", index): sums_of(weights, lengths).astype(np.float32),
-        relation_column("looped", index): (sums_of(loops, lengths) > 0).astype(np.uint8),
+        relation_column("in_degree", index): segment_sums(weights, lengths).astype(np.float32),
+        relation_column("looped", index): (segment_sums(loops, lengths) > 0).astype(np.uint8),
     }
     return int(edges[0]) if len(edges) else 0, data, for_nodes
 

@@ -7,21 +7,21 @@ from torch import Tensor
 from sampling.data.column import Column
 from sampling.data.shards import ShardedGraph
 from sampling.device.copies import resident, sent
-from sampling.distributed.ranks import Channel
-from sampling.runs import lengths_of
+from sampling.distributed.channel import Channel
+from sampling.spans import span_lengths
 
 
 class HotRows:
     """All of the host's rows of one type or, of those, the `count` with the most edges, which samples reach most."""
 
     def __init__(self, graph: ShardedGraph, kind: str, column: Column, count: int, device: torch.device) -> None:
-        self.graph, self.column, nodes = graph, column, graph.on_host(kind)
+        self.graph, self.column, nodes = graph, column, graph.local_nodes(kind)
         if count < len(nodes):
             into = [i for i, relation in enumerate(graph.manifest.relations) if relation.dst_type == kind]
-            degrees = sum((lengths_of(graph.spans[i].take(nodes)) for i in into), np.zeros(len(nodes), np.int64))
+            degrees = sum((span_lengths(graph.spans[i].take(nodes)) for i in into), np.zeros(len(nodes), np.int64))
             nodes = np.sort(nodes[np.argpartition(-degrees, count)[:count]])
         self.rows = resident(column, device, nodes)
-        self.numbers = None if len(nodes) == column.bounds[-1] and not graph.spans_hosts else sent(nodes, device)
+        self.numbers = None if len(nodes) == column.bounds[-1] and not graph.is_multi_host else sent(nodes, device)
 
     def gather(self, nodes: np.ndarray, channel: Channel) -> Tensor:
         """Any nodes' rows, in float32. Collective."""

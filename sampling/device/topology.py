@@ -9,7 +9,7 @@ from torch import Tensor
 from partition.mixing import random_key
 from partition.store.manifest import relation_column
 from sampling.data.column import Column
-from sampling.data.shards import NONE, ShardedGraph
+from sampling.data.shards import EMPTY, ShardedGraph
 from sampling.device.copies import resident, sent
 from sampling.device.draws import draw_edges, relabel
 from sampling.neighbors.blocks import Fanout, Frontier
@@ -22,7 +22,7 @@ _MOST_FANOUT = 64  # A draw takes a few launches for each neighbour.
 
 def can_draw(graph: ShardedGraph, needs: Needs, fanouts: Sequence[Fanout]) -> bool:
     bounded = all(0 <= count <= _MOST_FANOUT for hop in fanouts for count in np.ravel(hop))
-    return bool(fanouts) and bounded and not (graph.spans_hosts or needs.positions or needs.out_degrees)
+    return bool(fanouts) and bounded and not (graph.is_multi_host or needs.positions or needs.out_degrees)
 
 
 def columns_of(graph: ShardedGraph, needs: Needs) -> list[dict[str, Column]]:
@@ -41,7 +41,7 @@ class Topology:
         self.tables = [{name: resident(c, device) for name, c in own.items()} for own in columns_of(graph, needs)]
 
     def expand(self, seeds: Frontier, fanouts: Sequence[Fanout], key: int) -> tuple[list[Graph], Frontier]:
-        frontier = {kind: sent(seeds.get(kind, NONE), self.device).long() for kind in self.graph.kinds}
+        frontier = {kind: sent(seeds.get(kind, EMPTY), self.device).long() for kind in self.graph.ntypes}
         blocks: list[Graph] = []
         for hop, fanout in enumerate(fanouts):
             block, frontier = self._hop(frontier, fanout, random_key(key, hop))

@@ -3,13 +3,15 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from sampling.data.shards import NONE, ShardedGraph
+from sampling.data.shards import EMPTY, ShardedGraph
 from sampling.data.times import ordered_times
-from sampling.kernels import below, shuffled
-from sampling.neighbors.draws import Ask, Drawer, Scope, induced
-from sampling.runs import expand
+from sampling.kernels import permutation_slice, random_integers
+from sampling.neighbors.draws import EdgeRequest, EdgeSampler
+from sampling.neighbors.filters import Subgraph
+from sampling.neighbors.lookup import find_induced_edges
+from sampling.spans import expand_ranges
 
-MOST_TO_RANK_ALL = 50_000
+MAX_NODES_TO_RANK_ALL = 50_000
 _KEY = 0  # Candidates do not follow the run's seed, so that runs compare.
 
 
@@ -27,15 +29,15 @@ class Candidates:
         self._timed = timed
         self._pool_times: dict[str, np.ndarray] = {}
         for nodes in graph.manifest.node_types:
-            size = min(nodes.count, MOST_TO_RANK_ALL if timed else count or nodes.count)
-            self.pools[nodes.name] = pool = np.sort(shuffled(0, size, nodes.count, _KEY))
+            size = min(nodes.count, MAX_NODES_TO_RANK_ALL if timed else count or nodes.count)
+            self.pools[nodes.name] = pool = np.sort(permutation_slice(0, size, nodes.count, _KEY))
             if timed and "time" in nodes.columns:
                 times = graph.read(graph.node_column(nodes.name, "time"), pool, graph.ranks.main)
                 self._pool_times[nodes.name] = ordered_times(graph, times)
-        self._scope = Scope(self.pools)
+        self._scope = Subgraph(self.pools)
         self._into_pool = {}
-        asks = [Ask(index, self.pools[graph.manifest.relations[index].dst_type]) for index in relations]
-        draws = Drawer(graph, graph.ranks.main, data=("time",) if timed else ()).draw(asks)
+        asks = [EdgeRequest(index, self.pools[graph.manifest.relations[index].dst_type]) for index in relations]
+        draws = EdgeSampler(graph, graph.ranks.main, data=("time",) if timed else ()).draw(asks)
         for ask, draw in zip(asks, draws, strict=True):
             places = np.arange(len(ask.nodes)).repeat(np.diff(draw.offsets))
             times = ordered_times(graph, draw.edges["time"]) if timed else np.zeros_like(places)
@@ -45,10 +47,10 @@ class Candidates:
         """Returns [examples, count]: each timed example's own candidates, as places in the pool."""
         counters = examples[:, None] * self._count + np.arange(self._count)
         if ntype not in self._pool_times:
-            return below(len(self.pools[ntype]), _KEY, counters)
+            return random_integers(len(self.pools[ntype]), _KEY, counters)
         oldest_first = self._pool_times[ntype].argsort(kind="stable")
         num_existing = np.searchsorted(self._pool_times[ntype][oldest_first], times, "right")
-        return oldest_first[below(num_existing[:, None], _KEY, counters)]
+        return oldest_first[random_integers(num_existing[:, None], _KEY, counters)]
 
     def known(self, ntype: str, end: int, relations: np.ndarray, ends: np.ndarray, times: np.ndarray) -> csr_array:
         """Returns [edges, pool]: whether the edge, with this candidate at this end, is in the store under any split.
@@ -56,7 +58,7 @@ class Candidates:
         A timed edge counts only at its own time, since a partner of another day is a wrong answer today. Without
         times, `times` is all zeros.
         """
-        rows, columns = [NONE], [NONE]
+        rows, columns = [EMPTY], [EMPTY]
         for index in np.unique(relations):
             edges = np.flatnonzero(relations == index)
             pool_edges = self._into_pool[index] if end else self._out_of_pool(index, np.unique(ends[edges, 1]))
@@ -70,7 +72,7 @@ class Candidates:
 
     def _out_of_pool(self, index: int, dst: np.ndarray) -> "_PoolEdges":
         graph = self.graph
-        counts, edges = induced(graph, index, graph.spans[index].take(dst), self._scope)
+        counts, edges = find_induced_edges(graph, index, graph.spans[index].take(dst), self._scope)
         pool = self.pools[graph.manifest.relations[index].src_type]
         places = np.searchsorted(pool, graph.edge_column(index, "src").take(edges))
         times = ordered_times(graph, graph.edge_column(index, "time").take(edges)) if self._timed else 0 * places
@@ -90,5 +92,5 @@ class _PoolEdges:
         """Returns how many edges each node has, and for each edge its other end's place in the pool and its time."""
         first = np.searchsorted(self._nodes, nodes)
         counts = np.searchsorted(self._nodes, nodes + 1) - first
-        edges = expand(first, counts)
+        edges = expand_ranges(first, counts)
         return counts, self._places[edges], self._times[edges]

@@ -11,11 +11,12 @@ import torch
 
 from partition.mixing import random_key
 from partition.store.manifest import relation_column
-from sampling.data.shards import NONE
+from sampling.data.shards import EMPTY
 from sampling.kernels import relabel
-from sampling.neighbors.draws import ALL, Ask, Draw, Drawer, Scope
+from sampling.neighbors.draws import ALL, EdgeRequest, EdgeSampler, SampledEdges
+from sampling.neighbors.filters import Subgraph
 from sampling.neighbors.needs import Needs
-from sampling.runs import lengths_of, members_of
+from sampling.spans import expand_spans, span_lengths
 from unified import Adjacency, Graph
 from unified.graph.segments import Segments
 
@@ -30,7 +31,7 @@ NODE_BITS = 0xFFFFFFFF
 class BlockSampler:
     """Every method is collective."""
 
-    drawer: Drawer
+    edge_sampler: EdgeSampler
     needs: Needs
     copies: bool = False
     tags: np.ndarray | None = None
@@ -38,58 +39,67 @@ class BlockSampler:
 
     def expand(self, frontier: Frontier, fanouts: Sequence[Fanout], key: int = 0) -> tuple[list[Graph], Frontier]:
         """The blocks around these distinct rows, outermost first, and that one's sources. Fanouts go outwards."""
-        drawer, blocks = self.drawer, list[Graph]()
+        edge_sampler, blocks = self.edge_sampler, list[Graph]()
         in_place = self.needs.in_place and not (
-            (self.needs.source_degrees or self.needs.out_degrees) and drawer.limits.alter_degrees
+            (self.needs.source_degrees or self.needs.out_degrees) and edge_sampler.edge_filter.alter_degrees
         )
         for hop, fanout in enumerate(fanouts):
-            block, frontier = self.hop(frontier, fanout, random_key(key, hop), hop < len(fanouts) - 1 or not in_place)
+            block, frontier = self.sample_block(
+                frontier, fanout, random_key(key, hop), hop < len(fanouts) - 1 or not in_place
+            )
             blocks.insert(0, block)
             if hop < len(fanouts) - 1 and all(rest == ALL for rest in fanouts[hop:]):
                 grew = block.num_src != block.num_dst
-                if not (drawer.channel.any(grew) if drawer.graph.spans_hosts else grew):  # The rest would be the same.
+                if not (
+                    edge_sampler.channel.any(grew) if edge_sampler.graph.is_multi_host else grew
+                ):  # The rest would be the same.
                     return [block] * (len(fanouts) - len(blocks)) + blocks, frontier
         return blocks, frontier
 
-    def in_time(
+    def sample_temporal_blocks(
         self, seeds: Frontier, times: Frontier, fanouts: Sequence[Fanout], key: int
     ) -> tuple[list[Graph], Frontier]:
         """Blocks that hold nothing later than a seed's time. Seeds of one time share their copies."""
         tags = np.unique(np.concatenate(list(times.values())))
         rows = {kind: np.searchsorted(tags, times[kind]) << 32 | nodes for kind, nodes in seeds.items()}
-        drawer = replace(self.drawer, limits=replace(self.drawer.limits, timed=True))
-        blocks, sources = replace(self, drawer=drawer, copies=True, tags=tags).expand(rows, fanouts, key)
+        edge_sampler = replace(self.edge_sampler, edge_filter=replace(self.edge_sampler.edge_filter, timed=True))
+        blocks, sources = replace(self, edge_sampler=edge_sampler, copies=True, tags=tags).expand(rows, fanouts, key)
         return blocks, _nodes(sources)
 
-    def shadows(
-        self, seeds: Frontier, scope: Sequence[Fanout], fanouts: Sequence[Fanout], key: int
+    def sample_shadow_blocks(
+        self, seeds: Frontier, subgraph: Sequence[Fanout], fanouts: Sequence[Fanout], key: int
     ) -> tuple[list[Graph], Frontier]:
-        """Blocks inside the subgraph that each seed's own sample, with the fanouts `scope`, induces."""
-        drawer, graph = self.drawer, self.drawer.graph
-        roots = {kind: (graph.first_of[kind] + nodes) << 32 | nodes for kind, nodes in seeds.items()}
-        reached = BlockSampler(replace(drawer, data=()), Needs(), copies=True).expand(roots, scope, key)[1]
-        united = drawer.channel.union if graph.spans_hosts else np.sort
-        limits = replace(drawer.limits, scope=Scope({kind: united(reached.get(kind, NONE)) for kind in graph.kinds}))
-        blocks, sources = replace(self, drawer=replace(drawer, limits=limits), copies=True).expand(roots, fanouts)
+        """Blocks inside the subgraph that each seed's own sample, with the fanouts `subgraph`, induces."""
+        edge_sampler, graph = self.edge_sampler, self.edge_sampler.graph
+        roots = {kind: (graph.type_offsets[kind] + nodes) << 32 | nodes for kind, nodes in seeds.items()}
+        reached = BlockSampler(replace(edge_sampler, data=()), Needs(), copies=True).expand(roots, subgraph, key)[1]
+        united = edge_sampler.channel.union if graph.is_multi_host else np.sort
+        edge_filter = replace(
+            edge_sampler.edge_filter,
+            subgraph=Subgraph({kind: united(reached.get(kind, EMPTY)) for kind in graph.ntypes}),
+        )
+        blocks, sources = replace(
+            self, edge_sampler=replace(edge_sampler, edge_filter=edge_filter), copies=True
+        ).expand(roots, fanouts)
         return blocks, _nodes(sources)
 
-    def whole(self, runs: Mapping[str, np.ndarray]) -> tuple[Graph, Frontier]:
+    def build_graph_batch(self, runs: Mapping[str, np.ndarray]) -> tuple[Graph, Frontier]:
         """A batch of whole graphs, given each one's run of nodes of each type."""
-        block, nodes = self.hop({kind: members_of(own) for kind, own in runs.items()}, ALL, 0, True)
+        block, nodes = self.sample_block({kind: expand_spans(own) for kind, own in runs.items()}, ALL, 0, True)
         relations = {key: replace(edges, inverse_probability=None) for key, edges in block.relations.items()}
-        batch = {kind: Segments(torch.from_numpy(lengths_of(own))) for kind, own in runs.items()}
+        batch = {kind: Segments(torch.from_numpy(span_lengths(own))) for kind, own in runs.items()}
         return replace(block, relations=relations, batch=batch), nodes
 
-    def hop(self, frontier: Frontier, fanout: Fanout, key: int, distinct: bool) -> tuple[Graph, Frontier]:
+    def sample_block(self, frontier: Frontier, fanout: Fanout, key: int, distinct: bool) -> tuple[Graph, Frontier]:
         """One block, and its sources. Unless they must be `distinct`, every edge has a source of its own."""
-        graph, manifest = self.drawer.graph, self.drawer.graph.manifest
-        frontier = {kind: frontier.get(kind, NONE) for kind in graph.kinds}
+        graph, manifest = self.edge_sampler.graph, self.edge_sampler.graph.manifest
+        frontier = {kind: frontier.get(kind, EMPTY) for kind in graph.ntypes}
         asks = []
         for index, relation in enumerate(manifest.relations):
-            stream = graph.kinds.index(relation.src_type) if self.drawer.by_source else index
+            stream = graph.ntypes.index(relation.src_type) if self.edge_sampler.by_source else index
             count = fanout if isinstance(fanout, int) else fanout[index]
             asks.append(self._ask(index, frontier[relation.dst_type], count, random_key(key, stream)))
-        draws = self.drawer.draw(asks)
+        draws = self.edge_sampler.draw(asks)
         for relation, draw in zip(manifest.relations, draws if self.copies else [], strict=False):
             contexts = frontier[relation.dst_type] & ~NODE_BITS
             draw.edges["src"] = contexts.repeat(np.diff(draw.offsets)) | draw.edges["src"]
@@ -120,20 +130,24 @@ class BlockSampler:
             block.pos = torch.from_numpy(self._read(block.ntype, "pos", sources[block.ntype]))
         return block, sources
 
-    def _ask(self, relation: int, rows: np.ndarray, fanout: int, key: int = 0) -> Ask:
+    def _ask(self, relation: int, rows: np.ndarray, fanout: int, key: int = 0) -> EdgeRequest:
         if not self.copies:
-            return Ask(relation, rows, fanout, key)
-        return Ask(relation, rows & NODE_BITS, fanout, key, rows >> 32 if self.tags is None else self.tags[rows >> 32])
+            return EdgeRequest(relation, rows, fanout, key)
+        return EdgeRequest(
+            relation, rows & NODE_BITS, fanout, key, rows >> 32 if self.tags is None else self.tags[rows >> 32]
+        )
 
     def _read(self, kind: str, name: str, rows: np.ndarray) -> np.ndarray:
-        graph = self.drawer.graph
-        return graph.read(graph.node_column(kind, name), rows & NODE_BITS if self.copies else rows, self.drawer.channel)
+        graph = self.edge_sampler.graph
+        return graph.read(
+            graph.node_column(kind, name), rows & NODE_BITS if self.copies else rows, self.edge_sampler.channel
+        )
 
     def _read_degrees(self, indices: Sequence[int], rows: Frontier) -> dict[int, dict[str, np.ndarray]]:
         """Returns what `Draw.nodes` would, for these relations and the rows of the type that each leads into."""
-        relations = self.drawer.graph.manifest.relations
-        if self.drawer.limits.alter_degrees:
-            draws = self.drawer.draw([self._ask(index, rows[relations[index].dst_type], 0) for index in indices])
+        relations = self.edge_sampler.graph.manifest.relations
+        if self.edge_sampler.edge_filter.alter_degrees:
+            draws = self.edge_sampler.draw([self._ask(index, rows[relations[index].dst_type], 0) for index in indices])
             return {index: draw.nodes for index, draw in zip(indices, draws, strict=True)}
         degrees = {}
         for index in indices:
@@ -144,7 +158,9 @@ class BlockSampler:
         return degrees
 
 
-def _adjacency(draw: Draw, places: np.ndarray, num_src: int, degrees: dict[str, np.ndarray] | None) -> Adjacency:
+def _adjacency(
+    draw: SampledEdges, places: np.ndarray, num_src: int, degrees: dict[str, np.ndarray] | None
+) -> Adjacency:
     about, data = degrees or draw.nodes, {name: torch.from_numpy(values) for name, values in draw.edges.items()}
     degree = about["degree" if "degree" in about else "count"]
     return Adjacency(

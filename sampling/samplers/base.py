@@ -151,7 +151,7 @@ class Sampler:
         if batch.times is None:
             batch.blocks, batch.inputs = blocks.expand(batch.seeds, fanouts, key)
         else:
-            batch.blocks, batch.inputs = blocks.in_time(batch.seeds, batch.times, fanouts, key)
+            batch.blocks, batch.inputs = blocks.sample_temporal_blocks(batch.seeds, batch.times, fanouts, key)
 
     def estimate_seeds(self, batch_size: int) -> float:
         """Returns about how many nodes a step computes outputs for. `ugnn explain` costs a step by it."""

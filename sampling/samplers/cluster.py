@@ -5,15 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from partition.mixing import random_key
-from sampling.data.shards import NONE, ShardedGraph
-from sampling.distributed.ranks import Channel
+from sampling.data.shards import EMPTY, ShardedGraph
+from sampling.distributed.channel import Channel
 from sampling.examples.base import Examples
 from sampling.examples.schedules import ORDER, Schedule
-from sampling.kernels import shuffled
-from sampling.neighbors.draws import Scope
-from sampling.runs import members_of
+from sampling.kernels import permutation_slice
+from sampling.neighbors.filters import Subgraph
 from sampling.samplers.base import Batching, register_sampler
 from sampling.samplers.subgraph import SubgraphSampler, SubgraphSchedule
+from sampling.spans import expand_spans
 
 _MOST_HOPS_TO_DRAW = 4  # Beyond these, even the least fanouts reach most of a graph.
 
@@ -44,18 +44,18 @@ class ClusterSchedule(SubgraphSchedule):
     def __post_init__(self) -> None:
         graph = self.examples.graph
         local_starts = [graph.store.table(part, "clusters")["start"].to_numpy() for part in graph.parts]
-        starts = graph.ranks.main.union(graph.ranks.share(np.concatenate([NONE, *local_starts])))
-        self._bounds = np.append(starts, graph.count)
+        starts = graph.ranks.main.union(graph.ranks.local_slice(np.concatenate([EMPTY, *local_starts])))
+        self._bounds = np.append(starts, graph.num_nodes)
         self._num_clusters = len(starts)
 
     @property
     def steps_per_epoch(self) -> int:
         return min(super().steps_per_epoch, self._num_clusters)
 
-    def scope(self, step: int, channel: Channel) -> Scope:
+    def draw_subgraph(self, step: int, channel: Channel) -> Subgraph:
         epoch, index = divmod(step, self.steps_per_epoch)
         first = self._num_clusters * index // self.steps_per_epoch
         last = self._num_clusters * (index + 1) // self.steps_per_epoch
-        clusters = np.sort(shuffled(first, last, self._num_clusters, random_key(self.seed, ORDER, epoch)))
-        nodes = members_of(self._bounds[clusters[:, None] + [0, 1]])
-        return Scope({self.examples.graph.kinds[0]: nodes}, "own")
+        clusters = np.sort(permutation_slice(first, last, self._num_clusters, random_key(self.seed, ORDER, epoch)))
+        nodes = expand_spans(self._bounds[clusters[:, None] + [0, 1]])
+        return Subgraph({self.examples.graph.ntypes[0]: nodes}, "own")

@@ -71,8 +71,8 @@ class LaborSampler(NeighborSampler):
     """LABOR-0 (Balin and Catalyurek, 2023): nodes that share a neighbour share its random number."""
 
     def draw_blocks(self, batch: Batch, blocks: BlockSampler, fanouts: Sequence[Fanout], key: int) -> None:
-        drawer = replace(blocks.drawer, by_source=True)
-        super().draw_blocks(batch, replace(blocks, drawer=drawer), fanouts, key)
+        edge_sampler = replace(blocks.edge_sampler, by_source=True)
+        super().draw_blocks(batch, replace(blocks, edge_sampler=edge_sampler), fanouts, key)
 
 
 @register_sampler("shadow")
@@ -99,7 +99,7 @@ class ShadowSampler(NeighborSampler):
         return Sampler.block_fanouts(self)
 
     def draw_blocks(self, batch: Batch, blocks: BlockSampler, fanouts: Sequence[Fanout], key: int) -> None:
-        batch.blocks, batch.inputs = blocks.shadows(batch.seeds, self.hop_fanouts(), fanouts, key)
+        batch.blocks, batch.inputs = blocks.sample_shadow_blocks(batch.seeds, self.hop_fanouts(), fanouts, key)
 
 
 def _all_or_none(fanout: Fanout) -> Fanout:

@@ -7,10 +7,10 @@ import numpy as np
 from pydantic import Field
 
 from partition.mixing import fractions, random_key
-from sampling.distributed.ranks import Channel
+from sampling.distributed.channel import Channel
 from sampling.examples.base import Examples
 from sampling.examples.schedules import MASKS, Schedule
-from sampling.neighbors.draws import Scope
+from sampling.neighbors.filters import Subgraph
 from sampling.samplers.base import Sampler
 from sampling.samplers.config import SamplerConfig
 
@@ -45,14 +45,14 @@ class SubgraphSchedule(Schedule):
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.examples.graph.count / self.size)
+        return math.ceil(self.examples.graph.num_nodes / self.size)
 
-    def scope(self, step: int, channel: Channel) -> Scope:
+    def draw_subgraph(self, step: int, channel: Channel) -> Subgraph:
         """Returns the nodes of the step's subgraph, the same on every rank. Collective."""
         raise NotImplementedError
 
-    def choose(self, step: int, channel: Channel) -> tuple[np.ndarray, Scope | None]:
-        scope = self.scope(step, channel)
-        inside = self.examples.inside(scope)
+    def choose(self, step: int, channel: Channel) -> tuple[np.ndarray, Subgraph | None]:
+        subgraph = self.draw_subgraph(step, channel)
+        inside = self.examples.inside(subgraph)
         is_taken = fractions(random_key(self.seed, MASKS, step), inside) < self.share
-        return inside[is_taken], scope
+        return inside[is_taken], subgraph

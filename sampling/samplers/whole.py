@@ -9,14 +9,14 @@ import torch
 
 from sampling.batch import Batch
 from sampling.data.shards import GRAPHS, ShardedGraph
-from sampling.distributed.ranks import Channel
+from sampling.distributed.channel import Channel
 from sampling.examples.base import Examples, NodeExamples
-from sampling.examples.members import Members
 from sampling.examples.schedules import Schedule
+from sampling.examples.split_index import SplitIndex
 from sampling.neighbors.blocks import BlockSampler, Fanout
-from sampling.neighbors.draws import Scope
-from sampling.runs import members_of
+from sampling.neighbors.filters import Subgraph
 from sampling.samplers.base import Batching, Sampler, register_sampler
+from sampling.spans import expand_spans
 
 
 @register_sampler("full")
@@ -82,7 +82,7 @@ class GraphSampler(Sampler):
 
 def _take_whole_graphs(batch: Batch, blocks: BlockSampler) -> None:
     """Gives the batch one block, of the graphs that are its examples or that hold its seeds."""
-    store = blocks.drawer.graph
+    store = blocks.edge_sampler.graph
     if store.manifest.graphs is None:
         has_seeds = any(len(seeds) for seeds in batch.seeds.values())
         graphs = np.zeros(int(has_seeds), np.int64)
@@ -91,9 +91,9 @@ def _take_whole_graphs(batch: Batch, blocks: BlockSampler) -> None:
         graphs = np.unique(np.concatenate(graphs_of_seeds))
     else:
         graphs = batch.examples
-    block, batch.inputs = blocks.whole(store.whole_runs(graphs))
+    block, batch.inputs = blocks.build_graph_batch(store.graph_spans_by_type(graphs))
     batch.blocks = [block]
-    batch.picks = {
+    batch.seed_rows = {
         ntype: torch.from_numpy(np.searchsorted(batch.inputs[ntype], seeds)) for ntype, seeds in batch.seeds.items()
     }
 
@@ -105,11 +105,11 @@ class NodesByGraph(Schedule):
     examples: NodeExamples
 
     def __post_init__(self) -> None:
-        self._graphs = Members(self.examples.graph, [GRAPHS], lambda _, graphs: self._count_examples(graphs) > 0)
+        self._graphs = SplitIndex(self.examples.graph, [GRAPHS], lambda _, graphs: self._count_examples(graphs) > 0)
 
     def _example_spans(self, graphs: np.ndarray) -> np.ndarray:
-        node_spans = self.examples.graph.runs_of(self.examples.kind, graphs)
-        return np.searchsorted(self.examples.members.on_host, node_spans)
+        node_spans = self.examples.graph.graph_node_spans(self.examples.ntype, graphs)
+        return np.searchsorted(self.examples.index.local_ids, node_spans)
 
     def _count_examples(self, graphs: np.ndarray) -> np.ndarray:
         return np.diff(self._example_spans(graphs))[:, 0]
@@ -118,6 +118,6 @@ class NodesByGraph(Schedule):
     def steps_per_epoch(self) -> int:
         return math.ceil(len(self._graphs) / self.size)
 
-    def choose(self, step: int, channel: Channel) -> tuple[np.ndarray, Scope | None]:
+    def choose(self, step: int, channel: Channel) -> tuple[np.ndarray, Subgraph | None]:
         graphs = self._next(self._graphs, step)
-        return self.examples.members.on_host[members_of(self._example_spans(graphs))], None
+        return self.examples.index.local_ids[expand_spans(self._example_spans(graphs))], None

@@ -6,9 +6,9 @@ import torch
 from launch.training.trainer import Trainer
 from sampling.data.shards import ShardedGraph
 from sampling.examples.base import NodeExamples
-from sampling.examples.members import Members
+from sampling.examples.split_index import SplitIndex
 from sampling.neighbors.blocks import BlockSampler
-from sampling.neighbors.draws import Drawer
+from sampling.neighbors.draws import EdgeSampler
 from sampling.neighbors.needs import Needs
 from tests.graphs import Stored, build, write
 from tests.jobs import config
@@ -20,16 +20,16 @@ class Sampled:
     def __init__(self, root, ranks, drawing=None, **needs):
         self.stored, self.graph, self.channel = Stored(root), ShardedGraph(str(root), ranks), ranks.main
         self.ids = {name: np.array(self.stored.nodes(name)["id"]) for name in self.stored.types}
-        drawer = Drawer(self.graph, ranks.main, data=Needs(**needs).edge_data, **drawing or {})
+        drawer = EdgeSampler(self.graph, ranks.main, data=Needs(**needs).edge_data, **drawing or {})
         self.sampler = BlockSampler(drawer, Needs(**needs))
         self._examples = {
-            name: NodeExamples(self.graph, Members(self.graph, [self.graph.nodes(name)], lambda _, rows: rows >= 0))
+            name: NodeExamples(self.graph, SplitIndex(self.graph, [self.graph.nodes(name)], lambda _, rows: rows >= 0))
             for name in self.ids
         }
 
     def sample(self, seeds, fanouts, key=0, node_type="node"):
         number = {node: i for i, node in enumerate(self.ids[node_type].tolist())}
-        batch = self._examples[node_type].around(np.array([number[seed] for seed in seeds], int))
+        batch = self._examples[node_type].plan_nodes(np.array([number[seed] for seed in seeds], int))
         batch.blocks, batch.inputs = self.sampler.expand(batch.seeds, fanouts, key)
         return batch
 

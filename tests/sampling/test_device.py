@@ -8,7 +8,7 @@ import torch
 
 from sampling import kernels
 from sampling.device import draws
-from sampling.runs import offsets_of
+from sampling.spans import offsets_of
 from tests.sampling.sampled import trainer_for
 from unified.ops.rows import dense
 

@@ -52,7 +52,7 @@ def test_no_hop_and_no_degree_holds_a_target_or_a_held_out_edge(stores, ranks, s
         hidden = held_out | both_ways(targets := targets_of([batch]))
         seen = np.array([pair not in hidden for pair in zip(src, dst, strict=True)])
         if "cluster" in sampler:
-            seen &= np.isin(src, batch.limits.scope.members["node"])
+            seen &= np.isin(src, batch.edge_filter.subgraph.nodes["node"])
         visible, nodes = dense_of(src[seen], dst[seen], weight[seen], 600), batch.inputs["node"]
         for block in batch.blocks:
             found, edges = pairs_of(batch, block), block.edges
@@ -134,7 +134,7 @@ def test_negatives_follow_their_distribution(tmp_path, ranks, how):
     given = [f"task.negatives={how}", "task.negative_count=4", "train.batch_size=2"]
     loader, ids, drawn = feed_for(store, ranks, *LINKS, *given).train, np.array(Stored(store).nodes()["id"]), []
     for batch in map(loader.plan, range(500)):
-        drawn += [ids[nodes_at(batch, rivals)].ravel() for rivals in batch.pairs[0].rivals]
+        drawn += [ids[nodes_at(batch, rivals)].ravel() for rivals in batch.pairs[0].negatives]
         assert how != "in_batch" or set(drawn[-1]) == set(ids[nodes_at(batch, batch.pairs[0].ends)].ravel())
     expected = [0.1] * 10 if how == "uniform" else [1 / 2, *[1 / 16] * 8, 0]
     assert np.bincount(np.ravel(drawn), minlength=10) / 4000 == pytest.approx(expected, abs=0.03)

@@ -8,7 +8,7 @@ import pytest
 
 from partition.errors import DataError
 from sampling.distributed.ownership import assign_parts
-from sampling.kernels import shuffled
+from sampling.kernels import permutation_slice
 from sampling.loader import prefetch
 from sampling.neighbors.needs import Needs
 from sampling.samplers import Demands, NeighborSampler, SamplerConfig
@@ -42,18 +42,18 @@ def test_the_full_loader_sums_over_every_node_but_trains_on_examples(store, rank
     batches = loader(store, ranks, "sampler.name=full", "model.name=sgformer")
     batch = batches.batch(5)
     assert len(batch.seeds["node"]) == 1500 and len(batch.blocks[0].edges.sources) == 18_000
-    assert batch.seeds["node"][batch.targets.numpy()].tolist() == batches.schedule.examples.members.on_host.tolist()
+    assert batch.seeds["node"][batch.targets.numpy()].tolist() == batches.schedule.examples.index.local_ids.tolist()
 
 
 @pytest.mark.parametrize("count", [1, 2, 63, 64, 65, 4097])
 def test_shuffling_is_a_permutation_that_can_be_read_in_pieces(count):
-    whole = shuffled(0, count, count, 7)
+    whole = permutation_slice(0, count, count, 7)
     assert sorted(whole) == list(range(count))
-    assert shuffled(count // 2, count, count, 7).tolist() == whole[count // 2 :].tolist()
+    assert permutation_slice(count // 2, count, count, 7).tolist() == whole[count // 2 :].tolist()
 
 
 def test_shuffling_puts_anything_anywhere():
-    firsts = np.array([shuffled(0, 2, 5, key) for key in range(20_000)])
+    firsts = np.array([permutation_slice(0, 2, 5, key) for key in range(20_000)])
     counts = np.unique(firsts, axis=0, return_counts=True)[1]
     assert len(counts) == 20 and np.abs(counts - 1000).max() < 130
 

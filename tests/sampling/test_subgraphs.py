@@ -37,7 +37,7 @@ def test_cluster_gcn_is_a_gcn_of_each_subgraph_alone(store, ranks):
     starts = np.concatenate([table["start"] for table in stored.files("clusters")])
     cluster_of, batches = np.searchsorted(starts, np.arange(600), "right"), list(trainer.loader.epoch())
     for batch in batches:
-        nodes = batch.limits.scope.members["node"]
+        nodes = batch.edge_filter.subgraph.nodes["node"]
         assert np.flatnonzero(np.isin(cluster_of, cluster_of[nodes])).tolist() == nodes.tolist()
         expected = gcn(trainer.model, weights[np.ix_(nodes, nodes)], x[nodes])[np.searchsorted(nodes, batch.examples)]
         torch.testing.assert_close(trainer.model(batch.blocks, batch.features["node"]), expected)
@@ -52,13 +52,13 @@ def test_saint_is_unbiased_in_its_sums_and_its_loss(store, ranks, method):
     weights, values = dense_of(*matrix(store, "weight"), 600), np.random.default_rng(0).normal(size=600)
     sums, counts, losses = np.zeros(600), np.zeros(600), []
     for batch in map(loader.batch, range(loader.schedule.pool)):
-        edges, nodes = batch.blocks[0].edges, batch.limits.scope.members["node"]
+        edges, nodes = batch.blocks[0].edges, batch.edge_filter.subgraph.nodes["node"]
         assert len(nodes) <= 300 and np.isin(batch.inputs["node"], nodes).all()
         sent = edges.weights().numpy() * values[batch.inputs["node"][edges.sources]]
         sums[batch.examples] += np.bincount(edges.targets, sent, edges.num_dst)
         counts[batch.examples] += 1
         losses.append(batch.weights.numpy() @ values[batch.examples])
-    training = loader.schedule.examples.members.on_host
+    training = loader.schedule.examples.index.local_ids
     np.testing.assert_allclose(sums[training] / counts[training], (weights @ values)[training], atol=1e-4)
     assert np.mean(losses) == pytest.approx(values[training].mean(), abs=1e-5)
 
@@ -71,7 +71,9 @@ def test_saint_draws_as_its_paper_does(tmp_path, ranks, method, centre, leaf):
     store = build(tmp_path, 2)
     given = ["sampler.name=saint", f"sampler.method={method}", "sampler.subgraph_nodes=1", "sampler.coverage=400"]
     schedule, ids = feed_for(store, ranks, *given).train.schedule, np.array(Stored(store).nodes()["id"])
-    seen = np.concatenate([ids[schedule.scope(step, ranks.main).members["node"]] for step in range(schedule.pool)])
+    seen = np.concatenate(
+        [ids[schedule.draw_subgraph(step, ranks.main).nodes["node"]] for step in range(schedule.pool)]
+    )
     assert np.bincount(seen) / schedule.pool == pytest.approx([centre, *[leaf] * 4], abs=0.035)
 
 

@@ -1,5 +1,7 @@
 """Runs of consecutive numbers, such as a node's edges or a graph's nodes."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 
@@ -9,26 +11,30 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
-def expand(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def expand_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The members of every run, one run after another."""
     offsets = offsets_of(lengths)
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
 
 
-def lengths_of(spans: np.ndarray) -> np.ndarray:
+def span_lengths(spans: np.ndarray) -> np.ndarray:
     """Of runs that are given as rows of the first number and the one after the last."""
     return spans[:, 1] - spans[:, 0]
 
 
-def members_of(spans: np.ndarray) -> np.ndarray:
-    return expand(spans[:, 0], lengths_of(spans))
+def expand_spans(spans: np.ndarray) -> np.ndarray:
+    return expand_ranges(spans[:, 0], span_lengths(spans))
 
 
-def sums_of(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def segment_sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The sum of each run of the values, in float64."""
     return np.bincount(np.repeat(np.arange(len(lengths)), lengths), values, len(lengths)).astype(np.float64)
 
 
-def among(numbers: np.ndarray, rising: np.ndarray) -> np.ndarray:
+def isin_sorted(numbers: np.ndarray, rising: np.ndarray) -> np.ndarray:
     """Whether each number is in the rising array, which may be far longer and is not read whole."""
     return np.searchsorted(rising, numbers, "right") > np.searchsorted(rising, numbers)
+
+
+def find_segment(bounds: Sequence[int] | np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    return np.searchsorted(bounds, numbers, side="right") - 1
