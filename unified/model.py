@@ -149,8 +149,10 @@ class Model(nn.Module):
         states = [ModelState(*self.encode(graphs[0], features))]
         for depth, step in enumerate(self.steps):
             source = states[step.source]
-            if whole:
-                blocks = [source.graph] * (1 if source.graph.hop_features else step.layer.blocks)
+            if source.graph.hop_features:  # Its one block holds all the hops' terms.
+                blocks = [source.graph]
+            elif whole:
+                blocks = [source.graph] * step.layer.blocks
             else:
                 blocks = _blocks_of(step, graphs)
             h = _leading_rows(source.h, blocks[0].num_src) if step.inside_tower or step.joins else source.h
