@@ -62,6 +62,10 @@ class Batch:
     """The seconds of `sampling` and of `exchange` that it took, and the `remote_rows` of features fetched."""
     device: torch.device = torch.device("cpu")  # noqa: RUF009  (immutable)
 
+    def map_features(self, transform: Callable[[Tensor], Tensor]) -> "Batch":
+        """Returns another view of the batch, with each node type's features [inputs, width] transformed."""
+        return replace(self, features={ntype: transform(dense(rows)) for ntype, rows in self.features.items()})
+
     def to(self, device: torch.device) -> "Batch":
         return self if device == self.device else self.moved(lambda tensor: tensor.to(device), device)
 

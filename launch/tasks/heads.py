@@ -31,6 +31,10 @@ class Tally:
 class Head(nn.Module):
     """`outputs` has a row for each seed or graph of the batch. In an edge task it has the seeds of all the ranks."""
 
+    def select_examples(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """Returns the rows of the batch's examples, in a node or graph task. Some samplers have further seeds."""
+        return outputs[: len(batch.examples)] if batch.targets is None else outputs[batch.targets]
+
     def loss(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Returns the sum of this rank's weighted losses, and the sum of their weights.
 
@@ -90,7 +94,7 @@ class LabelHead(Head):
         """Returns [examples, target width]."""
         features = None if batch.example_features is None else batch.example_features.to(outputs)
         if self.decoder is None:
-            rows = outputs[: len(batch.examples)] if batch.targets is None else outputs[batch.targets]
+            rows = self.select_examples(outputs, batch)
         else:
             ends, relations = join_pairs(batch, outputs.device)
             rows = self.decoder(*outputs[ends], relations, features)
