@@ -30,7 +30,7 @@ services:
     hostname: host0
     command: &train >-
       torchrun --nnodes=2 --nproc-per-node=1 --max-restarts=3 --rdzv-backend=c10d --rdzv-endpoint=host0:29400
-      -m launch.train config=ugnn.yaml
+      --no-python ugnn train config=ugnn.yaml
   host1:
     <<: *host
     hostname: host1

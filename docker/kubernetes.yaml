@@ -67,8 +67,9 @@ spec:
             - --node-rank=$(INDEX)
             - --master-addr=ugnn-0.ugnn
             - --master-port=29400
-            - -m
-            - launch.train
+            - --no-python
+            - ugnn
+            - train
             - config=/etc/ugnn/ugnn.yaml
           env:
             - name: INDEX

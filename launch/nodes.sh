@@ -34,4 +34,4 @@ if nvidia-smi --list-gpus &>/dev/null; then ranks=gpu; else ranks=1; fi
 exec torchrun --nnodes="$NODES" --nproc-per-node="${RANKS:-$ranks}" --max-restarts="${RESTARTS:-3}" \
     --rdzv-backend=c10d --rdzv-endpoint="$RENDEZVOUS" --rdzv-id="${JOB:-ugnn}" \
     --rdzv-conf="is_host=$is_host${RENDEZVOUS_CONF:+,$RENDEZVOUS_CONF}" --local-addr="${ADDRESS:-$own}" \
-    -m "launch.$1" "${@:2}"
+    --no-python ugnn "$@"

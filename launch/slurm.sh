@@ -23,4 +23,4 @@ fi
 srun --cpus-per-task="$SLURM_CPUS_ON_NODE" --kill-on-bad-exit \
     torchrun --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${RANKS:-${SLURM_GPUS_ON_NODE:-1}}" \
     --max-restarts="${RESTARTS:-3}" --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" \
-    --rdzv-endpoint="${RENDEZVOUS:-$(hostname):$((20000 + SLURM_JOB_ID % 10000))}" -m "launch.$1" "${@:2}"
+    --rdzv-endpoint="${RENDEZVOUS:-$(hostname):$((20000 + SLURM_JOB_ID % 10000))}" --no-python ugnn "$@"
