@@ -9,6 +9,7 @@ import sys
 from contextlib import ExitStack
 
 import pytest
+import yaml
 
 from launch.cli import reference
 from launch.cli.usage import COMMANDS, described_keys
@@ -20,7 +21,7 @@ PAGES = {str(page.relative_to(ROOT)): page for page in sorted([*ROOT.glob("*.md"
 SHORTER = {
     "search.mode=ablation": "search.seeds=2 search.changes={ego:\\ [none]} search.workers=1 train.epochs=2",
     "ugnn search": "search.trials=2 search.workers=1 train.epochs=2",
-    "ugnn train|launch.train": "train.max_steps=4",
+    "ugnn train(?!.*train.epochs)": "train.max_steps=4",
 }
 """Appended to the commands that match, so that none takes minutes."""
 ELSEWHERE = r"make |pip install |docker |kubectl |sbatch |RENDEZVOUS=|\. \.venv"
@@ -37,6 +38,7 @@ def commands(code):
 
 
 def run_page(page, folder):
+    """Runs a page's examples in order. A block that starts with a file's name is saved under that name."""
     with ExitStack() as servers:
         address = None
         for language, code in blocks(page, "sh", "python", "yaml"):
@@ -57,7 +59,45 @@ def run_page(page, folder):
                     continue
                 line = line.replace("localhost:8000", f"--fail --noproxy '*' {address}")
                 output = jobs.finish(jobs.start(["sh", "-ec", line], cwd=folder))[0].stdout
-                assert not line.startswith("curl") or json.loads(output)["embedding"][0]
+                if line.startswith("curl"):
+                    answer = json.loads(output)
+                    assert next(answer[key] for key in ("embedding", "prediction", "neighbors") if key in answer)[0]
+
+
+def check_walkthrough(folder):
+    """The scores that the page shows are those that its commands give, up to another processor's rounding."""
+    shown = json.loads(blocks("docs/walkthrough.md", "json")[0][1])
+    metrics = jobs.metrics(folder / "runs" / "churn")
+    for split in ("val", "test"):
+        assert metrics[split] == pytest.approx(shown[split], abs=0.03)
+        assert metrics["baseline"][split] == pytest.approx(shown["baseline"][split], abs=1e-4)
+
+
+def check_plugin_run(run):
+    """Returns the saved config and the output of a run that has trained and inferred with a plugin."""
+    output = jobs.embeddings(run / "embeddings")
+    assert len(jobs.losses(run)) == 4 and output.num_rows == 1500
+    return yaml.safe_load((run / "config.yaml").read_text()), output
+
+
+def check_extending(folder):
+    saved, _ = check_plugin_run(folder / "runs" / "thinning")
+    assert (saved["sampler"]["name"], saved["sampler"]["least_share"]) == ("thinning", 0.2)
+    saved, output = check_plugin_run(folder / "runs" / "pretrained")
+    assert (saved["task"]["name"], saved["task"]["shuffled_share"]) == ("discrimination", 0.8)
+    assert all(0 <= score <= 1 for score in output["prediction"].to_pylist())
+
+
+def check_layers(folder):
+    saved, _ = check_plugin_run(folder / "runs" / "damped")
+    assert saved["plugins"] == ["mine"]
+
+
+CHECKS = {
+    "docs/walkthrough.md": check_walkthrough,
+    "docs/extending.md": check_extending,
+    "docs/layers.md": check_layers,
+}
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +119,8 @@ def test_a_page_runs(after_the_readme, tmp_path, page):
         kept = shutil.copytree(after_the_readme, tmp_path / "kept")
         try:  # In place, since a run knows its store by the whole path.
             run_page(page, after_the_readme)
+            if page in CHECKS:
+                CHECKS[page](after_the_readme)
         finally:
             shutil.rmtree(after_the_readme)
             shutil.move(kept, after_the_readme)
