@@ -73,9 +73,8 @@ class Loaders:
             return None
         # Each example has a past of its own, and so a neighbourhood of its own.
         width = max([hidden_width, *(column.shape[0] for column in self.features.values())])
-        example_bytes = (
-            16 * width * self.data.task.seeds_per_scored_example * estimate_edges_within(self.graph, sum(demands.hops))
-        )
+        num_edges = estimate_edges_within(self.graph, sum(demands.hops), self.data.task.seeds_per_scored_example)
+        example_bytes = 8 * width * num_edges
         size = max(1, min(self.batching.batch_size, self.batching.memory // example_bytes))
         schedule = Schedule(self.data.examples[split], size, self.batching.seed)
         return replace(loader, schedule=schedule, fanouts=fanouts_by_block(sampler.exact_fanouts(), demands.hops))

@@ -15,6 +15,8 @@ from launch.tasks.data import TaskData
 from sampling.batch import Batch
 from sampling.data.times import to_user_times
 
+_MOST_MESSAGES, _MOST_BYTES = 1 << 10, 1 << 24
+
 AddBatch = Callable[[Batch, Tensor, Tally], None]
 """Takes a scored batch, the model's outputs for it, and its tally. Collective."""
 
@@ -34,10 +36,18 @@ class PredictionWriter:
         folder = self._folder
         file = folder.root / PREDICTIONS / f"{split}.parquet"
         writers: list[pq.ParquetWriter] = []
+        waiting: list[bytes] = []
         with ExitStack() as open_files:
 
-            def write(messages: list[bytes]) -> None:
-                table = pa.concat_tables(pa.ipc.open_stream(message).read_all() for message in messages)
+            def write(messages: list[bytes], is_last: bool = False) -> None:
+                """A batch may have only a few rows, so they wait until there are enough for a row group."""
+                waiting.extend(messages)
+                if not waiting or not (
+                    is_last or len(waiting) > _MOST_MESSAGES or sum(map(len, waiting)) > _MOST_BYTES
+                ):
+                    return
+                table = pa.concat_tables(pa.ipc.open_stream(message).read_all() for message in waiting)
+                waiting.clear()
                 if not writers:
                     sink = open_files.enter_context(file.draft.create())
                     writers.append(open_files.enter_context(pq.ParquetWriter(sink, table.schema)))
@@ -52,6 +62,7 @@ class PredictionWriter:
                 folder.on_first_rank(lambda: write(messages))
 
             yield add
+            folder.on_first_rank(lambda: write([], is_last=True))
             folder.on_first_rank(open_files.close)
         folder.on_first_rank(lambda: file.draft.move(file))
 

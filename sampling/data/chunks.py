@@ -27,10 +27,11 @@ class Chunk:
         return nodes[slice(*np.searchsorted(nodes, [self.first, self.last]))]
 
 
-def estimate_edges_within(graph: ShardedGraph, hops: int) -> int:
-    """A guess at how many edges lie within these hops of a node. Its neighbours have more than the mean."""
-    degree = 1 + sum(relation.count for relation in graph.manifest.relations) // graph.num_nodes
-    return (4 * degree) ** hops
+def estimate_edges_within(graph: ShardedGraph, hops: int, num_seeds: int = 1) -> int:
+    """Guesses how many edges lie within these hops of some seeds. A neighbour's degree is above the mean."""
+    num_edges = sum(relation.count for relation in graph.manifest.relations)
+    mean_degree = 1 + num_edges // graph.num_nodes
+    return min(num_seeds * (4 * mean_degree) ** hops, num_seeds + hops * num_edges)
 
 
 class Chunker:
