@@ -44,7 +44,9 @@ _EDGE_WORDS = {"edge", "edges", "edgelist", "link", "links", "linklist"}
 _LABEL_WORDS = {"label", "labels", "target", "targets", "class", "classes", "y"}
 _TIME_NAMES = ("date", "timestamp", "datetime", "created_at")
 _CONFIGS = {"nodes": NodeTableConfig, "edges": EdgeTableConfig, "graphs": GraphTableConfig}
-_LEAST_RANGE, _MOST_CHECKED_BLOCKS, _MOST_ID_COLUMNS = 8, 128, 20
+_LEAST_RANGE = 8
+_MOST_CHECKED_BLOCKS = 128
+_MOST_ID_COLUMNS = 20
 
 
 @dataclass
@@ -73,7 +75,8 @@ class Guess:
         """Leaves these keys for the user to set, and guesses no more."""
         self.keys |= dict.fromkeys(keys)
         self.notes.append(note)
-        self.source, self.labelled = None, self.role != "edges"
+        self.source = None
+        self.labelled = self.role != "edges"
 
 
 @dataclass
@@ -129,7 +132,8 @@ def _is_split_edge_list(folder: Location, data: DataConfig) -> bool:
 def _open_tables(folder: Location, url: str, data: DataConfig) -> tuple[list[Guess], list[str]]:
     files = [file for file in folder.entries() if not _NO_TABLE.search(file.name)]
     laid_out = {"nodes", "edges"} <= {match[1].lower() for file in files if (match := LAYOUT.fullmatch(file.name))}
-    tables, notes = list[Guess](), []
+    tables = list[Guess]()
+    notes = []
     for file in files:
         is_known = bool(LAYOUT.fullmatch(file.name))
         if not is_known and (laid_out or (file / MANIFEST).exists()):
@@ -169,11 +173,13 @@ def _open_table(file: Location, path: str, data: DataConfig) -> Guess:
         config = data.with_defaults(_CONFIGS[guess.role](**guess.keys, **keys))
         return Source.open("data.graphs" if guess.role == "graphs" else f"data.{guess.role}.{guess.name}", config, file)
 
-    try:
-        source, unclear = open_source(), {}
-    except UnclearHeaderError:
-        unclear = {"header": False}
-        source = open_source(**unclear)
+    def open_even_if_unclear() -> tuple[Source, bool]:
+        try:
+            return open_source(), False
+        except UnclearHeaderError:
+            return open_source(header=False), True
+
+    source, unclear = open_even_if_unclear()
     if not source.tables:
         guess.notes.append("It has no rows.")
         return guess
@@ -181,10 +187,11 @@ def _open_table(file: Location, path: str, data: DataConfig) -> Guess:
         guess.keys["pad_rows"] = True
         guess.notes.append("Some rows are short. They are taken to end in empty cells.")
         source = open_source()
-    if guess.role == "nodes" and not guess.laid_out and _holds_edges(file, source, bool(unclear)):
+    if guess.role == "nodes" and not guess.laid_out and _holds_edges(file, source, unclear):
         guess.role = "edges"
-        source = open_source(**unclear)
-    guess.source, table = source, source.tables[0]
+        source, unclear = open_even_if_unclear()
+    guess.source = source
+    table = source.tables[0]
     names = [plain(name) for name in table.names or []]
     shown = ", ".join(names[:12]) + ", ..." * (len(names) > 12) if names else f"{table.width} with no header"
     guess.about = f"{file.name}: about {sum(own.rows for own in source.tables):,} rows. Columns: {shown}."
@@ -205,7 +212,8 @@ def _has_short_rows(source: Source) -> bool:
 
 
 def _holds_edges(file: Location, source: Source, is_unclear: bool) -> bool:
-    table, stem = source.tables[0], file.name.partition(".")[0]
+    table = source.tables[0]
+    stem = file.name.partition(".")[0]
     columns = [at for at in range(table.width) if not (table.names and is_index_name(table.name(at)))]
     names = [plain(table.name(at)) for at in columns] if table.names else []
     if any(set(pair) <= set(names) for pair in ENDS):
@@ -272,7 +280,8 @@ def _find_id(nodes: Guess, ends: pa.Array) -> None:
     """Where names do not tell, the id is the column that holds most of the edges' ends."""
     if not nodes.source:
         return
-    source, table = nodes.source, nodes.source.tables[0]
+    source = nodes.source
+    table = nodes.source.tables[0]
     try:
         keys = guess_id(source)
         nodes.set(**(keys if table.names and keys.get("id") != "graph_id" else {}))
@@ -300,8 +309,10 @@ def _find_id(nodes: Guess, ends: pa.Array) -> None:
 def _find_label(nodes: Guess) -> None:
     if not nodes.source:
         return
-    source, table = nodes.source, nodes.source.tables[0]
-    names, last = [plain(name) for name in table.names or []], table.width - 1
+    source = nodes.source
+    table = nodes.source.tables[0]
+    names = [plain(name) for name in table.names or []]
+    last = table.width - 1
     if "label" in names:
         return
     has_coordinates = "x" in names and as_numbers(read_sample(source, [names.index("x")]).popitem()[1]) is not None
@@ -358,7 +369,8 @@ def _find_features(guess: Guess, foreign_ids: set[str]) -> None:
     """Writes out the features that a build would guess, with the fills that they need."""
     if not guess.source:
         return
-    source, table = guess.source, guess.source.tables[0]
+    source = guess.source
+    table = guess.source.tables[0]
     if table.names is None and source.config.label is None and guess.role != "edges":
         source = replace(source, config=source.config.model_copy(update={"label": [""]}))
     guesses = guess_columns(source)

@@ -17,6 +17,7 @@ import pyarrow.csv
 from partition.config import EdgeTableConfig, TableConfig
 from partition.errors import DataError
 from partition.files.location import Location
+from partition.hashing import hash_ids, hash_pairs
 from partition.ingest.feeds import FeedTable, in_memory
 from partition.ingest.files import count_lines, reading
 from partition.ingest.names import ENDS, is_id_name
@@ -37,9 +38,11 @@ _USUAL_NAMES |= {
 _COLUMN_KEYS = {"id", "src", "dst", "label", "split", "time", "weight", "relation", "graph", "pos"}
 _COMMENT = r"^([#%]+(\s|$)|%%)"  # "#python,#java" is an edge.
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
-_SAMPLE_BYTES, _MOST_TITLE_LINES = 1 << 16, 20
+_SAMPLE_BYTES = 1 << 16
+_MOST_TITLE_LINES = 20
 _WHITESPACE = ""  # as a delimiter: any run of spaces and tabs
-_LEAST_LONG_ROW, _MOST_PADDED_ROWS = 8, 1 << 14
+_LEAST_LONG_ROW = 8
+_MOST_PADDED_ROWS = 1 << 14
 
 csv.field_size_limit(max(csv.field_size_limit(), BLOCK_BYTES))  # Its default is less than a line may have.
 
@@ -95,7 +98,10 @@ class TextTable(Table):
 
     def __init__(self, file: Location, config: TableConfig, key: str, known: Collection[str] = ()) -> None:
         self._known = set(map(plain, known))
-        self.file, self._key, self._config, self.marks = file, key, config, set()
+        self.file = file
+        self._key = key
+        self._config = config
+        self.marks = set()
         with reading(file, key=key) as (content, _):
             stream = _decoded(content, config)
             lines = [stream.readline() for _ in range(config.skip)]
@@ -110,12 +116,15 @@ class TextTable(Table):
                 raise DataError(f"{file} is not UTF-8 text; if it is text, set {key}.encoding, as in utf-16-le")
             self._has_comments = any(re.match(_COMMENT, line) for line in lines)
             titles = self._titles(sample) if config.header is not False else 0
-            self._skip, sample = len(lines) + titles, list(filter(_is_data, sample[titles:]))
+            self._skip = len(lines) + titles
+            sample = list(filter(_is_data, sample[titles:]))
             self._delimiter = declared[1] if declared else self._find_delimiter(sample) if sample else ","
             rows = _split(sample, self._delimiter)
         self._spaced_quotes = any(f'{self._delimiter} "' in line for line in sample)
+        self._first_line = sample[0] if sample else ""
         self.decimal_comma = self._delimiter in (";", "\t")
         self.width = len(rows[0]) if rows else 0
+        self.names = None
         header = bool(rows) and (self._has_header(rows) if config.header is None else config.header)
         self.names = rows[0] if header else None
         self.rows = count_lines(file) if len(rows) > header else 0
@@ -189,18 +198,40 @@ class TextTable(Table):
         )
 
     def _may_be_numbered_header(self, rows: list[list[str]]) -> bool:
-        """A first row of 0,1 is data only if it belongs there: the rows are in order, and its ids come again."""
-        if rows[0] not in (["0"], ["0", "1"]) or self._delimiter in (_WHITESPACE, " ") or len(rows) == 1:
+        """Tells whether a first row of `0,1` or `0` may be how pandas names the columns of an unnamed frame."""
+        if rows[0] not in (["0"], ["0", "1"]) or len(rows) == 1:
             return False
+        # pandas writes no comments, and no spaces around its delimiter.
+        if self._has_comments or " " in self._first_line or self._delimiter == _WHITESPACE:
+            return False
+        if self.file.name == "edge.csv.gz" and (self.file.parent / "num-edge-list.csv.gz").exists():
+            return False  # OGB's raw files have no header.
         if not all(row and row[0].strip().isdecimal() for row in rows):
             return True
-        firsts, below = [int(row[0]) for row in rows], {cell.strip() for row in rows[1:] for cell in row}
+        first_column = [int(row[0]) for row in rows]
         if len(rows[0]) == 1:
-            return firsts != list(range(len(rows)))
-        return firsts != sorted(firsts) or rows[0] in rows[1:] or not {"0", "1"} <= below
+            return first_column != list(range(len(rows)))
+        if isinstance(self._config, EdgeTableConfig):
+            # That the rows are in order says nothing: the header would sort first too.
+            return len(rows) == 2 or not self._lists_every_reverse()
+        values_below = {cell.strip() for row in rows[1:] for cell in row}
+        return first_column != sorted(first_column) or rows[0] in rows[1:] or not {"0", "1"} <= values_below
+
+    def _lists_every_reverse(self) -> bool:
+        """Tells whether each edge of the whole file, with its first row as one, is listed as often as its reverse.
+
+        An edge adds its hash to a sum and its reverse takes it away, so no edge is held in memory.
+        """
+        balance = 0
+        for ends in self.batches([0, 1], BLOCK_BYTES):
+            src, dst = (hash_ids(end.fill_null(""), 0) for end in ends)
+            hashes = hash_pairs(src, dst)
+            balance += int(hashes[src < dst].sum()) - int(hashes[src > dst].sum())
+        return balance % 2**64 == 0
 
     def batches(self, positions: list[int], rows: int) -> Batches:
-        wanted, has_header = list(dict.fromkeys([0, *positions])), self.names is not None
+        wanted = list(dict.fromkeys([0, *positions]))
+        has_header = self.names is not None
         read_blocks = self._read_padded if self._config.pad_rows else self._read_blocks
         for cells in read_blocks(wanted):
             if not len(cells[0]):
@@ -222,7 +253,8 @@ class TextTable(Table):
         return error(f"cannot read {self.file}, {where} ({text[:80]!r}): {found}; {advice}")
 
     def _read_blocks(self, wanted: list[int]) -> Iterator[list[pa.Array]]:
-        by_line, refused = self._delimiter == _WHITESPACE, list[DataError]()
+        by_line = self._delimiter == _WHITESPACE
+        refused = list[DataError]()
         names = list(map(str, range(1 if by_line else self.width)))
 
         def judge_row(row: pyarrow.csv.InvalidRow) -> str:
@@ -265,12 +297,18 @@ class TextTable(Table):
         with reading(self.file, key=self._key) as (content, _):
             lines = islice(_decoded(content, self._config), self._skip, None)
             parsed = csv.reader(lines, delimiter=self._delimiter) if self._delimiter else map(str.split, lines)
-            rows = (row for row in parsed if _is_data(" ".join(row)))
+            rows = filter(self._is_data_row, parsed)
             while block := list(islice(rows, max(_MOST_PADDED_ROWS // self.width, 2048))):
                 if long := next((row for row in block if any(row[self.width :])), None):
                     raise self._refuse_row((self._delimiter or " ").join(long), len(long))
                 columns = ([row[at] if at < len(row) else "" for row in block] for at in wanted)
                 yield [self._trimmed(pa.array(column, pa.large_string())) for column in columns]
+
+    def _is_data_row(self, row: list[str]) -> bool:
+        """Judges a parsed row as Arrow's reader would: one with all its cells is no comment for starting with `#`."""
+        if self._delimiter != _WHITESPACE and len(row) == self.width:
+            return True
+        return _is_data((self._delimiter or " ").join(row))
 
     def _words(self, lines: pa.Array, wanted: list[int]) -> list[pa.Array]:
         lines = pc.utf8_trim_whitespace(lines)

@@ -1,5 +1,7 @@
 """The graph that an edge table means, in the shapes and containers that edge tables come in."""
 
+import gzip
+
 import deltalake
 import numpy as np
 import pyarrow as pa
@@ -10,10 +12,19 @@ import scipy.sparse
 from partition.build import build_store
 from partition.config import DataConfig, PartitionConfig
 from partition.errors import DataError
+from partition.ingest.guess import propose
 from tests.graphs import Stored, build, snapshot
 from tests.partition.folders import RING, csv, from_files, ring, save
 
 PAIRS = ring(first=100)
+
+
+def both_ways(pairs):
+    return sorted([*pairs, *((dst, src) for src, dst in pairs)])
+
+
+def lines(pairs, delimiter=","):
+    return "".join(f"{src}{delimiter}{dst}\n" for src, dst in pairs)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +67,9 @@ def test_an_id_that_a_node_table_lists_is_not_missing(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("pairs", [PAIRS, ring()[::-1], ring()])
+@pytest.mark.parametrize(
+    "pairs", [PAIRS, ring()[::-1], ring(), ring()[1:], both_ways(ring()), [(1, 0), *ring()[1:]], [(1, 0)]]
+)
 def test_pandas_numbered_header_is_asked_about(tmp_path, pairs):
     files = {"edges.csv": csv("0,1", pairs)}
     with pytest.raises(DataError, match=r"set data.edges.edge.header"):
@@ -148,3 +161,42 @@ def test_a_store_is_never_written_among_the_tables(tmp_path, path, store):
     assert snapshot(tmp_path) == before
     build_store(data, PartitionConfig(parts=1), str(tmp_path / "beside"))
     assert Stored(tmp_path / "beside").manifest["node_types"][0]["bounds"] == [0, 30]
+
+
+@pytest.mark.parametrize(
+    ("above", "delimiter", "pairs"),
+    [
+        ("# FromNodeId\tToNodeId\n", "\t", ring()),
+        ("", " ", ring()),
+        ("", ", ", ring()),
+        ("", ",", both_ways(ring())),
+        ("", "\t", both_ways(ring(20_000))),
+    ],
+)
+def test_a_first_edge_of_0_1_needs_no_key_where_the_file_settles_it(tmp_path, above, delimiter, pairs):
+    assert from_files(tmp_path, {"edges.txt": above + lines(pairs, delimiter)}).edges() == pairs
+
+
+def test_reverses_in_the_first_rows_alone_do_not_settle_a_numbered_header(tmp_path):
+    with pytest.raises(DataError, match=r"set data.edges.edge.header"):
+        from_files(tmp_path, {"edges.csv": lines([*both_ways(ring(20_000)), (20_000, 5)])})
+
+
+def test_a_raw_file_of_ogb_has_no_numbered_header(tmp_path):
+    files = {"edge.csv.gz": lines(ring()), "num-edge-list.csv.gz": "30\n"}
+    raw = save(tmp_path / "raw", {name: gzip.compress(text.encode()) for name, text in files.items()})
+    store = build(tmp_path, 1, "hash", edges={"e": {"path": str(raw / "edge.csv.gz")}}, directed=True)
+    assert Stored(store).edges() == ring()
+
+
+def test_a_proposal_asks_about_a_numbered_header(tmp_path):
+    save(tmp_path, {"follows.csv": csv("0,1", ring()[1:])})
+    (table,) = propose(str(tmp_path), DataConfig()).tables
+    assert (table.role, table.keys["header"]) == ("edges", None)
+
+
+@pytest.mark.parametrize("pad_rows", [False, True])
+def test_padding_drops_no_row_that_starts_with_a_hash(tmp_path, pad_rows):
+    files = {"edges.csv": "#,src,dst\n1,a,b\n%,b,c\n# 3,c,a\n"}
+    stored = from_files(tmp_path, files, edges={"edge": {"pad_rows": pad_rows}})
+    assert stored.edges() == [("a", "b"), ("b", "c"), ("c", "a")]
