@@ -1,13 +1,13 @@
-"""Tables to a store, in stages: read the nodes, read the edges, place the nodes, write."""
+"""Builds a store from tables, in stages: read the nodes, read the edges, place the nodes, write."""
 
 import logging
 from importlib.metadata import version
 from pathlib import Path
 
-from partition.assign import Placement, place, require_library_memory
+from partition.assign import Placement, place_nodes, require_library_memory
 from partition.config import DataConfig, PartitionConfig
-from partition.expander import expander, require_plain
-from partition.external.budget import Budget, Size, amount, require_disk
+from partition.expander import build_expander, require_plain
+from partition.external.budget import Budget, Size, format_bytes, require_disk
 from partition.external.workspace import Watch, Workspace, scratch_folder, unwatched
 from partition.files.location import Location
 from partition.graph import Graph
@@ -32,14 +32,25 @@ def build_store(
     watch: Watch = unwatched,
     sources: Sources | None = None,
 ) -> Store:
-    """`sources` stands in for the tables that `data` would name. After a kill, the same call continues."""
+    """Partitions a graph and returns its store. After a kill, the same call continues.
+
+    Args:
+        data: The tables, and how to read them.
+        config: The number of parts, the method and the memory budget.
+        store: The folder or URL to write.
+        seed: Decides the placement, any drawn split and any expander.
+        overwrite: Whether to replace a store that is there.
+        threads: The most threads to use. None means one for each core.
+        watch: Shows progress.
+        sources: Stands in for the tables that `data` would name.
+    """
     publication = Publication(Location.of(store), KIND, overwrite)
     refuse_store_among_tables(data, publication.root)
     publication.check()
     like = None if data.like is None else Store(data.like)
     work = Workspace(scratch_folder(publication.root, config.scratch), Budget(config.memory, threads), watch)
     reader = GraphReader(work, sources or open_sources(data), data, like, seed)
-    _plan(work, reader.estimate(), data, config, publication.root)
+    _check_resources(work, reader.estimate(), data, config, publication.root)
     inputs = [
         version("unified-gnn"),
         data.model_dump(),
@@ -47,18 +58,20 @@ def build_store(
         like and like.manifest.fingerprint,
         seed,
     ]
-    with work.held():
+    with work.hold():
         nodes = work.stage("nodes", inputs, Graph, reader.read_nodes)
         graph = work.stage("edges", inputs, Graph, lambda: reader.read_edges(nodes))
         work.budget.plan(graph.size)
         if data.expander:
             require_plain(graph)
         log.info(f"Read {sum(map(len, graph.nodes.values())):,} nodes and {graph.size.edges:,} edge rows")
-        choices = [inputs, config.model_dump(exclude={"scratch"})]
-        placement = work.stage("placement", choices, Placement, lambda: place(work, graph, config, seed, inputs))
+        placement_inputs = [inputs, config.model_dump(exclude={"scratch"})]
+        placement = work.stage(
+            "placement", placement_inputs, Placement, lambda: place_nodes(work, graph, config, seed, inputs)
+        )
         work.drop("adjacency")
         if data.expander:  # After the placement, which random edges would only blur.
-            graph.edges.append(expander(work, graph, data.expander, seed))
+            graph.edges.append(build_expander(work, graph, data.expander, seed))
         log.info(f"Writing {publication.root}")
         write_store(work, graph, placement, publication)
     for line in list_table_lines(graph.tables):
@@ -66,11 +79,15 @@ def build_store(
     return Store(store)
 
 
-def _plan(work: Workspace, size: Size, data: DataConfig, config: PartitionConfig, root: Location) -> None:
+def _check_resources(work: Workspace, size: Size, data: DataConfig, config: PartitionConfig, root: Location) -> None:
+    """Plans the budget from an estimate, and refuses early what memory or disk cannot hold."""
     work.budget.plan(size)
     if config.method == "multilevel":  # Where edges are listed both ways, there are no more than the rows.
         require_library_memory(work.budget, size.nodes, size.edges)
-    scratch, store = size.scratch_bytes(data.both_ways), size.store_bytes(data.both_ways)
+    scratch = size.scratch_bytes(data.both_ways)
+    store = size.store_bytes(data.both_ways)
     needs = {"scratch files": (work.folder, max(scratch - work.used_bytes(), 0))}
-    require_disk(needs | ({"the store": (Path(root.path), store)} if root.is_local else {}))
-    log.info(f"About {size.edges:,} edge rows; up to {amount(scratch)} of scratch files in {work.folder}")
+    if root.is_local:
+        needs["the store"] = (Path(root.path), store)
+    require_disk(needs)
+    log.info(f"About {size.edges:,} edge rows; up to {format_bytes(scratch)} of scratch files in {work.folder}")

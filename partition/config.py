@@ -27,11 +27,11 @@ LabelKind = Literal["class", "number"]
 Balance = Literal["nodes", "edges", "train"]
 
 
-def _listed(given: Any) -> Any:
-    return given if isinstance(given, list) else [given]
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
 
 
-def _known_encoding(name: str) -> str:
+def _check_encoding(name: str) -> str:
     try:
         "".encode(name)
     except LookupError:
@@ -39,8 +39,8 @@ def _known_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
-Spellings = Annotated[list[str], BeforeValidator(_listed)]
-TextEncoding = Annotated[str, AfterValidator(_known_encoding)]
+Spellings = Annotated[list[str], BeforeValidator(_as_list)]
+TextEncoding = Annotated[str, AfterValidator(_check_encoding)]
 
 
 class FeatureConfig(BaseModel, extra="forbid"):
@@ -51,8 +51,8 @@ class FeatureConfig(BaseModel, extra="forbid"):
 
     @model_validator(mode="before")
     @classmethod
-    def _bare_column(cls, given: Any) -> Any:
-        return given if isinstance(given, dict) else {"column": given}
+    def _bare_column(cls, value: Any) -> Any:
+        return value if isinstance(value, dict) else {"column": value}
 
     @model_validator(mode="after")
     def _options_fit(self) -> Self:
@@ -76,11 +76,11 @@ class TableConfig(Section):
     """A text row with too few cells ends in empty ones."""
     missing: Spellings | None = None
     """Further spellings of "no value", in place of `data.missing`."""
-    features: Annotated[list[FeatureConfig], BeforeValidator(_listed)] | None = None
+    features: Annotated[list[FeatureConfig], BeforeValidator(_as_list)] | None = None
     """Columns, or mappings of `column` and any of `encode`, `separator` and `fill`. Unset, `feat` or plain columns."""
     fill: Fill | None = None
     """A number or `mean`, for missing values in every feature."""
-    label: Annotated[list[Column], BeforeValidator(_listed)] | None = None
+    label: Annotated[list[Column], BeforeValidator(_as_list)] | None = None
     """A column, or several. Unset, `label`."""
     label_kind: LabelKind | None = None
     """Whether the label's values are classes or amounts. Unset, it is found."""
@@ -174,7 +174,7 @@ class DataConfig(Section):
 
     @property
     def tables(self) -> dict[str, TableConfig]:
-        """Every table that is named, by its key."""
+        """Returns every table that is named, by its key."""
         tables: dict[str, TableConfig] = {f"data.nodes.{name}": table for name, table in self.nodes.items()}
         tables |= {f"data.edges.{name}": table for name, table in self.edges.items()}
         return tables | ({"data.graphs": self.graphs} if self.graphs else {})
@@ -189,6 +189,7 @@ class DataConfig(Section):
 
     @property
     def both_ways(self) -> bool:
+        """Tells whether the store holds each edge in reverse too."""
         return self.reverse or not self.directed
 
 
@@ -199,7 +200,7 @@ class PartitionConfig(Section):
     """For the whole process."""
     method: Literal["auto", "multilevel", "streaming", "hash"] = "auto"
     """`auto` is `multilevel` if that fits in memory, and otherwise `streaming`."""
-    balance: Annotated[list[Balance], BeforeValidator(_listed)] = ["nodes", "edges", "train"]
+    balance: Annotated[list[Balance], BeforeValidator(_as_list)] = ["nodes", "edges", "train"]
     """The loads to even out."""
     scratch: str | None = None
     """A folder on a local disk. Unset, inside the store."""

@@ -9,17 +9,21 @@ from partition.store.manifest import EXPANDER
 
 
 def require_plain(graph: Graph) -> None:
+    """Refuses to add an expander to a typed graph or to a set of graphs."""
     names = [edges.name for edges in graph.edges if not edges.reverse_of]
     if graph.graphs or len(graph.nodes) > 1 or len(names) > 1 or EXPANDER in names:
         raise DataError("data.expander is for one graph with one node type and one relation")
 
 
-def expander(work: Workspace, graph: Graph, cycles: int, seed: int) -> Edges:
-    """Random cycles through all the nodes, both ways round. They do not depend on the parts."""
-    ((kind, nodes),), src, dst = graph.nodes.items(), work.spill(), work.spill()
-    rng, order = np.random.default_rng(seed), np.arange(len(nodes), dtype=np.int32)
+def build_expander(work: Workspace, graph: Graph, cycles: int, seed: int) -> Edges:
+    """Returns random cycles through all the nodes, both ways round. They do not depend on the parts."""
+    ((ntype, nodes),) = graph.nodes.items()
+    src = work.spill()
+    dst = work.spill()
+    rng = np.random.default_rng(seed)
+    order = np.arange(len(nodes), dtype=np.int32)
     for _ in range(cycles):
         rng.shuffle(order)
         src.append(order)
         dst.append(np.roll(order, 1))
-    return Edges(src_type=kind, name=EXPANDER, dst_type=kind, src=src, dst=dst, mirrored=True)
+    return Edges(src_type=ntype, name=EXPANDER, dst_type=ntype, src=src, dst=dst, mirrored=True)

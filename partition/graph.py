@@ -13,32 +13,36 @@ class Nodes(BaseModel):
 
     ids: Ids
     columns: dict[str, Spill] = {}
-    about: Schema = Schema()
+    description: Schema = Schema()
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def in_training(self) -> np.ndarray:
-        """Which of them train, going by the first split."""
-        if not self.about.splits:
+    def find_training_rows(self) -> np.ndarray:
+        """Returns a mask of the rows that train, going by the first split."""
+        if not self.description.splits:
             return np.zeros(len(self), bool)
-        return self.columns[split_column(self.about.splits[0])].mapped() == SPLITS["train"]
+        return self.columns[split_column(self.description.splits[0])].mapped() == SPLITS["train"]
 
 
 class Edges(BaseModel):
+    """The edges of one relation. `src` and `dst` hold row numbers of their node types."""
+
     src_type: str
     name: str
     dst_type: str
     src: Spill
     dst: Spill
     columns: dict[str, Spill] = {}
-    about: Schema = Schema()
+    description: Schema = Schema()
     mirrored: bool = False
     """Whether rows without a reverse row are to be given one."""
     reverse_of: str | None = None
 
 
 class Graph(BaseModel):
+    """All that was read from the user's tables."""
+
     nodes: dict[str, Nodes] = {}
     edges: list[Edges] = []
     graphs: Nodes | None = None
@@ -46,22 +50,22 @@ class Graph(BaseModel):
     directed: bool = False
     tables: list[TableRecord] = []
 
-    def by_type(self, values: np.ndarray) -> dict[str, np.ndarray]:
+    def split_by_type(self, values: np.ndarray) -> dict[str, np.ndarray]:
         """Splits an array over all nodes, type after type."""
         ends = np.cumsum([len(nodes) for nodes in self.nodes.values()])
         return dict(zip(self.nodes, np.split(values, ends[:-1]), strict=True))
 
     @property
     def size(self) -> Size:
-        def total(tables: list[Nodes] | list[Edges]) -> int:
+        def sum_bytes(tables: list[Nodes] | list[Edges]) -> int:
             return sum(len(column) * column.row_bytes for table in tables for column in table.columns.values())
 
         tables = [*self.nodes.values(), *([self.graphs] if self.graphs else [])]
-        given = [edges for edges in self.edges if not edges.reverse_of]
+        listed_edges = [edges for edges in self.edges if not edges.reverse_of]
         return Size(
             nodes=sum(map(len, tables)),
-            node_bytes=total(tables) + sum(8 * len(table) + len(table.ids.values) for table in tables),
-            edges=sum(len(edges.src) for edges in given),
-            edge_bytes=total(given),
+            node_bytes=sum_bytes(tables) + sum(8 * len(table) + len(table.ids.values) for table in tables),
+            edges=sum(len(edges.src) for edges in listed_edges),
+            edge_bytes=sum_bytes(listed_edges),
             relation_nodes=sum(len(self.nodes[edges.dst_type]) for edges in self.edges),
         )

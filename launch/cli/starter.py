@@ -89,7 +89,7 @@ def _data(proposal: Proposal, folder: str) -> tuple[dict[str, Any], Notes]:
         for note in table.notes:
             log.warning(f"{table.keys['path']}: {note}")
         at = ("data", "graphs") if table.role == "graphs" else ("data", table.role, table.name)
-        notes.setdefault(("data", "dir") if proposal.as_it_is else at, []).extend([table.about, *table.notes])
+        notes.setdefault(("data", "dir") if proposal.as_it_is else at, []).extend([table.description, *table.notes])
         if not proposal.as_it_is:
             data = merged(data, {table.role: table.keys if table.role == "graphs" else {table.name: table.keys}})
     return data, notes

@@ -7,24 +7,36 @@ from partition.caching import compiled
 from partition.mixing import chance
 
 _MOST_NEIGHBOURS = 1 << 14  # A hub asks an even sample of its neighbours.
-_SETTLED, _BUSY = 0.02, 0.5  # shares of the nodes that moved in a round
+_SETTLED_SHARE = 0.02
+_BUSY_SHARE = 0.5  # shares of the nodes that moved in a round
 
 
-def cluster(level: Level, sizes: np.ndarray, cap: float, rounds: int, key: int, parts: np.ndarray) -> np.ndarray:
-    """Each node's cluster, numbered from 0. If `parts` is not empty, no cluster straddles two of them."""
-    labels, filled = np.arange(len(level), dtype=np.int32), sizes.astype(np.float32)
-    favourites, moved = np.full(len(level), -1, np.int32), len(level)
-    for turn in range(rounds if level.edges else 0):
-        state = (sizes, cap, parts, labels, filled, favourites, key + turn * 0x9E3779B97F4A7C1)
-        moved = level.sweep("clustering", _propagate, *state, screen=moved < _BUSY * len(level))
-        if moved < _SETTLED * len(level):
+def find_clusters(level: Level, sizes: np.ndarray, cap: float, rounds: int, key: int, parts: np.ndarray) -> np.ndarray:
+    """Returns each node's cluster, numbered from 0.
+
+    Args:
+        level: The graph.
+        sizes: [nodes], how much room each node takes.
+        cap: The most that the sizes of one cluster add up to.
+        rounds: The most sweeps over the nodes.
+        key: The random key that breaks ties.
+        parts: [nodes], or empty. No cluster straddles two parts.
+    """
+    labels = np.arange(len(level), dtype=np.int32)
+    cluster_sizes = sizes.astype(np.float32)
+    favourites = np.full(len(level), -1, np.int32)
+    num_moved = len(level)
+    for sweep in range(rounds if level.num_edges else 0):
+        state = (sizes, cap, parts, labels, cluster_sizes, favourites, key + sweep * 0x9E3779B97F4A7C1)
+        num_moved = level.sweep("clustering", _propagate_labels, *state, screen=num_moved < _BUSY_SHARE * len(level))
+        if num_moved < _SETTLED_SHARE * len(level):
             break
-    _group_leftovers(sizes, cap, parts, labels, filled, favourites)
+    _group_leftovers(sizes, cap, parts, labels, cluster_sizes, favourites)
     return labels
 
 
 @compiled
-def _propagate(
+def _propagate_labels(
     first: int,
     last: int,
     offsets: np.ndarray,
@@ -34,85 +46,110 @@ def _propagate(
     cap: float,
     parts: np.ndarray,
     labels: np.ndarray,
-    filled: np.ndarray,
+    cluster_sizes: np.ndarray,
     favourites: np.ndarray,
     key: int,
-    wanted: np.ndarray,
+    wants_to_move: np.ndarray,
     commit: bool,
 ) -> int:
-    """A label is the number of the node that began the cluster. `favourites` gets the best one, full or not."""
+    """Moves each node from `first` to `last` to the cluster with most votes and room. Returns how many moved.
+
+    A label is the number of the node that began the cluster. `favourites` gets each node's best cluster, full or not.
+    Without `commit`, nothing moves, and only `wants_to_move` tells who would.
+    """
     # Votes go into a table as small as the node's degree allows, which stays in the fastest cache.
-    names, votes = np.full(4 * _MOST_NEIGHBOURS, -1, np.int32), np.zeros(4 * _MOST_NEIGHBOURS, np.float32)
-    heard, slots, moved = np.empty(_MOST_NEIGHBOURS, np.int32), np.empty(_MOST_NEIGHBOURS, np.uint32), 0
+    slot_labels = np.full(4 * _MOST_NEIGHBOURS, -1, np.int32)
+    votes = np.zeros(4 * _MOST_NEIGHBOURS, np.float32)
+    neighbour_labels = np.empty(_MOST_NEIGHBOURS, np.int32)
+    used_slots = np.empty(_MOST_NEIGHBOURS, np.uint32)
+    num_moved = 0
     for node in range(first, last):
-        start, degree = offsets[node], offsets[node + 1] - offsets[node]
-        if not wanted[node] or not degree:
+        start = offsets[node]
+        degree = offsets[node + 1] - offsets[node]
+        if not wants_to_move[node] or not degree:
             continue
         stride = 1 + (degree - 1) // _MOST_NEIGHBOURS
-        count, bits, distinct = degree // stride, 6, 0
-        while 1 << bits < 4 * count:
+        num_voters = degree // stride
+        bits = 6
+        num_used = 0
+        while 1 << bits < 4 * num_voters:
             bits += 1
-        for k in range(count):  # Apart from the counting, so that the waits for memory overlap.
-            heard[k] = labels[np.uint32(neighbours[np.uint64(start + k * stride)])]
-        own, own_votes, most = labels[node], np.float32(0), np.float32(0)
-        for k in range(count):
-            label = heard[k]
+        for k in range(num_voters):  # Apart from the counting, so that the waits for memory overlap.
+            neighbour_labels[k] = labels[np.uint32(neighbours[np.uint64(start + k * stride)])]
+        current = labels[node]
+        current_votes = np.float32(0)
+        most_votes = np.float32(0)
+        for k in range(num_voters):
+            label = neighbour_labels[k]
             slot = np.uint32(np.uint32(label * 0x9E3779B1) >> (32 - bits))
-            while names[slot] != label and names[slot] >= 0:
+            while slot_labels[slot] != label and slot_labels[slot] >= 0:
                 slot = np.uint32((slot + 1) & ((1 << bits) - 1))
-            slots[distinct] = slot
-            distinct += names[slot] < 0
+            used_slots[num_used] = slot
+            num_used += slot_labels[slot] < 0
             weight = weights[start + k * stride] if len(weights) else np.float32(1)
-            names[slot] = label
+            slot_labels[slot] = label
             votes[slot] += weight
-            own_votes += weight * np.float32(label == own)
-        best, score = own, own_votes + 0.5
-        for k in range(distinct):
-            label, total = names[slots[k]], votes[slots[k]]
-            names[slots[k]], votes[slots[k]] = -1, 0
-            if total > most:
-                most, favourites[node] = total, label
-            if total + 1 > score and total > own_votes:
-                drawn = total + 0.5 + 0.5 * chance(key, node, label)  # Weights are whole, so this only breaks ties.
+            current_votes += weight * np.float32(label == current)
+        best = current
+        best_score = current_votes + 0.5
+        for k in range(num_used):
+            label = slot_labels[used_slots[k]]
+            total = votes[used_slots[k]]
+            slot_labels[used_slots[k]] = -1
+            votes[used_slots[k]] = 0
+            if total > most_votes:
+                most_votes = total
+                favourites[node] = label
+            if total + 1 > best_score and total > current_votes:
+                score = total + 0.5 + 0.5 * chance(key, node, label)  # Weights are whole, so this only breaks ties.
                 if (
-                    drawn > score
-                    and filled[label] + sizes[node] <= cap
+                    score > best_score
+                    and cluster_sizes[label] + sizes[node] <= cap
                     and (not len(parts) or parts[label] == parts[node])
                 ):
-                    best, score = label, drawn
-        wanted[node] = best != own
-        if commit and best != own:
-            filled[own] -= sizes[node]
-            filled[best] += sizes[node]
+                    best = label
+                    best_score = score
+        wants_to_move[node] = best != current
+        if commit and best != current:
+            cluster_sizes[current] -= sizes[node]
+            cluster_sizes[best] += sizes[node]
             labels[node] = best
-            moved += 1
-    return moved
+            num_moved += 1
+    return num_moved
 
 
 @compiled
 def _group_leftovers(
-    sizes: np.ndarray, cap: float, parts: np.ndarray, labels: np.ndarray, filled: np.ndarray, favourites: np.ndarray
+    sizes: np.ndarray,
+    cap: float,
+    parts: np.ndarray,
+    labels: np.ndarray,
+    cluster_sizes: np.ndarray,
+    favourites: np.ndarray,
 ) -> None:
     """Groups the lone nodes that wanted the same cluster, or have no neighbours, and numbers the clusters from 0.
 
     Without this, the leaves of a hub would never coarsen.
     """
-    count = len(labels)
-    members = np.zeros(count, np.int32)
+    num_nodes = len(labels)
+    members = np.zeros(num_nodes, np.int32)
     for label in labels:
         members[label] += 1
-    groups = np.full(count + (parts.max() + 1 if len(parts) else 1), -1, np.int32)
-    for node in range(count):
+    open_cluster = np.full(num_nodes + (parts.max() + 1 if len(parts) else 1), -1, np.int32)
+    for node in range(num_nodes):
         if members[labels[node]] == 1:
-            part, wish = parts[node] if len(parts) else 0, favourites[node]
-            wish = count + part if wish < 0 or (len(parts) and parts[wish] != part) else wish
-            if groups[wish] >= 0 and filled[groups[wish]] + sizes[node] <= cap:
-                labels[node] = groups[wish]
-                filled[groups[wish]] += sizes[node]
-            groups[wish] = labels[node]
-    members[:], found = -1, 0
-    for node in range(count):
-        if members[labels[node]] < 0:
-            members[labels[node]] = found
-            found += 1
-        labels[node] = members[labels[node]]
+            part = parts[node] if len(parts) else 0
+            favourite = favourites[node]
+            favourite = num_nodes + part if favourite < 0 or (len(parts) and parts[favourite] != part) else favourite
+            if open_cluster[favourite] >= 0 and cluster_sizes[open_cluster[favourite]] + sizes[node] <= cap:
+                labels[node] = open_cluster[favourite]
+                cluster_sizes[open_cluster[favourite]] += sizes[node]
+            open_cluster[favourite] = labels[node]
+    new_labels = members  # The counts are no longer needed.
+    new_labels[:] = -1
+    num_clusters = 0
+    for node in range(num_nodes):
+        if new_labels[labels[node]] < 0:
+            new_labels[labels[node]] = num_clusters
+            num_clusters += 1
+        labels[node] = new_labels[labels[node]]

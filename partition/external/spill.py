@@ -13,10 +13,12 @@ from partition.files.location import name_full_disk
 
 
 class Spill(BaseModel):
+    """An array in a scratch file, which grows by rows. It takes its type and shape from what is appended."""
+
     path: str
     dtype: str = "u1"
     shape: tuple[int, ...] = ()
-    """That of one row."""
+    """The shape of one row."""
     rows: int = 0
 
     def __len__(self) -> int:
@@ -27,14 +29,15 @@ class Spill(BaseModel):
         return np.dtype(self.dtype).itemsize * math.prod(self.shape)
 
     def append(self, values: np.ndarray) -> Self:
-        self.dtype, self.shape = values.dtype.str, values.shape[1:]
+        self.dtype = values.dtype.str
+        self.shape = values.shape[1:]
         with name_full_disk(self.path), open(self.path, "ab") as file:
             file.write(np.ascontiguousarray(values).reshape(-1).data)
         self.rows += len(values)
         return self
 
     def read(self, first: int, last: int) -> np.ndarray:
-        """A copy of some rows."""
+        """Returns a copy of the rows from `first` up to `last`."""
         count = min(last, self.rows) - first
         if not count * self.row_bytes:
             return np.empty((count, *self.shape), self.dtype)
@@ -42,7 +45,7 @@ class Spill(BaseModel):
         return values.reshape(count, *self.shape)
 
     def mapped(self) -> np.ndarray:
-        """All the rows, read-only. The page cache holds them, so they do not count against the budget."""
+        """Maps all the rows, read-only. The page cache holds them, so they do not count against the budget."""
         content: mmap.mmap | bytes = b""
         if self.rows * self.row_bytes:
             with open(self.path, "rb") as file:
@@ -66,13 +69,14 @@ class Ids(BaseModel):
         return len(self.values) if self.offsets is None else len(self.offsets) - 1
 
     def append(self, ids: pa.Array) -> None:
-        offsets, values = buffers(ids)
+        offsets, values = view_buffers(ids)
         if self.offsets is not None:
             self.offsets.append(offsets[1:] + (len(self.values) - offsets[0]))
             values = values[offsets[0] : offsets[-1]]
         self.values.append(values)
 
     def mapped(self) -> pa.Array:
+        """Maps all the ids, as int64 or as large strings."""
         if self.offsets is None:
             return pa.array(self.values.mapped())
         parts = (pa.py_buffer(spill.mapped()) for spill in (self.offsets, self.values))
@@ -84,8 +88,8 @@ class Ids(BaseModel):
             self.offsets.remove()
 
 
-def buffers(ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """The offsets and bytes of large strings; for integers, no offsets and the values. Read-only views."""
+def view_buffers(ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Returns read-only views of the offsets and bytes of large strings. Integers have values and no offsets."""
     if not pa.types.is_large_string(ids.type):
         return np.frombuffer(b"", np.int64), ids.to_numpy()
     _, offsets, text = (memoryview(buffer or b"").toreadonly() for buffer in ids.buffers())

@@ -34,15 +34,17 @@ _DONE = "done.json"
 
 
 def unwatched(description: str) -> AbstractContextManager[Callable[[float], None]]:
+    """Is the `Watch` that shows no progress."""
     return nullcontext(lambda share: None)
 
 
 def digest(value: Any) -> str:
+    """Returns 16 hexadecimal digits that identify a value by its JSON."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def scratch_folder(store: Location, parent: str | None) -> Path:
-    """The same for the same store, so that a command finds what it left."""
+    """Returns a build's scratch folder. It is the same for the same store, so a command finds what it left."""
     if parent is None and store.is_local:
         return Path(store.path) / ".ugnn-scratch"
     base = Location.of(cache_folder() if parent is None else parent)
@@ -52,23 +54,31 @@ def scratch_folder(store: Location, parent: str | None) -> Path:
 
 
 class Workspace:
+    """Hands out scratch files and threads, and remembers finished stages."""
+
     def __init__(self, folder: Path, budget: Budget, watch: Watch = unwatched) -> None:
-        self.folder, self.budget, self.watch = folder, budget, watch
-        self._stage, self._numbers = folder / "write", itertools.count()
+        self.folder = folder
+        self.budget = budget
+        self.watch = watch
+        self._stage = folder / "write"
+        self._numbers = itertools.count()
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """Scratch goes after success or a refusal. After any other end, its finished stages stay."""
+    def hold(self) -> Iterator[None]:
+        """Creates and locks the scratch folder for a build.
+
+        The folder is removed after success or a refusal. After any other end, its finished stages stay.
+        """
         created = [folder for folder in self.folder.parents if not folder.exists()]
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with Location.of(self.folder).locked():
-            keep = False
+            keep_stages = False
             try:
                 self._drop_unfinished()
                 self._stage.mkdir()
                 yield
             except BaseException as error:
-                keep = not isinstance(error, DataError)
+                keep_stages = not isinstance(error, DataError)
                 if isinstance(error, OSError) and error.errno in FULL_DISK:
                     raise DataError(
                         f"the disk is full at {error.filename or self.folder} ({error.strerror}), and no store was "
@@ -77,7 +87,10 @@ class Workspace:
                     ) from error
                 raise
             finally:
-                self._drop_unfinished() if keep else shutil.rmtree(self.folder)
+                if keep_stages:
+                    self._drop_unfinished()
+                else:
+                    shutil.rmtree(self.folder)
                 for folder in [self.folder, *created]:
                     with suppress(OSError):  # Not empty.
                         folder.rmdir()
@@ -87,19 +100,21 @@ class Workspace:
             if not (stage / _DONE).exists():
                 shutil.rmtree(stage)
 
-    def stage(self, name: str, inputs: Any, kind: type[_Stage], compute: Callable[[], _Stage]) -> _Stage:
-        """What `compute` returns, or returned in an earlier run on equal `inputs`. Its spills are kept with it."""
+    def stage(self, name: str, inputs: Any, result_type: type[_Stage], compute: Callable[[], _Stage]) -> _Stage:
+        """Returns what `compute` gives, or gave in an earlier run on equal `inputs`. Its spills stay with it."""
         folder = self.folder / f"{name}-{digest([inputs, self.folder])}"
         if (folder / _DONE).exists():
             log.info(f"Stage {name!r} was finished by an earlier run")
-            return kind.model_validate_json((folder / _DONE).read_bytes())
+            return result_type.model_validate_json((folder / _DONE).read_bytes())
         self.drop(name)
         folder.mkdir()
-        outer, self._stage, start = self._stage, folder, time.monotonic()
+        start = time.monotonic()
+        outer_stage = self._stage
+        self._stage = folder
         try:
             result = compute()
         finally:
-            self._stage = outer
+            self._stage = outer_stage
         for file in folder.iterdir():
             with file.open("rb") as stream:
                 os.fsync(stream.fileno())
@@ -109,6 +124,7 @@ class Workspace:
         return result
 
     def drop(self, name: str) -> None:
+        """Removes a stage's files, whatever inputs it had."""
         for folder in self.folder.glob(f"{name}-*"):
             (folder / _DONE).unlink(missing_ok=True)  # First, or a kill could leave a finished stage with files gone.
             shutil.rmtree(folder)
@@ -117,15 +133,17 @@ class Workspace:
         return sum(file.stat().st_size for file in self.folder.glob("*/*"))
 
     def spill(self, dtype: str = "u1") -> Spill:
+        """Returns a new, empty array in the folder of the current stage."""
         return Spill(path=str(self._stage / str(next(self._numbers))), dtype=dtype)
 
     def ids(self, text: bool) -> Ids:
+        """Returns a new, empty list of ids, which are text or integers."""
         if not text:
             return Ids(values=self.spill("i8"))
         return Ids(values=self.spill(), offsets=self.spill().append(pa.array([0]).to_numpy()), type="string")
 
     def map(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-        """Results in order, with at most one unclaimed for each thread."""
+        """Calls a function on several threads and yields its results in order. Each thread runs one ahead at most."""
         threads = self.budget.threads
         started: deque[Future[_Result]] = deque()
         with ThreadPoolExecutor(threads) as pool:

@@ -33,6 +33,7 @@ def name_full_disk(path: object) -> Iterator[None]:
 
 
 def cache_folder() -> Path:
+    """Returns the user's cache folder for ugnn, which it creates if need be."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ugnn"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
@@ -40,9 +41,10 @@ def cache_folder() -> Path:
 
 @dataclass(frozen=True)
 class Location:
-    """Uses only those fsspec calls that take a path literally: `rm`, `mv` and `get` would expand globs.
+    """A file or a folder, on the local disk or in an object store.
 
-    Beyond the local disk it needs only what an object store has: no append, no rename and no folders.
+    It uses only those fsspec calls that take a path literally: `rm`, `mv` and `get` would expand globs. Beyond the
+    local disk it needs only what an object store has: no append, no rename and no folders.
     """
 
     fs: fsspec.AbstractFileSystem
@@ -50,6 +52,7 @@ class Location:
 
     @classmethod
     def of(cls, url: str | os.PathLike[str]) -> "Location":
+        """Opens the file system of a path or a URL, and checks that it can be reached."""
         if re.search(r"://.*\*\*\*", os.fspath(url)):
             raise DataError(f"a run does not save the credential in {url}; give that key again, as in store=URL")
         try:
@@ -79,13 +82,14 @@ class Location:
 
     @property
     def draft(self) -> "Location":
-        """Where `write` puts the content first. One name, so that the next write clears up after a kill."""
+        """Returns where `write` puts the content first. It is one name, so the next write clears up after a kill."""
         return self.parent / f".{self.name}.draft"
 
     def exists(self) -> bool:
         return self.fs.exists(self.path)
 
     def entries(self) -> list["Location"]:
+        """Lists what this folder holds, sorted by name."""
         paths = [path.rstrip("/") for path in sorted(self.fs.ls(self.path, detail=False))]
         # An object store may list an empty object that stands for the folder itself.
         return [Location(self.fs, path) for path in paths if path != self.path or self.fs.isfile(path)]

@@ -8,8 +8,10 @@ import pyarrow as pa
 
 from partition.config import EdgeTableConfig, FeatureConfig, NodeTableConfig
 from partition.errors import DataError
-from partition.ingest.cells import Cells, given_values, is_text
+from partition.ingest.arrow import is_text
+from partition.ingest.cells import Cells
 from partition.ingest.keys import guess_ends, guess_id
+from partition.ingest.missing import drop_missing
 from partition.ingest.names import LABEL_NAMES, explain_unfit_name, is_time_name, mask_split, split_words
 from partition.ingest.sample import (
     SAMPLE_ROWS,
@@ -21,7 +23,7 @@ from partition.ingest.sample import (
     read_sample,
 )
 from partition.ingest.sources import Pick, Source
-from partition.ingest.tables import Table, plain
+from partition.ingest.tables import Table, fold_name
 from partition.ingest.times import LEAST_UNIX_TIME
 from partition.store.manifest import Schema, split_column
 
@@ -54,47 +56,51 @@ def pick_columns(source: Source, table: Table) -> Picks:
     is_edges = isinstance(config, EdgeTableConfig)
     picks: Picks = {}
 
-    def pick(setting: str, usual: str) -> None:
-        if (found := source.find(table, setting, getattr(config, setting), usual)) is not None:
-            picks[setting] = [found]
+    def pick_one(setting: str, usual: str) -> None:
+        column = source.find(table, setting, getattr(config, setting), usual)
+        if column is not None:
+            picks[setting] = [column]
 
     for setting in ("src", "dst") if is_edges else ("id",):
-        pick(setting, setting)
+        pick_one(setting, setting)
         if setting not in picks:
-            raise source.missing(table, setting, setting)
+            raise source.make_missing_error(table, setting, setting)
     if is_edges:
         if picks["src"] == picks["dst"]:
             raise DataError(f"{source.key}.src and {source.key}.dst are the same column of {table.file}")
-        pick("relation", "relation")
-        pick("weight", "weight")
-    elif config.split is None and (fold := source.find(table, "split", None, "fold")) is not None:
-        picks["fold"] = [fold]
+        pick_one("relation", "relation")
+        pick_one("weight", "weight")
+    elif config.split is None:
+        fold = source.find(table, "split", None, "fold")
+        if fold is not None:
+            picks["fold"] = [fold]
     if isinstance(config, NodeTableConfig):
-        pick("graph", "graph_id")
-        pick("pos", "pos")
-    if labels := source.labels(table):
+        pick_one("graph", "graph_id")
+        pick_one("pos", "pos")
+    if labels := source.find_labels(table):
         picks["label"] = labels
-    pick("time", "time")
-    splits = source.splits(table)
-    picks |= {split_column(name): [found] for name, found in splits.items()}
+    pick_one("time", "time")
+    splits = source.find_splits(table)
+    picks |= {split_column(name): [column] for name, column in splits.items()}
     masks: list[Pick] = [at for at, name in enumerate(table.names or []) if mask_split(name)]
     if config.split is None and not splits and any(mask_split(table.name(int(at))) == 1 for at in masks):
         picks[MASKS] = masks
-    picks |= {f"feat/{index}": [found] for index, (found, _) in enumerate(source.features(table))}
+    picks |= {f"feat/{index}": [column] for index, (column, _) in enumerate(source.find_features(table))}
     _keep_roles_apart(source, table, picks)
     return picks
 
 
 def _keep_roles_apart(source: Source, table: Table, picks: Picks) -> None:
     """A column that the config names for one role is not also taken for what its name suggests."""
-    config, labels = source.config, picks.get("label", [])
-    features = {name: found[0] for name, found in picks.items() if name.startswith("feat/")}
-    for name, found in features.items():
+    config = source.config
+    labels = picks.get("label", [])
+    features = {name: column[0] for name, column in picks.items() if name.startswith("feat/")}
+    for name, column in features.items():
         for role in ("id", "label"):
-            if found in picks.get(role, []) and config.features is not None:
-                shown = plain(table.name(found)) if isinstance(found, int) else found
+            if column in picks.get(role, []) and config.features is not None:
+                shown = fold_name(table.name(column)) if isinstance(column, int) else column
                 raise DataError(f"{source.key}.features includes the {role} column {shown!r} of {table.file}")
-        if found in labels:
+        if column in labels:
             del picks[name]
     for role in _INPUTS:
         if role not in picks:
@@ -122,7 +128,7 @@ class Guesses:
 
     def find_unused(self) -> list[int]:
         table = self.source.tables[0]
-        used = {found for columns in pick_columns(self.source, table).values() for found in columns}
+        used = {column for columns in pick_columns(self.source, table).values() for column in columns}
         return [at for at in range(table.width) if at not in used and at not in self.left_out]
 
 
@@ -144,13 +150,13 @@ def guess_columns(source: Source, like: Schema | None = None) -> Guesses:
 
 
 def _drop_display_names(guesses: Guesses) -> None:
-    """Gephi and Cytoscape call a node's name its label."""
+    """Leaves out a `label` that no two rows share: Gephi and Cytoscape call a node's name its label."""
     source = guesses.source
-    labels = source.labels(source.tables[0])
+    labels = source.find_labels(source.tables[0])
     if source.config.label is not None or source.config.label_kind or source.config.label_separator or not labels:
         return
     (cells,) = read_sample(source, [int(labels[0])]).values()
-    words = given_values(cells.values)
+    words = drop_missing(cells.values)
     if is_text(words) and len(words.unique()) == len(words) >= _LEAST_NAMES and classify_content(cells) == "text":
         is_listed = words[0].as_py().startswith("[")
         if not is_listed:
@@ -159,19 +165,21 @@ def _drop_display_names(guesses: Guesses) -> None:
 
 
 def _follow_features(guesses: Guesses, like: Schema) -> None:
+    """Takes for features the columns that the earlier store did."""
     table = guesses.source.tables[0]
-    names = [plain(table.name(at)) for at in range(table.width)]
+    names = [fold_name(table.name(at)) for at in range(table.width)]
     wanted = [encoding.column for encoding in like.features.encodings] if like.features else []
     if wanted or "feat" not in names:
-        found = [names.index(name) for name in wanted if name in names]
-        guesses.set(features=[FeatureConfig(column=column_at(table, at)) for at in found])
+        positions = [names.index(name) for name in wanted if name in names]
+        guesses.set(features=[FeatureConfig(column=column_at(table, at)) for at in positions])
 
 
 def holds_times(cells: Cells, content: Content) -> bool:
     """Tells whether a column holds dates, or numbers that its name and size show to be points in time."""
     if content == "dates":
         return True
-    if content != "numbers" or (numbers := as_numbers(cells)) is None:
+    numbers = as_numbers(cells) if content == "numbers" else None
+    if numbers is None:
         return False
     suggests_time = {"time", "date", "created", "updated", "epoch", "t", "when"} & set(split_words(cells.name))
     return is_time_name(cells.name) or (bool(suggests_time) and np.median(numbers) > LEAST_UNIX_TIME)
@@ -179,24 +187,26 @@ def holds_times(cells: Cells, content: Content) -> bool:
 
 def _guess_time(guesses: Guesses, contents: dict[int, Content]) -> None:
     """Takes a lone column of dates for the time: to ignore it, or to make it a feature, would let the future in."""
-    source, table = guesses.source, guesses.source.tables[0]
-    found = [at for at, content in contents.items() if holds_times(guesses.sample[at], content)]
-    if found and source.config.time is None and "time" not in pick_columns(source, table):
-        if len(found) > 1:
+    source = guesses.source
+    table = guesses.source.tables[0]
+    time_columns = [at for at, content in contents.items() if holds_times(guesses.sample[at], content)]
+    if time_columns and source.config.time is None and "time" not in pick_columns(source, table):
+        if len(time_columns) > 1:
             raise DataError(
-                f"{table.file} has several columns of times ({', '.join(map(table.name, found)):.200}); set "
+                f"{table.file} has several columns of times ({', '.join(map(table.name, time_columns)):.200}); set "
                 f'{source.key}.time to the one from which a row is known, or to "" for none'
             )
-        guesses.set(time=column_at(table, found.pop()))
-    guesses.left_out |= dict.fromkeys(found, _UNFIT["dates"])
+        guesses.set(time=column_at(table, time_columns.pop()))
+    guesses.left_out |= dict.fromkeys(time_columns, _UNFIT["dates"])
 
 
 def _find_copies(source: Source, candidates: list[int], exactly: bool = False) -> set[int]:
-    labels = [at for at in source.labels(source.tables[0]) if isinstance(at, int)]
+    labels = [at for at in source.find_labels(source.tables[0]) if isinstance(at, int)]
     return {at for label in labels for at in find_label_copies(source, label, candidates, exactly)}
 
 
 def _drop_copied_inputs(guesses: Guesses) -> None:
+    """Leaves out a guessed relation, weight, position or time that repeats the label."""
     source = guesses.source
     picks = pick_columns(source, source.tables[0])
     for role in _INPUTS:
@@ -221,30 +231,40 @@ def _explain_no_features(source: Source, picks: Picks) -> str | None:
 
 
 def _guess_features(guesses: Guesses, contents: dict[int, Content]) -> None:
-    source, table = guesses.source, guesses.source.tables[0]
+    """Takes each unused plain column for a feature, and records why each other one is left out."""
+    source = guesses.source
+    table = guesses.source.tables[0]
     picks = pick_columns(source, table)
-    general, fit = _explain_no_features(source, picks), list[int]()
+    common_reason = _explain_no_features(source, picks)
+    features = list[int]()
+    # Beside such an `x`, a column `y` is a coordinate and no label.
     has_scalar_x = any(
-        plain(cells.name) == "x" and as_numbers(cells) is not None for cells in guesses.sample.values()
-    )  # Then `y` is a coordinate.
+        fold_name(cells.name) == "x" and as_numbers(cells) is not None for cells in guesses.sample.values()
+    )
     for at in guesses.find_unused():
         name = table.name(at)
         reason = explain_unfit_name(name) if table.names else None
-        if plain(name) in _INPUTS and getattr(source.config, plain(name), None) is not None:
-            reason = f"`{plain(name)}` names another column, or none"
-        if "label" not in picks and plain(name) in LABEL_NAMES[:-1] and not (has_scalar_x and plain(name) == "y"):
+        if fold_name(name) in _INPUTS and getattr(source.config, fold_name(name), None) is not None:
+            reason = f"`{fold_name(name)}` names another column, or none"
+        if (
+            "label" not in picks
+            and fold_name(name) in LABEL_NAMES[:-1]
+            and not (has_scalar_x and fold_name(name) == "y")
+        ):
             reason = "it is named like a label; `label` can name it"
-        if reason := reason or general or _UNFIT.get(contents[at]):
+        reason = reason or common_reason or _UNFIT.get(contents[at])
+        if reason:
             guesses.left_out[at] = reason
         elif contents[at] == "categories" and _is_constant(guesses.sample[at].values, source):
             guesses.left_out[at] = "it has one value"
         else:
-            fit.append(at)
-    copies = _find_copies(source, fit)
+            features.append(at)
+    copies = _find_copies(source, features)
     guesses.left_out |= dict.fromkeys(copies, _COPY)
-    if fit := [at for at in fit if at not in copies]:
+    features = [at for at in features if at not in copies]
+    if features:
         guesses.set(
-            features=[FeatureConfig(column=column_at(table, at), encode=_ENCODINGS[contents[at]]) for at in fit]
+            features=[FeatureConfig(column=column_at(table, at), encode=_ENCODINGS[contents[at]]) for at in features]
         )
 
 

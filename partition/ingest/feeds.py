@@ -12,7 +12,7 @@ import pyarrow as pa
 from partition.arrays import to_arrow
 from partition.errors import DataError
 from partition.files.location import Location
-from partition.ingest.files import reading
+from partition.ingest.files import open_content
 from partition.ingest.tables import Batches, Table
 
 Feed = Callable[[int], Iterator[np.ndarray]]
@@ -21,27 +21,33 @@ Feed = Callable[[int], Iterator[np.ndarray]]
 _STREAMS = 4  # A compressed stream can only seek forwards cheaply, so each of a few columns gets its own.
 
 
-def in_memory(values: np.ndarray) -> Feed:
+def feed_array(values: np.ndarray) -> Feed:
+    """Returns a feed of an array in memory."""
     return lambda rows: (values[first : first + rows] for first in range(0, len(values), rows))
 
 
-def counting(count: int, first: int = 0) -> Feed:
+def feed_range(count: int, first: int = 0) -> Feed:
+    """Returns a feed of the `count` integers from `first` on."""
     return lambda rows: (first + np.arange(start, min(start + rows, count)) for start in range(0, count, rows))
 
 
-def column_of(feed: Feed, column: int) -> Feed:
+def feed_column(feed: Feed, column: int) -> Feed:
+    """Returns a feed of one column of a feed of matrices."""
     return lambda rows: (values[:, column] for values in feed(rows))
 
 
-class Npy:
+class NpyFeed:
     """A feed from a .npy file, or from a member of a .npz file. Arrays of objects are refused: they are pickles."""
 
     def __init__(self, file: Location, member: str | None = None) -> None:
-        self.file, self._member = file, member
-        with self._opened() as stream:
+        self.file = file
+        self._member = member
+        with self._open() as stream:
             try:
-                old = np.lib.format.read_magic(stream) == (1, 0)
-                read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+                is_version_1 = np.lib.format.read_magic(stream) == (1, 0)
+                read_header = (
+                    np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
+                )
                 self.shape, self._by_column, self._dtype = read_header(stream)
             except ValueError as error:
                 raise DataError(f"cannot read {file}: {error}") from error
@@ -52,8 +58,8 @@ class Npy:
             )
 
     @contextmanager
-    def _opened(self) -> Iterator[IO[bytes]]:
-        with reading(self.file) as (content, _):
+    def _open(self) -> Iterator[IO[bytes]]:
+        with open_content(self.file) as (content, _):
             if self._member is None:
                 yield content
                 return
@@ -64,71 +70,89 @@ class Npy:
                     yield member
 
     def transpose(self) -> None:
-        self.shape, self._by_column = self.shape[::-1], not self._by_column
+        self.shape = self.shape[::-1]
+        self._by_column = not self._by_column
 
     def __call__(self, rows: int) -> Iterator[np.ndarray]:
-        count, width, size = self.shape[0], math.prod(self.shape[1:]), self._dtype.itemsize
-        with ExitStack() as held:
-            streams = [
-                held.enter_context(self._opened()) for _ in range(min(width, _STREAMS) if self._by_column else 1)
-            ]
-
-            def read(stream: IO[bytes], first: int, values: int) -> np.ndarray:
-                if stream.tell() != self._start + first * size:
-                    stream.seek(self._start + first * size)
-                if len(content := stream.read(values * size)) < values * size:
-                    raise DataError(f"{self.file} is truncated")
-                return np.frombuffer(content, self._dtype).astype(self._dtype.newbyteorder("="), copy=False)
-
-            for first in range(0, count, rows):
-                length = min(rows, count - first)
+        num_rows = self.shape[0]
+        width = math.prod(self.shape[1:])
+        num_streams = min(width, _STREAMS) if self._by_column else 1
+        with ExitStack() as stack:
+            streams = [stack.enter_context(self._open()) for _ in range(num_streams)]
+            for first in range(0, num_rows, rows):
+                length = min(rows, num_rows - first)
                 if self._by_column:
-                    values = np.stack([read(streams[c % _STREAMS], c * count + first, length) for c in range(width)], 1)
+                    columns = [self._read(streams[at % _STREAMS], at * num_rows + first, length) for at in range(width)]
+                    values = np.stack(columns, 1)
                 else:
-                    values = read(streams[0], first * width, length * width)
+                    values = self._read(streams[0], first * width, length * width)
                 yield values.reshape(length, *self.shape[1:])
+
+    def _read(self, stream: IO[bytes], first: int, count: int) -> np.ndarray:
+        """Reads `count` values from value number `first` on, in the order that the file holds them."""
+        position = self._start + first * self._dtype.itemsize
+        if stream.tell() != position:
+            stream.seek(position)
+        content = stream.read(count * self._dtype.itemsize)
+        if len(content) < count * self._dtype.itemsize:
+            raise DataError(f"{self.file} is truncated")
+        return np.frombuffer(content, self._dtype).astype(self._dtype.newbyteorder("="), copy=False)
 
 
 class Cursor:
     """Takes a feed's rows in runs of any length."""
 
     def __init__(self, feed: Feed, rows: int) -> None:
-        self._chunks, self._left = feed(rows), np.empty(0)
+        self._chunks = feed(rows)
+        self._rest = np.empty(0)
 
     def take(self, count: int) -> pa.Array:
-        """Fewer at the end."""
+        """Returns the next `count` rows, or fewer at the feed's end."""
         pieces = []
-        while count and (len(self._left) or (chunk := next(self._chunks, None)) is not None):
-            left = self._left if len(self._left) else chunk
-            assert left is not None
-            pieces.append(left[:count])
-            self._left, count = left[count:], count - len(pieces[-1])
-        values = np.concatenate(pieces) if len(pieces) > 1 else pieces[0] if pieces else np.empty(0)
+        while count:
+            if not len(self._rest):
+                chunk = next(self._chunks, None)
+                if chunk is None:
+                    break
+                self._rest = chunk
+            pieces.append(self._rest[:count])
+            self._rest = self._rest[count:]
+            count -= len(pieces[-1])
+        if not pieces:
+            return to_arrow(np.empty(0))
+        values = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
         return to_arrow(values[:, 0] if values.shape[1:] == (1,) else values)
 
 
 class FeedTable(Table):
+    """A table whose columns are feeds, each of which must have `rows` rows."""
+
     def __init__(self, file: Location | str, rows: int, feeds: dict[str, Feed]) -> None:
-        self.file, self.rows, self.names, self.width, self._feeds = file, rows, list(feeds), len(feeds), feeds
+        self.file = file
+        self.rows = rows
+        self.names = list(feeds)
+        self.width = len(feeds)
+        self._feeds = feeds
 
     def batches(self, positions: list[int], rows: int) -> Batches:
         cursors = {name: Cursor(self._feeds[name], rows) for name in map(self.name, positions)}
+        # The last, empty batch asks for one more row, to find a feed that is too long.
         for first in [*range(0, self.rows, rows), self.rows]:
             count = min(rows, self.rows - first)
             batch = {name: cursor.take(count or 1) for name, cursor in cursors.items()}
-            if odd := [name for name, values in batch.items() if len(values) != count]:
-                raise DataError(f"{self.file} has {self.rows:,} rows, but its {odd[0]!r} has another number")
+            if uneven := [name for name, values in batch.items() if len(values) != count]:
+                raise DataError(f"{self.file} has {self.rows:,} rows, but its {uneven[0]!r} has another number")
             if count:
                 yield list(batch.values())
 
 
-def npy_table(file: Location, edges: bool) -> Table:
-    """Features with the row numbers as ids; or edges, as pairs or as the two rows of an `edge_index`."""
-    array = Npy(file)
+def open_npy_table(file: Location, edges: bool) -> Table:
+    """Opens features, with the row numbers as ids; or edges, as pairs or as the rows of an `edge_index`."""
+    array = NpyFeed(file)
     if not edges:
-        return FeedTable(file, array.shape[0], {"id": counting(array.shape[0]), "feat": array})
+        return FeedTable(file, array.shape[0], {"id": feed_range(array.shape[0]), "feat": array})
     if len(array.shape) != 2 or array.shape.count(2) != 1:
         raise DataError(f"{file} has the shape {array.shape}; edges are (2, m) or (m, 2), and (2, 2) could be either")
     if array.shape[0] == 2:
         array.transpose()
-    return FeedTable(file, array.shape[0], {"src": column_of(array, 0), "dst": column_of(array, 1)})
+    return FeedTable(file, array.shape[0], {"src": feed_column(array, 0), "dst": feed_column(array, 1)})

@@ -38,14 +38,14 @@ _UNREADABLE = (
 
 
 @contextmanager
-def reading(file: Location, hint: str = "", key: str = "data") -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+def open_content(file: Location, hint: str = "", key: str = "data") -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     """Yields the file's content, and the file as it is stored. A failure to read or parse it names the file."""
     advice = f"if it is text, set {key}.encoding, as in cp1252 or utf-16"
     try:
         with file.open() as raw:
             codec = _CODECS.get(file.name.lower().rpartition(".")[2])
             # Parquet that compresses its own pages is often named *.gz too.
-            if codec is None or (raw.read(4), raw.seek(0))[0] == b"PAR1":
+            if codec is None or _is_parquet(raw):
                 yield raw, raw
             else:
                 with codec(raw) as content:
@@ -55,30 +55,38 @@ def reading(file: Location, hint: str = "", key: str = "data") -> Iterator[tuple
     except _UNREADABLE as error:
         if "invalid UTF8" in str(error):
             raise DataError(f"{file} is not UTF-8 text; {advice}") from error
-        raise DataError(f"cannot read {file}: {str(error)[:300]}{hint * ('parse error' in str(error))}") from error
+        shown_hint = hint if "parse error" in str(error) else ""
+        raise DataError(f"cannot read {file}: {str(error)[:300]}{shown_hint}") from error
+
+
+def _is_parquet(stream: IO[bytes]) -> bool:
+    magic = stream.read(4)
+    stream.seek(0)
+    return magic == b"PAR1"
 
 
 def count_lines(file: Location) -> int:
-    """Estimated from the file's first megabytes."""
-    with reading(file) as (content, raw):
+    """Estimates a file's lines from its first megabytes."""
+    with open_content(file) as (content, raw):
         sample = content.read(_SAMPLE_BYTES)
         share = raw.tell() / file.size() if len(sample) == _SAMPLE_BYTES else 1
     return int((1 + max(sample.count(b"\n"), sample.count(b"\r"))) / share)
 
 
 def list_files(location: Location, key: str) -> list[Location]:
-    """A file, the files under a folder, or those that a glob matches; markers such as _SUCCESS are passed over."""
+    """Lists a file, the files under a folder, or a glob's matches. Markers such as _SUCCESS are passed over."""
     fs = location.fs
     if fs.isfile(location.path):
         return [location]
-    found = [location.path] if fs.isdir(location.path) else fs.glob(location.path)
-    paths = {
-        path
-        for match in found
-        if match == location.path or not re.search(r"/[._][^/]*/?$", match)
-        for path in fs.find(match)
-        if not re.search(r"/[._]|/$", path[len(match.rstrip("/")) :])
-    }
+    matches = [location.path] if fs.isdir(location.path) else fs.glob(location.path)
+    paths = set()
+    for match in matches:
+        if match != location.path and re.search(r"/[._][^/]*/?$", match):
+            continue
+        for path in fs.find(match):
+            below = path[len(match.rstrip("/")) :]
+            if not re.search(r"/[._]|/$", below):
+                paths.add(path)
     if not paths:
         raise DataError(f"{key}: there is no file at {location}")
     # part-2 comes before part-10, as people count: the rows of a .npy file follow this order.

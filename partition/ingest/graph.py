@@ -13,7 +13,7 @@ from partition.external.budget import Size
 from partition.external.spill import Spill
 from partition.external.workspace import Workspace
 from partition.graph import Edges, Graph, Nodes
-from partition.ingest.encoders import Relations
+from partition.ingest.encoders import RelationEncoder
 from partition.ingest.ids import IdMap
 from partition.ingest.rows import RowReader, Rows
 from partition.ingest.sources import Source, Sources
@@ -28,112 +28,149 @@ _ENDS = ("src", "dst")
 
 
 class GraphReader:
+    """Reads all of a build's tables into scratch files: first `read_nodes`, then `read_edges`."""
+
     def __init__(self, work: Workspace, sources: Sources, data: DataConfig, earlier: Store | None, seed: int) -> None:
         """`earlier` is the store of `data.like`."""
-        self._earlier, self._unit_is_settled = earlier, False
+        self.work = work
+        self.sources = sources
+        self.data = data
+        self.seed = seed
+        self._earlier = earlier
+        self._unit_is_settled = False
+        for ntype in [*sources.nodes, *(ntype for key in sources.edges for ntype in key[::2])]:
+            if not ntype or ntype[0] in "._" or re.search(r"[/\\\0]", ntype):
+                raise DataError(f"the node type {ntype!r} will name a folder: no slashes, and no leading '.' or '_'")
         like = earlier.manifest if earlier else None
-        self.work, self.sources, self.data, self.seed = work, sources, data, seed
-        for name in [*sources.nodes, *(name for key in sources.edges for name in key[::2])]:
-            if not name or name[0] in "._" or re.search(r"[/\\\0]", name):
-                raise DataError(f"the node type {name!r} will name a folder: no slashes, and no leading '.' or '_'")
-        types: dict[str, Schema] = {nodes.name: nodes for nodes in like.node_types} if like else {}
-        relations: dict[object, Schema] = {r.key: r for r in like.relations if not r.reverse_of} if like else {}
+        earlier_ntypes = {nodes.name: nodes for nodes in like.node_types} if like else {}
+        earlier_relations = {edges.key: edges for edges in like.relations if not edges.reverse_of} if like else {}
 
         def open_reader(source: Source, counterpart: Schema | None, listed: Collection[str] = ()) -> RowReader:
-            return RowReader(work, _spelled_like(source, data, like), data, counterpart, listed)
+            return RowReader(work, _inherit_spellings(source, data, like), data, counterpart, listed)
 
-        self._nodes = {n: open_reader(s, _counterpart(types, n, sources.nodes)) for n, s in sources.nodes.items()}
-        self._edges = {}
+        self._node_readers = {
+            ntype: open_reader(source, _find_counterpart(earlier_ntypes, ntype, sources.nodes))
+            for ntype, source in sources.nodes.items()
+        }
+        self._edge_readers = {}
         for key, source in sources.edges.items():
-            listed = [end for end, name in zip(_ENDS, key[::2], strict=True) if name in sources.nodes]
-            self._edges[key] = open_reader(source, _counterpart(relations, key, sources.edges), listed)
-        self._graphs = sources.graphs and open_reader(sources.graphs, like.graphs if like else None)
+            listed = [end for end, ntype in zip(_ENDS, key[::2], strict=True) if ntype in sources.nodes]
+            self._edge_readers[key] = open_reader(
+                source, _find_counterpart(earlier_relations, key, sources.edges), listed
+            )
+        self._graph_reader = sources.graphs and open_reader(sources.graphs, like.graphs if like else None)
 
     def _settle_time_unit(self) -> None:
+        """Brings the times of all tables into one unit, once, before any is read."""
         if self._unit_is_settled:
             return
-        readers = [*self._nodes.values(), *self._edges.values(), *([self._graphs] if self._graphs else [])]
-        columns = [column for reader in readers if (column := reader.measure_times())]
-        settle_unit(columns, self._earlier.manifest.times if self._earlier else None)
+        readers = [*self._node_readers.values(), *self._edge_readers.values()]
+        if self._graph_reader:
+            readers.append(self._graph_reader)
+        columns = [reader.measure_times() for reader in readers]
+        settle_unit([column for column in columns if column], self._earlier.manifest.times if self._earlier else None)
         self._unit_is_settled = True
 
     def _describe(self, reader: RowReader, columns: dict[str, Spill]) -> Schema:
-        about = reader.describe(list(columns))
-        about.times = self._measure_range(reader, [columns["time"]] if "time" in columns else [])
-        return about
+        description = reader.describe(list(columns))
+        description.times = self._measure_range(reader, [columns["time"]] if "time" in columns else [])
+        return description
 
     def _measure_range(self, reader: RowReader, spills: list[Spill]) -> Times | None:
+        """Returns the unit and the range of the times in these columns, or None if there are none."""
         chunks = (spill.read(*span) for spill in spills for span in self.work.spans(len(spill), 8))
         extremes = [extreme.item() for chunk in chunks for extreme in (chunk.min(), chunk.max())]
         encoder = reader.encoders.get("time")
         return encoder.describe(min(extremes), max(extremes)) if extremes and isinstance(encoder, TimeEncoder) else None
 
     def estimate(self) -> Size:
-        """Nodes that only edges name are not counted."""
-        tables = [*self._nodes.values(), *([self._graphs] if self._graphs else [])]
-        ends = [name for key in self._edges for name in key[0 if self.data.both_ways else 2 :: 2]]
-        ends = ends[:1] if len(self._edges) == len(set(ends)) == 1 and not self.data.directed else ends
+        """Estimates the graph's size without reading it. Nodes that only edges name are not counted."""
+        tables = [*self._node_readers.values(), *([self._graph_reader] if self._graph_reader else [])]
+        # The destination type of each relation that will be stored, reverse ones included.
+        dst_types = []
+        for src_type, _, dst_type in self._edge_readers:
+            dst_types += [src_type, dst_type] if self.data.both_ways else [dst_type]
+        if len(self._edge_readers) == len(set(dst_types)) == 1 and not self.data.directed:
+            dst_types = dst_types[:1]  # Its reverses go into the same relation.
         return Size(
-            nodes=sum(reader.count for reader in tables),
-            node_bytes=sum(reader.count * reader.row_bytes() for reader in tables),
-            edges=sum(reader.count for reader in self._edges.values()),
-            edge_bytes=sum(reader.count * reader.row_bytes() for reader in self._edges.values()),
-            relation_nodes=sum(self._nodes[name].count for name in ends if name in self._nodes),
+            nodes=sum(reader.num_rows for reader in tables),
+            node_bytes=sum(reader.num_rows * reader.estimate_row_bytes() for reader in tables),
+            edges=sum(reader.num_rows for reader in self._edge_readers.values()),
+            edge_bytes=sum(reader.num_rows * reader.estimate_row_bytes() for reader in self._edge_readers.values()),
+            relation_nodes=sum(self._node_readers[name].num_rows for name in dst_types if name in self._node_readers),
         )
 
     def read_nodes(self) -> Graph:
+        """Reads the node tables, and the graph table of a set."""
         self._settle_time_unit()
         graph = Graph(directed=self.data.directed)
-        graph.graphs = self._table("graph", self._graphs, None) if self._graphs else None
-        members = IdMap(self.work, graph.graphs.ids if graph.graphs else None)
-        graph.nodes = {name: self._table(name, reader, members) for name, reader in self._nodes.items()}
-        if self._graphs and graph.graphs:
-            graph.tables.append(self._graphs.record(graph.graphs.about.times))
-        graph.tables += [reader.record(graph.nodes[name].about.times) for name, reader in self._nodes.items()]
-        if graph.graphs is None and len(members):
-            ids, new = members.sorted()
+        if self._graph_reader:
+            graph.graphs = self._read_nodes_of("graph", self._graph_reader, None)
+        graph_ids = IdMap(self.work, graph.graphs.ids if graph.graphs else None)
+        for ntype, reader in self._node_readers.items():
+            graph.nodes[ntype] = self._read_nodes_of(ntype, reader, graph_ids)
+        if self._graph_reader and graph.graphs:
+            graph.tables.append(self._graph_reader.make_record(graph.graphs.description.times))
+        for ntype, reader in self._node_readers.items():
+            graph.tables.append(reader.make_record(graph.nodes[ntype].description.times))
+        if graph.graphs is None and len(graph_ids):  # The graphs have no table, and are those that the nodes name.
+            ids, new_rows = graph_ids.sort()
             graph.graphs = Nodes(ids=ids)
             for nodes in graph.nodes.values():
-                nodes.columns |= {c: self._renumbered(spill, new) for c, spill in nodes.columns.items() if c == "graph"}
+                if "graph" in nodes.columns:
+                    nodes.columns["graph"] = self._renumber(nodes.columns["graph"], new_rows)
         return graph
 
-    def _table(self, name: str, reader: RowReader, members: IdMap | None) -> Nodes:
-        ids, columns, noun = IdMap(self.work), dict[str, Spill](), "graph" if members is None else "node"
-        files: list[tuple[int, str]] = []
+    def _read_nodes_of(self, name: str, reader: RowReader, graph_ids: IdMap | None) -> Nodes:
+        """Reads the table of one node type or, with no `graph_ids`, that of the graphs of a set."""
+        ids = IdMap(self.work)
+        columns: dict[str, Spill] = {}
+        batch_starts: list[tuple[int, str]] = []  # Each batch's first row and its file, for the message.
         for rows in reader.read():
-            count, given = len(ids), rows.columns.pop("id")
-            files.append((count, str(rows.table.file)))
-            numbers = ids.number(given)
-            if len(ids) < count + len(given):
-                row = int((numbers != np.arange(count, count + len(given))).argmax())
-                where = dict.fromkeys([[file for first, file in files if first <= numbers[row]][-1], files[-1][1]])
-                raise DataError(
-                    f"the {noun} id {given[row].as_py()!r:.80} is given more than once, in {' and '.join(where)}"
-                )
-            if members is not None and (graphs := rows.columns.get("graph")) is not None:
-                rows.columns["graph"] = numbers = members.find(graphs) if self._graphs else members.number(graphs)
-                if (numbers < 0).any():
-                    unknown = graphs[int(numbers.argmin())].as_py()
-                    raise DataError(
-                        f"{rows.table.file} names the graph {unknown!r:.80}, which is not in the graph table"
-                    )
+            first_row = len(ids)
+            batch_ids = rows.columns.pop("id")
+            batch_starts.append((first_row, str(rows.table.file)))
+            numbers = ids.add(batch_ids)
+            if len(ids) < first_row + len(batch_ids):
+                repeat = int((numbers != np.arange(first_row, first_row + len(batch_ids))).argmax())
+                earlier_file = [file for start, file in batch_starts if start <= numbers[repeat]][-1]
+                files = " and ".join(dict.fromkeys([earlier_file, str(rows.table.file)]))
+                noun = "graph" if graph_ids is None else "node"
+                raise DataError(f"the {noun} id {batch_ids[repeat].as_py()!r:.80} is given more than once, in {files}")
+            if graph_ids is not None and "graph" in rows.columns:
+                rows.columns["graph"] = self._number_graphs(rows, graph_ids)
             self._append(columns, rows.columns)
         if not len(ids):
             raise DataError(f"{reader.source.config.path} has no rows")
-        nodes = Nodes(ids=ids.ids, columns=columns, about=self._describe(reader, columns))
+        nodes = Nodes(ids=ids.ids, columns=columns, description=self._describe(reader, columns))
         if "fold" in columns:
-            nodes.about.folds = np.flatnonzero(np.bincount(columns["fold"].mapped() + 1)[1:]).tolist()
-        elif nodes.about.label and not nodes.about.splits:
-            like = reader.like if isinstance(reader.like, NodeType) else None
-            codes = draw_split(self.work, ids, columns["label"], self.seed, self._earlier, like)
-            nodes.columns[split_column("split")] = self.work.spill().append(codes)
-            nodes.about.columns, nodes.about.splits, nodes.about.random_split = list(nodes.columns), ["split"], True
-            by_time = "; since they have times, a run splits them by time instead" * ("time" in columns)
-            log.info(
-                f"{name!r} has no split column: drew a 60/20/20 split of its labels from their ids and the seed "
-                f"{self.seed}{by_time}"
-            )
+            fold_sizes = np.bincount(columns["fold"].mapped() + 1)[1:]
+            nodes.description.folds = np.flatnonzero(fold_sizes).tolist()
+        elif nodes.description.label and not nodes.description.splits:
+            self._add_drawn_split(name, nodes, ids, reader.like)
         return nodes
+
+    def _number_graphs(self, rows: Rows, graph_ids: IdMap) -> np.ndarray:
+        """Returns the row of each node's graph. Only where the graphs have no table may a node name a new one."""
+        ids = rows.columns["graph"]
+        numbers = graph_ids.find(ids) if self._graph_reader else graph_ids.add(ids)
+        if (numbers < 0).any():
+            unknown = ids[int(numbers.argmin())].as_py()
+            raise DataError(f"{rows.table.file} names the graph {unknown!r:.80}, which is not in the graph table")
+        return numbers
+
+    def _add_drawn_split(self, name: str, nodes: Nodes, ids: IdMap, like: Schema | None) -> None:
+        earlier_nodes = like if isinstance(like, NodeType) else None
+        codes = draw_split(self.work, ids, nodes.columns["label"], self.seed, self._earlier, earlier_nodes)
+        nodes.columns[split_column("split")] = self.work.spill().append(codes)
+        nodes.description.columns = list(nodes.columns)
+        nodes.description.splits = ["split"]
+        nodes.description.random_split = True
+        by_time = "; since they have times, a run splits them by time instead" if "time" in nodes.columns else ""
+        log.info(
+            f"{name!r} has no split column: drew a 60/20/20 split of its labels from their ids and the seed "
+            f"{self.seed}{by_time}"
+        )
 
     def _append(self, columns: dict[str, Spill], batch: dict[str, np.ndarray]) -> None:
         for name, values in batch.items():
@@ -141,9 +178,9 @@ class GraphReader:
                 columns[name] = self.work.spill()
             columns[name].append(values)
 
-    def _renumbered(self, numbers: Spill, new: np.ndarray) -> Spill:
+    def _renumber(self, numbers: Spill, new_rows: np.ndarray) -> Spill:
         result = self.work.spill("i4")
-        for chunk in self.work.map(lambda span: new.take(numbers.read(*span)), self.work.spans(len(numbers), 16)):
+        for chunk in self.work.map(lambda span: new_rows.take(numbers.read(*span)), self.work.spans(len(numbers), 16)):
             result.append(chunk)
         numbers.remove()
         return result
@@ -151,114 +188,133 @@ class GraphReader:
     def read_edges(self, graph: Graph) -> Graph:
         """Adds the edges to what `read_nodes` gave, and the node types that have no table."""
         self._settle_time_unit()
-        bare = sorted({name for key in self._edges for name in key[::2]} - graph.nodes.keys())
-        if graph.graphs and (
-            loose := [*bare, *(n for n, nodes in graph.nodes.items() if "graph" not in nodes.columns)]
-        ):
-            raise DataError(f"in a set of graphs every node needs a graph_id column; set data.nodes.{loose[0]}.graph")
-        maps = {name: IdMap(self.work, nodes.ids) for name, nodes in graph.nodes.items()}
-        maps |= {name: IdMap(self.work) for name in bare}
-        edges, tables = list[Edges](), list(graph.tables)
-        for key, reader in self._edges.items():
-            found = self._relations(key, reader, graph, maps)
-            times = [relation.columns["time"] for relation in found if "time" in relation.columns]
-            tables.append(reader.record(self._measure_range(reader, times)))
-            edges += found
-        for name in bare:
-            if not len(maps[name]):
-                raise DataError(f"there are no nodes of type {name!r}: it has no table, and no edge names one")
-            ids, new = maps.pop(name).sorted()
-            if self._nodes:
-                log.info(f"The node type {name!r} has no table: its nodes are the {len(ids):,} ids in the edges")
-            graph.nodes[name] = Nodes(ids=ids)
-            for relation, end in ((relation, end) for relation in edges for end in _ENDS):
-                if getattr(relation, f"{end}_type") == name:
-                    setattr(relation, end, self._renumbered(getattr(relation, end), new))
+        tableless = sorted({ntype for key in self._edge_readers for ntype in key[::2]} - graph.nodes.keys())
+        if graph.graphs:
+            _require_graph_ids(graph, tableless)
+        id_maps = {ntype: IdMap(self.work, nodes.ids) for ntype, nodes in graph.nodes.items()}
+        id_maps |= {ntype: IdMap(self.work) for ntype in tableless}
+        edges: list[Edges] = []
+        tables = list(graph.tables)
+        for key, reader in self._edge_readers.items():
+            relations = self._read_relations(key, reader, graph, id_maps)
+            times = [relation.columns["time"] for relation in relations if "time" in relation.columns]
+            tables.append(reader.make_record(self._measure_range(reader, times)))
+            edges += relations
+        for ntype in tableless:
+            graph.nodes[ntype] = self._make_nodes_from_ends(ntype, id_maps.pop(ntype), edges)
         if not graph.directed and len(graph.nodes) == len(edges) == 1:
             edges[0].mirrored = True
         elif self.data.both_ways:
-            edges += [_reverse(relation) for relation in edges]
-        seen = set()
-        for relation in edges:
-            if (key := (relation.src_type, relation.name, relation.dst_type)) in seen:
-                why = (
-                    "is also the reverse of another; set data.directed=true"
-                    if relation.reverse_of
-                    else "is in two tables"
-                )
-                raise DataError(f"the relation {relation.name!r} {why}")
-            seen.add(key)
+            edges += [_make_reverse(relation) for relation in edges]
+        _refuse_repeated_relations(edges)
         return graph.model_copy(update={"edges": edges, "tables": tables})
 
-    def _relations(
-        self, key: tuple[str, str, str], reader: RowReader, graph: Graph, maps: dict[str, IdMap]
+    def _make_nodes_from_ends(self, ntype: str, id_map: IdMap, edges: list[Edges]) -> Nodes:
+        """Returns the nodes of a type with no table, in the order of their ids, and renumbers the edges to match."""
+        if not len(id_map):
+            raise DataError(f"there are no nodes of type {ntype!r}: it has no table, and no edge names one")
+        ids, new_rows = id_map.sort()
+        if self._node_readers:
+            log.info(f"The node type {ntype!r} has no table: its nodes are the {len(ids):,} ids in the edges")
+        for relation in edges:
+            if relation.src_type == ntype:
+                relation.src = self._renumber(relation.src, new_rows)
+            if relation.dst_type == ntype:
+                relation.dst = self._renumber(relation.dst, new_rows)
+        return Nodes(ids=ids)
+
+    def _read_relations(
+        self, key: tuple[str, str, str], reader: RowReader, graph: Graph, id_maps: dict[str, IdMap]
     ) -> list[Edges]:
-        tables: dict[int, dict[str, Spill]] = {}
-        for columns in self._numbered(key, reader, graph, maps):
-            if (codes := columns.pop("relation", None)) is None:
-                self._append(tables.setdefault(0, {}), columns)
+        """Reads one edge table, which a `relation` column may divide into several relations."""
+        src_type, table_name, dst_type = key
+        columns_by_code: dict[int, dict[str, Spill]] = {}
+        for batch in self._number_ends(key, reader, graph, id_maps):
+            codes = batch.pop("relation", None)
+            if codes is None:
+                self._append(columns_by_code.setdefault(0, {}), batch)
                 continue
             order = codes.argsort(kind="stable")
             for code, rows in enumerate(np.split(order, np.bincount(codes).cumsum()[:-1])):
                 if len(rows):
-                    self._append(tables.setdefault(code, {}), {name: values[rows] for name, values in columns.items()})
-        encoder, relations = reader.encoders.get("relation"), []
-        names = encoder.vocabulary.words if isinstance(encoder, Relations) and tables else [key[1]]
-        for code, spills in sorted(tables.items()) or [(0, {end: self.work.spill("i4") for end in _ENDS})]:
-            src, dst = spills.pop("src"), spills.pop("dst")
-            about = self._describe(reader, spills) if tables else Schema()
-            ends = {"src_type": key[0], "dst_type": key[2], "src": src, "dst": dst}
-            relations.append(Edges(name=str(names[code]), **ends, columns=spills, about=about))  # type: ignore[arg-type]
+                    selected = {name: values[rows] for name, values in batch.items()}
+                    self._append(columns_by_code.setdefault(code, {}), selected)
+        if not columns_by_code:
+            src, dst = self.work.spill("i4"), self.work.spill("i4")
+            return [Edges(src_type=src_type, name=table_name, dst_type=dst_type, src=src, dst=dst)]
+        encoder = reader.encoders.get("relation")
+        names = encoder.vocabulary.words if isinstance(encoder, RelationEncoder) else [table_name]
+        relations = []
+        for code, columns in sorted(columns_by_code.items()):
+            src, dst = columns.pop("src"), columns.pop("dst")
+            relation = Edges(
+                src_type=src_type,
+                name=str(names[code]),
+                dst_type=dst_type,
+                src=src,
+                dst=dst,
+                columns=columns,
+                description=self._describe(reader, columns),
+            )
+            relations.append(relation)
         return relations
 
-    def _numbered(
-        self, key: tuple[str, str, str], reader: RowReader, graph: Graph, maps: dict[str, IdMap]
+    def _number_ends(
+        self, key: tuple[str, str, str], reader: RowReader, graph: Graph, id_maps: dict[str, IdMap]
     ) -> Iterator[dict[str, np.ndarray]]:
-        """Batches whose ends are row numbers, without the edges that dangle."""
-        types, budget = dict(zip(_ENDS, key[::2], strict=True)), self.work.budget
-        total, dangling, example = 0, 0, ""
+        """Yields batches whose ends are row numbers, without the edges that name an unknown node."""
+        types = dict(zip(_ENDS, key[::2], strict=True))
+        budget = self.work.budget
+        num_edges = 0
+        num_dangling = 0
+        example = ""
         for rows in reader.read():
             columns = dict(rows.columns)
-            for end, name in types.items():
-                columns[end] = maps[name].find(columns[end]) if name in graph.nodes else maps[name].number(columns[end])
-            if (nodes := sum(map(len, maps.values()))) > budget.size.nodes:
-                budget.plan(replace(budget.size, nodes=nodes))
-            unknown = (columns["src"] | columns["dst"]) < 0
-            total += len(unknown)
-            if unknown.any():
-                row = int(unknown.argmax())
+            for end, ntype in types.items():
+                if ntype in graph.nodes:
+                    columns[end] = id_maps[ntype].find(columns[end])
+                else:
+                    columns[end] = id_maps[ntype].add(columns[end])
+            num_nodes = sum(map(len, id_maps.values()))
+            if num_nodes > budget.size.nodes:
+                budget.plan(replace(budget.size, nodes=num_nodes))
+            dangles = (columns["src"] | columns["dst"]) < 0
+            num_edges += len(dangles)
+            if dangles.any():
+                row = int(dangles.argmax())
                 end = "src" if columns["src"][row] < 0 else "dst"
-                given = rows.columns[end][row].as_py()
-                example = example or f"{given!r:.80} in {rows.table.file} is not among the {types[end]!r} ids"
-                dangling += int(unknown.sum())
-                columns = {name: values[~unknown] for name, values in columns.items()}
+                unknown_id = rows.columns[end][row].as_py()
+                example = example or f"{unknown_id!r:.80} in {rows.table.file} is not among the {types[end]!r} ids"
+                num_dangling += int(dangles.sum())
+                columns = {name: values[~dangles] for name, values in columns.items()}
             if graph.graphs:
                 _check_within_graphs(graph, types, columns, rows)
             yield columns
-        if reader.dropped:
-            log.warning(f"{reader.dropped:,} of the {total + reader.dropped:,} {key[1]!r} edges lack an end; dropped")
-        if dangling:
-            found = (
-                f"{dangling:,} of the {total:,} {key[1]!r} edges name{'s' * (dangling == 1)} an unknown node: {example}"
-            )
+        if reader.num_dropped:
+            num_rows = num_edges + reader.num_dropped
+            log.warning(f"{reader.num_dropped:,} of the {num_rows:,} {key[1]!r} edges lack an end; dropped")
+        if num_dangling:
+            verb = "names" if num_dangling == 1 else "name"
+            message = f"{num_dangling:,} of the {num_edges:,} {key[1]!r} edges {verb} an unknown node: {example}"
             if self.data.dangling == "error":
-                raise DataError(f"{found}; data.dangling=drop leaves such edges out")
-            log.warning(f"{found}; dropped")
+                raise DataError(f"{message}; data.dangling=drop leaves such edges out")
+            log.warning(f"{message}; dropped")
 
 
-def _spelled_like(source: Source, data: DataConfig, like: Manifest | None) -> Source:
+def _inherit_spellings(source: Source, data: DataConfig, like: Manifest | None) -> Source:
     """Takes the spellings of times and of "no value" from the same table of `data.like`, where they are unset."""
     config = data.with_defaults(source.config)
-    for record in like.tables or [] if like else []:
+    records = like.tables if like else None
+    for record in records or []:
         if record.key == source.key:
             unset = [key for key in ("missing", "time_unit", "time_format") if getattr(config, key) is None]
             config = config.model_copy(update={key: getattr(record, key) for key in unset})
     return replace(source, config=config)
 
 
-def _counterpart(earlier: dict, key: object, given: dict) -> Schema | None:
-    """The table of `data.like` with this key. A lone table matches whatever its name, as do its relations."""
-    return earlier.get(key) or (next(iter(earlier.values()), None) if len(given) == 1 else None)
+def _find_counterpart(earlier: dict, key: object, current: dict) -> Schema | None:
+    """Returns the table of `data.like` with this key. A lone table matches whatever its name."""
+    return earlier.get(key) or (next(iter(earlier.values()), None) if len(current) == 1 else None)
 
 
 def _check_within_graphs(graph: Graph, types: dict[str, str], columns: dict[str, np.ndarray], rows: Rows) -> None:
@@ -272,6 +328,23 @@ def _check_within_graphs(graph: Graph, types: dict[str, str], columns: dict[str,
         )
 
 
-def _reverse(edges: Edges) -> Edges:
+def _make_reverse(edges: Edges) -> Edges:
     ends = {"src_type": edges.dst_type, "dst_type": edges.src_type, "src": edges.dst, "dst": edges.src}
     return edges.model_copy(update={**ends, "name": f"rev_{edges.name}", "reverse_of": edges.name})
+
+
+def _require_graph_ids(graph: Graph, tableless: list[str]) -> None:
+    lacking = tableless + [ntype for ntype, nodes in graph.nodes.items() if "graph" not in nodes.columns]
+    if lacking:
+        raise DataError(f"in a set of graphs every node needs a graph_id column; set data.nodes.{lacking[0]}.graph")
+
+
+def _refuse_repeated_relations(edges: list[Edges]) -> None:
+    seen = set()
+    for relation in edges:
+        key = (relation.src_type, relation.name, relation.dst_type)
+        if key in seen and relation.reverse_of:
+            raise DataError(f"the relation {relation.name!r} is also the reverse of another; set data.directed=true")
+        if key in seen:
+            raise DataError(f"the relation {relation.name!r} is in two tables")
+        seen.add(key)

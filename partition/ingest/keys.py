@@ -7,11 +7,13 @@ import pyarrow as pa
 
 from partition.config import NodeTableConfig
 from partition.errors import DataError
-from partition.ingest.cells import Cells, given_values, is_text
+from partition.ingest.arrow import is_text
+from partition.ingest.cells import Cells
+from partition.ingest.missing import drop_missing
 from partition.ingest.names import ENDS, entity_of, is_id_name, is_index_name, list_id_names
 from partition.ingest.sample import as_numbers, classify_content, column_at, read_sample
 from partition.ingest.sources import Source
-from partition.ingest.tables import Table, plain
+from partition.ingest.tables import Table, fold_name
 
 
 def find_index(table: Table) -> int | None:
@@ -29,7 +31,8 @@ def counts_rows(cells: Cells) -> bool:
 
 def could_be_ids(cells: Cells) -> bool:
     """Tells whether a sample holds distinct whole numbers or words."""
-    values, numbers = given_values(cells.values), as_numbers(cells)
+    values = drop_missing(cells.values)
+    numbers = as_numbers(cells)
     if pa.types.is_nested(values.type) or len(values.unique()) < len(cells.values):
         return False
     return classify_content(cells) == "text" if numbers is None else bool((numbers % 1 == 0).all())
@@ -37,64 +40,72 @@ def could_be_ids(cells: Cells) -> bool:
 
 def guess_id(source: Source) -> dict[str, Any]:
     """Returns the key `id`, unless the config or the usual name settles it."""
-    table, is_nodes = source.tables[0], isinstance(source.config, NodeTableConfig)
+    table = source.tables[0]
+    is_nodes = isinstance(source.config, NodeTableConfig)
     if source.config.id is not None:
         return {}
     if table.names is None:
         return {"id": 0}
-    names = [plain(name) for name in table.names]
+    names = [fold_name(name) for name in table.names]
     usual = ["id", *list_id_names(source.key.rpartition(".")[2])[:9], *list_id_names("node")]
     for name in usual if is_nodes else ["graph_id", "id"]:
         if name in names:
             return {} if name == "id" else {"id": table.name(names.index(name))}
     index = find_index(table)
     if index is None:
-        raise source.missing(table, "id", "id" if is_nodes else "graph_id")
+        raise source.make_missing_error(table, "id", "id" if is_nodes else "graph_id")
     others = [at for at in range(table.width) if at != index and names[at] not in ("feat", "label", "time")]
     sample = read_sample(source, [index, *others])
-    rivals = [at for at in others if counts_rows(sample[index]) or is_id_name(table.name(at))]
-    rivals = [at for at in rivals if could_be_ids(sample[at])]
-    if rivals and is_index_name(table.name(index)):
+    other_ids = [at for at in others if counts_rows(sample[index]) or is_id_name(table.name(at))]
+    other_ids = [at for at in other_ids if could_be_ids(sample[at])]
+    if other_ids and is_index_name(table.name(index)):
         raise DataError(
-            f"the ids of {table.file} may be pandas' index or the column {table.name(rivals[0])!r}; "
-            f"set {source.key}.id to {index} or to {rivals[0]}"
+            f"the ids of {table.file} may be pandas' index or the column {table.name(other_ids[0])!r}; "
+            f"set {source.key}.id to {index} or to {other_ids[0]}"
         )
     return {"id": column_at(table, index)}
 
 
 def guess_ends(source: Source) -> dict[str, Any]:
     """Returns the keys `src` and `dst`, and for triples `relation`, unless the config or the usual names do."""
-    table, config = source.tables[0], source.config
+    table = source.tables[0]
+    config = source.config
     src, dst = source.find(table, "src", config.src, "src"), source.find(table, "dst", config.dst, "dst")
     if src is not None and dst is not None:
         return {}
     if table.names is None:
         if src is None and dst is None and table.stored_width >= 3 and holds_triples(source):
             return {"src": 0, "dst": 2, "relation": 1 if config.relation is None else config.relation}
-        found = list(range(min(table.stored_width, 2)))
+        ends = list(range(min(table.stored_width, 2)))
     else:
-        found = _find_named_ends(table, source.key.rpartition(".")[2])
-    if src is None and dst is None and len(found) == 2:
-        return {"src": column_at(table, found[0]), "dst": column_at(table, found[1])}
-    rest = [at for at in found if at not in (src, dst)]
+        ends = _find_named_ends(table, source.key.rpartition(".")[2])
+    if src is None and dst is None and len(ends) == 2:
+        return {"src": column_at(table, ends[0]), "dst": column_at(table, ends[1])}
+    rest = [at for at in ends if at not in (src, dst)]
     setting = "src" if src is None else "dst"
     if (src is None and dst is None) or not rest or (table.names and len(rest) > 1):
-        raise source.missing(table, setting, setting)
+        raise source.make_missing_error(table, setting, setting)
     return {setting: column_at(table, rest[0])}
 
 
 def _find_named_ends(table: Table, relation: str) -> list[int]:
-    names = [plain(name) for name in table.names or []]
+    names = [fold_name(name) for name in table.names or []]
     for pair in ENDS:
         if all(names.count(name) == 1 for name in pair):
             return [names.index(name) for name in pair]
     filled = [at for at, name in enumerate(names) if not is_index_name(name) and at < table.stored_width]
     if len(filled) == 2:
         return filled
-    own = {"", "edge", "graph", entity_of(relation), entity_of(relation).removesuffix("s")}  # The row's own id.
+    row_entities = {
+        "",
+        "edge",
+        "graph",
+        entity_of(relation),
+        entity_of(relation).removesuffix("s"),
+    }  # Such an id names the row itself.
     ids = [at for at in filled if is_id_name(table.name(at))]
     if len(ids) > 2 or {"id", "edge_id", "graph_id"} & set(names):
-        ids = [at for at in ids if entity_of(table.name(at)) not in own or names[at][-1].isdigit()]
+        ids = [at for at in ids if entity_of(table.name(at)) not in row_entities or names[at][-1].isdigit()]
     return ids if len(ids) == 2 else []
 
 

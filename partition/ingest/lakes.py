@@ -20,7 +20,8 @@ def is_delta(location: Location) -> bool:
 
 def refuse_table_formats(files: list[Location], key: str) -> None:
     """Refuses files that were found in a folder of Delta, Iceberg or Hudi, since only its log says which count."""
-    fs, folders = files[0].fs, set[str]()
+    fs = files[0].fs
+    folders = set[str]()
     for file in files:
         folder = re.sub(r"(/[^/=]+=[^/]*)+$", "", file.parent.path)
         folders |= {folder, re.sub(r"/(data|metadata)$", "", folder)}
@@ -45,11 +46,13 @@ class DeltaTable(Table):
             import deltalake
         except ModuleNotFoundError:
             raise DataError(f"{folder} is a Delta table, which needs: pip install 'unified-gnn[delta]'") from None
-        self.file, self._errors = folder, (deltalake.exceptions.DeltaError, pa.ArrowException, OSError)
+        self.file = folder
+        self._errors = (deltalake.exceptions.DeltaError, pa.ArrowException, OSError)
         with self._reading():
             self._table: Any = deltalake.DeltaTable(str(folder))
             self.names = [field.name for field in self._table.schema().fields]
-            self.width, self.rows = len(self.names), self._table.count()
+            self.width = len(self.names)
+            self.rows = self._table.count()
             self.rows = self.rows or sum(len(batch[0]) for batch in self.batches([0], 1 << 16))  # It has no statistics.
 
     @contextmanager

@@ -7,14 +7,14 @@ from typing import Any
 from partition.config import Config, DataConfig, EdgeTableConfig, GraphTableConfig, NodeTableConfig
 from partition.errors import DataError
 from partition.files.location import Location
-from partition.ingest.feeds import FeedTable, counting
+from partition.ingest.feeds import FeedTable, feed_range
 from partition.ingest.files import COMPRESSED
 from partition.ingest.keys import guess_ends
 from partition.ingest.market import MatrixMarketTable
 from partition.ingest.names import are_two_types, entity_of, list_id_names, split_of_file
 from partition.ingest.ogb import is_ogb, open_ogb
 from partition.ingest.sources import DEFAULT_RELATION, DEFAULT_TYPE, Source, Sources
-from partition.ingest.tables import plain
+from partition.ingest.tables import fold_name
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +37,11 @@ def list_split_files(folder: Location) -> list[Location]:
 
 
 def open_sources(data: DataConfig) -> Sources:
+    """Opens every table that the `data` section names, or that its folder holds."""
     if data.dir is not None:
         folder = open_folder(data.dir)
         if not is_ogb(folder):
-            return _scan(folder, data)
+            return _scan_folder(folder, data)
         if data.tables:
             raise DataError(f"{folder} is an OGB data set, whose tables take no keys; remove {min(data.tables)}")
         return open_ogb(folder)
@@ -50,11 +51,12 @@ def open_sources(data: DataConfig) -> Sources:
     for name, nodes in data.nodes.items():
         sources.nodes[name] = Source.open(f"data.nodes.{name}", data.with_defaults(nodes))
     sources.graphs = Source.open("data.graphs", data.with_defaults(data.graphs)) if data.graphs else None
-    edges = [(name, Source.open(f"data.edges.{name}", data.with_defaults(own))) for name, own in data.edges.items()]
-    return _with_edges(sources, edges)
+    edges = [(name, Source.open(f"data.edges.{name}", data.with_defaults(table))) for name, table in data.edges.items()]
+    return _add_edges(sources, edges)
 
 
-def _with_edges(sources: Sources, edges: list[tuple[str, Source[EdgeTableConfig]]]) -> Sources:
+def _add_edges(sources: Sources, edges: list[tuple[str, Source[EdgeTableConfig]]]) -> Sources:
+    """Adds each edge table to `sources`, under its source type, its name and its destination type."""
     ids = {name: _list_names_of_ids(name, source) for name, source in sources.nodes.items()}
     for name, source in edges:
         src, dst = find_end_types(source, ids)
@@ -66,10 +68,11 @@ def _with_edges(sources: Sources, edges: list[tuple[str, Source[EdgeTableConfig]
             f"there are several node types, such as {min(guessed)}; set {untyped[0].key}.src_type and dst_type"
         )
     for key, source in sources.edges.items():
-        if len(source.tables) == 1 and isinstance(matrix := source.tables[0], MatrixMarketTable):
+        matrix = source.tables[0] if len(source.tables) == 1 else None
+        if isinstance(matrix, MatrixMarketTable):
             for name, count in zip(key[::2], matrix.shape, strict=True):
                 if name not in sources.nodes and len(edges) == 1:  # Its size counts nodes that no edge names.
-                    table = FeedTable(matrix.file, count, {"id": counting(count, first=1)})
+                    table = FeedTable(matrix.file, count, {"id": feed_range(count, first=1)})
                     config = NodeTableConfig(path=str(matrix.file))
                     sources.nodes[name] = Source(f"data.nodes.{name}", config, [table], [matrix.file])
     return sources
@@ -77,8 +80,11 @@ def _with_edges(sources: Sources, edges: list[tuple[str, Source[EdgeTableConfig]
 
 def _list_names_of_ids(name: str, source: Source[NodeTableConfig]) -> list[str]:
     """Returns the names under which an edge table may refer to these nodes."""
-    given = source.config.id
-    return [*list_id_names(name), *([plain(given)] if isinstance(given, str) and plain(given) != "id" else [])]
+    id_column = source.config.id
+    return [
+        *list_id_names(name),
+        *([fold_name(id_column)] if isinstance(id_column, str) and fold_name(id_column) != "id" else []),
+    ]
 
 
 def find_end_types(source: Source[EdgeTableConfig], ids: dict[str, list[str]]) -> tuple[str, str]:
@@ -87,12 +93,13 @@ def find_end_types(source: Source[EdgeTableConfig], ids: dict[str, list[str]]) -
     if config.src_type is not None and config.dst_type is not None:
         return config.src_type, config.dst_type
     names = _name_ends(source)
-    found = [next((kind for kind, known in ids.items() if plain(name) in known), None) for name in names]
-    is_open = config.src_type is None and config.dst_type is None
-    if is_open and not ids and source.tables and isinstance(matrix := source.tables[0], MatrixMarketTable):
+    guessed = [next((ntype for ntype, known in ids.items() if fold_name(name) in known), None) for name in names]
+    is_unset = config.src_type is None and config.dst_type is None
+    matrix = source.tables[0] if source.tables else None
+    if is_unset and not ids and isinstance(matrix, MatrixMarketTable):
         return (DEFAULT_TYPE, DEFAULT_TYPE) if matrix.shape[0] == matrix.shape[1] else ("row", "column")
     # One node table that is named for neither end holds the nodes of both.
-    if is_open and None in found and (not ids or any(found)):
+    if is_unset and None in guessed and (not ids or any(guessed)):
         two_types = are_two_types(*names)
         if two_types is None:
             raise DataError(
@@ -100,61 +107,73 @@ def find_end_types(source: Source[EdgeTableConfig], ids: dict[str, list[str]]) -
                 f"{source.key}.src_type and {source.key}.dst_type, to the same name or to different ones"
             )
         if two_types:
-            found = [kind or entity_of(name) for kind, name in zip(found, names, strict=True)]
+            guessed = [ntype or entity_of(name) for ntype, name in zip(guessed, names, strict=True)]
             log.info(f"{source.key}: the columns {names[0]!r} and {names[1]!r} are taken for two types of node")
     types = []
-    for end, given, kind in zip(("src_type", "dst_type"), (config.src_type, config.dst_type), found, strict=True):
-        if given is None and kind is None and len(ids) > 1:
+    for end, configured, ntype in zip(
+        ("src_type", "dst_type"), (config.src_type, config.dst_type), guessed, strict=True
+    ):
+        if configured is None and ntype is None and len(ids) > 1:
             raise DataError(f"there are several node types ({', '.join(ids)}); set {source.key}.{end}")
-        types.append(given if given is not None else kind or next(iter(ids), DEFAULT_TYPE))
+        types.append(configured if configured is not None else ntype or next(iter(ids), DEFAULT_TYPE))
     return types[0], types[1]
 
 
 def _name_ends(source: Source[EdgeTableConfig]) -> list[str]:
     if not source.tables or source.tables[0].names is None:
         return ["", ""]
-    table, config = source.tables[0], source.config.model_copy(update=guess_ends(source))
+    table = source.tables[0]
+    config = source.config.model_copy(update=guess_ends(source))
     picks = [source.find(table, end, getattr(config, end), end) for end in ("src", "dst")]
     return [table.name(pick) if isinstance(pick, int) else "" for pick in picks]
 
 
-def _scan(folder: Location, data: DataConfig) -> Sources:
-    found: dict[tuple[str, str | None], Location] = {}
+def _scan_folder(folder: Location, data: DataConfig) -> Sources:
+    """Opens the tables of a folder by their names, such as nodes_user.csv or edges_user__buys__item.csv."""
+    table_files: dict[tuple[str, str | None], Location] = {}
     for file in folder.entries():
         if match := LAYOUT.fullmatch(file.name):
-            if (other := found.setdefault((match[1].lower(), match[2]), file)) != file:
+            other = table_files.setdefault((match[1].lower(), match[2]), file)
+            if other != file:
                 raise DataError(f"data.dir holds both {other.name} and {file.name}; keep one, or name the tables")
         elif re.match(r"(nodes|edges|graphs)[._].*\.(parquet|csv|tsv)$", file.name):
             raise DataError(f"cannot tell what {file} is: in data.dir, a type's or a relation's name has no dots")
-    sources, edges, keys = Sources(), [], set[str]()
+    sources = Sources()
+    edges = []
+    keys = set[str]()
 
-    def open_table(key: str, kind: type[Config], at: Location | list[Location], **settings: Any) -> Source[Config]:
+    def open_table(
+        key: str, config_type: type[Config], at: Location | list[Location], **settings: Any
+    ) -> Source[Config]:
         keys.add(key)
         path = str(folder if isinstance(at, list) else at)
-        config: Any = data.tables.get(key, kind()).model_copy(update={"path": path, **settings})
+        config: Any = data.tables.get(key, config_type()).model_copy(update={"path": path, **settings})
         return Source.open(key, data.with_defaults(config), at)
 
-    for (kind, name), file in sorted(found.items(), key=lambda entry: entry[0][0] == "edges"):
-        if kind == "nodes":
+    for (role, name), file in sorted(table_files.items(), key=lambda entry: entry[0][0] == "edges"):
+        if role == "nodes":
             name = name or DEFAULT_TYPE
             sources.nodes[name] = open_table(f"data.nodes.{name}", NodeTableConfig, file)
-        elif (kind, name) == ("graphs", None):
+        elif (role, name) == ("graphs", None):
             sources.graphs = open_table("data.graphs", GraphTableConfig, file)
-        elif (kind, name) == ("edges", None):
+        elif (role, name) == ("edges", None):
             edges.append((DEFAULT_RELATION, open_table(f"data.edges.{DEFAULT_RELATION}", EdgeTableConfig, file)))
-        elif kind == "edges" and len(words := str(name).split("__")) == 3:
-            types = {"src_type": words[0], "dst_type": words[2]}
-            edges.append((words[1], open_table(f"data.edges.{words[1]}", EdgeTableConfig, file, **types)))
-        elif kind == "edges":
+        elif role == "edges" and len(str(name).split("__")) == 3:
+            src_type, relation, dst_type = str(name).split("__")
+            source = open_table(f"data.edges.{relation}", EdgeTableConfig, file, src_type=src_type, dst_type=dst_type)
+            edges.append((relation, source))
+        elif role == "edges":
             raise DataError(f"{file} is not named edges_<source type>__<relation>__<target type>")
-    if not edges and (files := list_split_files(folder)):
+    files = [] if edges else list_split_files(folder)
+    if files:
         edges.append((DEFAULT_RELATION, open_table(f"data.edges.{DEFAULT_RELATION}", EdgeTableConfig, files)))
     if not edges:
         raise DataError(f"data.dir: {folder} has no edge table, such as edges.csv; `ugnn init` takes other names")
     read = {file.path for _, source in edges for file in source.files or []}
     unread = [file.name for file in folder.entries() if file.path not in read and not LAYOUT.fullmatch(file.name)]
-    if unread := [name for name in unread if re.search(rf"\.({_FORMATS}){COMPRESSED}$", name)]:
+    unread = [name for name in unread if re.search(rf"\.({_FORMATS}){COMPRESSED}$", name)]
+    if unread:
         log.warning(f"Not read, since data.dir knows no table by such a name: {', '.join(unread):.400}")
     if unknown := data.tables.keys() - keys:
         raise DataError(f"{min(unknown)} is not a table of data.dir, which has {', '.join(sorted(keys)):.400}")
-    return _with_edges(sources, edges)
+    return _add_edges(sources, edges)

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from partition.config import TableConfig
 from partition.errors import DataError
 from partition.files.location import Location
-from partition.ingest.files import reading
+from partition.ingest.files import open_content
 from partition.ingest.tables import Batches, Table
 from partition.ingest.text import TextTable
 
@@ -22,7 +22,7 @@ class MatrixMarketTable(Table):
     is_text = True
 
     def __init__(self, file: Location, key: str) -> None:
-        with reading(file) as (content, _):
+        with open_content(file) as (content, _):
             lines = enumerate(io.TextIOWrapper(content, "latin-1"), 1)
             banner = next(lines)[1].lower().split()
             skip, size = next(((n, line.split()) for n, line in lines if line.strip() and line[0] != "%"), (0, []))
@@ -30,19 +30,23 @@ class MatrixMarketTable(Table):
         if not (is_real and len(size) == 3 and all(map(str.isdigit, size))):
             raise DataError(f"{file} is not a Matrix Market file of real coordinates, with its size on a line")
         self._entries = TextTable(file, TableConfig(header=False, skip=skip), key)
-        self._is_symmetric, self._count = "symmetric" in banner, int(size[2])
-        self.file, self.shape = file, (int(size[0]), int(size[1]))
+        self._is_symmetric = "symmetric" in banner
+        self._count = int(size[2])
+        self.file = file
+        self.shape = (int(size[0]), int(size[1]))
         self.width = min(max(self._entries.width, 2), 3)
-        self.names, self.rows = ["src", "dst", "weight"][: self.width], self._count * (1 + self._is_symmetric)
+        self.names = ["src", "dst", "weight"][: self.width]
+        self.rows = self._count * (1 + self._is_symmetric)
 
     def batches(self, positions: list[int], rows: int) -> Batches:
         count = 0
         for columns in self._entries.batches(list(range(self.width)), rows):
             count += len(columns[0])
             if self._is_symmetric:  # The file has one triangle.
-                is_off_diagonal, mirrored = pc.not_equal(*columns[:2]), [columns[1], columns[0], *columns[2:]]
+                is_off_diagonal = pc.not_equal(*columns[:2])
+                mirrored = [columns[1], columns[0], *columns[2:]]
                 pairs = zip(columns, mirrored, strict=True)
-                columns = [pa.concat_arrays([given, other.filter(is_off_diagonal)]) for given, other in pairs]
+                columns = [pa.concat_arrays([listed, other.filter(is_off_diagonal)]) for listed, other in pairs]
             yield [columns[position] for position in positions]
         if count != self._count:
             raise DataError(f"{self.file} has {count:,} entries, and its size line says {self._count:,}")

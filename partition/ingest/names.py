@@ -2,7 +2,7 @@
 
 import re
 
-from partition.ingest.tables import plain
+from partition.ingest.tables import fold_name
 
 ENDS = tuple(
     (src + ending, dst + ending)
@@ -40,7 +40,9 @@ def is_id_name(name: str) -> bool:
 
 def is_index_name(name: str) -> bool:
     """Tells whether this is how pandas writes an index that has no name."""
-    return bool(re.fullmatch(r"|index|level_0|unnamed: 0(\.\d+)?|__index_level_\d+__|__null_dask_index__", plain(name)))
+    return bool(
+        re.fullmatch(r"|index|level_0|unnamed: 0(\.\d+)?|__index_level_\d+__|__null_dask_index__", fold_name(name))
+    )
 
 
 def is_time_name(name: str) -> bool:
@@ -74,15 +76,15 @@ def explain_unfit_name(name: str) -> str | None:
         return "it is a name"
     if {"label", "labels", "target", "targets"} & set(words) or words[0] == "class":
         return "it is named like a label"
-    if {"mask", "split", "fold"} & set(words) or mask_split(name) or plain(name) in ("train", "val", "test"):
+    if {"mask", "split", "fold"} & set(words) or mask_split(name) or fold_name(name) in ("train", "val", "test"):
         return "it is named like a split"
     return None
 
 
 def list_id_names(stem: str) -> list[str]:
     """Returns the names that the ids of a table such as users.csv go by."""
-    kinds = [plain(stem), plain(stem).removesuffix("s"), re.sub("ies$", "y", plain(stem))]
-    return [kind + ending for ending in ("_id", "id", " id", "") for kind in kinds]
+    stems = [fold_name(stem), fold_name(stem).removesuffix("s"), re.sub("ies$", "y", fold_name(stem))]
+    return [word + ending for ending in ("_id", "id", " id", "") for word in stems]
 
 
 def entity_of(name: str) -> str:
@@ -99,3 +101,8 @@ def are_two_types(src: str, dst: str) -> bool | None:
     if singular & _PEOPLE and singular & _THINGS:
         return True
     return None if is_id_name(src) and is_id_name(dst) else False
+
+
+def abridge(names: list[str], limit: int) -> str:
+    """Lists names for a message, with an ellipsis for any beyond the first `limit`."""
+    return ", ".join(names if len(names) <= limit else [*names[:limit], "..."])

@@ -14,9 +14,9 @@ from partition.store.manifest import part_folder
 
 
 def refuse_store_among_tables(data: DataConfig, store: Location) -> None:
-    """A folder of its own inside `data.dir` will do, unless it is named like a table."""
+    """Refuses a store whose files would be read as tables. A folder of its own in `data.dir` will do."""
     target = store.fs.unstrip_protocol(_resolve(store))
-    for key, url in {"data.dir": data.dir, **{f"{key}.path": own.path for key, own in data.tables.items()}}.items():
+    for key, url in {"data.dir": data.dir, **{f"{key}.path": table.path for key, table in data.tables.items()}}.items():
         if not url:
             continue
         tables = Location.of(url)

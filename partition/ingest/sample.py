@@ -10,14 +10,17 @@ import pyarrow.compute as pc
 
 from partition.config import Column
 from partition.errors import DataError
-from partition.ingest.cells import NUMBER, Cells, given_values, is_list, is_text, simplified, without_missing
+from partition.ingest.arrow import is_list, is_text, simplify
+from partition.ingest.cells import Cells
+from partition.ingest.missing import NUMBER, drop_missing, null_missing
 from partition.ingest.sources import Source
-from partition.ingest.tables import Table, plain
+from partition.ingest.tables import Table, fold_name
 from partition.ingest.times import DAY_AND_MONTH
 
 Content = Literal["empty", "dates", "numbers", "numbers and words", "categories", "lists", "text", "other"]
 
-SAMPLE_ROWS, MOST_CATEGORIES = 2000, 200
+SAMPLE_ROWS = 2000
+MOST_CATEGORIES = 200
 _LEAST_EVIDENCE = 8  # Fewer rows than this may agree by chance.
 _DRESSED_NUMBER = r"^[-+$€£]?\d{1,3}([.,'\pZ]\d{3})*([.,]\d+)?\pZ?[%€]?$"  # As in $1,200.50.
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
@@ -29,27 +32,29 @@ _DATE = (
 
 def column_at(table: Table, at: int) -> Column:
     """Names a column for the config: by its name where that is not ambiguous, and otherwise by its position."""
-    names = [plain(name) for name in table.names or []]
+    names = [fold_name(name) for name in table.names or []]
     clear = names and names.count(names[at]) == 1 and not re.search(r"^$|\.\.|\.npy$", names[at])
     return table.name(at) if clear else at
 
 
 def read_sample(source: Source, positions: list[int]) -> dict[int, Cells]:
     """Reads the first rows of these columns of the source's first table."""
-    table, chunks = source.tables[0], list[list[pa.Array]]()
+    table = source.tables[0]
+    chunks = list[list[pa.Array]]()
     if not positions:
         return {}
     with closing(table.batches(positions, SAMPLE_ROWS)) as batches:  # type: ignore[type-var]
         chunks = next((batch for batch in batches if len(batch[0])), [pa.nulls(0)] * len(positions))
     sample = {}
     for at, chunk in zip(positions, chunks, strict=True):
-        values = without_missing(simplified(chunk[:SAMPLE_ROWS]), source.config.missing)
+        values = null_missing(simplify(chunk[:SAMPLE_ROWS]), source.config.missing)
         sample[at] = Cells(table, table.name(at), values, lambda row: f"row {row + 1}", False)
     return sample
 
 
 def classify_content(cells: Cells) -> Content:
-    values = given_values(cells.values)
+    """Says what a sample of a column holds, which decides whether and how it becomes a feature."""
+    values = drop_missing(cells.values)
     if not len(values):
         return "empty"
     if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
@@ -59,10 +64,10 @@ def classify_content(cells: Cells) -> Content:
     is_code = is_text(values) and pc.match_substring_regex(values, r"^0\d+$").true_count  # As in 007.
     try:
         if not is_code:
-            return "numbers" if np.isfinite(cells.matrix()).any() else "empty"
+            return "numbers" if np.isfinite(cells.to_matrix()).any() else "empty"
     except DataError:
         pass
-    words = simplified(values.flatten()) if is_list(values) else values
+    words = simplify(values.flatten()) if is_list(values) else values
     if not is_text(words):
         return "other"
     others = words.filter(pc.invert(pc.match_substring_regex(words, f"{NUMBER}|{_DRESSED_NUMBER}")))
@@ -77,7 +82,7 @@ def classify_content(cells: Cells) -> Content:
 def as_numbers(cells: Cells) -> np.ndarray | None:
     """Returns a column of single numbers as float64, or None if it holds anything else."""
     try:
-        return given_values(cells.values).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        return drop_missing(cells.values).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     except pa.ArrowException:
         return None
 
@@ -88,33 +93,36 @@ def find_label_copies(source: Source, label: int, candidates: list[int], exactly
     Reading stops once every column has been cleared, which the first rows usually do.
     """
     pairs: dict[int, set[tuple]] = {at: set() for at in candidates}
-    rows, copies = dict.fromkeys(candidates, 0), set[int]()
+    rows = dict.fromkeys(candidates, 0)
+    copies = set[int]()
     alike = [table for table in source.tables if table.names == source.tables[0].names] if candidates else []
     for table in alike:
         with closing(table.batches([label, *candidates], 8 * SAMPLE_ROWS)) as batches:  # type: ignore[type-var]
             for labels, *columns in batches:
-                labels = _comparable(labels, source)
+                labels = _make_comparable(labels, source)
                 for at, column in zip(candidates, columns, strict=True):
                     if at not in pairs:
                         continue
-                    both = pa.table({"label": labels, "value": _comparable(column, source)}).drop_null()
+                    both = pa.table({"label": labels, "value": _make_comparable(column, source)}).drop_null()
                     distinct = both.group_by(["label", "value"], use_threads=False).aggregate([])[:SAMPLE_ROWS]
                     pairs[at].update(zip(*distinct.to_pydict().values(), strict=True))
                     rows[at] += len(both)
                     if len(pairs[at]) >= SAMPLE_ROWS or not _is_one_to_one(pairs[at]):
-                        copies |= {at} if _is_copy(pairs.pop(at), 0, exactly) else set()
+                        distinct_pairs = pairs.pop(at)
+                        if _is_copy(distinct_pairs, 0, exactly):
+                            copies.add(at)
                 if not pairs:
                     return copies
     return copies | {at for at in pairs if _is_copy(pairs[at], rows[at], exactly)}
 
 
-def _comparable(column: pa.Array, source: Source) -> pa.Array:
-    values = without_missing(simplified(column), source.config.missing)
+def _make_comparable(column: pa.Array, source: Source) -> pa.Array:
+    values = null_missing(simplify(column), source.config.missing)
     if is_list(values) and pc.list_value_length(values).drop_null().unique().to_pylist() == [1]:
-        values = simplified(pc.list_element(values, 0))
+        values = simplify(pc.list_element(values, 0))
     if pa.types.is_nested(values.type) or pa.types.is_temporal(values.type) or pa.types.is_null(values.type):
         return pa.nulls(len(values), pa.int8())
-    return given_values(values, keep_places=True)
+    return drop_missing(values, keep_places=True)
 
 
 def _is_one_to_one(pairs: set[tuple]) -> bool:

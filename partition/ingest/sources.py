@@ -18,30 +18,31 @@ from partition.config import (
 )
 from partition.errors import DataError
 from partition.files.location import Location
-from partition.ingest.feeds import npy_table
-from partition.ingest.files import COMPRESSED, list_files, reading
+from partition.ingest.feeds import open_npy_table
+from partition.ingest.files import COMPRESSED, list_files, open_content
 from partition.ingest.lakes import DELTA_LOG, DeltaTable, is_delta, refuse_table_formats
 from partition.ingest.market import BANNER, MatrixMarketTable
-from partition.ingest.names import mask_split, split_of_file
-from partition.ingest.tables import ArrowTable, JsonTable, ParquetTable, Table, WithConstants, plain
+from partition.ingest.names import abridge, mask_split, split_of_file
+from partition.ingest.tables import ArrowTable, JsonTable, ParquetTable, Table, WithConstants, fold_name
 from partition.ingest.text import TextTable, read_two_long_rows
 
-DEFAULT_TYPE, DEFAULT_RELATION = "node", "edge"
+DEFAULT_TYPE = "node"
+DEFAULT_RELATION = "edge"
 
 Pick = int | str
 """A column's position, or the path of a .npy file with a row for each of the table's."""
 
 
 def open_table(file: Location, config: TableConfig, key: str, known: Collection[str] = ()) -> Table:
-    """By its first bytes, since Spark's and Hive's files have no suffix. `key` is where the config holds it."""
-    with reading(file) as (content, _):
+    """Opens a file by its first bytes, since Spark's and Hive's have no suffix. `key` is the config's."""
+    with open_content(file) as (content, _):
         start = content.read(16)
     if start.startswith(b"PAR1") or (start and file.name.lower().endswith(".parquet")):
         return ParquetTable(file)
     if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
         return ArrowTable(file, is_stream=start[0] == 0xFF)
     if start.startswith(b"\x93NUMPY"):
-        return npy_table(file, edges=isinstance(config, EdgeTableConfig))
+        return open_npy_table(file, edges=isinstance(config, EdgeTableConfig))
     if re.search(rf"\.(jsonl?|ndjson){COMPRESSED}$", file.name.lower()):
         return JsonTable(file, config.encoding, key)
     if start.startswith(BANNER):
@@ -62,9 +63,21 @@ def _follow_training_file(files: list[Location], config: TableConfig, key: str) 
 def _is_split_by_file(files: list[Location], tables: list[Table], config: TableConfig) -> bool:
     """Tells whether files such as train.txt and test.txt are all that says which split a row is in."""
     splits = {split_of_file(file.name) for file in files}
-    names = [plain(name) for table in tables for name in table.names or []]
+    names = [fold_name(name) for table in tables for name in table.names or []]
     has_column = any(name.startswith("split") or name == "fold" or mask_split(name) for name in names)
     return config.split is None and None not in splits and len(splits) > 1 and not has_column
+
+
+def _add_hive_columns(table: Table, file: Location, root: Location) -> Table:
+    """Adds a column for each folder such as `relation=cites` in a file's path, from the folder or glob `root` on."""
+    if not table.names:
+        return table
+    above_root = re.split(r"[*?\[]", root.path)[0].rpartition("/")[0]
+    constants = {}
+    for name, value in re.findall(r"([^/=]+)=([^/]*)/", file.path[len(above_root) :]):
+        if unquote(name) not in table.names:
+            constants[unquote(name)] = None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+    return WithConstants(table, constants) if constants else table
 
 
 @dataclass
@@ -89,19 +102,17 @@ class Source(Generic[Config]):
         elif is_delta(at):
             delta = DeltaTable(at)
             return cls(key, config, [delta] if delta.rows else [], list_files(at / DELTA_LOG, f"{key}.path"))
-        elif (files := list_files(at, f"{key}.path")) != [at]:
-            refuse_table_formats(files, f"{key}.path")
-        tables = list[Table]()
-        below = len(re.split(r"[*?\[]", at.path)[0].rpartition("/")[0])
-        opening = _follow_training_file(files, config, key)
-        for file in files:
-            table = open_table(file, opening, key, known)
-            pairs = re.findall(r"([^/=]+)=([^/]*)/", file.path[below:]) if table.names else []
-            constants = {unquote(n): None if v == "__HIVE_DEFAULT_PARTITION__" else unquote(v) for n, v in pairs}
-            constants = {name: value for name, value in constants.items() if name not in (table.names or [])}
-            tables.append(WithConstants(table, constants) if constants else table)
+        else:
+            files = list_files(at, f"{key}.path")
+            if files != [at]:
+                refuse_table_formats(files, f"{key}.path")
+        opening_config = _follow_training_file(files, config, key)
+        tables = [_add_hive_columns(open_table(file, opening_config, key, known), file, at) for file in files]
         if _is_split_by_file(files, tables, config):
-            tables = [WithConstants(t, {"split": split_of_file(f.name)}) for f, t in zip(files, tables, strict=True)]
+            tables = [
+                WithConstants(table, {"split": split_of_file(file.name)})
+                for file, table in zip(files, tables, strict=True)
+            ]
             if headerless := [table for table in tables if table.rows and table.names is None]:
                 if len({table.width for table in tables if table.rows}) > 1:
                     raise DataError(f"the files of {config.path} have different numbers of columns")
@@ -109,7 +120,7 @@ class Source(Generic[Config]):
         return cls(key, config, [table for table in tables if table.rows], files)
 
     def find(self, table: Table, setting: str, column: Column | None, usual: str) -> Pick | None:
-        """The column that a setting names or, when it is unset, the one called `usual`."""
+        """Returns the column that a setting names or, when it is unset, the one called `usual`, if any."""
         if column == "":
             return None
         if isinstance(column, int):
@@ -119,59 +130,73 @@ class Source(Generic[Config]):
                 f"{self.key}.{setting} is position {column}, but {table.file} has {table.width} columns, "
                 "counted from 0; quote a name that is a number"
             )
-        wanted, names = usual if column is None else column, table.names or []
-        found = [i for i, name in enumerate(names) if name == wanted]
-        found = found or [i for i, name in enumerate(names) if plain(name) == plain(wanted)]
-        if len(found) > 1:
+        wanted = usual if column is None else column
+        names = table.names or []
+        positions = [at for at, name in enumerate(names) if name == wanted]
+        positions = positions or [at for at, name in enumerate(names) if fold_name(name) == fold_name(wanted)]
+        if len(positions) > 1:
             raise DataError(
                 f"{table.file} has several columns named {wanted!r}; set {self.key}.{setting} to a position"
             )
-        if not found and wanted.endswith(".npy"):
+        if not positions and wanted.endswith(".npy"):
             return wanted
-        if not found and column is not None:
-            raise self.missing(table, setting, wanted)
-        return found[0] if found else None
+        if not positions and column is not None:
+            raise self.make_missing_error(table, setting, wanted)
+        return positions[0] if positions else None
 
-    def missing(self, table: Table, setting: str, name: str) -> DataError:
+    def make_missing_error(self, table: Table, setting: str, name: str) -> DataError:
         names = table.names or []
-        has = f"its columns are {', '.join(names[:20])}{', ...' * (len(names) > 20)}" if names else "it has no header"
+        has = f"its columns are {abridge(names, 20)}" if names else "it has no header"
         return DataError(f"{table.file} has no column {name!r} ({has[:400]}); set {self.key}.{setting}")
 
-    def several(self, table: Table, setting: str, column: Column | None, usual: str) -> list[Pick]:
-        """As `find`, but an inclusive range of positions such as 1..20 is taken too."""
-        if isinstance(column, str) and (span := re.fullmatch(r"(\d+)\s*\.\.\s*(\d+)", column)):
+    def find_range(self, table: Table, setting: str, column: Column | None, usual: str) -> list[Pick]:
+        """Finds columns as `find` does, but also takes an inclusive range of positions such as 1..20."""
+        span = re.fullmatch(r"(\d+)\s*\.\.\s*(\d+)", column) if isinstance(column, str) else None
+        if span:
             first, last = int(span[1]), int(span[2])
             if first > last:
                 raise DataError(f"{self.key}.{setting} has the empty range {column}")
             self.find(table, setting, last, "")
             return list(range(first, last + 1))
-        return [] if (pick := self.find(table, setting, column, usual)) is None else [pick]
+        pick = self.find(table, setting, column, usual)
+        return [] if pick is None else [pick]
 
-    def features(self, table: Table) -> list[tuple[Pick, FeatureConfig]]:
+    def find_features(self, table: Table) -> list[tuple[Pick, FeatureConfig]]:
+        """Returns each feature's column and its options."""
         if self.config.features is None:
-            return [(pick, FeatureConfig(column=pick)) for pick in self.several(table, "features", None, "feat")]
-        return [(pick, f) for f in self.config.features for pick in self.several(table, "features", f.column, "")]
+            return [(pick, FeatureConfig(column=pick)) for pick in self.find_range(table, "features", None, "feat")]
+        return [
+            (pick, feature)
+            for feature in self.config.features
+            for pick in self.find_range(table, "features", feature.column, "")
+        ]
 
-    def labels(self, table: Table) -> list[Pick]:
+    def find_labels(self, table: Table) -> list[Pick]:
         columns = [None] if self.config.label is None else self.config.label
-        return [pick for column in columns for pick in self.several(table, "label", column, "label")]
+        return [pick for column in columns for pick in self.find_range(table, "label", column, "label")]
 
-    def splits(self, table: Table) -> dict[str, Pick]:
+    def find_splits(self, table: Table) -> dict[str, Pick]:
+        """Returns the column of each split, by the split's name."""
         if self.config.split is None:
-            return {plain(n): i for i, n in enumerate(table.names or []) if plain(n).startswith("split")}
-        if (pick := self.find(table, "split", self.config.split, "")) is None:
+            return {
+                fold_name(name): at for at, name in enumerate(table.names or []) if fold_name(name).startswith("split")
+            }
+        pick = self.find(table, "split", self.config.split, "")
+        if pick is None:
             return {}
-        return {plain(table.name(pick)) if table.names and isinstance(pick, int) else "split": pick}
+        return {fold_name(table.name(pick)) if table.names and isinstance(pick, int) else "split": pick}
 
 
 @dataclass
 class Sources:
+    """All the tables of a graph."""
+
     nodes: dict[str, Source[NodeTableConfig]] = field(default_factory=dict)
     edges: dict[tuple[str, str, str], Source[EdgeTableConfig]] = field(default_factory=dict)
     graphs: Source[GraphTableConfig] | None = None
 
     def stamp(self) -> Any:
-        """Changes when any of the files does."""
+        """Returns a value that changes when any of the files does."""
         sources: list[Source] = [*self.nodes.values(), *self.edges.values(), *([self.graphs] if self.graphs else [])]
         return [
             secrets.token_hex() if source.files is None else [file.fs.info(file.path) for file in source.files]

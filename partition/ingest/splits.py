@@ -8,7 +8,7 @@ import pyarrow as pa
 from partition.external.spill import Spill
 from partition.external.workspace import Workspace
 from partition.hashing import hash_ids, split_codes
-from partition.ingest.files import reading
+from partition.ingest.files import open_content
 from partition.ingest.ids import IdMap
 from partition.ingest.labels import is_labelled
 from partition.store.manifest import SPLITS, NodeType, split_column
@@ -21,10 +21,11 @@ def draw_split(
     work: Workspace, ids: IdMap, labels: Spill, seed: int, earlier: Store | None, like: NodeType | None
 ) -> np.ndarray:
     """Returns each row's split, by a hash of its id. Rows that `like`, a table of `earlier`, had drawn keep theirs."""
-    codes, values = np.zeros(len(labels), np.int8), ids.ids.mapped()
+    codes = np.zeros(len(labels), np.int8)
+    values = ids.ids.mapped()
     for first, last in work.spans(len(labels), labels.row_bytes + 64):
         drawn = split_codes(hash_ids(values[first:last], seed), SHARES)
-        codes[first:last] = drawn * is_labelled(labels.read(first, last))
+        codes[first:last] = np.where(is_labelled(labels.read(first, last)), drawn, 0)
     is_new = codes > 0
     if earlier and like and like.random_split:
         for old_ids, old_codes in _read_split(earlier, like):
@@ -40,11 +41,12 @@ def draw_split(
 
 def _read_split(store: Store, table: NodeType) -> Iterator[tuple[pa.Array, np.ndarray]]:
     """Yields the ids and the split of each part, and reads no other column."""
-    manifest, names = store.manifest, ["id", split_column("split")]
+    manifest = store.manifest
+    names = ["id", split_column("split")]
     wanted = ("graphs", 0) if table is manifest.graphs else ("nodes", manifest.node_types.index(table))
     for name, file in manifest.files.items():
         if (file.role, file.index) == wanted:
-            with reading(store.root / name) as (content, _):
+            with open_content(store.root / name) as (content, _):
                 schema = pa.ipc.open_file(content).schema
                 options = pa.ipc.IpcReadOptions(included_fields=list(map(schema.get_field_index, names)))
                 batch = pa.ipc.open_file(content, options=options).get_batch(0)

@@ -13,19 +13,21 @@ import pyarrow.parquet as pq
 
 from partition.errors import DataError
 from partition.files.location import Location
-from partition.ingest.files import count_lines, reading
+from partition.ingest.files import count_lines, open_content
 
 Batches = Iterator[list[pa.Array | pa.ChunkedArray]]
 
 BLOCK_BYTES = 1 << 21
 
 
-def plain(name: str) -> str:
-    """Names match in any letter case and with stray spaces."""
+def fold_name(name: str) -> str:
+    """Returns a name as it is compared: names match in any letter case and with stray spaces."""
     return name.strip().casefold()
 
 
 class Table(ABC):
+    """One file, or something that stands for one, whose columns are read by position."""
+
     file: Location | str
     names: list[str] | None
     """None where the table has no header."""
@@ -44,10 +46,11 @@ class Table(ABC):
 
     @abstractmethod
     def batches(self, positions: list[int], rows: int) -> Batches:
-        """These distinct columns, at most about `rows` rows at a time."""
+        """Yields the columns at these distinct positions, at most about `rows` rows at a time."""
 
     @property
     def stored_width(self) -> int:
+        """Returns how many columns the file itself holds."""
         return self.width - self.constants
 
     def name(self, position: int) -> str:
@@ -60,34 +63,39 @@ class ParquetTable(Table):
 
     def __init__(self, file: Location) -> None:
         self.file = file
-        with reading(file) as (content, _):
+        with open_content(file) as (content, _):
             parquet = pq.ParquetFile(content)
-            self.rows, self.names = parquet.metadata.num_rows, parquet.schema_arrow.names
+            self.rows = parquet.metadata.num_rows
+            self.names = parquet.schema_arrow.names
             indexes = (parquet.schema_arrow.pandas_metadata or {}).get("index_columns", [])
         self._range: dict | None = None
         """pandas keeps an index of evenly spaced integers in the metadata alone."""
-        if len(indexes) == 1 and isinstance(indexes[0], str):
-            self.index = indexes[0]
-        elif len(indexes) == 1 and len(range(*(indexes[0][key] for key in ("start", "stop", "step")))) == self.rows:
-            name = str(indexes[0]["name"] or "__index_level_0__")
+        index = indexes[0] if len(indexes) == 1 else None
+        if isinstance(index, str):
+            self.index = index
+        elif index and len(range(index["start"], index["stop"], index["step"])) == self.rows:
+            name = str(index["name"] or "__index_level_0__")
             if name not in self.names:
-                self._range, self.index, self.names = indexes[0], name, [*self.names, name]
+                self._range = index
+                self.index = name
+                self.names = [*self.names, name]
         self.width = len(self.names)
 
     def batches(self, positions: list[int], rows: int) -> Batches:
         names = [self.names[position] for position in positions]
         if repeated := [name for name in names if self.names.count(name) > 1]:
             raise DataError(f"{self.file} has several columns named {repeated[0]!r}")
-        with reading(self.file) as (content, _):
+        with open_content(self.file) as (content, _):
             # Buffered, or a whole row group would be held, however large.
-            buffer = max(2 * BLOCK_BYTES // len(names), 1 << 12)
-            stored, done = [name for name in names if not (self._range and name == self.index)], 0
-            parquet = pq.ParquetFile(content, buffer_size=buffer, pre_buffer=False)
-            for batch in parquet.iter_batches(rows, None, stored or self.names[:1]):
+            buffer_bytes = max(2 * BLOCK_BYTES // len(names), 1 << 12)
+            stored_names = [name for name in names if not (self._range and name == self.index)]
+            num_read = 0
+            parquet = pq.ParquetFile(content, buffer_size=buffer_bytes, pre_buffer=False)
+            for batch in parquet.iter_batches(rows, None, stored_names or self.names[:1]):
                 if self._range and self.index in names:
-                    index = self._range["start"] + self._range["step"] * np.arange(done, done + len(batch))
+                    index = self._range["start"] + self._range["step"] * np.arange(num_read, num_read + len(batch))
                     batch = batch.append_column(self.index, pa.array(index))
-                done += len(batch)
+                num_read += len(batch)
                 yield [batch[name] for name in names]
 
 
@@ -97,21 +105,24 @@ class ArrowTable(Table):
     file: Location
 
     def __init__(self, file: Location, is_stream: bool) -> None:
-        self.file, self._is_stream = file, is_stream
-        with self._opened() as (schema, batches):
-            self.names, self.width, self.rows = schema.names, len(schema), sum(map(len, batches))
+        self.file = file
+        self._is_stream = is_stream
+        with self._open() as (schema, batches):
+            self.names = schema.names
+            self.width = len(schema)
+            self.rows = sum(map(len, batches))
         indexes = (schema.pandas_metadata or {}).get("index_columns", [])
         self.index = indexes[0] if len(indexes) == 1 and isinstance(indexes[0], str) else None
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
-        with reading(self.file) as (content, raw):
+    def _open(self) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
+        with open_content(self.file) as (content, raw):
             source = pa.memory_map(self.file.path) if self.file.is_local and content is raw else content
             reader = pa.ipc.open_stream(source) if self._is_stream else pa.ipc.open_file(source)
             yield reader.schema, reader if self._is_stream else map(reader.get_batch, range(reader.num_record_batches))
 
     def batches(self, positions: list[int], rows: int) -> Batches:
-        with self._opened() as (_, batches):
+        with self._open() as (_, batches):
             for batch in batches:
                 batch = batch.select(positions)
                 batch.validate(full=True)  # Arrow trusts the offsets in a file, and so would our kernels.
@@ -125,27 +136,34 @@ class JsonTable(Table):
     names: list[str]
 
     def __init__(self, file: Location, encoding: str | None, key: str) -> None:
-        self.file, self._encoding, self._key = file, encoding or "utf-8", key
-        self.names = list(dict.fromkeys(itertools.chain.from_iterable(block.column_names for block in self._blocks())))
-        self.width, self.rows = len(self.names), count_lines(file) if self.names else 0
+        self.file = file
+        self._encoding = encoding or "utf-8"
+        self._key = key
+        self.names = list(
+            dict.fromkeys(itertools.chain.from_iterable(block.column_names for block in self._read_blocks()))
+        )
+        self.width = len(self.names)
+        self.rows = count_lines(file) if self.names else 0
 
-    def _blocks(self) -> Iterator[pa.Table]:
-        with reading(self.file, " (JSON Lines has one object on each line)", self._key) as (content, _):
+    def _read_blocks(self) -> Iterator[pa.Table]:
+        with open_content(self.file, " (JSON Lines has one object on each line)", self._key) as (content, _):
             lines = io.TextIOWrapper(content, self._encoding)
-            while text := (lines.read(BLOCK_BYTES) + lines.readline()):
-                if not (block := text.removeprefix("\ufeff").encode()).strip():
+            while text := lines.read(BLOCK_BYTES) + lines.readline():
+                block = text.removeprefix("\ufeff").encode()
+                if not block.strip():
                     continue
                 options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
                 table = pyarrow.json.read_json(pa.BufferReader(block), options)
                 # Text that looks like a date stays text.
-                if dates := [(field.name, pa.string()) for field in table.schema if pa.types.is_timestamp(field.type)]:
+                dates = [(field.name, pa.string()) for field in table.schema if pa.types.is_timestamp(field.type)]
+                if dates:
                     as_text = pyarrow.json.ParseOptions(explicit_schema=pa.schema(dates))
                     table = pyarrow.json.read_json(pa.BufferReader(block), options, as_text).select(table.column_names)
                 yield table
 
     def batches(self, positions: list[int], rows: int) -> Batches:
         names = [self.names[position] for position in positions]
-        for block in self._blocks():
+        for block in self._read_blocks():
             yield [block[name] if name in block.column_names else pa.nulls(len(block)) for name in names]
 
 
@@ -154,14 +172,16 @@ class WithConstants(Table):
 
     def __init__(self, table: Table, constants: dict[str, str | None]) -> None:
         vars(self).update(vars(table), is_text=table.is_text)
-        self._table, self._values = table, list(constants.values())
+        self._table = table
+        self._values = list(constants.values())
         self.names = table.names and [*table.names, *constants]
-        self.width, self.constants = table.width + len(constants), table.constants + len(constants)
+        self.width = table.width + len(constants)
+        self.constants = table.constants + len(constants)
 
     def batches(self, positions: list[int], rows: int) -> Batches:
         stored = [position for position in positions if position < self._table.width] or [0]
         for batch in self._table.batches(stored, rows):
-            found = dict(zip(stored, batch, strict=True))
+            columns = dict(zip(stored, batch, strict=True))
             for position, value in enumerate(self._values, self._table.width):
-                found[position] = pa.repeat(pa.scalar(value, pa.string()), len(batch[0]))
-            yield [found[position] for position in positions]
+                columns[position] = pa.repeat(pa.scalar(value, pa.string()), len(batch[0]))
+            yield [columns[position] for position in positions]

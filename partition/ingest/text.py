@@ -18,10 +18,10 @@ from partition.config import EdgeTableConfig, TableConfig
 from partition.errors import DataError
 from partition.files.location import Location
 from partition.hashing import hash_ids, hash_pairs
-from partition.ingest.feeds import FeedTable, in_memory
-from partition.ingest.files import count_lines, reading
+from partition.ingest.feeds import FeedTable, feed_array
+from partition.ingest.files import count_lines, open_content
 from partition.ingest.names import ENDS, is_id_name
-from partition.ingest.tables import BLOCK_BYTES, Batches, Table, plain
+from partition.ingest.tables import BLOCK_BYTES, Batches, Table, fold_name
 
 log = logging.getLogger(__name__)
 
@@ -59,23 +59,34 @@ def _is_data(line: str) -> bool:
     return bool(line.strip(' \t\n,;|"')) and not re.match(_COMMENT, line)
 
 
-def _split(lines: list[str], delimiter: str) -> list[list[str]]:
+def _split_lines(lines: list[str], delimiter: str) -> list[list[str]]:
     if delimiter == _WHITESPACE:
         return [line.split() for line in lines]
     return list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
 
 
-def _decoded(content: IO[bytes], config: TableConfig) -> IO[str]:
+def _decode(content: IO[bytes], config: TableConfig) -> IO[str]:
     return io.TextIOWrapper(content, "utf-8-sig" if config.encoding in (None, "utf-8") else config.encoding)
+
+
+def _read_next_data_line(stream: IO[str], passed: list[str]) -> str:
+    """Returns the next line of data, or "" at the end. Blank lines and comments before it are added to `passed`."""
+    line = stream.readline()
+    while line and not _is_data(line):
+        passed.append(line)
+        line = stream.readline()
+    return line
 
 
 def read_two_long_rows(file: Location, config: TableConfig, key: str) -> Table | None:
     """Reads an `edge_index` that was saved as text: a line of sources above a line of destinations."""
     if not isinstance(config, EdgeTableConfig) or config.header or (config.src, config.dst) != (None, None):
         return None
-    with reading(file, key=key) as (content, _):
-        lines = list(islice(filter(_is_data, islice(_decoded(content, config), config.skip, None)), 3))
-    rows = [re.split(r"[\s,;]+", line.strip()) for line in lines] if len(lines) == 2 else [[], []]
+    with open_content(file, key=key) as (content, _):
+        lines = list(islice(filter(_is_data, islice(_decode(content, config), config.skip, None)), 3))
+    if len(lines) != 2:
+        return None
+    rows = [re.split(r"[\s,;]+", line.strip()) for line in lines]
     if not (len(rows[0]) == len(rows[1]) > 2 and all(_NUMBER.fullmatch(cell) for row in rows for cell in row)):
         return None
     if not all(float(cell).is_integer() for row in rows for cell in row) or config.weight is not None:
@@ -85,41 +96,43 @@ def read_two_long_rows(file: Location, config: TableConfig, key: str) -> Table |
             f"{file} may hold two edges, or {len(rows[0])} sources above their destinations; set {key}.src=0 for the "
             "first, or save it with an edge on each line"
         )
-    table = FeedTable(file, len(rows[0]), {"src": in_memory(np.array(rows[0])), "dst": in_memory(np.array(rows[1]))})
+    table = FeedTable(file, len(rows[0]), {"src": feed_array(np.array(rows[0])), "dst": feed_array(np.array(rows[1]))})
     table.is_text = True
     return table
 
 
 class TextTable(Table):
-    """Every cell is read as text, so that "007" survives; a blank cell is null."""
+    """A CSV, TSV or space-separated file. Cells are read as text, so that "007" survives; blank ones are null."""
 
     file: Location
     is_text = True
 
     def __init__(self, file: Location, config: TableConfig, key: str, known: Collection[str] = ()) -> None:
-        self._known = set(map(plain, known))
+        self._known = set(map(fold_name, known))
         self.file = file
         self._key = key
         self._config = config
         self.marks = set()
-        with reading(file, key=key) as (content, _):
-            stream = _decoded(content, config)
+        with open_content(file, key=key) as (content, _):
+            stream = _decode(content, config)
             lines = [stream.readline() for _ in range(config.skip)]
-            while (line := stream.readline()) and not _is_data(line):
+            line = _read_next_data_line(stream, lines)
+            declared = re.fullmatch(r'"?sep=(.)"?[,;\t]*\n', line)  # Excel's way to name the delimiter.
+            if declared:
                 lines.append(line)
-            if declared := re.fullmatch(r'"?sep=(.)"?[,;\t]*\n', line):  # Excel's way to name the delimiter.
-                lines.append(line)
-                while (line := stream.readline()) and not _is_data(line):
-                    lines.append(line)
+                line = _read_next_data_line(stream, lines)
             sample = [line, *stream.readlines(_SAMPLE_BYTES)]
             if "\0" in line:
                 raise DataError(f"{file} is not UTF-8 text; if it is text, set {key}.encoding, as in utf-16-le")
             self._has_comments = any(re.match(_COMMENT, line) for line in lines)
-            titles = self._titles(sample) if config.header is not False else 0
+            titles = self._count_title_lines(sample) if config.header is not False else 0
             self._skip = len(lines) + titles
             sample = list(filter(_is_data, sample[titles:]))
-            self._delimiter = declared[1] if declared else self._find_delimiter(sample) if sample else ","
-            rows = _split(sample, self._delimiter)
+            if declared:
+                self._delimiter = declared[1]
+            else:
+                self._delimiter = self._find_delimiter(sample) if sample else ","
+            rows = _split_lines(sample, self._delimiter)
         self._spaced_quotes = any(f'{self._delimiter} "' in line for line in sample)
         self._first_line = sample[0] if sample else ""
         self.decimal_comma = self._delimiter in (";", "\t")
@@ -130,53 +143,59 @@ class TextTable(Table):
         self.rows = count_lines(file) if len(rows) > header else 0
 
     def _find_delimiter(self, lines: list[str]) -> str:
+        """Returns the delimiter of the first line that gives every line the same number of cells."""
         unquoted = re.sub(r'"[^"]*"', "x", lines[0]).strip(" \n")
-        marks = [mark for mark in "\t;,|" if mark in unquoted]
+        delimiters = [delimiter for delimiter in "\t;,|" if delimiter in unquoted]
         if not re.search(r"\.[ct]sv", self.file.name.lower()):
-            if not marks and " " in unquoted:
+            if not delimiters and " " in unquoted:
                 return " " if any('"' in line for line in lines) else _WHITESPACE
             # An edge list of numbers may mix tabs and spaces.
-            words = _split(lines, _WHITESPACE)
-            if marks == ["\t"] and isinstance(self._config, EdgeTableConfig) and words != _split(lines, "\t"):
-                numbers = all(_NUMBER.fullmatch(word) for row in words for word in row)
-                marks = [_WHITESPACE] if numbers and len(set(map(len, words))) == 1 else marks
-        even = [mark for mark in marks if len({len(row) for row in _split(lines, mark)}) == 1]
-        return next(iter(even + marks), ",")
+            words = _split_lines(lines, _WHITESPACE)
+            if (
+                delimiters == ["\t"]
+                and isinstance(self._config, EdgeTableConfig)
+                and words != _split_lines(lines, "\t")
+            ):
+                are_numbers = all(_NUMBER.fullmatch(word) for row in words for word in row)
+                delimiters = [_WHITESPACE] if are_numbers and len(set(map(len, words))) == 1 else delimiters
+        even = [delimiter for delimiter in delimiters if len({len(row) for row in _split_lines(lines, delimiter)}) == 1]
+        return next(iter(even + delimiters), ",")
 
-    def _named(self) -> set[str]:
-        """The names that the config gives to columns."""
+    def _list_configured_names(self) -> set[str]:
+        """Returns the names that the config gives to columns."""
         settings = self._config.model_dump(include=_COLUMN_KEYS)
         features = [feature.column for feature in self._config.features or []]
         columns = [*features, *(settings.pop("label") or []), *settings.values()]
-        return {plain(c) for c in columns if isinstance(c, str) and c and not re.search(r"\.\.|\.npy$", c)}
+        return {
+            fold_name(column)
+            for column in columns
+            if isinstance(column, str) and column and not re.search(r"\.\.|\.npy$", column)
+        }
 
-    def _titles(self, lines: list[str]) -> int:
-        """How many lines stand above a row of known column names. Each must be unlike a row of the table."""
-        known = _USUAL_NAMES | self._named()
+    def _count_title_lines(self, lines: list[str]) -> int:
+        """Counts the lines above a row of known column names. Each must be unlike a row of the table."""
+        known = _USUAL_NAMES | self._list_configured_names()
         for count, line in enumerate(lines[:_MOST_TITLE_LINES]):
             delimiter = self._find_delimiter([line])
-            names = list(filter(None, map(plain, next(iter(_split([line], delimiter)), []))))
+            names = list(filter(None, map(fold_name, next(iter(_split_lines([line], delimiter)), []))))
             if len(known.intersection(names)) >= 2:
-                above = [list(filter(str.strip, row)) for row in _split(lines[:count], delimiter)]
+                above = [list(filter(str.strip, row)) for row in _split_lines(lines[:count], delimiter)]
                 return count if all(len(row) != len(names) for row in above) else 0
         return 0
 
     def _has_header(self, rows: list[list[str]]) -> bool:
-        first = [plain(cell) for cell in rows[0]]
+        """Tells whether the first row is a header, and raises an error where it may be either."""
+        first = [fold_name(cell) for cell in rows[0]]
         usual = _USUAL_NAMES.intersection(first)
-        if self._named() or len(usual) >= 2 or "id" in usual or self._known.intersection(first):
+        if self._list_configured_names() or len(usual) >= 2 or "id" in usual or self._known.intersection(first):
             return True
         if not first[0] and all(first[1:]) and all(row[0].strip() for row in rows[1:]):  # pandas' index has no name.
             return True
         if len(first) > 1 and all(is_id_name(name) and "_" in name and not re.search(r"\d", name) for name in first):
             return True
-        others = [row for row in rows[1:] if row != rows[0]]
-        if (
-            len(first) == 3
-            and not usual
-            and not _NUMBER.fullmatch(first[1])
-            and rows[0][1:2] in [r[1:2] for r in others]
-        ):
+        seconds_below = [row[1:2] for row in rows[1:] if row != rows[0]]
+        may_be_triple = len(first) == 3 and not usual and not _NUMBER.fullmatch(first[1])
+        if may_be_triple and rows[0][1:2] in seconds_below:
             return False  # A triple, whose relation comes again.
         numeric = [bool(_NUMBER.fullmatch(cell)) for cell in first]
         for position, is_number in enumerate(numeric):
@@ -189,8 +208,8 @@ class TextTable(Table):
         else:
             # pandas names unnamed columns 0, 1, 2.
             numbers = list(compress(first, numeric))
-            counting = len(first) > 2 and len(numbers) > 1 and numbers == list(map(str, range(len(numbers))))
-            if numbers and not usual and not counting and not self._may_be_numbered_header(rows):
+            counts_up = len(first) > 2 and len(numbers) > 1 and numbers == list(map(str, range(len(numbers))))
+            if numbers and not usual and not counts_up and not self._may_be_numbered_header(rows):
                 return False
         raise UnclearHeaderError(
             f"cannot tell whether the first row of {self.file} ({', '.join(rows[0][:4])[:200]}) is a header; set "
@@ -208,14 +227,10 @@ class TextTable(Table):
             return False  # OGB's raw files have no header.
         if not all(row and row[0].strip().isdecimal() for row in rows):
             return True
-        first_column = [int(row[0]) for row in rows]
         if len(rows[0]) == 1:
-            return first_column != list(range(len(rows)))
-        if isinstance(self._config, EdgeTableConfig):
-            # That the rows are in order says nothing: the header would sort first too.
-            return len(rows) == 2 or not self._lists_every_reverse()
-        values_below = {cell.strip() for row in rows[1:] for cell in row}
-        return first_column != sorted(first_column) or rows[0] in rows[1:] or not {"0", "1"} <= values_below
+            return [int(row[0]) for row in rows] != list(range(len(rows)))
+        # That the rows are in order says nothing: the header would sort first too.
+        return len(rows) == 2 or not self._lists_every_reverse()
 
     def _lists_every_reverse(self) -> bool:
         """Tells whether each edge of the whole file, with its first row as one, is listed as often as its reverse.
@@ -238,19 +253,20 @@ class TextTable(Table):
                 continue
             columns = {position: column[int(has_header) :] for position, column in zip(wanted, cells, strict=True)}
             has_header = False
-            if not pc.all(kept := self._data_rows(columns), min_count=0).as_py():
+            kept = self._find_data_rows(columns)
+            if not pc.all(kept, min_count=0).as_py():
                 columns = {position: column.filter(kept) for position, column in columns.items()}
             yield [columns[position] for position in positions]
 
-    def _refuse_row(self, text: str, count: int, number: int | None = None) -> DataError:
+    def _make_row_error(self, text: str, count: int, number: int | None = None) -> DataError:
         where = f"line {number:,}" if number else "a line"
         if count < self.width:
             advice = f"if it lacks only its last, empty cells, set {self._key}.pad_rows=true"
         else:
             advice = f"quote a cell that holds the delimiter or, if the first row is a title, set {self._key}.skip"
-        found = f"Expected {self.width} columns, got {count}"
+        mismatch = f"Expected {self.width} columns, got {count}"
         error = ShortRowError if count < self.width else DataError
-        return error(f"cannot read {self.file}, {where} ({text[:80]!r}): {found}; {advice}")
+        return error(f"cannot read {self.file}, {where} ({text[:80]!r}): {mismatch}; {advice}")
 
     def _read_blocks(self, wanted: list[int]) -> Iterator[list[pa.Array]]:
         by_line = self._delimiter == _WHITESPACE
@@ -260,7 +276,7 @@ class TextTable(Table):
         def judge_row(row: pyarrow.csv.InvalidRow) -> str:
             if not _is_data(row.text):
                 return "skip"
-            refused.append(self._refuse_row(row.text, row.actual_columns, row.number))
+            refused.append(self._make_row_error(row.text, row.actual_columns, row.number))
             return "error"
 
         options = (
@@ -282,11 +298,11 @@ class TextTable(Table):
                 include_columns=names if by_line else [names[position] for position in wanted],
             ),
         )
-        with reading(self.file, key=self._key) as (content, _):
+        with open_content(self.file, key=self._key) as (content, _):
             try:
                 with pyarrow.csv.open_csv(content, *options) as blocks:
                     for block in blocks:
-                        yield self._words(block[0], wanted) if by_line else list(map(self._trimmed, block.columns))
+                        yield self._split_words(block[0], wanted) if by_line else list(map(self._trim, block.columns))
             except pa.ArrowInvalid as error:
                 if refused:
                     raise refused[0] from error
@@ -294,15 +310,16 @@ class TextTable(Table):
 
     def _read_padded(self, wanted: list[int]) -> Iterator[list[pa.Array]]:
         """Arrow can only skip a short row, so these files go through Python's slower reader."""
-        with reading(self.file, key=self._key) as (content, _):
-            lines = islice(_decoded(content, self._config), self._skip, None)
+        with open_content(self.file, key=self._key) as (content, _):
+            lines = islice(_decode(content, self._config), self._skip, None)
             parsed = csv.reader(lines, delimiter=self._delimiter) if self._delimiter else map(str.split, lines)
             rows = filter(self._is_data_row, parsed)
             while block := list(islice(rows, max(_MOST_PADDED_ROWS // self.width, 2048))):
-                if long := next((row for row in block if any(row[self.width :])), None):
-                    raise self._refuse_row((self._delimiter or " ").join(long), len(long))
+                for row in block:
+                    if any(row[self.width :]):
+                        raise self._make_row_error((self._delimiter or " ").join(row), len(row))
                 columns = ([row[at] if at < len(row) else "" for row in block] for at in wanted)
-                yield [self._trimmed(pa.array(column, pa.large_string())) for column in columns]
+                yield [self._trim(pa.array(column, pa.large_string())) for column in columns]
 
     def _is_data_row(self, row: list[str]) -> bool:
         """Judges a parsed row as Arrow's reader would: one with all its cells is no comment for starting with `#`."""
@@ -310,23 +327,24 @@ class TextTable(Table):
             return True
         return _is_data((self._delimiter or " ").join(row))
 
-    def _words(self, lines: pa.Array, wanted: list[int]) -> list[pa.Array]:
+    def _split_words(self, lines: pa.Array, wanted: list[int]) -> list[pa.Array]:
         lines = pc.utf8_trim_whitespace(lines)
         lines = lines.filter(pc.invert(pc.match_substring_regex(lines, f"{_COMMENT}|^$")))
         words = pc.ascii_split_whitespace(lines)
-        if len(odd := lines.filter(pc.not_equal(pc.list_value_length(words), self.width))):
-            raise self._refuse_row(odd[0].as_py(), len(odd[0].as_py().split()))
+        odd = lines.filter(pc.not_equal(pc.list_value_length(words), self.width))
+        if len(odd):
+            raise self._make_row_error(odd[0].as_py(), len(odd[0].as_py().split()))
         return [pc.list_element(words, position) for position in wanted]
 
-    def _trimmed(self, cells: pa.Array) -> pa.Array:
+    def _trim(self, cells: pa.Array) -> pa.Array:
         if self._spaced_quotes:  # To Arrow, a quote after a space is part of the value.
             cells = pc.replace_substring_regex(cells, r'^ +"(.*)"\s*$', r"\1")
         cells = pc.utf8_trim_whitespace(cells)
         blank = pc.equal(pc.binary_length(cells), 0)
         return pc.if_else(blank, None, cells) if blank.true_count else cells
 
-    def _data_rows(self, columns: dict[int, pa.Array]) -> pa.Array:
-        """Not blank rows, nor the headers and comments of files that were joined into this one."""
+    def _find_data_rows(self, columns: dict[int, pa.Array]) -> pa.Array:
+        """Marks the rows that are neither blank, nor a header or comment of a file joined into this one."""
         first = columns[0]
         kept = pc.is_valid(pc.coalesce(*columns.values()) if first.null_count else first)
         # A row of numbers that equals pandas' header of 0,1 is data.

@@ -10,8 +10,10 @@ import pyarrow.compute as pc
 
 from partition.config import TableConfig
 from partition.errors import DataError
-from partition.ingest.cells import NO_VALUE, NUMBER, Cells, as_integers, is_text
+from partition.ingest.arrow import as_integers, is_text
+from partition.ingest.cells import Cells
 from partition.ingest.encoders import Encoder
+from partition.ingest.missing import NO_VALUE, NUMBER
 from partition.store.manifest import Times
 
 OTHER_UNIT = 300
@@ -19,7 +21,8 @@ OTHER_UNIT = 300
 LEAST_UNIX_TIME = 1e8
 DAY_AND_MONTH = r"^\d{1,2}[-/.]\d{1,2}[-/.](\d{4}|\d\d)($|[ T,])"
 
-_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
 _MICROSECONDS = {"s": 10**6, "ms": 10**3, "us": 1}
 _LAST_MICROSECOND = 253_402_300_800 * 10**6  # The end of the year 9999.
 _MOST_COMPARED = 1 << 20
@@ -43,36 +46,36 @@ class ParsedTimes:
 def parse_times(cells: Cells, config: TableConfig, key: str) -> ParsedTimes:
     """Reads a batch of times. A date without a zone is taken as UTC. `key` is where the config holds the table."""
     needed = f'a time is needed ({key}.time names another column, and "" none)'
-    values = cells.with_decimal_points()
+    values = cells.use_decimal_points()
     cells.refuse(values.is_null(nan_is_null=True), needed)
     if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
-        return _from_timestamps(values)
+        return _convert_timestamps(values)
     if is_text(values):
         cells.refuse(pc.is_in(pc.utf8_lower(values), pa.array(NO_VALUE, values.type)), needed)
         if pc.match_substring_regex(values, NUMBER).false_count:
-            return _from_text(cells, values, config.time_format, key)
+            return _parse_text(cells, values, config.time_format, key)
         values = as_integers(values)
     elif pa.types.is_duration(values.type):
         values = values.cast(pa.duration("us"), safe=False).cast(pa.int64())
     elif not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
-        raise cells.wrong_type(needed)
+        raise cells.make_type_error(needed)
     if config.time_unit is None and re.fullmatch(r"(%\w)+", config.time_format or ""):  # As in 20200131.
-        return _from_text(cells, cells.values.cast(pa.large_string()), config.time_format, key)
+        return _parse_text(cells, cells.values.cast(pa.large_string()), config.time_format, key)
     numbers = values.cast(pa.int64() if pa.types.is_integer(values.type) else pa.float64(), safe=False).to_numpy()
     cells.refuse(~np.isfinite(numbers), needed)
     if numbers.dtype.kind == "f" and ((numbers == np.round(numbers)) & (np.abs(numbers) < 2**53)).all():
         numbers = numbers.astype(np.int64)
-    return _from_unit(cells, numbers, config.time_unit, key) if config.time_unit else ParsedTimes(numbers, False)
+    return _convert_unit(cells, numbers, config.time_unit, key) if config.time_unit else ParsedTimes(numbers, False)
 
 
-def _from_timestamps(values: pa.Array) -> ParsedTimes:
+def _convert_timestamps(values: pa.Array) -> ParsedTimes:
     if pa.types.is_timestamp(values.type) and values.type.unit == "ns":
         microseconds, rest = np.divmod(values.cast(pa.int64()).to_numpy(), 1000)
         return ParsedTimes(microseconds, True, rest)
     return ParsedTimes(values.cast(pa.timestamp("us"), safe=False).cast(pa.int64()).to_numpy(), True)
 
 
-def _from_unit(cells: Cells, numbers: np.ndarray, unit: str, key: str) -> ParsedTimes:
+def _convert_unit(cells: Cells, numbers: np.ndarray, unit: str, key: str) -> ParsedTimes:
     scale = _MICROSECONDS.get(unit, 1e-3)
     cells.refuse(np.abs(numbers * float(scale)) > _LAST_MICROSECOND, f"that is no date in {unit}; set {key}.time_unit")
     if unit == "ns":
@@ -82,15 +85,18 @@ def _from_unit(cells: Cells, numbers: np.ndarray, unit: str, key: str) -> Parsed
     return ParsedTimes(whole.astype(np.int64) * scale + np.round(fraction * scale).astype(np.int64), True)
 
 
-def _from_text(cells: Cells, text: pa.Array, time_format: str | None, key: str) -> ParsedTimes:
-    if time_format is None and (parsed := _from_iso(text)):
+def _parse_text(cells: Cells, text: pa.Array, time_format: str | None, key: str) -> ParsedTimes:
+    parsed = _parse_iso(text) if time_format is None else None
+    if parsed:
         return parsed
     coded = text.dictionary_encode()
-    formats, dates = [time_format] if time_format else list(_CLEAR_FORMATS), []
+    formats = [time_format] if time_format else list(_CLEAR_FORMATS)
+    dates = []
     for word in coded.dictionary.to_pylist():
         date = _parse_date(word if time_format else word.replace(",", ""), formats)
         if date is None:
-            if time_format and (parsed := _from_iso(text)):  # `data.time_format` may be meant for other tables.
+            parsed = _parse_iso(text) if time_format else None  # `data.time_format` may be meant for other tables.
+            if parsed:
                 return parsed
             cells.refuse(pc.equal(text, word), _explain_bad_date(word, time_format, key))
         else:
@@ -101,12 +107,12 @@ def _from_text(cells: Cells, text: pa.Array, time_format: str | None, key: str) 
     return ParsedTimes(np.array(microseconds, np.int64)[coded.indices.to_numpy()], True)
 
 
-def _from_iso(text: pa.Array) -> ParsedTimes | None:
+def _parse_iso(text: pa.Array) -> ParsedTimes | None:
     text = pc.replace_substring_regex(text, r" ?(UTC|GMT)$", "Z")
     zone = "UTC" if pc.match_substring_regex(text, r":.*(Z|[-+][\d:]+)$").true_count else None
     unit = "ns" if pc.match_substring_regex(text, r"\.\d{7}").true_count else "us"
     try:
-        return _from_timestamps(text.cast(pa.timestamp(unit, zone)))
+        return _convert_timestamps(text.cast(pa.timestamp(unit, zone)))
     except pa.ArrowInvalid:
         return None
 
@@ -132,12 +138,15 @@ def _explain_bad_date(word: str, time_format: str | None, key: str) -> str:
 
 
 class TimeEncoder(Encoder):
-    """Gives int64, or float64 where the user's own numbers have fractions. `settle_unit` comes before `encode`."""
+    """Encodes times as int64, or float64 where the user's numbers have fractions, after `settle_unit`."""
 
     def __init__(self, config: TableConfig, key: str) -> None:
-        self.config, self.key, self.where = config, key, ""
+        self.config = config
+        self.key = key
+        self.where = ""
         self.dated = self.in_nanoseconds = self.has_nanoseconds = self.has_numbers = False
-        self.first, self.last = np.inf, -np.inf
+        self.first = np.inf
+        self.last = -np.inf
         self.instants: np.ndarray | None = np.empty(0, np.int64)
         """The distinct dates in nanoseconds, or None where they are too many to keep."""
         self._dtype = np.dtype(np.int64)
@@ -151,8 +160,10 @@ class TimeEncoder(Encoder):
         times = parse_times(cells, self.config, self.key)
         if self.where and times.dated != self.dated:
             raise DataError(f"{cells.where} mixes dates and numbers; set {self.key}.time_unit to s, ms, us or ns")
-        self.where, self.dated = self.where or cells.where, times.dated
-        self.first, self.last = min(self.first, times.values.min().item()), max(self.last, times.values.max().item())
+        self.where = self.where or cells.where
+        self.dated = times.dated
+        self.first = min(self.first, times.values.min().item())
+        self.last = max(self.last, times.values.max().item())
         self._dtype = np.promote_types(self._dtype, times.values.dtype)
         self.has_nanoseconds |= bool(np.any(times.nanoseconds))
         self.has_numbers |= bool(re.match(NUMBER, str(cells.values[0].cast(pa.large_string()))))
@@ -211,6 +222,7 @@ def _check_magnitudes(rising: list[TimeEncoder]) -> None:
 
 
 def _would_merge(dates: list[TimeEncoder]) -> bool:
+    """Tells whether rounding to microseconds may make two different times equal."""
     if not any(column.has_nanoseconds for column in dates):
         return False
     kept = [column.instants for column in dates if column.instants is not None]

@@ -9,81 +9,101 @@ import numpy as np
 import pyarrow as pa
 
 from partition.errors import DataError
-from partition.ingest.cells import AS_IS, NO_VALUE, Cells, is_text, simplified
+from partition.ingest.arrow import is_text, simplify
+from partition.ingest.cells import AS_IS, Cells
+from partition.ingest.missing import NO_VALUE
 
-MISSING, UNKNOWN = -1, -2
+MISSING = -1
+UNKNOWN = -2
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d*)?([eE][-+]?\d+)?")  # Codes such as "01" stay text.
 
 
 class Vocabulary:
-    """Give it every batch, `settle` it, and then ask for codes. A text file's values get the type that fits all."""
+    """Gives a code to each distinct value of a column.
+
+    `add` every batch, `settle` it, and then `encode`. A text file's values get the type that fits all of them.
+    """
 
     def __init__(self, limit: int) -> None:
-        self.limit, self.overflowed, self.words = limit, False, list[Any]()
+        self.limit = limit
+        self.has_overflowed = False
+        self.words = list[Any]()
         self._seen: set[Any] = set()
-        self._untyped = True
-        self._suspect: str | None = None
+        self._may_parse_text = True
+        self._typed_by_hand_in: str | None = None
+        """The column, if it comes from a text file, where one word may be spelled in two ways."""
         self._codes: dict[Any, int] = {}
 
     def add(self, cells: Cells, values: pa.Array) -> None:
-        values = simplified(values)
-        kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null)
-        if not (is_text(values) or any(kind(values.type) for kind in kinds)):
-            raise cells.wrong_type("integers, numbers, booleans or text are needed")
-        self._untyped &= cells.table.is_text or not is_text(values)
-        self._suspect = cells.where if cells.may_have_slips else self._suspect
-        if not self.overflowed:
+        values = simplify(values)
+        type_checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null)
+        if not (is_text(values) or any(is_type(values.type) for is_type in type_checks)):
+            raise cells.make_type_error("integers, numbers, booleans or text are needed")
+        self._may_parse_text &= cells.table.is_text or not is_text(values)
+        if cells.may_have_slips:
+            self._typed_by_hand_in = cells.where
+        if not self.has_overflowed:
             distinct = values.unique()
-            self._seen.update(filter(_is_given, distinct[: self.limit + 2].to_pylist()))
-            self.overflowed = len(self._seen) > self.limit
+            self._seen.update(filter(_has_value, distinct[: self.limit + 2].to_pylist()))
+            self.has_overflowed = len(self._seen) > self.limit
 
-    def meanings(self) -> dict[Any, Any]:
-        """Each value that was seen, as a boolean, an integer, a float or text; None where it stands for no value."""
-        parsed = {
-            value: _parsed(value) if self._untyped or not isinstance(value, str) else value for value in self._seen
-        }
-        kinds = {type(value) for value in parsed.values() if value is not None}
-        if kinds <= {int, float} or kinds == {bool}:
+    def parse_values(self) -> dict[Any, Any]:
+        """Maps each value that was seen to a boolean, an integer, a float or text, or to None for no value."""
+        parsed = {}
+        for value in self._seen:
+            parsed[value] = value if isinstance(value, str) and not self._may_parse_text else _parse(value)
+        types = {type(value) for value in parsed.values() if value is not None}
+        if types <= {int, float} or types == {bool}:
             return parsed
         return {value: value if isinstance(value, str) else str(parsed[value]) for value in parsed}
 
     def list_words(self) -> list[str]:
         """Returns the values that spell neither a number, nor a boolean, nor "no value"."""
         text = (value for value in self._seen if isinstance(value, str))
-        return sorted(value for value in text if isinstance(_parsed(value), str) and not value.isdigit())
+        return sorted(value for value in text if isinstance(_parse(value), str) and not value.isdigit())
 
-    def kinds(self) -> set[type]:
-        return {type(meaning) for meaning in self.meanings().values() if meaning is not None}
+    def list_types(self) -> set[type]:
+        return {type(meaning) for meaning in self.parse_values().values() if meaning is not None}
 
     def settle(self, known: list[Any] | None = None, grow: bool = True) -> None:
-        """`known` words keep their places. New ones follow in order or, unless it may `grow`, are UNKNOWN."""
-        meanings, known = {value: word for value, word in self.meanings().items() if word is not None}, known or []
-        places = {str(word): place for place, word in enumerate(known)}
-        new = {word for value, word in meanings.items() if str(word) not in places and value not in places}
-        self.words = known + (sorted(new) if grow else [])
-        spellings: dict[str, str] = {}
-        for word in [*known, *sorted(new)] if self._suspect else []:
-            other = spellings.setdefault(unicodedata.normalize("NFKC", str(word)).casefold().rstrip("."), word)
-            if other != word and word in new:
-                raise DataError(f"{self._suspect} has both {other!a} and {word!a}; spell them alike{AS_IS}")
-        if len(kinds := set(map(type, self.words))) > 1 or kinds == {float}:
+        """Fixes the codes. `known` words keep theirs. New ones follow in order or, without `grow`, are UNKNOWN."""
+        known = known or []
+        word_of = {value: word for value, word in self.parse_values().items() if word is not None}
+        known_text = set(map(str, known))
+        new_words = {word for value, word in word_of.items() if str(word) not in known_text and value not in known_text}
+        self.words = known + (sorted(new_words) if grow else [])
+        if self._typed_by_hand_in:
+            self._refuse_similar_words(known, new_words)
+        types = set(map(type, self.words))
+        if len(types) > 1 or types == {float}:
             self.words = list(map(str, self.words))
-        places = {str(word): place for place, word in enumerate(self.words)}
-        self._codes = {value: places.get(value, places.get(str(word), UNKNOWN)) for value, word in meanings.items()}
+        code_of = {str(word): code for code, word in enumerate(self.words)}
+        self._codes = {value: code_of.get(value, code_of.get(str(word), UNKNOWN)) for value, word in word_of.items()}
 
-    def codes(self, values: pa.Array) -> np.ndarray:
+    def _refuse_similar_words(self, known: list[Any], new_words: set[Any]) -> None:
+        """Refuses a new word that differs from another only in its case, its Unicode form or a final dot."""
+        first_spellings: dict[str, str] = {}
+        for word in [*known, *sorted(new_words)]:
+            folded = unicodedata.normalize("NFKC", str(word)).casefold().rstrip(".")
+            other = first_spellings.setdefault(folded, word)
+            if other != word and word in new_words:
+                raise DataError(f"{self._typed_by_hand_in} has both {other!a} and {word!a}; spell them alike{AS_IS}")
+
+    def encode(self, values: pa.Array) -> np.ndarray:
+        """Returns each value's code, or MISSING, or UNKNOWN."""
         if values.null_count == len(values):
             return np.full(len(values), MISSING, np.int32)
-        coded = simplified(values).dictionary_encode()
+        coded = simplify(values).dictionary_encode()
         table = [self._codes.get(value, MISSING) for value in coded.dictionary.to_pylist()]
         return np.array([*table, MISSING], np.int32)[coded.indices.fill_null(-1).to_numpy()]
 
 
-def _is_given(value: Any) -> bool:
+def _has_value(value: Any) -> bool:
     return value is not None and value != "" and value == value  # NaN is not.
 
 
-def _parsed(value: Any) -> Any:
+def _parse(value: Any) -> Any:
+    """Returns what a value means: text may spell a boolean, a number or no value, and a whole float is an int."""
     if isinstance(value, str):
         word = value.lower()
         if word in NO_VALUE or word in ("true", "false"):

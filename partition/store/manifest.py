@@ -70,6 +70,8 @@ class Encoding(BaseModel):
 
 
 class Features(BaseModel):
+    """How a table's columns became its one matrix of features."""
+
     encodings: list[Encoding]
     normalize: Literal["none", "row"] = "none"
     dtype: Literal["float32", "float16"] = "float32"
@@ -79,7 +81,7 @@ class Features(BaseModel):
         return sum(encoding.width for encoding in self.encodings)
 
     def difference(self, other: "Features") -> str | None:
-        """The first way in which a value means something else in `other`."""
+        """Says the first way in which a value means something else in `other`, or returns None."""
         if self.normalize != other.normalize:
             return f"data.normalize is {self.normalize} in one and {other.normalize} in the other"
         for ours, theirs in zip_longest(self.encodings, other.encodings):
@@ -100,7 +102,7 @@ class Schema(BaseModel):
     columns: list[str] = []
     features: Features | None = None
     dimensions: int = 0
-    """Of the positions."""
+    """How many coordinates a position has, or 0 where there are none."""
     label: Literal["class", "multi", "number"] | None = None
     classes: Vocabulary = []
     splits: list[str] = []
@@ -110,6 +112,8 @@ class Schema(BaseModel):
 
 
 class NodeType(Schema):
+    """One type of node, or the graphs of a set."""
+
     name: str
     bounds: list[int]
     """Part p holds the nodes numbered from bounds[p] up to bounds[p + 1]."""
@@ -121,6 +125,8 @@ class NodeType(Schema):
 
 
 class Relation(Schema):
+    """One type of edge. Its edges lie in the part of their destination."""
+
     name: str
     src_type: str
     dst_type: str
@@ -140,6 +146,8 @@ class Relation(Schema):
 
 
 class File(BaseModel):
+    """One file of the store, with the size and the checksum that it should have."""
+
     part: int
     role: FileRole
     index: int
@@ -149,6 +157,8 @@ class File(BaseModel):
 
 
 class Manifest(BaseModel):
+    """All that is known about a store without opening its parts."""
+
     version: int = VERSION
     parts: int
     method: str
@@ -164,19 +174,20 @@ class Manifest(BaseModel):
 
     @property
     def fingerprint(self) -> str:
-        """Depends on content alone, so equal builds at different paths share it."""
+        """Returns a hash of the content alone, so equal builds at different paths share it."""
         content = self.model_dump_json(exclude={"files", "tables"})
         content += "".join(file.model_dump_json() for file in self.files.values())
         return hashlib.sha256(content.encode()).hexdigest()[:32]
 
     @property
     def times(self) -> Times | None:
-        """The unit and the range of all the store's times. None also for a store that was built without this record."""
+        """Returns the unit and the range of all the store's times, or None where it records none."""
         schemas = [*self.node_types, *self.relations, *([self.graphs] if self.graphs else [])]
-        if not (found := [schema.times for schema in schemas if schema.times]):
+        ranges = [schema.times for schema in schemas if schema.times]
+        if not ranges:
             return None
-        first, last = min(times.first for times in found), max(times.last for times in found)
-        return found[0].model_copy(update={"first": first, "last": last})
+        first, last = min(times.first for times in ranges), max(times.last for times in ranges)
+        return ranges[0].model_copy(update={"first": first, "last": last})
 
     @property
     def node_count(self) -> int:
@@ -184,12 +195,12 @@ class Manifest(BaseModel):
 
     @property
     def has_reverses(self) -> bool:
-        """Whether relations of their own hold the out-edges."""
+        """Tells whether relations of their own hold the out-edges."""
         return any(relation.reverse_of for relation in self.relations)
 
     @property
     def undirected(self) -> bool:
-        """Whether every edge has a mirror image in its own relation."""
+        """Tells whether every edge has a mirror image in its own relation."""
         return not (self.directed or self.has_reverses)
 
     def node_type(self, name: str) -> NodeType:
@@ -207,20 +218,27 @@ class Manifest(BaseModel):
         return None
 
     def relations_named(self, name: str, key: str) -> list[int]:
-        """By a name, or by `<source type>__<name>__<target type>`. `key` is the config's, for the message."""
-        found = [i for i, relation in enumerate(self.relations) if name in (relation.name, "__".join(relation.key))]
-        if not found:
+        """Returns the indices of the relations with this name, or with this `<source>__<name>__<target>`.
+
+        `key` is the config's, for the message where there is none.
+        """
+        indices = [
+            index for index, relation in enumerate(self.relations) if name in (relation.name, "__".join(relation.key))
+        ]
+        if not indices:
             known = ", ".join(dict.fromkeys(relation.name for relation in self.relations))
             raise DataError(f"{key} names {name!r}, but the store's relations are {known:.500}")
-        return found
+        return indices
 
     def table(self, role: FileRole, index: int) -> NodeType | Relation:
+        """Returns the description of the node type, the relation or the graphs whose files have this role."""
         if role == "graphs" and self.graphs:
             return self.graphs
         return self.relations[index] if role == "edges" else self.node_types[index]
 
     @classmethod
     def read(cls, root: Location) -> "Manifest":
+        """Reads and checks the manifest of the store at `root`."""
         raw = read_manifest(root, KIND)
         if raw is None:
             raise DataError(f"there is no store at {root} ({MANIFEST} is missing); `ugnn partition` builds one")
@@ -246,5 +264,5 @@ def split_column(name: str) -> str:
 
 
 def relation_column(name: Literal["in_degree", "out_degree", "looped"], relation: int) -> str:
-    """A column of the node files that describes one relation over the whole graph."""
+    """Names a column of the node files that describes one relation over the whole graph."""
     return f"{name}:{relation}"

@@ -28,17 +28,18 @@ _CONFIG_KEYS = {"store": "store", "embeddings": "infer.output"}
 
 
 def read_manifest(root: Location, kind: str) -> dict[str, Any] | None:
-    """The manifest of the `kind` of folder at `root`, or None where there is none."""
+    """Returns the manifest of the `kind` of folder at `root`, or None where there is none."""
     file = root / MANIFEST
     if not file.exists():
         return None
     try:
         manifest = json.loads(file.read())
-        found, names = manifest["kind"], list(manifest["files"])
+        its_kind = manifest["kind"]
+        names = list(manifest["files"])
     except (ValueError, KeyError, TypeError) as error:
         raise DataError(f"{file} is truncated or damaged ({error})") from error
-    if found != kind:
-        raise DataError(f"{root} holds {found!r}, not {kind!r}")
+    if its_kind != kind:
+        raise DataError(f"{root} holds {its_kind!r}, not {kind!r}")
     _check_inside(names, file)
     return manifest
 
@@ -61,6 +62,8 @@ def _check_inside(names: Iterable[str], listing: Location) -> None:
 
 @dataclass
 class Publication:
+    """The writing of one folder. `kind` says what it holds, such as a store or embeddings."""
+
     root: Location
     kind: str
     overwrite: bool
@@ -88,7 +91,7 @@ class Publication:
         return names
 
     def staged(self, name: str) -> Location:
-        """Where to write the file that will be `name`. The suffix hides it from recursive globs."""
+        """Returns where to write the file that will be `name`. The suffix hides it from recursive globs."""
         return self.root / STAGING / f"{name}.tmp"
 
     @contextmanager
@@ -99,9 +102,11 @@ class Publication:
         told so.
         """
         with self.root.locked():
-            old, journal = self.check(), self.root / _JOURNAL
+            old = self.check()
+            journal = self.root / _JOURNAL
             listing = json.dumps([*names, *old]).encode()
-            if not (resumed := resumable and journal.exists() and journal.read() == listing):
+            resumed = resumable and journal.exists() and journal.read() == listing
+            if not resumed:
                 self._clear_up()
                 for name in sorted(set(names) - set(old)):
                     if (self.root / name).exists():
@@ -119,6 +124,7 @@ class Publication:
         self.staged(name + _NOTE).write(json.dumps(value).encode())
 
     def note_on(self, name: str) -> Any:
+        """Returns what `note` left about this file, or None."""
         note = self.staged(name + _NOTE)
         return json.loads(note.read()) if note.exists() else None
 
@@ -128,6 +134,7 @@ class Publication:
         return (self.root / _JOURNAL).exists() and set(names) <= set(self._read_journal())
 
     def commit(self, manifest: dict[str, Any]) -> None:
+        """Moves the staged files into place, and then writes the manifest, which makes them count."""
         self.root.fs.invalidate_cache()
         for name in manifest["files"]:
             if self.staged(name).exists() or not (self.root / name).exists():  # A killed commit may have moved it.

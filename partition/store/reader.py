@@ -13,13 +13,15 @@ from partition.store.manifest import File, FileRole, Manifest, part_folder
 
 
 class Store:
+    """A partitioned graph in a folder or at a URL. `map` some parts, and then read their files with `table`."""
+
     def __init__(self, url: str | os.PathLike[str]) -> None:
         self.root = Location.of(url)
         self.manifest = Manifest.read(self.root)
         self._mapped: dict[tuple[int, FileRole, int], pa.RecordBatch] = {}
 
     def parts_present(self) -> list[int]:
-        """The parts of which this copy has any file. A host's copy needs only some."""
+        """Returns the parts of which this copy has any file. A host's copy needs only some."""
         return sorted({file.part for name, file in self.manifest.files.items() if (self.root / name).exists()})
 
     def check(self, parts: Iterable[int]) -> None:
@@ -28,7 +30,8 @@ class Store:
             location = self.root / name
             if not location.exists():
                 raise DataError(f"the store at {self.root} is incomplete: {name} is missing")
-            if (size := location.size()) != file.size:
+            size = location.size()
+            if size != file.size:
                 state = "truncated" if size < file.size else "damaged"
                 raise DataError(f"{location} is {state}: it has {size:,} bytes and should have {file.size:,}")
 
@@ -70,7 +73,7 @@ class Store:
             self._mapped[file.part, file.role, file.index] = batch
 
     def table(self, part: int, role: FileRole, index: int = 0) -> pa.RecordBatch:
-        """One file of a mapped part. `index` says which node type or relation."""
+        """Returns one file of a mapped part. `index` says which node type or relation."""
         return self._mapped[part, role, index]
 
     def _files(self, parts: Iterable[int]) -> list[tuple[str, File]]:

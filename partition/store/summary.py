@@ -12,15 +12,16 @@ _MOST_NAMES = 30
 
 
 def summarize(store: Store) -> dict[str, Any]:
+    """Returns a store's sizes, its cut, its balance and its columns, from the manifest."""
     manifest = store.manifest
     store.check(range(manifest.parts))
 
-    def per_part(bounds: list[list[int]]) -> np.ndarray:
+    def count_per_part(bounds: list[list[int]]) -> np.ndarray:
         return np.diff(np.array(bounds, np.int64).reshape(-1, manifest.parts + 1)).sum(0)
 
     loads = {
-        "nodes": per_part([node_type.bounds for node_type in manifest.node_types]),
-        "edges": per_part([relation.bounds for relation in manifest.relations]),
+        "nodes": count_per_part([node_type.bounds for node_type in manifest.node_types]),
+        "edges": count_per_part([relation.bounds for relation in manifest.relations]),
         "train": np.array(manifest.train_nodes),
     }
     edges = int(loads["edges"].sum())
@@ -66,7 +67,7 @@ def _list_columns(record: TableRecord) -> Iterator[dict[str, Any]]:
     for role, names in record.columns.items():
         yield {"table": record.key, "columns": names, "used_as": role, "note": notes.get(role) or ""}
     for reason in dict.fromkeys(record.left_out.values()):
-        names = [name for name, own in record.left_out.items() if own == reason]
+        names = [name for name, its_reason in record.left_out.items() if its_reason == reason]
         yield {"table": record.key, "columns": names, "used_as": "left out", "note": reason}
 
 

@@ -17,8 +17,8 @@ def summary(folder, src, dst, **settings):
 
 @pytest.mark.parametrize("name", ["cora", "facebook_pages", "slashdot"])
 def test_streaming_cuts_about_what_kaminpar_does(real_data, tmp_path, name):
-    found = compare(real_data / name, tmp_path)
-    assert found["worst_ratio"] <= 1.15 and found["uneven"] <= 0.03 and found["default_uneven"] <= 0.1
+    result = compare(real_data / name, tmp_path)
+    assert result["worst_ratio"] <= 1.15 and result["uneven"] <= 0.03 and result["default_uneven"] <= 0.1
 
 
 def test_a_grid_through_several_levels_and_a_thinned_graph(tmp_path, monkeypatch):
@@ -26,14 +26,14 @@ def test_a_grid_through_several_levels_and_a_thinned_graph(tmp_path, monkeypatch
     monkeypatch.setattr("partition.assign.placement._COARSE_EDGES", 700)
     ids = np.random.default_rng(0).permutation(200 * 200).reshape(200, 200)
     src, dst = np.r_[ids[1:].flat, ids[:, 1:].flat], np.r_[ids[:-1].flat, ids[:, :-1].flat]
-    found = summary(tmp_path, src, dst, parts=4, method="streaming", balance=["nodes"])
-    assert found["edge_cut"] * len(src) < 1.75 * 400 and found["balance"]["nodes"] <= 1.03  # Two straight cuts: 400.
+    result = summary(tmp_path, src, dst, parts=4, method="streaming", balance=["nodes"])
+    assert result["edge_cut"] * len(src) < 1.75 * 400 and result["balance"]["nodes"] <= 1.03  # Two straight cuts: 400.
 
 
 @pytest.mark.parametrize("method", ["multilevel", "streaming", "hash"])
 def test_a_star_is_shared_out(tmp_path, method):
-    found = summary(tmp_path, np.zeros(100_000, int), np.arange(1, 100_001), method=method, balance=["nodes"])
-    assert found["balance"]["nodes"] <= 1.03
+    result = summary(tmp_path, np.zeros(100_000, int), np.arange(1, 100_001), method=method, balance=["nodes"])
+    assert result["balance"]["nodes"] <= 1.03
 
 
 @pytest.mark.parametrize("method", ["multilevel", "streaming", "hash"])

@@ -49,9 +49,9 @@ def test_chunks_and_threads_change_nothing(tmp_path, monkeypatch, method, with_n
 @on_linux
 def test_a_graph_larger_than_the_budget_stays_inside_it(tmp_path):
     generate(GraphShape(nodes=400_000, edges=8_000_000, features=256), str(tmp_path / "tables"))
-    found = measured(tmp_path, "partition.memory=480MB")
-    summary = json.loads(found.output)
-    assert found.peak_bytes < 480e6 < summary["sizes"]["total_bytes"]
+    run = measured(tmp_path, "partition.memory=480MB")
+    summary = json.loads(run.output)
+    assert run.peak_bytes < 480e6 < summary["sizes"]["total_bytes"]
     assert (summary["edges"], summary["method"]) == (16_000_000, "streaming") and summary["edge_cut"] < 0.14
     shutil.rmtree(tmp_path)
 
@@ -80,7 +80,8 @@ def test_over_two_gibibytes_of_id_text(tmp_path):
         for first in range(0, 550_000, 5000):
             file.write_table(pa.table({"id": ids(range(first, first + 5000))}))
     assert measured(tmp_path, "partition.parts=1", "partition.memory=700MB").peak_bytes < 700e6
-    (store := Store(tmp_path / "store")).map([0])
+    store = Store(tmp_path / "store")
+    store.map([0])
     stored, src = store.table(0, "nodes")["id"], store.table(0, "edges")["src"]
     assert (
         len(stored) == 550_000
@@ -138,8 +139,8 @@ def only_the_store(root):
 @pytest.mark.parametrize(
     ("dying", "stages"),
     [
-        ("partition.assign.placement.by_library", ["nodes", "edges", "adjacency"]),
-        ("partition.store.write._tally", ["nodes", "edges", "placement"]),
+        ("partition.assign.placement.partition_with_kaminpar", ["nodes", "edges", "adjacency"]),
+        ("partition.store.write._count_degrees", ["nodes", "edges", "placement"]),
     ],
 )
 def test_the_same_command_continues_after_a_kill(tables, store, tmp_path, dying, stages):
@@ -159,7 +160,7 @@ def test_stages_of_other_tables_are_not_continued(tmp_path):
         f"store={tmp_path / 'killed'}",
         "partition.parts=2",
     ]
-    finish(start([sys.executable, "-c", KILLED, "partition.store.write._tally", *arguments]), ok=False)
+    finish(start([sys.executable, "-c", KILLED, "partition.store.write._count_degrees", *arguments]), ok=False)
     awkward_graph(tmp_path / "tables", seed=1)
     assert reused(ugnn(*arguments)) == []
     assert fingerprint(tmp_path / "killed") == fingerprint(build(tmp_path))

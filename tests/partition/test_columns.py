@@ -140,7 +140,8 @@ def test_the_types_that_other_tools_write(tmp_path):
     ]
     labels = pa.DictionaryArray.from_arrays(pa.array([1, 0], pa.uint32()), pa.array(["x", "y"], pa.string_view()))
     nodes = pa.table({"id": pa.ExtensionArray.from_storage(pa.uuid(), uuids), "feat": vectors, "label": labels})
-    with pa.ipc.new_file(sink := pa.BufferOutputStream(), nodes.schema) as writer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, nodes.schema) as writer:
         writer.write_table(nodes)
     files = {"nodes.arrow": sink.getvalue().to_pybytes(), "edges.parquet": {"src": uuids[:1], "dst": uuids[1:]}}
     stored = from_files(tmp_path, files)

@@ -189,6 +189,12 @@ def test_a_raw_file_of_ogb_has_no_numbered_header(tmp_path):
     assert Stored(store).edges() == ring()
 
 
+def test_a_node_tables_numbered_header_is_asked_about(tmp_path):
+    files = {"nodes.csv": csv("0,1", [(1, 0), (2, 1), (3, 1)]), "edges.csv": "src,dst\n1,2\n"}
+    with pytest.raises(DataError, match=r"set data.nodes.node.header"):
+        from_files(tmp_path, files)
+
+
 def test_a_proposal_asks_about_a_numbered_header(tmp_path):
     save(tmp_path, {"follows.csv": csv("0,1", ring()[1:])})
     (table,) = propose(str(tmp_path), DataConfig()).tables

@@ -15,7 +15,8 @@ def of_nodes(folder, columns, data=None, **keys):
     """A store of the nodes a, b, c. `columns` is a table's, or the text of a CSV file."""
     write(folder, edges={"src": ["a"], "dst": ["b"]})
     if isinstance(columns, str):
-        (path := folder / "nodes.csv").write_text(columns)
+        path = folder / "nodes.csv"
+        path.write_text(columns)
     else:
         path = write(folder, nodes={"id": list("abc"), **columns}) / "nodes.parquet"
     tables = {"nodes": {"n": {"path": str(path), **keys}}, "edges": {"e": {"path": str(folder / "edges.parquet")}}}

@@ -38,19 +38,22 @@ def clean(tmp_path_factory):
 def as_csv(table, delimiter=","):
     if "feat" in table.column_names:
         table = table.set_column(1, "feat", pa.array(map(str, table["feat"].to_pylist())))
-    pyarrow.csv.write_csv(table, sink := pa.BufferOutputStream(), pyarrow.csv.WriteOptions(delimiter=delimiter))
+    sink = pa.BufferOutputStream()
+    pyarrow.csv.write_csv(table, sink, pyarrow.csv.WriteOptions(delimiter=delimiter))
     return sink.getvalue().to_pybytes()
 
 
 def as_ipc(table, new):
-    with new(sink := pa.BufferOutputStream(), table.schema) as writer:
+    sink = pa.BufferOutputStream()
+    with new(sink, table.schema) as writer:
         writer.write_table(table, max_chunksize=77)
     return sink.getvalue().to_pybytes()
 
 
 def written(save, **options):
     def encode(table):
-        save(table, sink := pa.BufferOutputStream(), **options)
+        sink = pa.BufferOutputStream()
+        save(table, sink, **options)
         return sink.getvalue().to_pybytes()
 
     return encode

@@ -43,15 +43,15 @@ def test_degrees_are_heavy_tailed_ids_say_nothing_and_labels_need_both(tmp_path)
     assert abs(np.corrcoef(degrees, np.arange(20_000))[0, 1]) < 0.03
     assert np.mean(dst - src) == pytest.approx(20_000 / 3, rel=0.05)
 
-    own, labels = np.stack(table["feat"].to_numpy()), table["label"].to_numpy()
+    features, labels = np.stack(table["feat"].to_numpy()), table["label"].to_numpy()
     edges = scipy.sparse.csr_array((np.ones(400_000), (np.r_[src, dst], np.r_[dst, src])), (20_000, 20_000))
-    around = edges @ own / np.maximum(degrees, 1)[:, None]
+    neighbour_means = edges @ features / np.maximum(degrees, 1)[:, None]
 
     def accuracy(x):
         return LogisticRegression(max_iter=500).fit(x[:10_000], labels[:10_000]).score(x[10_000:], labels[10_000:])
 
-    both = accuracy(np.hstack([own, around, around * (own[:, :1] > 1.25)]))
-    assert both > accuracy(own) + 0.3 and both > accuracy(around) + 0.1
+    both = accuracy(np.hstack([features, neighbour_means, neighbour_means * (features[:, :1] > 1.25)]))
+    assert both > accuracy(features) + 0.3 and both > accuracy(neighbour_means) + 0.1
 
 
 def test_impossible_shapes_and_foreign_files_are_refused(tmp_path):

@@ -18,7 +18,8 @@ SPLIT = {"split/time/train": "2", "split/time/valid": "0", "split/time/test": ""
 
 def ogb(folder, files, **archives):
     for name, text in files.items():
-        (file := folder / "ogb" / f"{name}.csv.gz").parent.mkdir(parents=True, exist_ok=True)
+        file = folder / "ogb" / f"{name}.csv.gz"
+        file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(gzip.compress("".join(f"{line}\n" for line in text.split()).encode()))
     for name, arrays in archives.items():
         (folder / "ogb" / "raw").mkdir(parents=True, exist_ok=True)

@@ -39,8 +39,8 @@ def test_columns_go_by_the_stores_names_spellings_and_unit(tmp_path):
     keys = {"src": "payer", "dst": "payee", "time": "sent", "time_unit": "s", "missing": [-1], "fill": "mean"}
     manifest = opened(tmp_path, files, edges={"edge": keys})
     features, text = manifest.relations[0].features, "amount,payee,payer,sent\n-1,a,c,1600000005\n"
-    found = request(tmp_path, manifest, text, EdgeTableConfig, features)
-    assert found == {"src": ["c"], "dst": ["a"], "feat": [[4]], "time": [1_600_000_005 * 10**6]}
+    pairs = request(tmp_path, manifest, text, EdgeTableConfig, features)
+    assert pairs == {"src": ["c"], "dst": ["a"], "feat": [[4]], "time": [1_600_000_005 * 10**6]}
     assert request(tmp_path, manifest, "payer\nb\n") == {"id": ["b"]}
     assert request(tmp_path, manifest, "id,time\nb,2021-01-01\n")["time"] == [1_609_459_200 * 10**6]
 
