@@ -109,7 +109,9 @@ def test_a_run_that_rank_0_cannot_see_is_not_begun_anew(store, trained, tmp_path
 
 def test_the_workers_of_a_host_check_each_file_once(store, monkeypatch):
     read = []
-    monkeypatch.setattr("partition.store.compute_crc32", lambda file: read.append(file.path) or zlib.crc32(file.read()))
+    monkeypatch.setattr(
+        "partition.store.reader.compute_crc32", lambda file: read.append(file.path) or zlib.crc32(file.read())
+    )
     for worker in range(3):
         Store(store).prepare([1, 2], worker=worker, workers=3)
     assert sorted(read) == sorted(map(str, store.glob("part-0000[12]/*")))
