@@ -15,7 +15,8 @@ from partition.errors import DataError
 from tests.graphs import Stored
 from tests.jobs import ROOT, config
 
-RING = "".join(f"{i},{(i + 1) % 40}\n" for i in range(40))
+# It starts at 1,2, since with no header a first row of 0,1 is asked about.
+RING = "".join(f"{i % 40},{(i + 1) % 40}\n" for i in range(1, 41))
 
 
 @pytest.fixture(autouse=True)
@@ -99,6 +100,7 @@ def test_headerless_tables_go_by_position(tmp_path):
     ("files", "key"),
     [
         ({"edges.txt": "alice,bob\nbob,carol\n"}, "data.edges.edge.header"),
+        ({"edges.csv": "0,1\n1,2\n2,0\n"}, "data.edges.edge.header"),
         ({"links.csv": "a,b,c\n1,2,3\n"}, "data.edges.links.src"),
         ({"a.csv": "id\n1\n", "b.csv": "id\n1\n", "e.csv": "src,dst\n1,1\n"}, "data.edges.e.src_type"),
     ],
