@@ -36,22 +36,33 @@ def inherit_from_checkpoint(config: Config, meta: Meta) -> Config:
 def inherit_from_init(config: Config, meta: Meta, manifest: Manifest) -> Config:
     """Returns the config of a new run that starts from this checkpoint's weights."""
     recorded = meta.settings
-    task_keys = ["split_seed"]
-    task = resolve_task(config.task, manifest)
-    draws_edges = task.level == "edge" and task.config.split is None and config.task.split_by is None
-    if draws_edges and recorded["task"].get("split_by") == "numbers":
-        if meta.store != manifest.fingerprint:
-            raise ConfigError(
-                f"train.init: {config.train.init} split its edges in a way that holds only for its own store, so this "
-                "run would be tested on edges that it has trained on; give the edges a split column, or accept "
-                "inflated scores with task.split_by=ids"
-            )
-        task_keys.append("split_by")
+    task_keys = ["split_seed", "split_by"] if _can_repeat_split(config, meta, manifest) else ["split_seed"]
     sections = {
         "model": _fill_unset(config.model, recorded["model"], ["scaling"]),
         "task": _fill_unset(config.task, recorded["task"], task_keys),
     }
     return config.model_copy(update=sections)
+
+
+def _can_repeat_split(config: Config, meta: Meta, manifest: Manifest) -> bool:
+    """Whether the new run is to make its own split of the same examples, and can do so by the checkpoint's rule."""
+    task = resolve_task(config.task, manifest)
+    tables = [manifest.table(*table) for table in task.tables(manifest)]
+    has_column = task.config.split is not None or task.config.fold is not None
+    if config.task.split_by is not None or (has_column and not tables[0].random_split):
+        return False
+    rule, is_same_store = meta.settings["task"]["split_by"], meta.store == manifest.fingerprint
+    if rule == "numbers" and task.level == "edge" and not is_same_store:
+        raise ConfigError(
+            f"train.init: {config.train.init} split its edges in a way that holds only for its own store, so this "
+            "run would be tested on edges that it has trained on; give the edges a split column, or accept "
+            "inflated scores with task.split_by=ids"
+        )
+    if meta.settings["task"]["name"] != task.name:
+        return False
+    if rule == "time":
+        return all("time" in table.columns for table in tables)
+    return has_column if rule == "column" else True
 
 
 def _fill_unset(section: _Section, recorded: dict[str, Any], keys: list[str]) -> _Section:

@@ -88,6 +88,8 @@ def test_examples_with_times_and_no_split_are_split_by_time(tmp_path, fit):
     run = fit(store, "train.epochs=1")
     assert sorted(predictions(run, "val")["id"]) == list(range(360, 480))
     assert sorted(predictions(run)["id"]) == list(range(480, 600))
+    timeless = fit(store, f"train.epochs=1 sampler.temporal=false train.init={run}", "timeless")
+    assert sorted(predictions(timeless)["id"]) == list(range(480, 600))
 
 
 @pytest.mark.parametrize(
