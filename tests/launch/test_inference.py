@@ -22,7 +22,7 @@ from tests.launch.test_catalogue import stored
 from tests.launch.test_recovery import running, wait_for
 from tests.launch.test_tasks import edge_tables, head
 from tests.sampling.sampled import matrix
-from unified import ZOO, GlobalReduction, Graph, Model, ModelConfig
+from unified import FEATURE_MAPS, ZOO, GlobalReduction, Graph, Model, ModelConfig
 from unified.slots.propagation.kernelized import Kernelized
 
 BASICS = "device=cpu model.hidden=8 model.heads=2 train.max_steps=3"
@@ -79,7 +79,7 @@ def by_explicit_matrix(self, link, values):
     q, k, unit = self.query(link.dst).transpose(0, 1), self.key(link.dst).transpose(0, 1), torch.nn.functional.normalize
 
     def positive(x):
-        x = x / self.temperature**0.5 / x.shape[-1] ** 0.25
+        x = x / self.feature_map.temperature**0.5 / x.shape[-1] ** 0.25
         return (x @ self.projection.T - x.square().sum(-1, keepdim=True) / 2).exp()
 
     maps = {
@@ -89,9 +89,10 @@ def by_explicit_matrix(self, link, values):
         "positive": positive,
         "gumbel": positive,
     }
-    features = maps.get(self.features, lambda x: unit(x.masked_fill(x == 0, 1e-6), dim=-1))
+    (name,) = (name for name, cls in FEATURE_MAPS.classes.items() if type(self.feature_map) is cls)
+    features = maps.get(name, lambda x: unit(x.masked_fill(x == 0, 1e-6), dim=-1))
     kernel, count = features(q) @ features(k).mT, q.shape[1]
-    kernel = {"difformer": 1 + kernel, "sgformer": torch.eye(count) + kernel / count}.get(self.features, kernel)
+    kernel = {"difformer": 1 + kernel, "sgformer": torch.eye(count) + kernel / count}.get(name, kernel)
     return (kernel / kernel.sum(-1, keepdim=True) @ values.transpose(0, 1)).transpose(0, 1)
 
 
