@@ -1,4 +1,4 @@
-"""The one batch type."""
+"""The mini-batch that every sampler produces and every task reads."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
@@ -15,49 +15,64 @@ from unified.ops.rows import Rows, dense
 
 @dataclass
 class Pairs:
-    """A run of a rank's edge examples, between two node types. Ends are rows among the seeds of all the ranks."""
+    """A rank's edge examples between one pair of node types.
+
+    Endpoints and negatives are indices into the seeds of all the ranks, concatenated in rank order.
+    """
 
     relations: Tensor
-    """Each one's place among the task's relations."""
+    """[examples]: the index of each one's relation among the task's relations."""
     ends: Tensor
     """[2, examples]: the sources and the destinations."""
     negatives: list[Tensor] = field(default_factory=list)
-    """For each end, the negatives to put in its place: [1, count] if the examples share them, or a row for each."""
+    """For each end, the nodes to put in its place: [1, count] if the examples share them, or else [examples, count]."""
     excluded: list[Any] = field(default_factory=list)
-    """In scoring, for each end, a sparse [examples, count] matrix of the negatives that are in fact edges."""
+    """For each end, a sparse [examples, count] mask of the negatives that must not count: in scoring, those that are
+    true edges, and in temporal training, those that do not exist yet. If the list is empty, all count."""
 
 
 @dataclass
 class Batch:
-    """One rank's share of a global batch, filled in by stages: plan, sample and fetch. Nodes go by their numbers."""
+    """One rank's share of a global batch. `Loader` fills it in three stages: plan, sample and fetch.
 
+    Nodes are given by their numbers in the store, and every dict is keyed by node type.
+    """
+
+    # Set by `Loader.plan`.
     examples: np.ndarray
-    """The numbers of the nodes, edges or graphs, which are the same on any ranks."""
+    """The numbers of the nodes, edges or graphs to learn from. They do not depend on the number of ranks."""
     seeds: dict[str, np.ndarray]
-    """The nodes whose outputs are wanted, by type. They lead every block's rows."""
+    """The nodes whose outputs are wanted. They are the first rows of every block."""
     targets: Tensor | None = None
-    """For each example of a node task, its row among the seeds."""
+    """In a node task, each example's row among the seeds. What is to be predicted is in `labels`."""
     pairs: list[Pairs] = field(default_factory=list)
+    """In an edge task, the examples' endpoints and negatives."""
     seeds_per_rank: np.ndarray | None = None
     """In an edge task, how many seeds each rank has."""
     labels: Tensor | None = None
+    """A row for each example, if the store has labels for them."""
     example_features: Tensor | None = None
-    """Those of the examples themselves, if they are edges or graphs."""
+    """The features of the examples themselves, if they are edges or graphs."""
     feature_sums: Tensor | None = None
-    """If asked for, the sums of the features of each graph's nodes."""
+    """For a graph task's baseline, each graph's number of nodes and the sum of their features."""
     weights: Tensor | None = None
-    """Each example's weight in the loss: one over its chance of being in the batch, over the number of examples."""
+    """Each example's weight in the loss: 1 / (its probability of being in the batch * the number of examples)."""
     times: dict[str, np.ndarray] | None = None
-    """The latest time that each seed may see. A node may then be a seed several times."""
+    """In temporal sampling, the latest time that each seed may see. A node may then be a seed several times."""
     edge_filter: EdgeFilter = field(default_factory=EdgeFilter)
+    """Which edges the sample stage may draw."""
 
+    # Set by `Loader.sample`.
     blocks: list[Graph] = field(default_factory=list)
-    """One for each hop, outermost first, or one batch of whole graphs."""
+    """A block for each hop, outermost first, or else one batch of whole graphs."""
     inputs: dict[str, np.ndarray] = field(default_factory=dict)
-    """The first block's sources, by type."""
+    """The sources of the first block, whose features the model reads."""
     seed_rows: dict[str, Tensor] | None = None
-    """In a batch of whole graphs, the seeds' rows."""
+    """In a batch of whole graphs, where the seeds do not come first, their rows."""
+
+    # Set by `Loader.fetch`, and afterwards.
     features: dict[str, Tensor | Rows] = field(default_factory=dict)
+    """A row for each of the `inputs`. `Rows` are read in place from the store, and `[:]` copies them to a tensor."""
     costs: dict[str, float] = field(default_factory=dict)
     """The seconds of `sampling` and of `exchange` that it took, and the `remote_rows` of features fetched."""
     device: torch.device = torch.device("cpu")  # noqa: RUF009  (immutable)
@@ -67,21 +82,23 @@ class Batch:
         return replace(self, features={ntype: transform(dense(rows)) for ntype, rows in self.features.items()})
 
     def to(self, device: torch.device) -> "Batch":
+        """Returns the batch with its tensors on this device."""
         return self if device == self.device else self.moved(lambda tensor: tensor.to(device), device)
 
     def moved(self, move: Callable[[Tensor], Tensor], device: torch.device) -> "Batch":
-        """`move` takes a tensor to that device."""
-        return replace(_moved(self, move), device=device)
+        """Returns a copy whose tensors have gone through `move`, which takes a tensor to `device`."""
+        return replace(_move_tensors(self, move), device=device)
 
 
-def _moved(value: Any, move: Callable[[Tensor], Tensor]) -> Any:
+def _move_tensors(value: Any, move: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(value, Batch | Pairs):
-        return replace(value, **{f.name: _moved(getattr(value, f.name), move) for f in fields(value)})
+        return replace(value, **{f.name: _move_tensors(getattr(value, f.name), move) for f in fields(value)})
     if isinstance(value, dict):
-        return {key: _moved(entry, move) for key, entry in value.items()}
+        return {key: _move_tensors(entry, move) for key, entry in value.items()}
     if isinstance(value, list):  # A block that serves several hops is moved once.
-        found = {key: _moved(entry, move) for key, entry in {id(entry): entry for entry in value}.items()}
-        return [found[id(entry)] for entry in value]
+        distinct = {id(entry): entry for entry in value}
+        moved = {key: _move_tensors(entry, move) for key, entry in distinct.items()}
+        return [moved[id(entry)] for entry in value]
     if isinstance(value, Graph):
         return value.moved(move)
     return move(dense(value)) if isinstance(value, Tensor | Rows) else value

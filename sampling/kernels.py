@@ -1,4 +1,9 @@
-"""The sampler's compiled loops. Every random choice is a function of a key and a node."""
+"""The samplers' compiled loops. Every random choice is a function of a key and a node.
+
+A kernel whose first arguments are `first` and `last` works on that range of its rows, so that `in_parallel` can share
+them among threads. `spans` is [nodes, 2]: the number of each node's first in-edge, and of the one after its last.
+`lists` has the memory address of each span's first stored value, as `Column.starts` gives it.
+"""
 
 import numpy as np
 from numba import carray
@@ -7,19 +12,19 @@ from partition.caching import compiled
 from partition.mixing import fraction, fractions, random_bits
 from unified.ops.compiled import in_parallel, pointer, prefetch
 
-_AHEAD = 16
+_AHEAD = 16  # how many iterations a prefetch comes before its read
 _SLOTS_PER_ENTRY = 16
 _FEISTEL_ROUNDS = 12
 _LOW_BITS = 2**31 - 1
 
 
 @compiled
-def _below(bound: int, stream: int, draw: int) -> int:
+def _random_integer(bound: int, stream: int, draw: int) -> int:
     return int(fraction(stream, draw) * bound)
 
 
 def random_integers(bound: int | np.ndarray, key: int, counters: np.ndarray) -> np.ndarray:
-    """For each counter, a whole number under the bound."""
+    """Returns an integer in [0, bound) for each counter. The same key and counter always give the same one."""
     return (fractions(key, counters.ravel()).reshape(counters.shape) * bound).astype(np.int64)
 
 
@@ -35,14 +40,16 @@ def draw_edges(
     edges: np.ndarray,
     sources: np.ndarray,
 ) -> None:
-    """Fills each node's run of `edges` with a uniform choice from its span, and of `sources` with their sources.
+    """Draws in-edges uniformly, without replacement. Writes their numbers to `edges` and their sources to `sources`.
 
-    `lists` has the address of each node's stored sources. They are read some nodes after they were chosen and
-    prefetched, so that choosing hides the wait for memory.
+    Node i's results go from `offsets[i]` to `offsets[i + 1]`, which also says how many it draws. The sources are read
+    some nodes after they were chosen and prefetched, so that choosing hides the wait for memory.
     """
     for i in range(first, last + _AHEAD):
         if i < last:
-            at, count, degree = offsets[i], offsets[i + 1] - offsets[i], spans[i, 1] - spans[i, 0]
+            at = offsets[i]
+            count = offsets[i + 1] - offsets[i]
+            degree = spans[i, 1] - spans[i, 0]
             stream = np.int64(random_bits(key, nodes[i]))
             if count == degree:
                 for k in range(count):
@@ -51,10 +58,11 @@ def draw_edges(
             elif count * count <= 16 * degree:  # Floyd's algorithm: count^2 steps, however large the hub.
                 for k in range(count):
                     top = degree - count + k
-                    pick, taken = _below(top + 1, stream, k), False
+                    pick = _random_integer(top + 1, stream, k)
+                    is_taken = False
                     for earlier in range(k):
-                        taken |= edges[np.uint64(at + earlier)] == pick
-                    pick = top if taken else pick
+                        is_taken |= edges[np.uint64(at + earlier)] == pick
+                    pick = top if is_taken else pick
                     edges[np.uint64(at + k)] = pick
                     prefetch(lists[i] + pick * sources.itemsize)
             else:  # Selection sampling: one step for each edge.
@@ -62,17 +70,18 @@ def draw_edges(
                 for k in range(degree):
                     if at < end:
                         edges[at] = k
-                        at += _below(degree - k, stream, k) < end - at
+                        at += _random_integer(degree - k, stream, k) < end - at
         behind = i - _AHEAD
         if behind >= first:
-            stored, begin = pointer(lists[behind], sources), spans[behind, 0]
+            stored = pointer(lists[behind], sources)
+            begin = spans[behind, 0]
             for slot in range(np.uint64(offsets[behind]), np.uint64(offsets[behind + 1])):
                 sources[slot] = stored[edges[slot]]
                 edges[slot] += begin
 
 
 @compiled
-def draw_by_chance(
+def draw_edges_by_probability(
     first: int,
     last: int,
     nodes: np.ndarray,
@@ -84,57 +93,75 @@ def draw_by_chance(
     key: int,
     by_source: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Takes each edge with the chance min(1, c * weight), where c makes a node's chances add up to the fanout.
+    """Takes each edge with probability min(1, c * weight), where c makes a node's probabilities add up to the fanout.
 
-    `weights` has the address of each node's weights, or is empty. If `by_source`, an edge's random number is its
-    source's, so nodes tend to choose the same neighbours. Otherwise the draw is systematic, and takes exactly the
-    fanout. Returns how many each node took, the edges, and one over their chances.
+    `weights` has the address of each node's edge weights, or is empty if all weigh 1. The sorted edges `removed` are
+    never taken. If `by_source`, an edge's random number is its source's, so nodes tend to choose the same neighbours
+    (LABOR). Otherwise this is systematic sampling, which takes exactly the fanout.
+
+    Returns how many edges each node took, their numbers, and their inverse probabilities.
     """
-    counts, taken = np.zeros(last - first, np.int64), 0
-    edges, boosts, own = np.empty(0, np.int64), np.empty(0, np.float32), np.empty(0, np.float32)
+    counts = np.zeros(last - first, np.int64)
+    num_taken = 0
+    edges = np.empty(0, np.int64)
+    inverse_probabilities = np.empty(0, np.float32)
+    edge_weights = np.empty(0, np.float32)
     for i in range(first, last):
-        begin, degree = spans[i, 0], spans[i, 1] - spans[i, 0]
-        if len(own) < degree:
-            own = np.empty(2 * degree, np.float32)
-        if len(edges) < taken + degree:
-            edges = np.concatenate((edges, np.empty(taken + degree, np.int64)))
-            boosts = np.concatenate((boosts, np.empty(taken + degree, np.float32)))
-        given = pointer(weights[i] if len(weights) else 0, own)
+        begin = spans[i, 0]
+        degree = spans[i, 1] - spans[i, 0]
+        if len(edge_weights) < degree:
+            edge_weights = np.empty(2 * degree, np.float32)
+        if len(edges) < num_taken + degree:
+            edges = np.concatenate((edges, np.empty(num_taken + degree, np.int64)))
+            inverse_probabilities = np.concatenate((inverse_probabilities, np.empty(num_taken + degree, np.float32)))
+        stored_weights = pointer(weights[i] if len(weights) else 0, edge_weights)
         for k in range(degree):
-            own[k] = given[k] if len(weights) else 1
+            edge_weights[k] = stored_weights[k] if len(weights) else 1
         for at in range(np.searchsorted(removed, begin), np.searchsorted(removed, begin + degree)):
-            own[removed[at] - begin] = 0
-        scale, sources = _scale(own[:degree], fanout), pointer(lists[i], np.empty(0, np.int32))
-        owed = fraction(key, nodes[i])
+            edge_weights[removed[at] - begin] = 0
+        scale = _find_probability_scale(edge_weights[:degree], fanout)
+        sources = pointer(lists[i], np.empty(0, np.int32))
+        cumulative = fraction(key, nodes[i])
         for k in range(degree):
-            chance = min(1.0, scale * own[k])
-            owed += chance
-            if fraction(key, sources[k]) < chance if by_source else owed >= 1:
-                edges[taken], boosts[taken] = begin + k, 1 / chance
-                owed, taken = owed - 1, taken + 1
+            probability = min(1.0, scale * edge_weights[k])
+            cumulative += probability
+            is_taken = fraction(key, sources[k]) < probability if by_source else cumulative >= 1
+            if is_taken:
+                edges[num_taken] = begin + k
+                inverse_probabilities[num_taken] = 1 / probability
+                cumulative -= 1
+                num_taken += 1
                 counts[i - first] += 1
-    return counts, edges[:taken], boosts[:taken]
+    return counts, edges[:num_taken], inverse_probabilities[:num_taken]
 
 
 @compiled
-def _scale(weights: np.ndarray, fanout: int) -> float:
-    """Each round sets aside the edges that have become certain, and shares the rest of the fanout anew."""
-    scale, before = 0.0, -1
+def _find_probability_scale(weights: np.ndarray, fanout: int) -> float:
+    """Returns the c for which the values min(1, c * weight) add up to the fanout.
+
+    Each round sets aside the edges that have become certain, and shares the rest of the fanout among the others.
+    """
+    scale = 0.0
+    num_certain_before = -1
     while True:
-        certain, others, rest = 0, 0, 0.0
-        for weight in weights:
-            sure = scale * weight >= 1
-            certain, others, rest = certain + sure, others + (weight > 0 and not sure), rest + weight * (not sure)
-        if certain + others <= fanout:
-            return 1e200
-        if certain <= before or certain >= fanout:
+        num_certain = num_uncertain = 0
+        uncertain_weight = 0.0
+        for weight in weights:  # It has no branches, for speed.
+            is_certain = scale * weight >= 1
+            num_certain += is_certain
+            num_uncertain += weight > 0 and not is_certain
+            uncertain_weight += weight * (not is_certain)
+        if num_certain + num_uncertain <= fanout:
+            return 1e200  # Every edge that has any weight is taken.
+        if num_certain <= num_certain_before or num_certain >= fanout:
             return scale
-        scale, before = (fanout - certain) / rest, certain
+        scale = (fanout - num_certain) / uncertain_weight
+        num_certain_before = num_certain
 
 
 @compiled
 def count_up_to(lists: np.ndarray, spans: np.ndarray, values: np.ndarray, like: np.ndarray) -> np.ndarray:
-    """How many entries of each rising list, of the type of `like`, are at most its value."""
+    """Counts the entries of sorted list i that are at most `values[i]`. The lists have the dtype of `like`."""
     counts = np.empty(len(lists), np.int64)
     for i in range(len(lists)):
         counts[i] = np.searchsorted(carray(pointer(lists[i], like), spans[i, 1] - spans[i, 0]), values[i], "right")
@@ -143,6 +170,7 @@ def count_up_to(lists: np.ndarray, spans: np.ndarray, values: np.ndarray, like: 
 
 @compiled
 def mark_sources(lists: np.ndarray, spans: np.ndarray, marks: np.ndarray) -> None:
+    """Sets `marks[source]` to 1 for the source of every edge in the spans."""
     for i in range(len(lists)):
         for source in carray(pointer(lists[i], np.empty(0, np.int32)), spans[i, 1] - spans[i, 0]):
             if 0 <= source < len(marks) and not marks[source]:
@@ -150,17 +178,17 @@ def mark_sources(lists: np.ndarray, spans: np.ndarray, marks: np.ndarray) -> Non
 
 
 @compiled
-def sieve_of(members: np.ndarray) -> np.ndarray:
-    """Flags by hash, which turn away most of what is no member before any search."""
+def build_sieve(members: np.ndarray) -> np.ndarray:
+    """Returns a Bloom filter with one hash, which turns away most non-members before any search."""
     bits = _bits_for(8 * len(members))
     sieve = np.zeros(1 << bits, np.bool_)
     for member in members:
-        sieve[_slot(member, bits)] = True
+        sieve[_hash_slot(member, bits)] = True
     return sieve
 
 
 @compiled
-def edges_within(
+def select_edges_from(
     first: int,
     last: int,
     tags: np.ndarray,
@@ -169,88 +197,113 @@ def edges_within(
     members: np.ndarray,
     sieve: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each node's edges whose `tag << 32 | source` is among the rising `members`: how many, and which."""
-    counts, edges, taken, bits = np.zeros(last - first, np.int64), np.empty(0, np.int64), 0, _bits_for(len(sieve))
+    """Finds the edges whose `tag << 32 | source` is in the sorted `members`. Returns each node's count, and them."""
+    counts = np.zeros(last - first, np.int64)
+    edges = np.empty(0, np.int64)
+    taken = 0
+    bits = _bits_for(len(sieve))
     for i in range(first, last):
-        begin, tag, before = spans[i, 0], tags[i] << 32, taken
+        begin = spans[i, 0]
+        tag = tags[i] << 32
+        taken_before = taken
         sources = carray(pointer(lists[i], np.empty(0, np.int32)), spans[i, 1] - begin)
-        own = members[np.searchsorted(members, tag) : np.searchsorted(members, tag | 0xFFFFFFFF)]
+        tagged = members[np.searchsorted(members, tag) : np.searchsorted(members, tag | 0xFFFFFFFF)]
         if len(edges) < taken + len(sources):
             edges = np.concatenate((edges, np.empty(taken + len(sources), np.int64)))
-        if len(sources) > 32 * len(own):  # A hub: look the members up in its list.
-            for member in own:
+        if len(sources) > 32 * len(tagged):  # A hub: look the members up in its list.
+            for member in tagged:
                 k = np.searchsorted(sources, member - tag)
                 while k < len(sources) and sources[k] == member - tag:
-                    edges[taken], taken, k = begin + k, taken + 1, k + 1
+                    edges[taken] = begin + k
+                    taken += 1
+                    k += 1
         else:
             for k in range(len(sources)):
                 member = tag | sources[k]
-                if sieve[_slot(member, bits)] and own[np.searchsorted(own[:-1], member)] == member:
-                    edges[taken], taken = begin + k, taken + 1
-        counts[i - first] = taken - before
+                if sieve[_hash_slot(member, bits)] and tagged[np.searchsorted(tagged[:-1], member)] == member:
+                    edges[taken] = begin + k
+                    taken += 1
+        counts[i - first] = taken - taken_before
     return counts, edges[:taken]
 
 
 def relabel(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct nodes in order of first appearance, and each entry's place among them.
+    """Returns the distinct nodes in order of first appearance, and each entry's index among them.
 
     Time and memory follow the batch, not the graph: a slot for every node is used only where that is no worse.
     """
     bound = int(nodes.view(np.uint64).max(initial=0)) + 1  # Unsigned, so that a damaged store cannot index below 0.
     if bound > _SLOTS_PER_ENTRY * len(nodes):
         return _relabel_by_hash(nodes, bound > _LOW_BITS)
-    distinct, table, places = _distinct(nodes, bound), np.empty(bound, np.uint32), np.empty(len(nodes), np.int64)
-    in_parallel(_enter, len(distinct), distinct, table)
-    in_parallel(_look_up, len(nodes), nodes, table, places)
-    return distinct, places
+    distinct = _find_distinct(nodes, bound)
+    table = np.empty(bound, np.uint32)
+    indices = np.empty(len(nodes), np.int64)
+    in_parallel(_fill_table, len(distinct), distinct, table)
+    in_parallel(_look_up, len(nodes), nodes, table, indices)
+    return distinct, indices
 
 
 @compiled
-def _distinct(nodes: np.ndarray, bound: int) -> np.ndarray:
-    """Only this must go in order, and a bit for each node stays in the cache."""
-    seen, distinct, found = np.zeros(bound // 8 + 1, np.uint8), np.empty(len(nodes), np.int64), 0
+def _find_distinct(nodes: np.ndarray, bound: int) -> np.ndarray:
+    """Returns the distinct nodes in order. This step cannot be parallel, so it keeps a bitmap that fits the cache."""
+    seen = np.zeros(bound // 8 + 1, np.uint8)
+    distinct = np.empty(len(nodes), np.int64)
+    num_distinct = 0
     for node in nodes:
-        place, bit = np.uint64(node >> 3), 1 << (node & 7)
-        known = seen[place]
-        seen[place], distinct[np.uint64(found)] = known | bit, node
-        found += known & bit == 0
-    return distinct[:found]
+        byte = np.uint64(node >> 3)
+        bit = 1 << (node & 7)
+        old_bits = seen[byte]
+        seen[byte] = old_bits | bit
+        distinct[np.uint64(num_distinct)] = node  # If it was seen before, the next node overwrites it.
+        num_distinct += old_bits & bit == 0
+    return distinct[:num_distinct]
 
 
 @compiled
-def _enter(first: int, last: int, distinct: np.ndarray, table: np.ndarray) -> None:
-    for place in range(np.uint64(first), np.uint64(last)):
-        table[np.uint64(distinct[place])] = place
+def _fill_table(first: int, last: int, distinct: np.ndarray, table: np.ndarray) -> None:
+    for index in range(np.uint64(first), np.uint64(last)):
+        table[np.uint64(distinct[index])] = index
 
 
 @compiled
-def _look_up(first: int, last: int, nodes: np.ndarray, table: np.ndarray, places: np.ndarray) -> None:
+def _look_up(first: int, last: int, nodes: np.ndarray, table: np.ndarray, indices: np.ndarray) -> None:
     for entry in range(np.uint64(first), np.uint64(last)):
-        places[entry] = table[np.uint64(nodes[entry])]
+        indices[entry] = table[np.uint64(nodes[entry])]
 
 
 @compiled
 def _relabel_by_hash(nodes: np.ndarray, wide: bool) -> tuple[np.ndarray, np.ndarray]:
-    """An entry of the table packs a node's low bits above its place. Only if `wide` has it any others."""
-    count, bits = len(nodes), _bits_for(len(nodes) + len(nodes) // 2)
+    """Relabels with a hash table, whose entries are `a node's low 31 bits << 32 | its index`.
+
+    `wide` says that some nodes have higher bits too, so that a match of the low bits must be confirmed.
+    """
+    count = len(nodes)
+    bits = _bits_for(len(nodes) + len(nodes) // 2)
     table = np.full(1 << bits, -1, np.int64)
-    mask, start = len(table) - 1, np.int64(table.ctypes.data)
-    distinct, places, found = np.empty(count, np.int64), np.empty(count, np.int64), 0
+    mask = len(table) - 1
+    start = np.int64(table.ctypes.data)
+    distinct = np.empty(count, np.int64)
+    indices = np.empty(count, np.int64)
+    num_distinct = 0
     for i in range(count):
-        prefetch(start + 8 * _slot(nodes[min(i + _AHEAD, count - 1)], bits))
-        node, low = nodes[i], nodes[i] & _LOW_BITS
-        slot = _slot(node, bits)
+        prefetch(start + 8 * _hash_slot(nodes[min(i + _AHEAD, count - 1)], bits))
+        node = nodes[i]
+        low = node & _LOW_BITS
+        slot = _hash_slot(node, bits)
         while table[slot] >= 0 and (table[slot] >> 32 != low or (wide and distinct[table[slot] & 0xFFFFFFFF] != node)):
             slot = (slot + 1) & mask
-        new = table[slot] < 0
-        entry = (low << 32 | found) if new else table[slot]
-        table[slot], distinct[found], places[i] = entry, node, entry & 0xFFFFFFFF
-        found += new
-    return distinct[:found], places
+        is_new = table[slot] < 0
+        entry = (low << 32 | num_distinct) if is_new else table[slot]
+        table[slot] = entry
+        distinct[num_distinct] = node
+        indices[i] = entry & 0xFFFFFFFF
+        num_distinct += is_new
+    return distinct[:num_distinct], indices
 
 
 @compiled
 def _bits_for(slots: int) -> int:
+    """Returns the base-2 logarithm of the smallest hash table that has this many slots."""
     bits = 4
     while (1 << bits) < slots:
         bits += 1
@@ -258,13 +311,14 @@ def _bits_for(slots: int) -> int:
 
 
 @compiled
-def _slot(node: int, bits: int) -> np.int64:
+def _hash_slot(node: int, bits: int) -> np.int64:
+    """Returns a node's slot in a table of 2^bits, by Fibonacci hashing."""
     return np.int64((np.uint64(node) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(64 - bits))
 
 
 @compiled
 def permutation_slice(first: int, last: int, count: int, key: int) -> np.ndarray:
-    """Entries `first` to `last` of a random permutation of `count` numbers, without making the others.
+    """Returns entries `first` to `last` of a random permutation of `range(count)`, without making the others.
 
     A Feistel network permutes the next power of four; values past `count` are sent through it again.
     """
@@ -278,10 +332,7 @@ def permutation_slice(first: int, last: int, count: int, key: int) -> np.ndarray
         while True:
             left, right = value >> half, value & mask
             for turn in range(_FEISTEL_ROUNDS):
-                left, right = (
-                    right,
-                    left ^ _below(mask + 1, key, right * _FEISTEL_ROUNDS + turn),
-                )
+                left, right = right, left ^ _random_integer(mask + 1, key, right * _FEISTEL_ROUNDS + turn)
             value = left << half | right
             if value < count:
                 break

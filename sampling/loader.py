@@ -1,4 +1,4 @@
-"""Batches by step number, prepared ahead of the model on a thread of their own."""
+"""Makes the batch of any step, and prepares batches ahead of the model on a thread of their own."""
 
 import time
 from collections import deque
@@ -26,27 +26,32 @@ from sampling.neighbors.filters import EdgeFilter
 from sampling.neighbors.needs import Needs
 from sampling.samplers import Sampler
 
-_AHEAD = 2
+_BATCHES_AHEAD = 2
 
 
 @dataclass
 class Loader:
-    """Every rank takes every step, even with no seeds. Steps count from 0 and run on through the epochs."""
+    """Makes a step's batch in three stages: `plan`, `sample` and `fetch`. All three are collective.
+
+    Every rank takes every step, even if it has no seeds. Steps count from 0 and run on through the epochs.
+    """
 
     graph: ShardedGraph
-    """The view whose edges carry messages."""
+    """The view of the store whose edges carry messages."""
     schedule: Schedule
+    """Says which examples each step takes."""
     options: PlanOptions
     sampler: Sampler | None = None
     """With none, a batch has its examples and seeds, and no blocks."""
     fanouts: Sequence[Fanout] = ()
-    """For each block, from the seeds outwards."""
+    """The fanout of each block, from the seeds outwards."""
     needs: Needs = field(default_factory=Needs)
     features: Mapping[str, Column] = field(default_factory=dict)
+    """The feature column of each node type that has one."""
     terms: Mapping[Any, Sequence[Column]] = field(default_factory=dict)
-    """Hop features, which stand in for the edges."""
+    """For models such as SGC, each propagation's precomputed hop features, which stand in for the edges."""
     placement: Placement | None = None
-    """If set, batches come on its device."""
+    """What a GPU keeps of the graph. If it is set, batches come on that device."""
 
     @property
     def steps_per_epoch(self) -> int:
@@ -57,86 +62,107 @@ class Loader:
         """Whether every step has the same batch, which is then made once."""
         return self.sampler is not None and self.sampler.constant
 
+    def epoch(self, epoch: int = 0) -> Iterator[Batch]:
+        """Yields the batches of an epoch, which are prepared ahead."""
+        steps = range(epoch * self.steps_per_epoch, (epoch + 1) * self.steps_per_epoch)
+        with prefetch(self.batch, steps) as batches:
+            yield from batches
+
+    def batch(self, step: int) -> Batch:
+        """Returns this rank's share of a step's batch. Steps may be asked for in any order."""
+        if self.constant:
+            return replace(self._constant_batch, costs={})
+        return self._build_batch(step)
+
+    @cached_property
+    def _constant_batch(self) -> Batch:
+        return self._build_batch(0)
+
+    def _build_batch(self, step: int) -> Batch:
+        def run_stages() -> Batch:
+            batch = self.plan(step)
+            batch = self.sample(batch, step)
+            return self.fetch(batch)
+
+        costs_before = self._costs_so_far()
+        batch = self.placement.deliver(run_stages) if self.placement else run_stages()
+        seconds, exchange_seconds, remote_rows = (self._costs_so_far() - costs_before).tolist()
+        batch.costs = {
+            "sampling": seconds - exchange_seconds,
+            "exchange": exchange_seconds,
+            "remote_rows": int(remote_rows),
+        }
+        return batch
+
     def plan(self, step: int) -> Batch:
-        schedule = self.schedule
-        chosen = schedule.choose(step, self.options.channel)
-        batch = schedule.examples.plan(*chosen, random_key(schedule.seed, PLANS, step), self.options)
-        batch.weights = schedule.weights(batch.examples)
+        """Returns a batch that has the step's examples, their labels and their seeds, and no edges yet."""
+        host_examples, subgraph = self.schedule.choose(step, self.options.channel)
+        key = random_key(self.schedule.seed, PLANS, step)
+        batch = self.schedule.examples.plan(host_examples, subgraph, key, self.options)
+        batch.weights = self.schedule.weights(batch.examples)
         return batch
 
     def sample(self, batch: Batch, step: int) -> Batch:
-        """Draws the blocks around the batch's seeds."""
+        """Draws the blocks around the batch's seeds, and sets `batch.blocks` and `batch.inputs`."""
         if self.sampler is None:
             return batch
         key = random_key(self.schedule.seed, DRAWS, step)
-        if self.placement and self.placement.topology and batch.edge_filter == EdgeFilter():
+        sees_all_edges = batch.edge_filter == EdgeFilter()
+        if self.placement and self.placement.topology and sees_all_edges:  # The GPU makes the very same draws.
             batch.blocks, batch.inputs = self.placement.topology.expand(batch.seeds, self.fanouts, key)
             return batch
         edge_sampler = EdgeSampler(
-            self.graph, self.options.channel, batch.edge_filter, self.needs.edge_data, self.sampler.config.weighted
+            self.graph,
+            self.options.channel,
+            batch.edge_filter,
+            data=self.needs.edge_data,
+            weighted=self.sampler.config.weighted,
         )
         self.sampler.draw_blocks(batch, BlockSampler(edge_sampler, self.needs), self.fanouts, key)
         return batch
 
     def fetch(self, batch: Batch) -> Batch:
-        for kind, column in self.features.items():
-            if self.placement and kind in self.placement.rows:
-                batch.features[kind] = self.placement.rows[kind].gather(batch.inputs[kind], self.options.channel)
-                continue
-            rows = self.graph.fetch(column, batch.inputs[kind], self.options.channel)
-            batch.features[kind] = rows if self.needs.in_place else rows[:]
+        """Sets `batch.features` to the features of `batch.inputs`, from whichever hosts have them."""
+        channel = self.options.channel
+        for ntype, column in self.features.items():
+            nodes = batch.inputs[ntype]
+            if self.placement and ntype in self.placement.rows:
+                batch.features[ntype] = self.placement.rows[ntype].gather(nodes, channel)
+            else:
+                rows = self.graph.fetch(column, nodes, channel)
+                batch.features[ntype] = rows if self.needs.in_place else rows[:]  # Slicing copies them to a tensor.
         if self.terms:
-            (seeds,) = batch.inputs.values()
-            terms = {
-                key: [torch.from_numpy(term.take(seeds)).float() for term in own] for key, own in self.terms.items()
-            }
-            batch.blocks = [replace(batch.blocks[0], terms=terms, hop_features=True)]
+            self._attach_hop_features(batch)
         return batch
 
-    def batch(self, step: int) -> Batch:
-        return replace(self._only_batch, costs={}) if self.constant else self._make(step)
+    def _attach_hop_features(self, batch: Batch) -> None:
+        (seeds,) = batch.inputs.values()
+        terms = {}
+        for propagation, columns in self.terms.items():
+            terms[propagation] = [torch.from_numpy(column.take(seeds)).float() for column in columns]
+        batch.blocks = [replace(batch.blocks[0], terms=terms, hop_features=True)]
 
-    def epoch(self, epoch: int = 0) -> Iterator[Batch]:
-        """Its batches, prepared ahead."""
-        steps = range(epoch * self.steps_per_epoch, (epoch + 1) * self.steps_per_epoch)
-        with prefetch(self.batch, steps) as batches:
-            yield from batches
-
-    @cached_property
-    def _only_batch(self) -> Batch:
-        return self._make(0)
-
-    def _make(self, step: int) -> Batch:
-        before = self._meters()
-
-        def make() -> Batch:
-            return self.fetch(self.sample(self.plan(step), step))
-
-        batch = self.placement.deliver(make) if self.placement else make()
-        seconds, exchange, rows = (self._meters() - before).tolist()
-        batch.costs = {"sampling": seconds - exchange, "exchange": exchange, "remote_rows": int(rows)}
-        return batch
-
-    def _meters(self) -> np.ndarray:
-        return np.array(
-            [time.perf_counter(), self.options.channel.seconds, sum(c.fetched for c in self.features.values())]
-        )
+    def _costs_so_far(self) -> np.ndarray:
+        """Returns the clock, the seconds spent in collectives, and the number of remote rows fetched."""
+        remote_rows = sum(column.fetched for column in self.features.values())
+        return np.array([time.perf_counter(), self.options.channel.seconds, remote_rows])
 
 
 @contextmanager
 def prefetch(make: Callable[[int], Batch], steps: range) -> Iterator[Iterator[Batch]]:
-    """Gives `make(step)` for each step, working ahead.
+    """Gives an iterator of `make(step)` for each step, which a background thread computes ahead.
 
-    The consumer alone decides which steps are started, so ranks that stop at one step have all started the same
-    ones, and these are finished without leaving a rank inside a collective. An error of one rank alone waits for none.
+    The consumer alone decides which steps are started. So ranks that stop at one step have all started the same ones,
+    and can finish them without leaving a rank inside a collective. After an error on one rank alone, nothing waits.
     """
     pool = ThreadPoolExecutor(1, thread_name_prefix="loader")
-    started: deque[Future[Batch]] = deque(pool.submit(make, step) for step in steps[:_AHEAD])
+    started: deque[Future[Batch]] = deque(pool.submit(make, step) for step in steps[:_BATCHES_AHEAD])
 
     def batches() -> Iterator[Batch]:
         for index in range(len(steps)):
             batch = started.popleft().result()
-            started.extend(pool.submit(make, step) for step in steps[index + _AHEAD : index + _AHEAD + 1])
+            if index + _BATCHES_AHEAD < len(steps):
+                started.append(pool.submit(make, steps[index + _BATCHES_AHEAD]))
             yield batch
 
     try:

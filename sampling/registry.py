@@ -38,11 +38,11 @@ class Registry(Generic[_Component]):
     def __iter__(self) -> Iterator[type[_Component]]:
         return iter(self._classes.values())
 
-    def validate(self, given: Any) -> Any:
+    def validate(self, settings: Any) -> Any:
         """Checks a section of a config. Its name may still be unset, so it takes the keys of every class."""
-        if isinstance(given, self._common):
-            given = given.model_dump(exclude_unset=True)
-        return self._section.model_validate(given)
+        if isinstance(settings, self._common):
+            settings = settings.model_dump(exclude_unset=True)
+        return self._section.model_validate(settings)
 
     def build_default(self) -> Any:
         """Returns the section with no key set."""
@@ -50,9 +50,9 @@ class Registry(Generic[_Component]):
 
     def narrow(self, config: Section, name: str) -> Any:
         """Returns the named class's own `Config`, with those of the given keys that it has."""
-        own_config = self._classes[name].Config
-        given = config.model_dump(include=set(own_config.model_fields), exclude_unset=True)
-        return own_config.model_validate(given | {"name": name})
+        config_class = self._classes[name].Config
+        settings = config.model_dump(include=set(config_class.model_fields), exclude_unset=True)
+        return config_class.model_validate(settings | {"name": name})
 
     def _build_section(self) -> type[Section]:
         configs = list(dict.fromkeys(component.Config for component in self._classes.values()))

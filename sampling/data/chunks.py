@@ -1,4 +1,4 @@
-"""Cuts a host's nodes into runs that fit the memory budget."""
+"""Cuts a host's nodes into chunks that fit the memory budget, for passes over the whole graph."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -7,24 +7,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from sampling.data.shards import ShardedGraph
+from sampling.spans import slice_between
 
-_MOST_CHUNK_BYTES = 1 << 27  # Larger chunks are no faster.
+_MAX_CHUNK_BYTES = 1 << 27  # Larger chunks are no faster.
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """A run of one part's nodes of one type."""
+    """The nodes from `first` up to `last`, which are of one type and one part."""
 
     first: int = 0
     last: int = 0
     piece: int = 0
-    """If it is one node with more in-edges than fit, how many do."""
+    """If the chunk is one node with more in-edges than fit the budget, how many edges do fit. Otherwise 0."""
 
-    def nodes(self, nodes: np.ndarray | None) -> np.ndarray:
-        """Its nodes, or those of them that are in a sorted array."""
-        if nodes is None:
+    def nodes(self, wanted: np.ndarray | None = None) -> np.ndarray:
+        """Returns its nodes, or those of them that are in a sorted array."""
+        if wanted is None:
             return np.arange(self.first, self.last)
-        return nodes[slice(*np.searchsorted(nodes, [self.first, self.last]))]
+        return slice_between(wanted, self.first, self.last)
 
 
 def estimate_edges_within(graph: ShardedGraph, hops: int, num_seeds: int = 1) -> int:
@@ -35,37 +36,52 @@ def estimate_edges_within(graph: ShardedGraph, hops: int, num_seeds: int = 1) ->
 
 
 class Chunker:
+    """Cuts chunks of at most `budget` bytes, given the `memory` that all of the host's ranks may use together."""
+
     def __init__(self, graph: ShardedGraph, memory: int) -> None:
-        self.graph, self.budget = graph, min(memory // (4 * graph.ranks.local_size), _MOST_CHUNK_BYTES)
+        self.graph = graph
+        self.budget = min(memory // (4 * graph.ranks.local_size), _MAX_CHUNK_BYTES)
 
-    def cut(self, kind: str, node_bytes: int, edge_bytes: int, runs: list[range] | None = None) -> list[Chunk]:
-        """This rank's chunks, padded with empty ones so that every rank makes the same collective calls.
+    def cut(self, ntype: str, node_bytes: int, edge_bytes: int, runs: list[range] | None = None) -> list[Chunk]:
+        """Returns this rank's chunks, given what a node and an in-edge cost. Collective.
 
-        Given some `runs` of this host's nodes, it cuts only those, and all the chunks of a run go to one rank.
+        The list is padded with empty chunks, so that every rank makes the same collective calls. If `runs` gives some
+        ranges of local nodes, only those are cut, and all the chunks of one range go to one rank.
         """
-        graph, ranks, bounds = self.graph, self.graph.ranks, self.graph.manifest.node_type(kind).bounds
-        turns = slice(ranks.local_rank, None, ranks.local_size)
-        whole = [range(bounds[part], bounds[part + 1]) for part in graph.parts]
-        own = [
-            c for run in (whole if runs is None else runs[turns]) for c in self._cut(kind, run, node_bytes, edge_bytes)
-        ]
-        own = own[turns] if runs is None else own
-        return ranks.main.pad_to_longest(own, Chunk())
+        ranks = self.graph.ranks
+        this_ranks_turns = slice(ranks.local_rank, None, ranks.local_size)
+        chunks: list[Chunk] = []
+        if runs is None:
+            bounds = self.graph.manifest.node_type(ntype).bounds
+            for part in self.graph.parts:
+                chunks += self._cut_range(ntype, range(bounds[part], bounds[part + 1]), node_bytes, edge_bytes)
+            chunks = chunks[this_ranks_turns]
+        else:
+            for nodes in runs[this_ranks_turns]:
+                chunks += self._cut_range(ntype, nodes, node_bytes, edge_bytes)
+        return ranks.main.pad_to_longest(chunks, Chunk())
 
-    def _cut(self, kind: str, run: range, node_bytes: int, edge_bytes: int) -> Iterator[Chunk]:
-        """A node that alone exceeds the budget is a chunk of its own."""
-        graph, bounds = self.graph, self.graph.manifest.node_type(kind).bounds
-        part, first = bisect_right(bounds, run.start) - 1, run.start
-        into = [i for i, relation in enumerate(graph.manifest.relations) if relation.dst_type == kind and len(run)]
+    def _cut_range(self, ntype: str, nodes: range, node_bytes: int, edge_bytes: int) -> Iterator[Chunk]:
+        """Cuts some nodes of one part. A node that alone exceeds the budget is a chunk of its own."""
+        if not nodes:
+            return
+        bounds = self.graph.manifest.node_type(ntype).bounds
+        part = bisect_right(bounds, nodes.start) - 1
+        spans = [self.graph.spans[relation].pieces[part] for relation in self.graph.relations_into(ntype)]
 
-        def edges_to(node: int, end: int = 1) -> int:
-            return sum(int(graph.spans[i].pieces[part][node - bounds[part], end]) for i in into)
+        def edges_before(node: int) -> int:
+            return sum(int(relation_spans[node - bounds[part], 0]) for relation_spans in spans)
 
-        while first < run.stop:
-            limit = first * node_bytes + edges_to(first, 0) * edge_bytes + self.budget
-            last = bisect_right(
-                range(run.stop), limit, first + 1, key=lambda v: (v + 1) * node_bytes + edges_to(v) * edge_bytes
-            )
-            fits = (edges_to(first) - edges_to(first, 0)) * edge_bytes <= self.budget
-            yield Chunk(first, last, 0 if fits else max(1, self.budget // edge_bytes))
+        def edges_through(node: int) -> int:
+            return sum(int(relation_spans[node - bounds[part], 1]) for relation_spans in spans)
+
+        def bytes_through(node: int) -> int:
+            return (node + 1) * node_bytes + edges_through(node) * edge_bytes
+
+        first = nodes.start
+        while first < nodes.stop:
+            limit = first * node_bytes + edges_before(first) * edge_bytes + self.budget
+            last = bisect_right(range(nodes.stop), limit, lo=first + 1, key=bytes_through)
+            fits = (edges_through(first) - edges_before(first)) * edge_bytes <= self.budget
+            yield Chunk(first, last, piece=0 if fits else max(1, self.budget // edge_bytes))
             first = last

@@ -12,6 +12,8 @@ from unified.ops.rows import Rows
 
 
 class Column:
+    """Reads rows in place from the memory-mapped pieces that this host has. `ShardedGraph.fetch` gets the others."""
+
     def __init__(
         self,
         bounds: Sequence[int],
@@ -19,38 +21,50 @@ class Column:
         shape: tuple[int, ...],
         element: np.dtype,
     ) -> None:
-        """`pieces` holds the rows of the parts that are on this host. `shape` is that of one row."""
-        self.bounds, self.pieces = np.array(bounds, np.int64), pieces
-        self.shape, self.element = shape, element
+        """Part p has the rows from `bounds[p]` up to `bounds[p + 1]`, and `pieces` maps each local part to its rows.
+
+        `shape` is that of one row, and `element` is the dtype.
+        """
+        self.bounds = np.array(bounds, np.int64)
+        self.pieces = pieces
+        self.shape = shape
+        self.element = element
         self.cache: tuple[np.ndarray, np.ndarray] | None = None
-        """The rising numbers of some rows of other hosts, and copies of those rows."""
+        """The sorted numbers of some remote rows, and copies of those rows."""
         self.fetched = 0
         """How many rows this rank has asked other hosts for."""
-        self._starts, self._strides = np.zeros((2, len(bounds) - 1), np.int64)
+        self._starts = np.zeros(len(bounds) - 1, np.int64)
+        self._strides = np.zeros(len(bounds) - 1, np.int64)
         for part, piece in pieces.items():
             # Kernels read these rows by address, so nothing may be left to trust.
             if piece.shape != (bounds[part + 1] - bounds[part], *shape) or piece.dtype != element:
                 raise DataError(f"part {part} of the store is damaged: a column does not match the manifest")
-            self._starts[part], self._strides[part] = piece.ctypes.data, piece.strides[0]
+            self._starts[part] = piece.ctypes.data
+            self._strides[part] = piece.strides[0]
 
     @property
     def row_bytes(self) -> int:
         return self.element.itemsize * math.prod(self.shape)
 
+    @property
+    def num_local_rows(self) -> int:
+        return sum(len(piece) for piece in self.pieces.values())
+
     def rows(self, numbers: np.ndarray) -> Rows:
-        """Where these rows lie. The address of a row on another host is 0."""
+        """Returns the memory addresses of these rows, and copies nothing. The address of a remote row is 0."""
         addresses = np.empty(len(numbers), np.int64)
-        if not all(in_parallel(_locate, len(numbers), numbers, self.bounds, self._starts, self._strides, addresses)):
+        in_range = in_parallel(_locate, len(numbers), numbers, self.bounds, self._starts, self._strides, addresses)
+        if not all(in_range):
             raise DataError("the store is damaged: it refers to a node or an edge that it does not have")
         return Rows(addresses, int(np.prod(self.shape)), self.element, list(self.pieces.values()))
 
     def starts(self, spans: np.ndarray) -> np.ndarray:
-        """The address of each span's first row. That of an empty span is not to be read."""
+        """Returns the address of each span's first row. That of an empty span must not be read."""
         last = self.bounds[-1] - 1
         return self.rows(np.minimum(spans[:, 0], last)).addresses if last >= 0 else np.zeros(len(spans), np.int64)
 
     def take(self, numbers: np.ndarray) -> np.ndarray:
-        """A copy of these rows, which must all be on this host."""
+        """Returns a copy of these rows, which must all be on this host."""
         rows = self.rows(numbers)
         if not rows.addresses.all():
             raise DataError("the store is damaged: a part refers to rows that belong to another")
@@ -78,17 +92,21 @@ def _locate(
     strides: np.ndarray,
     addresses: np.ndarray,
 ) -> bool:
+    """Writes each row's address. Returns whether all the numbers were in range."""
     low = high = start = stride = 0
     for i in range(first, last):
         number = numbers[i]
         if not low <= number < high:  # Most rows are in the same part as the one before.
             if not 0 <= number < bounds[-1]:
                 return False
-            part, span = 0, len(starts)
-            while span > 1:
+            part = 0
+            span = len(starts)
+            while span > 1:  # A binary search with no branch.
                 half = span >> 1
                 part += half * (bounds[part + half] <= number)
                 span -= half
-            low, high, start, stride = bounds[part], bounds[part + 1], starts[part], strides[part]
+            low, high = bounds[part], bounds[part + 1]
+            start = starts[part]
+            stride = strides[part]
         addresses[i] = start + (number - low) * stride
     return True

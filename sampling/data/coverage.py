@@ -1,4 +1,4 @@
-"""Which nodes a pass must compute, hop by hop from those that are wanted, and which rows of other hosts they read."""
+"""Which nodes a pass must compute, hop by hop from those that are wanted, and which remote rows they read."""
 
 from collections.abc import Iterator, Mapping
 
@@ -8,79 +8,103 @@ from sampling.data.scratch import HostFile, shared_counters
 from sampling.data.shards import EMPTY, ShardedGraph
 from sampling.distributed.route import Route
 from sampling.kernels import mark_sources
+from sampling.spans import slice_between
 
 Nodes = Mapping[str, np.ndarray]
-"""Rising numbers, by type."""
+"""Sorted node numbers, by type."""
 
-_AT_ONCE = 1 << 20
-_MOST_SHARE = 0.5  # Past this share of the graph, computing every node costs little more than finding out which.
+_NODES_AT_ONCE = 1 << 20
+_MAX_SHARE = 0.5  # Past this share of the graph, computing every node costs little more than finding out which.
 
 
 class Coverage:
-    """Level 0 is the wanted nodes, and each further one adds the sources of the last. The lists lie on disk."""
+    """The k-hop neighbourhoods of some nodes. They are found on demand and kept on disk.
+
+    Level 0 is the wanted nodes, and each further level adds the sources of the last. None stands for all the nodes.
+    """
 
     def __init__(self, graph: ShardedGraph, wanted: Nodes | None) -> None:
-        """`wanted` has this host's nodes. None stands for all."""
-        self.graph, self._levels, self._halos = graph, [wanted], list[Nodes]()
+        """`wanted` has this host's nodes."""
+        self.graph = graph
+        self._levels = [wanted]
+        self._halos: list[Nodes] = []
 
-    def nodes(self, level: int, kind: str) -> np.ndarray | None:
-        """This host's. Collective."""
+    def nodes(self, level: int, ntype: str) -> np.ndarray | None:
+        """Returns this host's nodes of a level, or None if it has all of them. Collective."""
         while len(self._levels) <= level and self._levels[-1] is not None:
-            self._widen()
-        found = self._levels[min(level, len(self._levels) - 1)]
-        return None if found is None else found.get(kind, EMPTY)
+            self._add_level()
+        nodes = self._levels[min(level, len(self._levels) - 1)]
+        return None if nodes is None else nodes.get(ntype, EMPTY)
 
-    def halo(self, level: int, kind: str) -> np.ndarray:
-        """The sources of this host's nodes of the level that are on other hosts. Collective."""
+    def halo(self, level: int, ntype: str) -> np.ndarray:
+        """Returns the remote sources of this host's nodes of a level. Collective."""
         if not self.graph.is_multi_host:
             return EMPTY
-        self.nodes(level + 1, kind)
-        if level >= len(self._halos) and len(self._halos) < len(self._levels):
-            self._halos.append(self._listed(self._marked(None), here=False))
-        return self._halos[min(level, len(self._halos) - 1)][kind]
+        self.nodes(level + 1, ntype)  # Adding a level finds the halo of the one before it.
+        if level >= len(self._halos) and len(self._halos) < len(self._levels):  # The last level is all the nodes.
+            self._halos.append(self._list_marked(self._mark_with_sources(None), local=False))
+        return self._halos[min(level, len(self._halos) - 1)][ntype]
 
-    def _widen(self) -> None:
-        graph, channel, marks = self.graph, self.graph.ranks.main, self._marked(self._levels[-1])
+    def _add_level(self) -> None:
+        graph = self.graph
+        marks = self._mark_with_sources(self._levels[-1])
         if graph.is_multi_host:
-            self._halos.append(self._listed(marks, here=False))
-            for kind, halo in self._halos[-1].items():
-                own, bounds = graph.ranks.local_slice(halo), graph.manifest.node_type(kind).bounds
-                for nodes in np.array_split(own, 1 + channel.max(len(own)) // _AT_ONCE):
-                    marks[graph.type_offsets[kind] + Route(nodes, graph.peers(bounds, nodes), channel).asked] = 1
-        found = self._listed(marks, here=True)
-        count = sum(channel.gather_json(sum(map(len, found.values())) * (graph.ranks.local_rank == 0)))
-        self._levels.append(found if count <= _MOST_SHARE * graph.num_nodes else None)
+            halo = self._list_marked(marks, local=False)
+            self._halos.append(halo)
+            self._mark_on_owners(halo, marks)
+        nodes = self._list_marked(marks, local=True)
+        num_local = sum(len(numbers) for numbers in nodes.values())
+        total = sum(graph.ranks.main.gather_json(num_local if graph.ranks.local_rank == 0 else 0))
+        self._levels.append(nodes if total <= _MAX_SHARE * graph.num_nodes else None)
 
-    def _runs(self, kind: str, parts: list[int]) -> Iterator[tuple[int, int]]:
-        bounds = self.graph.manifest.node_type(kind).bounds
+    def _mark_on_owners(self, halo: Nodes, marks: np.ndarray) -> None:
+        """Tells other hosts which of their nodes this one reads, and marks the nodes that they read here."""
+        graph = self.graph
+        channel = graph.ranks.main
+        for ntype, remote in halo.items():
+            rank_nodes = graph.ranks.local_slice(remote)
+            bounds = graph.manifest.node_type(ntype).bounds
+            for nodes in np.array_split(rank_nodes, 1 + channel.max(len(rank_nodes)) // _NODES_AT_ONCE):
+                route = Route(nodes, graph.peers(bounds, nodes), channel)
+                marks[graph.type_offsets[ntype] + route.asked] = 1
+
+    def _iterate_ranges(self, ntype: str, parts: list[int]) -> Iterator[tuple[int, int]]:
+        bounds = self.graph.manifest.node_type(ntype).bounds
         for part in parts:
-            for first in range(bounds[part], bounds[part + 1], _AT_ONCE):
-                yield first, min(first + _AT_ONCE, bounds[part + 1])
+            for first in range(bounds[part], bounds[part + 1], _NODES_AT_ONCE):
+                yield first, min(first + _NODES_AT_ONCE, bounds[part + 1])
 
-    def _marked(self, wanted: Nodes | None) -> np.ndarray:
-        """A flag for every node of the graph: these, and their sources."""
-        graph, ranks, marks = self.graph, self.graph.ranks, shared_counters(self.graph.ranks, self.graph.num_nodes)
-        for kind in graph.ntypes:
-            own = None if wanted is None else wanted.get(kind, EMPTY)
-            for first, last in self._runs(kind, graph.parts):
-                nodes = ranks.local_slice(
-                    np.arange(first, last) if own is None else own[slice(*own.searchsorted([first, last]))]
-                )
-                marks[graph.type_offsets[kind] + nodes] = 1
-                for index, relation in enumerate(graph.manifest.relations):
-                    if relation.dst_type == kind:
-                        spans, sources = graph.spans[index].take(nodes), graph.manifest.node_type(relation.src_type)
-                        flags = marks[graph.type_offsets[sources.name] :][: sources.count]
-                        mark_sources(graph.edge_column(index, "src").starts(spans), spans, flags)
+    def _mark_with_sources(self, wanted: Nodes | None) -> np.ndarray:
+        """Returns a flag for every node of the graph, which is set for these local nodes and their sources."""
+        graph = self.graph
+        marks = shared_counters(graph.ranks, graph.num_nodes)
+        for ntype in graph.ntypes:
+            for first, last in self._iterate_ranges(ntype, graph.parts):
+                if wanted is None:
+                    host_nodes = np.arange(first, last)
+                else:
+                    host_nodes = slice_between(wanted.get(ntype, EMPTY), first, last)
+                nodes = graph.ranks.local_slice(host_nodes)
+                marks[graph.type_offsets[ntype] + nodes] = 1
+                for relation in graph.relations_into(ntype):
+                    src_type = graph.manifest.node_type(graph.manifest.relations[relation].src_type)
+                    src_marks = marks[graph.type_offsets[src_type.name] :][: src_type.count]
+                    spans = graph.spans[relation].take(nodes)
+                    mark_sources(graph.edge_column(relation, "src").starts(spans), spans, src_marks)
         return marks
 
-    def _listed(self, marks: np.ndarray, here: bool) -> Nodes:
-        graph, ranks, found = self.graph, self.graph.ranks, {}
-        parts = np.flatnonzero((graph.owners == ranks.host) == here).tolist() if ranks.local_rank == 0 else []
-        for kind, start in graph.type_offsets.items():
-            file, written = HostFile(ranks), 0  # It waits for every rank's marks.
-            for first, last in self._runs(kind, parts):
-                file.write(written, nodes := first + np.flatnonzero(marks[start + first : start + last]))
-                written += nodes.nbytes
-            found[kind] = file.finish(np.int64)
-        return found
+    def _list_marked(self, marks: np.ndarray, local: bool) -> Nodes:
+        """Returns the marked nodes of this host's parts or, if not `local`, those of the other parts."""
+        graph = self.graph
+        ranks = graph.ranks
+        parts = np.flatnonzero((graph.owners == ranks.host) == local).tolist() if ranks.local_rank == 0 else []
+        marked = {}
+        for ntype, offset in graph.type_offsets.items():
+            file = HostFile(ranks)  # This also waits for every rank's marks.
+            num_written = 0
+            for first, last in self._iterate_ranges(ntype, parts):
+                nodes = first + np.flatnonzero(marks[offset + first : offset + last])
+                file.write(num_written, nodes)
+                num_written += nodes.nbytes
+            marked[ntype] = file.finish(np.int64)
+        return marked

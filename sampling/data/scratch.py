@@ -18,24 +18,29 @@ _BLOCK_BYTES = 1 << 24
 
 
 class HostFile:
-    """It loses its name as soon as every rank has opened it, so a kill leaves nothing behind. Collective."""
+    """A temporary file that all of a host's ranks write to, and then map. Opening and finishing it are collective.
+
+    It is unlinked as soon as every rank has opened it, so a kill leaves nothing behind.
+    """
 
     def __init__(self, ranks: Ranks, size: int = 0) -> None:
-        self._ranks, path = ranks, None
+        self._ranks = ranks
+        path = None
         try:
             with ranks.fail_together():
                 if ranks.local_rank == 0:
                     descriptor, path = tempfile.mkstemp(prefix="ugnn-scratch-")
                     os.close(descriptor)
                     os.truncate(path, size)
-            shared = ranks.main.gather_json(path)[ranks.hosts[ranks.host][0]]
+            shared_path = ranks.main.gather_json(path)[ranks.hosts[ranks.host][0]]
             with ranks.fail_together():
-                self._file = open(shared, "r+b")  # noqa: SIM115  (`finish` closes it)
+                self._file = open(shared_path, "r+b")  # noqa: SIM115  (`finish` closes it)
         finally:
             if path is not None:
                 os.unlink(path)
 
     def write(self, offset: int, values: np.ndarray) -> None:
+        """Writes the values at this offset in bytes."""
         # Not through the mapping, where a full disk would be a SIGBUS and not an error.
         try:
             self._file.seek(offset)
@@ -47,7 +52,7 @@ class HostFile:
             ) from error
 
     def finish(self, element: Any, writable: bool = False) -> np.ndarray:
-        """Waits for every rank's writes. The disk space is freed with the array."""
+        """Waits for every rank's writes, and returns the file as a flat array. Its space is freed with the array."""
         self._ranks.main.barrier()
         with self._file as file:
             if not os.fstat(file.fileno()).st_size:
@@ -57,7 +62,7 @@ class HostFile:
 
 
 class _InMemory:
-    """In place of a `HostFile`, for a host with one rank."""
+    """Stands in for a `HostFile`, for a host with one rank."""
 
     def __init__(self, size: int) -> None:
         self._bytes = np.empty(size, np.uint8)
@@ -70,32 +75,38 @@ class _InMemory:
 
 
 def shared_counters(ranks: Ranks, count: int) -> np.ndarray:
-    """Zeros, which all the host's ranks see and may change. Collective."""
-    file, size = HostFile(ranks), 4 * count
+    """Returns an array of zeros that all of the host's ranks see and may change. Collective."""
+    file = HostFile(ranks)
+    size = 4 * count
     with ranks.fail_together():
-        for offset in range(0, size if ranks.local_rank == 0 else 0, _BLOCK_BYTES):
-            file.write(offset, np.zeros(min(_BLOCK_BYTES, size - offset), np.uint8))
+        if ranks.local_rank == 0:
+            for offset in range(0, size, _BLOCK_BYTES):
+                file.write(offset, np.zeros(min(_BLOCK_BYTES, size - offset), np.uint8))
     return file.finish(np.uint32, writable=True)
 
 
 class HostRows:
-    """A table's rows on this host, part after part."""
+    """The layout of an array that holds a table's local rows, part after part."""
 
     def __init__(self, graph: ShardedGraph, bounds: Sequence[int]) -> None:
-        sizes = np.diff(bounds) * (graph.owners == graph.ranks.host)
-        self._bounds, self._parts, self._starts = np.array(bounds), graph.parts, offsets_of(sizes)
+        local_sizes = np.where(graph.owners == graph.ranks.host, np.diff(bounds), 0)
+        self._bounds = np.array(bounds)
+        self._parts = graph.parts
+        self._starts = offsets_of(local_sizes)
         self.count = int(self._starts[-1])
 
     def places(self, numbers: np.ndarray) -> np.ndarray:
+        """Returns where these local rows lie in the array."""
         return numbers + (self._starts - self._bounds)[find_segment(self._bounds, numbers)]
 
     def column(self, rows: np.ndarray) -> Column:
+        """Wraps such an array as a column."""
         pieces = {part: rows[self._starts[part] : self._starts[part + 1]] for part in self._parts}
         return Column(self._bounds.tolist(), pieces, rows.shape[1:], rows.dtype)
 
 
 class ScratchColumn:
-    """A column in the making. Each rank writes some runs of the host's rows. Collective."""
+    """A new column, whose local rows the host's ranks write between them. Making and finishing it are collective."""
 
     def __init__(
         self,
@@ -105,25 +116,37 @@ class ScratchColumn:
         element: Any = np.float32,
         room: int = 0,
     ) -> None:
-        """Where every host has one rank, and the whole column is within `room` bytes, it stays in memory."""
-        self._rows, self._shape, self._element = HostRows(graph, bounds), tuple(shape), np.dtype(element)
+        """`bounds` are those of the table's parts, `shape` is that of one row, and `element` is the dtype.
+
+        Where every host has one rank, and the whole column is within `room` bytes, it stays in memory.
+        """
+        self._rows = HostRows(graph, bounds)
+        self._shape = tuple(shape)
+        self._element = np.dtype(element)
         self._row_bytes = self._element.itemsize * math.prod(shape)
-        ranks, size = graph.ranks, self._rows.count * self._row_bytes
-        fits = ranks.size == len(ranks.hosts) and 0 < bounds[-1] * self._row_bytes <= room
-        self._file = _InMemory(size) if fits else HostFile(ranks, size)
+        ranks = graph.ranks
+        size = self._rows.count * self._row_bytes
+        fits_in_memory = ranks.size == len(ranks.hosts) and 0 < bounds[-1] * self._row_bytes <= room
+        self._file = _InMemory(size) if fits_in_memory else HostFile(ranks, size)
 
     def write(self, first: int, rows: np.ndarray) -> None:
+        """Writes consecutive rows, from the one numbered `first` on."""
         if len(rows):
             offset = int(self._rows.places(np.array(first))) * self._row_bytes
             self._file.write(offset, rows.astype(self._element, copy=False))
 
     def scatter(self, numbers: np.ndarray, rows: np.ndarray) -> None:
-        """Some rising rows, between which no rank writes any other."""
+        """Writes the rows with these sorted numbers. It fills the gaps with zeros, so no rank may write there."""
+        if not len(rows):
+            return
         places = self._rows.places(numbers)
-        if len(rows) and places[-1] - places[0] >= len(rows):
-            rows, given = np.zeros((places[-1] - places[0] + 1, *self._shape), self._element), rows
-            rows[places - places[0]] = given
-        self.write(int(numbers[0]) if len(rows) else 0, rows)
+        num_covered = places[-1] - places[0] + 1
+        if num_covered > len(rows):
+            with_gaps = np.zeros((num_covered, *self._shape), self._element)
+            with_gaps[places - places[0]] = rows
+            rows = with_gaps
+        self.write(int(numbers[0]), rows)
 
     def finish(self) -> Column:
+        """Waits for every rank's writes, and returns the column."""
         return self._rows.column(self._file.finish(self._element).reshape(self._rows.count, *self._shape))

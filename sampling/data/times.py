@@ -11,11 +11,10 @@ LATEST = np.iinfo(np.int64).max
 
 def timed_tables(graph: ShardedGraph) -> list[Table]:
     """Returns the node types and the relations that have a `time` column."""
-    tables = [*map(graph.nodes, graph.ntypes), *map(graph.edges, range(len(graph.manifest.relations)))]
-    return [table for table in tables if "time" in graph.schema(table).columns]
+    return [table for table in graph.node_and_edge_tables() if "time" in graph.schema(table).columns]
 
 
-def _has_whole_times(graph: ShardedGraph) -> bool:
+def _has_integer_times(graph: ShardedGraph) -> bool:
     tables = timed_tables(graph)
     if graph.manifest.graphs and "time" in graph.manifest.graphs.columns:
         tables.append(GRAPHS)
@@ -24,17 +23,17 @@ def _has_whole_times(graph: ShardedGraph) -> bool:
 
 def ordered_times(graph: ShardedGraph, times: np.ndarray) -> np.ndarray:
     """Returns int64 values in the same order as the times. If the store has any fractional time, all are floats."""
-    if _has_whole_times(graph):
+    if _has_integer_times(graph):
         return times
-    bits = (times.astype(np.float64) + 0.0).view(np.int64)
-    return bits ^ ((bits >> 63) & LATEST)
+    bits = (times.astype(np.float64) + 0.0).view(np.int64)  # Adding zero turns -0.0 into 0.0.
+    return bits ^ ((bits >> 63) & LATEST)  # The bits of negative floats sort backwards, so they are flipped.
 
 
 def latest_visible(graph: ShardedGraph, times: np.ndarray, strictly: bool) -> np.ndarray:
     """Returns the latest ordered time that an example of each time may see: its own or, `strictly`, the one before."""
-    if times.dtype.kind == "f" and _has_whole_times(graph):
+    if times.dtype.kind == "f" and _has_integer_times(graph):
         times = (np.ceil(times) if strictly else np.floor(times)).astype(np.int64)
-    return ordered_times(graph, times) - strictly
+    return ordered_times(graph, times) - int(strictly)
 
 
 def to_user_times(times: np.ndarray, manifest: Manifest) -> pa.Array:
@@ -49,7 +48,8 @@ def find_time_range(graph: ShardedGraph, tables: list[Table]) -> tuple[int, int]
     extremes = []
     for table in tables:
         for piece in graph.column(table, "time").pieces.values():
-            if len(share := graph.ranks.local_slice(piece)):
-                extremes += ordered_times(graph, np.array([share.min(), share.max()])).tolist()
-    everyone = [time for times in graph.ranks.main.gather_json(extremes) for time in times]
-    return min(everyone, default=LATEST), max(everyone, default=-LATEST)
+            rank_times = graph.ranks.local_slice(piece)
+            if len(rank_times):
+                extremes += ordered_times(graph, np.array([rank_times.min(), rank_times.max()])).tolist()
+    all_extremes = [time for times in graph.ranks.main.gather_json(extremes) for time in times]
+    return min(all_extremes, default=LATEST), max(all_extremes, default=-LATEST)

@@ -16,38 +16,44 @@ from sampling.data.times import ordered_times
 from sampling.spans import expand_spans, offsets_of, segment_sums, span_lengths
 
 HiddenEdges = Callable[[int, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
-"""Given a relation, and the numbers, sources and destinations of all the edges of some nodes, which are hidden."""
+"""Given a relation, and the numbers, sources and destinations of all the edges of some nodes, masks the hidden."""
 
 _CARRIED = ("src", "weight", "feat")
 _ALWAYS = np.iinfo(np.int64).min
 
 
 def build_edge_view(graph: ShardedGraph, hidden: HiddenEdges | None, timed: bool, memory: int) -> ShardedGraph:
-    """Hidden edges count in no degree. Collective.
+    """Returns a view of the graph without the hidden edges, which count in no degree either. Collective.
 
-    If `timed`, each node's edges rise by `time`: the later of an edge's own and its source's, where there are any.
-    `degree` and `looped` are then those of the node when the edge arrives.
+    If `timed`, each node's edges are sorted by `time`: the later of an edge's own and its source's, where there are
+    any. The edge columns `degree` and `looped` then describe the destination just after that edge has arrived.
     """
     columns: dict[tuple[Table, str], Column] = {}
     spans = []
     for index, relation in enumerate(graph.manifest.relations):
-        nodes, bounds = graph.nodes(relation.dst_type), graph.manifest.node_type(relation.dst_type).bounds
-        of_edges: dict[str, ScratchColumn] = {}
-        of_nodes: dict[str, ScratchColumn] = {}
+        dst_table = graph.nodes(relation.dst_type)
+        edge_columns: dict[str, ScratchColumn] = {}
+        node_columns: dict[str, ScratchColumn] = {}
         edge_bytes = 128 + 8 * (relation.features.width if relation.features else 0)
-        for chunk in [Chunk(), *Chunker(graph, memory).cut(relation.dst_type, 64, edge_bytes)]:
-            first, for_edges, for_nodes = _rearrange(graph, index, chunk, hidden, timed)
-            for found, made, within, at in (
-                (for_edges, of_edges, relation.bounds, first),
-                (for_nodes, of_nodes, bounds, chunk.first),
-            ):
-                for name, values in found.items():
-                    made[name] = made.get(name) or ScratchColumn(graph, within, values.shape[1:], values.dtype)
-                    made[name].write(at, values)
-        spans.append(of_nodes.pop("spans").finish())
-        columns |= {(graph.edges(index), name): made.finish() for name, made in of_edges.items()}
-        columns |= {(nodes, name): made.finish() for name, made in of_nodes.items()}
+        chunks = Chunker(graph, memory).cut(relation.dst_type, node_bytes=64, edge_bytes=edge_bytes)
+        for chunk in [Chunk(), *chunks]:  # The empty chunk creates the columns, even if the type has no nodes.
+            first_edge, edge_values, node_values = _rearrange(graph, index, chunk, hidden, timed)
+            _write_columns(graph, graph.edges(index), edge_columns, first_edge, edge_values)
+            _write_columns(graph, dst_table, node_columns, chunk.first, node_values)
+        spans.append(node_columns.pop("spans").finish())
+        columns |= {(graph.edges(index), name): scratch.finish() for name, scratch in edge_columns.items()}
+        columns |= {(dst_table, name): scratch.finish() for name, scratch in node_columns.items()}
     return graph.with_columns(columns, spans)
+
+
+def _write_columns(
+    graph: ShardedGraph, table: Table, columns: dict[str, ScratchColumn], first: int, values: dict[str, np.ndarray]
+) -> None:
+    """Writes each of the values to the column of its name, which is created on first use."""
+    for name, rows in values.items():
+        if name not in columns:
+            columns[name] = ScratchColumn(graph, graph.schema(table).bounds, rows.shape[1:], rows.dtype)
+        columns[name].write(first, rows)
 
 
 def derive_edge_codes(
@@ -61,7 +67,7 @@ def derive_edge_codes(
     about = graph.manifest.relations[relation]
     codes = ScratchColumn(graph, about.bounds, element=np.int8)
     for chunk in Chunker(graph, memory).cut(about.dst_type, node_bytes=64, edge_bytes=128):
-        nodes = chunk.nodes(None)
+        nodes = chunk.nodes()
         spans = graph.spans[relation].take(nodes)
         src = graph.edge_column(relation, "src").take(expand_spans(spans)).astype(np.int64)
         dst = np.repeat(nodes, span_lengths(spans))
@@ -72,42 +78,55 @@ def derive_edge_codes(
 def _rearrange(
     graph: ShardedGraph, index: int, chunk: Chunk, hidden: HiddenEdges | None, timed: bool
 ) -> tuple[int, dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """The chunk's first edge, and the new columns of its edges and of its nodes."""
-    relation, nodes = graph.manifest.relations[index], chunk.nodes(None)
+    """Returns the number of the chunk's first edge, the new columns of its edges, and those of its nodes."""
+    relation = graph.manifest.relations[index]
+    nodes = chunk.nodes()
     spans = graph.spans[index].take(nodes)
-    edges, lengths = expand_spans(spans), span_lengths(spans)
-    data = {name: graph.edge_column(index, name).take(edges) for name in _CARRIED if name in ("src", *relation.columns)}
-    src, dst = data["src"].astype(np.int64), np.repeat(nodes, lengths)
+    edges = expand_spans(spans)
+    lengths = span_lengths(spans)
+    names = [name for name in _CARRIED if name in ("src", *relation.columns)]
+    edge_values = {name: graph.edge_column(index, name).take(edges) for name in names}
+    src = edge_values["src"].astype(np.int64)
+    dst = np.repeat(nodes, lengths)
     with graph.ranks.fail_together():
-        seen = np.ones(len(edges), bool) if hidden is None else ~hidden(index, edges, src, dst)
-    weights, loops = seen * data.get("weight", 1.0), seen & (src == dst) & (relation.src_type == relation.dst_type)
+        is_visible = np.ones(len(edges), bool) if hidden is None else ~hidden(index, edges, src, dst)
+    visible_weights = np.where(is_visible, edge_values.get("weight", 1.0), 0)
+    is_visible_loop = is_visible & (src == dst) & (relation.src_type == relation.dst_type)
+
+    # Sort by destination, then with the visible edges first, and then by time.
     if timed:
-        data["time"] = _times(graph, index, edges, src)
-    order = np.lexsort((data["time"], ~seen, dst)) if timed else np.argsort(2 * dst + ~seen, kind="stable")
-    data = {name: values[order] for name, values in data.items()}
+        edge_values["time"] = _read_arrival_times(graph, index, edges, src)
+        order = np.lexsort((edge_values["time"], ~is_visible, dst))
+    else:
+        order = np.argsort(2 * dst + ~is_visible, kind="stable")
+    edge_values = {name: values[order] for name, values in edge_values.items()}
     if timed:
-        data["degree"] = _running(weights[order], lengths).astype(np.float32)
-        data["looped"] = (_running(loops[order], lengths) > 0).astype(np.uint8)
-    spans[:, 1] = spans[:, 0] + segment_sums(seen, lengths).astype(np.int64)
-    for_nodes = {
+        edge_values["degree"] = _segment_cumsum(visible_weights[order], lengths).astype(np.float32)
+        edge_values["looped"] = (_segment_cumsum(is_visible_loop[order], lengths) > 0).astype(np.uint8)
+
+    spans[:, 1] = spans[:, 0] + segment_sums(is_visible, lengths).astype(np.int64)
+    node_values = {
         "spans": spans,
-        relation_column("in_degree", index): segment_sums(weights, lengths).astype(np.float32),
-        relation_column("looped", index): (segment_sums(loops, lengths) > 0).astype(np.uint8),
+        relation_column("in_degree", index): segment_sums(visible_weights, lengths).astype(np.float32),
+        relation_column("looped", index): (segment_sums(is_visible_loop, lengths) > 0).astype(np.uint8),
     }
-    return int(edges[0]) if len(edges) else 0, data, for_nodes
+    first_edge = int(edges[0]) if len(edges) else 0
+    return first_edge, edge_values, node_values
 
 
-def _times(graph: ShardedGraph, index: int, edges: np.ndarray, src: np.ndarray) -> np.ndarray:
-    relation, times = graph.manifest.relations[index], np.full(len(edges), _ALWAYS)
+def _read_arrival_times(graph: ShardedGraph, index: int, edges: np.ndarray, src: np.ndarray) -> np.ndarray:
+    """Returns the time from which each edge and its source both exist. Collective."""
+    relation = graph.manifest.relations[index]
+    times = np.full(len(edges), _ALWAYS)
     if "time" in relation.columns:
         times = ordered_times(graph, graph.edge_column(index, "time").take(edges))
     if "time" in graph.manifest.node_type(relation.src_type).columns:
-        theirs = graph.read(graph.node_column(relation.src_type, "time"), src, graph.ranks.main)
-        times = np.maximum(times, ordered_times(graph, theirs))
+        src_times = graph.read(graph.node_column(relation.src_type, "time"), src, graph.ranks.main)
+        times = np.maximum(times, ordered_times(graph, src_times))
     return times
 
 
-def _running(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The sum of each run so far."""
+def _segment_cumsum(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Returns the cumulative sum of the values, starting afresh with each segment."""
     totals = np.concatenate([[0], np.cumsum(values, dtype=np.float64)])
     return totals[1:] - np.repeat(totals[offsets_of(lengths)[:-1]], lengths)

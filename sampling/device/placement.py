@@ -8,16 +8,18 @@ from torch import Tensor
 from sampling.batch import Batch
 from sampling.data.column import Column
 from sampling.data.shards import ShardedGraph
-from sampling.device.copies import sent
-from sampling.device.features import HotRows
-from sampling.device.topology import Topology, can_draw, columns_of
+from sampling.device.copies import to_device
+from sampling.device.features import DeviceFeatures
+from sampling.device.topology import DeviceTopology, can_draw_on_device, list_topology_columns
 from sampling.neighbors.blocks import Fanout
 from sampling.neighbors.needs import Needs
 
-_NUMBER_BYTES = 8
+_NUMBER_BYTES = 8  # A row that the device keeps also costs its node's number.
 
 
 class Placement:
+    """What one rank's device keeps of the graph: its edges in `topology`, and features in `rows`."""
+
     def __init__(
         self,
         graph: ShardedGraph,
@@ -27,18 +29,21 @@ class Placement:
         needs: Needs,
         fanouts: Sequence[Fanout],
     ) -> None:
-        """Of `room` bytes the edges come first, if they fit and there are `fanouts` of uniform draws."""
-        self.device, self.topology = device, None
-        if can_draw(graph, needs, fanouts):
-            size = sum(int(c.bounds[-1]) * c.row_bytes for own in columns_of(graph, needs) for c in own.values())
-            if size <= room:
-                self.topology, room = Topology(graph, needs, device), room - size
-        counts = {kind: sum(map(len, column.pieces.values())) for kind, column in features.items()}
-        wanted = sum(counts[kind] * (_NUMBER_BYTES + column.row_bytes) for kind, column in features.items())
-        self.share = min(1.0, room / max(wanted, 1))
+        """Spends `room` bytes: first on the edges, if they fit and `fanouts` are given, and then on features."""
+        self.device = device
+        self.topology = None
+        if can_draw_on_device(graph, needs, fanouts):
+            columns = [column for table in list_topology_columns(graph, needs) for column in table.values()]
+            topology_bytes = sum(int(column.bounds[-1]) * column.row_bytes for column in columns)
+            if topology_bytes <= room:
+                self.topology = DeviceTopology(graph, needs, device)
+                room -= topology_bytes
+        feature_bytes = sum(column.num_local_rows * (_NUMBER_BYTES + column.row_bytes) for column in features.values())
+        self.share = min(1.0, room / max(feature_bytes, 1))
+        """The share of the host's feature rows that the device keeps."""
         self.rows = {
-            kind: HotRows(graph, kind, column, int(self.share * counts[kind]), device)
-            for kind, column in features.items()
+            ntype: DeviceFeatures(graph, ntype, column, int(self.share * column.num_local_rows), device)
+            for ntype, column in features.items()
         }
         self.streams = None
         if device.type == "cuda":
@@ -46,20 +51,21 @@ class Placement:
             self.streams = torch.cuda.Stream(device), torch.cuda.current_stream(device)
 
     def __str__(self) -> str:
-        return f"{self.share:.0%} of its host's feature rows" + ", and the edges" * (self.topology is not None)
+        features = f"{self.share:.0%} of its host's feature rows"
+        return features if self.topology is None else f"{features}, and the edges"
 
     def deliver(self, make: Callable[[], Batch]) -> Batch:
         """Makes and copies a batch on a stream of its own. The calling thread waits for that, and not the model."""
         if self.streams is None:
-            return make().moved(lambda tensor: sent(tensor, self.device), self.device)
-        side, main = self.streams
+            return make().moved(lambda tensor: to_device(tensor, self.device), self.device)
+        copy_stream, model_stream = self.streams
 
         def move(tensor: Tensor) -> Tensor:
-            tensor = sent(tensor, self.device)
-            tensor.record_stream(main)  # Or its memory could be reused while the model still reads it.
+            tensor = to_device(tensor, self.device)
+            tensor.record_stream(model_stream)  # Or its memory could be reused while the model still reads it.
             return tensor
 
-        with torch.cuda.stream(side):
+        with torch.cuda.stream(copy_stream):
             batch = make().moved(move, self.device)
-        side.synchronize()
+        copy_stream.synchronize()
         return batch

@@ -1,7 +1,4 @@
-"""The processes of a job, and every collective. A lone process is a job of one rank.
-
-Messages are tensors or JSON. torch's object collectives are not used, because they unpickle.
-"""
+"""The processes of a job, and how they fail and leave together. A lone process is a job of one rank."""
 
 import atexit
 import os
@@ -20,50 +17,59 @@ from torch.nn.parallel import DistributedDataParallel
 
 from partition.errors import DataError
 from sampling.distributed.channel import TIMEOUT, Channel
-from sampling.distributed.rendezvous import choose_interface, meeting
+from sampling.distributed.rendezvous import choose_interface, meet_other_ranks
 from unified import LayerError
 
-_TIMEOUT = timedelta(seconds=TIMEOUT)
-
 USER_ERRORS = (DataError, LayerError, OSError)
-"""What is reported in one line, with no traceback."""
+"""The errors that are reported in one line, with no traceback."""
 
 
 class JobError(Exception):
-    """Raised by all ranks at once, with the same message, so that one for each host can report it."""
+    """An error that all ranks raise at once, with the same message, so that one for each host can report it."""
 
     status = 1
-    """Of the process's exit."""
+    """The exit status of the process."""
 
 
 class Ranks:
     """Joins the job that torchrun's variables describe. A host is a torchrun node."""
 
     def __init__(self) -> None:
-        world = os.environ.get("WORLD_SIZE", "1")
-        choose_interface(one_host=world in ("1", os.environ.get("LOCAL_WORLD_SIZE")))
-        self._timeout, self._joined = _TIMEOUT, list[Any]()
+        world_size = os.environ.get("WORLD_SIZE", "1")
+        choose_interface(one_host=world_size in ("1", os.environ.get("LOCAL_WORLD_SIZE")))
+        self._timeout = timedelta(seconds=TIMEOUT)
+        default_groups = []
         if not dist.is_initialized():  # The user's own program may have joined already, with a timeout of its own.
-            alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-            dist.init_process_group("gloo", timeout=_TIMEOUT, **(alone if world == "1" else meeting(_TIMEOUT)))
-            self._joined.append(dist.group.WORLD)
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.main, self.background = Channel(), Channel()
-        """For the main thread, and for the loader's."""
-        names = self.main.gather_json(os.environ.get("GROUP_RANK") or socket.gethostname())
-        self.hosts = [[rank for rank, name in enumerate(names) if name == host] for host in dict.fromkeys(names)]
+            if world_size == "1":
+                dist.init_process_group("gloo", timeout=self._timeout, store=dist.HashStore(), rank=0, world_size=1)
+            else:
+                dist.init_process_group("gloo", timeout=self._timeout, **meet_other_ranks(self._timeout))
+            default_groups.append(dist.group.WORLD)
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        self.main = Channel()
+        """The channel of the main thread."""
+        self.background = Channel()
+        """The channel of the loader's thread."""
+        self._groups: list[Any] = [self.main.group, self.background.group, *default_groups]
+
+        ranks_by_host: dict[str, list[int]] = {}
+        for rank, name in enumerate(self.main.gather_json(os.environ.get("GROUP_RANK") or socket.gethostname())):
+            ranks_by_host.setdefault(name, []).append(rank)
+        self.hosts = list(ranks_by_host.values())
         """The ranks of each host."""
         self.host = next(host for host, ranks in enumerate(self.hosts) if self.rank in ranks)
-        self.local_rank, self.local_size = self.hosts[self.host].index(self.rank), len(self.hosts[self.host])
+        self.local_rank = self.hosts[self.host].index(self.rank)
+        self.local_size = len(self.hosts[self.host])
 
     def set_timeout(self, seconds: int) -> None:
-        """For every later collective. A host that is cut off closes no connection, so only this ends the wait."""
+        """Limits every later collective. A host that is cut off closes no connection, so only this ends the wait."""
         self._timeout = timedelta(seconds=seconds)
-        for group in (self.main.group, self.background.group, *self._joined):
+        for group in self._groups:
             group.set_timeout(self._timeout)
 
     def local_slice(self, values: np.ndarray) -> np.ndarray:
-        """This rank's run of its host's `values`."""
+        """Splits values that all of this host's ranks have evenly among them, and returns this rank's slice."""
         return np.array_split(values, self.local_size)[self.local_rank]
 
     def replicate(self, module: nn.Module, device: torch.device) -> nn.Module:
@@ -73,30 +79,38 @@ class Ranks:
 
     @contextmanager
     def fail_together(self) -> Iterator[None]:
-        """A block, with no collective inside, that fails on every rank if it meets a mistake on any."""
-        message = None
+        """Raises a `JobError` on every rank if the block raises one of `USER_ERRORS` on any. Collective.
+
+        The block itself must hold no collective, since a rank that fails would skip it.
+        """
+        local_message = None
         try:
             yield
         except USER_ERRORS as error:
-            message = str(error)
-        for found in self.main.gather_json(message):
-            if found is not None:
-                raise JobError(found)
+            local_message = str(error)
+        for message in self.main.gather_json(local_message):
+            if message is not None:
+                raise JobError(message)
 
     def close(self) -> None:
+        """Waits for every rank, and then leaves the job."""
         self.main.barrier()
-        dist.destroy_process_group()
+        self.leave()
 
     def leave(self) -> None:
         """Ends gloo's threads, with no wait for other ranks. One that frees a tensor as Python exits would abort it."""
-        for group in (self.main.group, self.background.group, *self._joined):
+        if not self._groups:
+            return
+        for group in self._groups:
             with suppress(ValueError):  # The user's program has destroyed it.
                 dist.destroy_process_group(group)
-        del self.main.group, self.background.group, self._joined
+        self._groups = []
+        del self.main.group, self.background.group
 
 
 @cache
 def get_ranks() -> Ranks:
-    """Those of this process, for any number of jobs in turn."""
-    atexit.register((ranks := Ranks()).leave)
+    """Returns this process's `Ranks`, which is made once and serves any number of jobs in turn."""
+    ranks = Ranks()
+    atexit.register(ranks.leave)
     return ranks

@@ -14,37 +14,42 @@ _POLL_SECONDS = 0.02
 
 
 def choose_interface(one_host: bool) -> None:
-    """For gloo, which would listen at the address of the host's name: on many systems, one that no other can reach."""
+    """Tells gloo which network interface to listen on.
+
+    By itself it would use the address of the host's name, which on many systems no other host can reach.
+    """
     if "GLOO_SOCKET_IFNAME" in os.environ:
         return
     loopback = socket.if_indextoname(1)
     if one_host:  # It has no reason to listen on the network.
         os.environ["GLOO_SOCKET_IFNAME"] = loopback
-    elif first := os.environ.get("MASTER_ADDR"):
-        family, kind, _, _, address = socket.getaddrinfo(first, 1, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as probe:
+    elif master := os.environ.get("MASTER_ADDR"):
+        family, socket_type, _, _, address = socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket_type) as probe:
             probe.connect(address)  # This sends nothing. It only asks for the route.
-            own = probe.getsockname()[0]
+            local_address = probe.getsockname()[0]
         for name, addresses in psutil.net_if_addrs().items():
-            if name != loopback and own in (entry.address for entry in addresses):
+            if name != loopback and local_address in (entry.address for entry in addresses):
                 os.environ["GLOO_SOCKET_IFNAME"] = name
 
 
-def meeting(timeout: timedelta) -> dict[str, Any]:
-    """The store, rank and size for `init_process_group`, under a prefix that no earlier launch has used.
+def meet_other_ranks(timeout: timedelta) -> dict[str, Any]:
+    """Returns the store, rank and size for `init_process_group`, under a prefix that no earlier launch used.
 
     torchrun keeps its store through restarts, where gloo would find the addresses of dead ranks. Its count of restarts
-    can differ between hosts, so rank 0 draws the prefix. Another rank trusts it only once rank 0 has echoed its word.
+    can differ between hosts, so rank 0 draws the prefix. Another rank trusts it only once rank 0 has echoed its token.
     """
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    word, deadline = secrets.token_hex(8), time.monotonic() + timeout.total_seconds()
+    token = secrets.token_hex(8)
+    deadline = time.monotonic() + timeout.total_seconds()
     if rank == 0:
-        store.set("ugnn/launch", prefix := f"ugnn/{word}")
-        store.set(f"{prefix}/heard", b" ".join(store.get(f"{prefix}/{other}") for other in range(1, size)))
-    while rank:
+        prefix = f"ugnn/{token}"
+        store.set("ugnn/launch", prefix)
+        store.set(f"{prefix}/echo", b" ".join(store.get(f"{prefix}/{other}") for other in range(1, size)))
+    while rank != 0:
         prefix = store.get("ugnn/launch").decode()
-        store.set(f"{prefix}/{rank}", word)
-        if store.check([f"{prefix}/heard"]) and word.encode() in store.get(f"{prefix}/heard"):
+        store.set(f"{prefix}/{rank}", token)
+        if store.check([f"{prefix}/echo"]) and token.encode() in store.get(f"{prefix}/echo"):
             break
         if time.monotonic() > deadline:
             raise ConnectionError("rank 0 has not joined the job")

@@ -1,4 +1,4 @@
-"""What is learned from, and the seeds that it needs. Edges are in `links`."""
+"""Nodes and graphs as examples, and the seeds that they need. Edges are in edges.py and links.py."""
 
 from dataclasses import dataclass
 
@@ -21,18 +21,22 @@ from unified.graph.segments import Segments
 
 @dataclass(frozen=True)
 class PlanOptions:
-    """What a loader asks of the plans that it is given."""
+    """How a loader wants its batches planned."""
 
     channel: Channel
-    whole: bool = False
+    """The channel for the loader's collectives."""
+    whole_graphs: bool = False
     """Graphs are taken whole, so the seeds of one graph go to one rank."""
     timed: bool = False
-    everyone: bool = False
+    """Each seed gets the latest time that it may see."""
+    seeds_every_node: bool = False
     """Every node is a seed, so that sums over the seeds are sums over the graph."""
 
 
 @dataclass
 class Examples:
+    """The examples of one split. A subclass turns those of a step into the start of a batch."""
+
     graph: ShardedGraph
     """The store itself, and no view of it."""
     index: SplitIndex
@@ -41,91 +45,107 @@ class Examples:
         return len(self.index)
 
     def plan(self, numbers: np.ndarray, subgraph: Subgraph | None, key: int, options: PlanOptions) -> Batch:
-        """This rank's share, given its host's examples. Collective."""
+        """Returns a batch with this rank's share of `numbers`, which are its host's examples of the step. Collective.
+
+        `subgraph` confines the step's edges and negatives, and `key` seeds the negatives.
+        """
         raise NotImplementedError
 
-    def inside(self, subgraph: Subgraph) -> np.ndarray:
-        """This host's examples in a subgraph."""
+    def find_inside(self, subgraph: Subgraph) -> np.ndarray:
+        """Returns this host's examples that lie in a subgraph."""
         raise NotImplementedError
 
     def read(self, name: str, numbers: np.ndarray) -> np.ndarray:
-        """A column, for some rising examples of this host."""
-        rows = zip(self.index.tables, self.index.by_table(numbers), strict=True)
-        return np.concatenate([self.graph.column(table, name).take(own) for table, own in rows])
+        """Returns a column's rows for some sorted local examples."""
+        rows_by_table = zip(self.index.tables, self.index.by_table(numbers), strict=True)
+        return np.concatenate([self.graph.column(table, name).take(rows) for table, rows in rows_by_table])
 
     def read_optional(self, name: str, numbers: np.ndarray) -> Tensor | None:
-        found = all(name in self.graph.schema(table).columns for table in self.index.tables)
-        return torch.from_numpy(self.read(name, numbers)) if found else None
+        """Returns the same as a tensor, or None if the store lacks the column."""
+        has_column = all(name in self.graph.schema(table).columns for table in self.index.tables)
+        return torch.from_numpy(self.read(name, numbers)) if has_column else None
 
     def identify(self, numbers: np.ndarray) -> dict[str, pa.Array]:
-        """Returns the columns that name some rising examples of this host in the user's terms. Collective."""
+        """Returns the columns that name some sorted local examples in the user's terms. Collective."""
         return {"id": self.graph.fetch_ids(self.index.tables[0], numbers)}
 
-    def _of_rank(self, ntype: str, nodes: np.ndarray, options: PlanOptions) -> np.ndarray:
-        """The places of this rank's nodes among its host's."""
-        graph, ranks = self.graph, self.graph.ranks
-        if not options.whole:
+    def _select_for_rank(self, ntype: str, nodes: np.ndarray, options: PlanOptions) -> np.ndarray:
+        """Deals the host's seeds out to its ranks, and returns the indices of this rank's."""
+        ranks = self.graph.ranks
+        if not options.whole_graphs:
             return ranks.local_slice(np.arange(len(nodes)))
-        graphs = graph.node_column(ntype, "graph").take(nodes) if graph.manifest.graphs else np.zeros(len(nodes), int)
-        return np.flatnonzero(graphs % ranks.local_size == ranks.local_rank)
+        if self.graph.manifest.graphs:
+            graph_of_node = self.graph.node_column(ntype, "graph").take(nodes)
+        else:
+            graph_of_node = np.zeros(len(nodes), int)
+        return np.flatnonzero(graph_of_node % ranks.local_size == ranks.local_rank)
 
 
 class NodeExamples(Examples):
+    """Nodes of one type. Each is its own seed."""
+
     @property
     def ntype(self) -> str:
         return self.graph.schema(self.index.tables[0]).name
 
     def plan(self, numbers: np.ndarray, subgraph: Subgraph | None, key: int, options: PlanOptions) -> Batch:
-        graph, ntype = self.graph, self.ntype
-        if options.everyone:
-            seeds = {
-                name: graph.ranks.local_slice(graph.local_nodes(name)) for name in dict.fromkeys([ntype, *graph.ntypes])
-            }
-            targets = np.flatnonzero(np.isin(seeds[ntype], numbers))
-            batch = Batch(seeds[ntype][targets], seeds, torch.from_numpy(targets))
+        if options.seeds_every_node:
+            batch = self._plan_every_node(numbers)
         else:
-            batch = self.plan_nodes(numbers[self._of_rank(ntype, numbers, options)])
-        batch.labels, batch.edge_filter = self.read_optional("label", batch.examples), EdgeFilter(subgraph=subgraph)
+            batch = self.plan_nodes(numbers[self._select_for_rank(self.ntype, numbers, options)])
+        batch.labels = self.read_optional("label", batch.examples)
+        batch.edge_filter = EdgeFilter(subgraph=subgraph)
         if options.timed:
-            batch.times = {ntype: latest_visible(graph, self.read("time", batch.examples), strictly=False)}
+            batch.times = {self.ntype: latest_visible(self.graph, self.read("time", batch.examples), strictly=False)}
         return batch
 
     def plan_nodes(self, nodes: np.ndarray) -> Batch:
-        """A plan for any nodes of the type, which may repeat."""
-        seeds, places = relabel(np.asarray(nodes, np.int64))
-        return Batch(nodes, {self.ntype: seeds}, torch.from_numpy(places))
+        """Returns a batch whose examples are any nodes of the type. One that repeats is a seed only once."""
+        seeds, targets = relabel(np.asarray(nodes, np.int64))
+        return Batch(examples=nodes, seeds={self.ntype: seeds}, targets=torch.from_numpy(targets))
 
-    def inside(self, subgraph: Subgraph) -> np.ndarray:
-        return self.index.of(subgraph.nodes[self.ntype])
+    def _plan_every_node(self, numbers: np.ndarray) -> Batch:
+        graph = self.graph
+        ntypes = [self.ntype, *(ntype for ntype in graph.ntypes if ntype != self.ntype)]  # `targets` index the first.
+        seeds = {ntype: graph.ranks.local_slice(graph.local_nodes(ntype)) for ntype in ntypes}
+        targets = np.flatnonzero(np.isin(seeds[self.ntype], numbers))
+        return Batch(examples=seeds[self.ntype][targets], seeds=seeds, targets=torch.from_numpy(targets))
+
+    def find_inside(self, subgraph: Subgraph) -> np.ndarray:
+        return self.index.intersect(subgraph.nodes[self.ntype])
 
 
 @dataclass
 class GraphExamples(Examples):
+    """Graphs of a set. They have no seeds, since all their nodes are computed."""
+
     summed: bool = False
+    """Batches have `feature_sums`."""
 
     def plan(self, numbers: np.ndarray, subgraph: Subgraph | None, key: int, options: PlanOptions) -> Batch:
-        own = self.graph.ranks.local_slice(numbers)
-        sums = sum_graph_features(self.graph, own) if self.summed else None
+        graphs = self.graph.ranks.local_slice(numbers)
         return Batch(
-            own,
-            {},
-            labels=self.read_optional("label", own),
-            example_features=self.read_optional("feat", own),
-            feature_sums=sums,
+            examples=graphs,
+            seeds={},
+            labels=self.read_optional("label", graphs),
+            example_features=self.read_optional("feat", graphs),
+            feature_sums=sum_graph_features(self.graph, graphs) if self.summed else None,
         )
 
 
 def sum_graph_features(graph: ShardedGraph, graphs: np.ndarray) -> Tensor:
-    """For some rising graphs of this host, and type after type: the number of nodes, and their features' sum."""
-    found = []
-    for nodes in graph.manifest.node_types:
-        runs = graph.graph_node_spans(nodes.name, graphs)
-        found.append((sizes := torch.from_numpy(span_lengths(runs)))[:, None].double())
-        if nodes.features:
-            rows = graph.node_column(nodes.name, "feat").take(expand_spans(runs))
-            found.append(Segments(sizes).sum(torch.from_numpy(rows).double()))
-    return torch.cat(found, 1)
+    """Returns a row for each of some sorted local graphs: type after type, its node count and its features' sum."""
+    columns = []
+    for node_type in graph.manifest.node_types:
+        spans = graph.graph_node_spans(node_type.name, graphs)
+        sizes = torch.from_numpy(span_lengths(spans))
+        columns.append(sizes[:, None].double())
+        if node_type.features:
+            features = graph.node_column(node_type.name, "feat").take(expand_spans(spans))
+            columns.append(Segments(sizes).sum(torch.from_numpy(features).double()))
+    return torch.cat(columns, 1)
 
 
 def feature_sums_width(manifest: Manifest) -> int:
+    """Returns the number of columns that `sum_graph_features` gives."""
     return sum(1 + (nodes.features.width if nodes.features else 0) for nodes in manifest.node_types)

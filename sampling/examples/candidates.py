@@ -30,21 +30,22 @@ class Candidates:
         self._pool_times: dict[str, np.ndarray] = {}
         for nodes in graph.manifest.node_types:
             size = min(nodes.count, MAX_NODES_TO_RANK_ALL if timed else count or nodes.count)
-            self.pools[nodes.name] = pool = np.sort(permutation_slice(0, size, nodes.count, _KEY))
+            pool = np.sort(permutation_slice(0, size, nodes.count, _KEY))
+            self.pools[nodes.name] = pool
             if timed and "time" in nodes.columns:
                 times = graph.read(graph.node_column(nodes.name, "time"), pool, graph.ranks.main)
                 self._pool_times[nodes.name] = ordered_times(graph, times)
-        self._scope = Subgraph(self.pools)
+        self._pool_subgraph = Subgraph(self.pools)
         self._into_pool = {}
-        asks = [EdgeRequest(index, self.pools[graph.manifest.relations[index].dst_type]) for index in relations]
-        draws = EdgeSampler(graph, graph.ranks.main, data=("time",) if timed else ()).draw(asks)
-        for ask, draw in zip(asks, draws, strict=True):
-            places = np.arange(len(ask.nodes)).repeat(np.diff(draw.offsets))
-            times = ordered_times(graph, draw.edges["time"]) if timed else np.zeros_like(places)
-            self._into_pool[ask.relation] = _PoolEdges(draw.edges["src"], places, times)
+        requests = [EdgeRequest(index, self.pools[graph.manifest.relations[index].dst_type]) for index in relations]
+        draws = EdgeSampler(graph, graph.ranks.main, data=("time",) if timed else ()).draw(requests)
+        for request, draw in zip(requests, draws, strict=True):
+            pool_indices = np.arange(len(request.nodes)).repeat(np.diff(draw.offsets))
+            times = ordered_times(graph, draw.edges["time"]) if timed else np.zeros_like(pool_indices)
+            self._into_pool[request.relation] = _PoolEdges(draw.edges["src"], pool_indices, times)
 
-    def picks(self, ntype: str, examples: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """Returns [examples, count]: each timed example's own candidates, as places in the pool."""
+    def draw_for_examples(self, ntype: str, examples: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Returns [examples, count]: each timed example's own candidates, as indices into the pool."""
         counters = examples[:, None] * self._count + np.arange(self._count)
         if ntype not in self._pool_times:
             return random_integers(len(self.pools[ntype]), _KEY, counters)
@@ -52,45 +53,54 @@ class Candidates:
         num_existing = np.searchsorted(self._pool_times[ntype][oldest_first], times, "right")
         return oldest_first[random_integers(num_existing[:, None], _KEY, counters)]
 
-    def known(self, ntype: str, end: int, relations: np.ndarray, ends: np.ndarray, times: np.ndarray) -> csr_array:
+    def mask_true_edges(
+        self, ntype: str, end: int, relations: np.ndarray, ends: np.ndarray, times: np.ndarray
+    ) -> csr_array:
         """Returns [edges, pool]: whether the edge, with this candidate at this end, is in the store under any split.
 
-        A timed edge counts only at its own time, since a partner of another day is a wrong answer today. Without
-        times, `times` is all zeros.
+        `ends` is [edges, 2], and `end` is 0 for the source or 1 for the destination. A timed edge counts only at its
+        own time, since a partner of another day is a wrong answer today. Without times, `times` is all zeros.
         """
         rows, columns = [EMPTY], [EMPTY]
         for index in np.unique(relations):
             edges = np.flatnonzero(relations == index)
-            pool_edges = self._into_pool[index] if end else self._out_of_pool(index, np.unique(ends[edges, 1]))
-            counts, places, known_times = pool_edges.of(ends[edges, 1 - end])
+            src, dst = ends[edges].T
+            if end == 0:
+                counts, pool_indices, known_times = self._find_edges_from_pool(index, np.unique(dst)).look_up(dst)
+            else:
+                counts, pool_indices, known_times = self._into_pool[index].look_up(src)
             edges = edges.repeat(counts)
             is_simultaneous = known_times == times[edges]
             rows.append(edges[is_simultaneous])
-            columns.append(places[is_simultaneous])
-        where = np.concatenate(rows), np.concatenate(columns)
-        return csr_array((np.ones(len(where[0]), bool), where), shape=(len(ends), len(self.pools[ntype])))
+            columns.append(pool_indices[is_simultaneous])
+        coordinates = np.concatenate(rows), np.concatenate(columns)
+        shape = len(ends), len(self.pools[ntype])
+        return csr_array((np.ones(len(coordinates[0]), bool), coordinates), shape=shape)
 
-    def _out_of_pool(self, index: int, dst: np.ndarray) -> "_PoolEdges":
+    def _find_edges_from_pool(self, index: int, dst: np.ndarray) -> "_PoolEdges":
         graph = self.graph
-        counts, edges = find_induced_edges(graph, index, graph.spans[index].take(dst), self._scope)
+        counts, edges = find_induced_edges(graph, index, graph.spans[index].take(dst), self._pool_subgraph)
         pool = self.pools[graph.manifest.relations[index].src_type]
-        places = np.searchsorted(pool, graph.edge_column(index, "src").take(edges))
-        times = ordered_times(graph, graph.edge_column(index, "time").take(edges)) if self._timed else 0 * places
-        return _PoolEdges(dst.repeat(counts), places, times)
+        pool_indices = np.searchsorted(pool, graph.edge_column(index, "src").take(edges))
+        if self._timed:
+            times = ordered_times(graph, graph.edge_column(index, "time").take(edges))
+        else:
+            times = np.zeros_like(pool_indices)
+        return _PoolEdges(dst.repeat(counts), pool_indices, times)
 
 
 class _PoolEdges:
     """Edges between any nodes and a pool's, indexed by the end that is outside the pool."""
 
-    def __init__(self, nodes: np.ndarray, places: np.ndarray, times: np.ndarray) -> None:
+    def __init__(self, nodes: np.ndarray, pool_indices: np.ndarray, times: np.ndarray) -> None:
         order = nodes.argsort(kind="stable")
         self._nodes = nodes[order].astype(np.int64)
-        self._places = places[order]
+        self._pool_indices = pool_indices[order]
         self._times = times[order]
 
-    def of(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns how many edges each node has, and for each edge its other end's place in the pool and its time."""
+    def look_up(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns how many edges each node has, and for each edge its other end's index in the pool and its time."""
         first = np.searchsorted(self._nodes, nodes)
         counts = np.searchsorted(self._nodes, nodes + 1) - first
         edges = expand_ranges(first, counts)
-        return counts, self._places[edges], self._times[edges]
+        return counts, self._pool_indices[edges], self._times[edges]

@@ -12,7 +12,8 @@ from sampling.examples.base import Examples
 from sampling.examples.split_index import SplitIndex
 from sampling.neighbors.filters import Subgraph
 
-ORDER, DRAWS, PLANS, MASKS = range(4)  # separate streams of randomness
+# Separate streams of randomness: for shuffling, for neighbours, for negatives, and for a subgraph's share of examples.
+ORDER, DRAWS, PLANS, MASKS = range(4)
 
 
 @dataclass
@@ -28,16 +29,18 @@ class Schedule:
         return math.ceil(len(self.examples) / self.size)
 
     def choose(self, step: int, channel: Channel) -> tuple[np.ndarray, Subgraph | None]:
-        """This host's examples, in rising order. Collective."""
-        return self._next(self.examples.index, step), None
+        """Returns this host's sorted examples of a step, and the subgraph that confines it, if any. Collective."""
+        return self._take_step(self.examples.index, step), None
 
     def prepare(self) -> None:
-        """Slow work that must precede the first step. Collective."""
+        """Does any slow work that must precede the first step. Collective."""
 
     def weights(self, examples: np.ndarray) -> Tensor | None:
+        """Returns each example's weight in the loss, or None if all are equally likely to be chosen."""
         return None
 
-    def _next(self, members: SplitIndex, step: int) -> np.ndarray:
-        epoch, index = divmod(step, self.steps_per_epoch)
-        last = min((index + 1) * self.size, len(members))
-        return members.shuffled(index * self.size, last, random_key(self.seed, ORDER, epoch))
+    def _take_step(self, index: SplitIndex, step: int) -> np.ndarray:
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        first = step_in_epoch * self.size
+        last = min(first + self.size, len(index))
+        return index.take_shuffled(first, last, random_key(self.seed, ORDER, epoch))

@@ -1,4 +1,4 @@
-"""Sets of examples, from which global batches are planned before any rank comes into it."""
+"""The rows that belong to a split, from which global batches are planned before any rank comes into it."""
 
 from collections.abc import Callable, Iterator
 
@@ -14,55 +14,72 @@ _ROWS_AT_ONCE = 1 << 21
 
 
 class SplitIndex:
-    """Some rows of some tables, which are numbered through. A host lists its own on disk, and counts the others'."""
+    """A subset of the rows of some tables, such as the training nodes, or the test edges of two relations.
+
+    An example's *number* is its row plus its table's offset. Its *position* is its index in the sorted subset, over
+    all hosts. A host lists its own examples on disk, and only counts those of the others. Building it is collective.
+    """
 
     def __init__(
-        self, graph: ShardedGraph, tables: list[Table], member: Callable[[Table, np.ndarray], np.ndarray]
+        self, graph: ShardedGraph, tables: list[Table], is_member: Callable[[Table, np.ndarray], np.ndarray]
     ) -> None:
-        """`member` gives the mask over a run of a part's rows. Collective."""
-        self.tables, ranks = tables, graph.ranks
-        self.firsts = offsets_of(np.array([graph.schema(table).count for table in tables]))
+        """`is_member` takes a table and some consecutive local rows, and returns a mask of those in the subset."""
+        ranks = graph.ranks
+        self.tables = tables
+        self.table_offsets = offsets_of(np.array([graph.schema(table).count for table in tables]))
         """The number of each table's first row."""
-        cells = [first + np.array(graph.schema(t).bounds[:-1]) for first, t in zip(self.firsts, tables, strict=False)]
-        file, written = HostFile(ranks), 0
+        file = HostFile(ranks)
         with ranks.fail_together():
-            for first, table in zip(self.firsts, tables if ranks.local_rank == 0 else [], strict=False):
-                for rows in _runs(graph, table):
-                    file.write(written, found := first + rows[member(table, rows)])
-                    written += found.nbytes
+            if ranks.local_rank == 0:
+                num_written = 0
+                for offset, table in zip(self.table_offsets, tables, strict=False):
+                    for rows in _iterate_local_rows(graph, table):
+                        numbers = offset + rows[is_member(table, rows)]
+                        file.write(num_written, numbers)
+                        num_written += numbers.nbytes
         self.local_ids = file.finish(np.int64)
-        self._own_starts = np.searchsorted(self.local_ids, np.concatenate([*cells, self.firsts[-1:]]))
-        counts = np.diff(self._own_starts) * (ranks.local_rank == 0)
-        self._starts = offsets_of(ranks.main.sum(torch.from_numpy(counts)).numpy())
-        self.starts = self._starts[:: graph.manifest.parts]
-        """The position of each table's first member."""
+        """The sorted numbers of this host's examples."""
+
+        # A shard is one part of one table, and so lies on one host.
+        shard_starts = [
+            offset + np.array(graph.schema(table).bounds[:-1])
+            for offset, table in zip(self.table_offsets, tables, strict=False)
+        ]
+        shard_bounds = np.concatenate([*shard_starts, self.table_offsets[-1:]])
+        self._local_shard_offsets = np.searchsorted(self.local_ids, shard_bounds)
+        counts = np.diff(self._local_shard_offsets)
+        if ranks.local_rank != 0:  # Each host counts once.
+            counts[:] = 0
+        self._shard_positions = offsets_of(ranks.main.sum(torch.from_numpy(counts)).numpy())
+        self.table_positions = self._shard_positions[:: graph.manifest.parts]
+        """The position of each table's first example."""
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return int(self._shard_positions[-1])
 
-    def at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Which of these positions in the whole set are on this host, and the numbers of those."""
-        cells = find_segment(self._starts, positions)
-        places = positions - self._starts[cells] + self._own_starts[cells]
-        here = places < self._own_starts[cells + 1]
-        return here, self.local_ids[places[here]]
+    def take_local(self, positions: np.ndarray) -> np.ndarray:
+        """Returns the numbers of the examples at these positions, leaving out those of other hosts."""
+        shards = find_segment(self._shard_positions, positions)
+        indices = positions - self._shard_positions[shards] + self._local_shard_offsets[shards]
+        is_local = indices < self._local_shard_offsets[shards + 1]
+        return self.local_ids[indices[is_local]]
 
-    def shuffled(self, first: int, last: int, key: int) -> np.ndarray:
-        """This host's members among positions `first` to `last` of the whole set, shuffled by `key`."""
+    def take_shuffled(self, first: int, last: int, key: int) -> np.ndarray:
+        """Shuffles the whole subset by `key`, and returns this host's examples among entries `first` to `last`."""
         # Sorted, so that a rank gets nodes that lie close together, and share neighbours.
-        return self.at(np.sort(permutation_slice(first, last, len(self), key)))[1]
+        return self.take_local(np.sort(permutation_slice(first, last, len(self), key)))
 
-    def of(self, numbers: np.ndarray) -> np.ndarray:
-        """Those of the rows that are members on this host."""
+    def intersect(self, numbers: np.ndarray) -> np.ndarray:
+        """Returns those of the numbers that are examples of this host."""
         return numbers[isin_sorted(numbers, self.local_ids)]
 
     def by_table(self, numbers: np.ndarray) -> list[np.ndarray]:
-        """Rising numbers as rows of each table."""
-        runs = np.split(numbers, np.searchsorted(numbers, self.firsts[1:-1]))
-        return [run - first for run, first in zip(runs, self.firsts, strict=False)]
+        """Turns sorted numbers into the rows of each table."""
+        pieces = np.split(numbers, np.searchsorted(numbers, self.table_offsets[1:-1]))
+        return [piece - offset for piece, offset in zip(pieces, self.table_offsets, strict=False)]
 
 
-def _runs(graph: ShardedGraph, table: Table) -> Iterator[np.ndarray]:
+def _iterate_local_rows(graph: ShardedGraph, table: Table) -> Iterator[np.ndarray]:
     bounds = graph.schema(table).bounds
     for part in graph.parts:
         for first in range(bounds[part], bounds[part + 1], _ROWS_AT_ONCE):

@@ -1,6 +1,7 @@
 """Grows blocks around seeds, hop by hop. Every destination, seeds included, is drawn afresh at each hop.
 
-Where seeds must not share their neighbours, a row is a copy of a node: `context << 32 | node`.
+Where seeds must not share their neighbours, as in temporal and shaDow sampling, a block's row is a *copy* of a node.
+It is written `context << 32 | node`, where the context stands for the seed's time, or for the seed.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,154 +22,193 @@ from unified import Adjacency, Graph
 from unified.graph.segments import Segments
 
 Fanout = int | Sequence[int]
-"""For one hop: the same for all relations, or a number for each."""
+"""How many neighbours to draw at one hop: one number for all relations, or a number for each."""
 Frontier = dict[str, np.ndarray]
+"""For each node type, the nodes, or copies of nodes, that sampling has reached."""
 
 NODE_BITS = 0xFFFFFFFF
+"""The mask that takes the node out of a copy."""
 
 
 @dataclass(frozen=True)
 class BlockSampler:
-    """Every method is collective."""
+    """Assembles the edges that `edge_sampler` draws into blocks. Every method is collective."""
 
     edge_sampler: EdgeSampler
     needs: Needs
     copies: bool = False
+    """Rows are copies of nodes, and not plain nodes."""
     tags: np.ndarray | None = None
-    """Each context's tag. By default, the context itself."""
+    """The tag that the edge sampler is given for each context. By default, it is the context itself."""
 
     def expand(self, frontier: Frontier, fanouts: Sequence[Fanout], key: int = 0) -> tuple[list[Graph], Frontier]:
-        """The blocks around these distinct rows, outermost first, and that one's sources. Fanouts go outwards."""
-        edge_sampler, blocks = self.edge_sampler, list[Graph]()
-        in_place = self.needs.in_place and not (
-            (self.needs.source_degrees or self.needs.out_degrees) and edge_sampler.edge_filter.alter_degrees
-        )
+        """Samples a block for each fanout around some distinct seeds, with the seeds' own fanout first.
+
+        Returns the blocks in the order in which a model reads them, outermost first, and the outermost one's sources.
+        """
+        needs_source_degrees = self.needs.source_degrees or self.needs.out_degrees
+        must_recount_degrees = needs_source_degrees and self.edge_sampler.edge_filter.alters_degrees
+        inputs_may_repeat = self.needs.in_place and not must_recount_degrees
+        blocks: list[Graph] = []
         for hop, fanout in enumerate(fanouts):
-            block, frontier = self.sample_block(
-                frontier, fanout, random_key(key, hop), hop < len(fanouts) - 1 or not in_place
-            )
+            is_outermost = hop == len(fanouts) - 1
+            distinct = not (is_outermost and inputs_may_repeat)
+            block, frontier = self.sample_block(frontier, fanout, random_key(key, hop), distinct)
             blocks.insert(0, block)
-            if hop < len(fanouts) - 1 and all(rest == ALL for rest in fanouts[hop:]):
-                grew = block.num_src != block.num_dst
-                if not (
-                    edge_sampler.channel.any(grew) if edge_sampler.graph.is_multi_host else grew
-                ):  # The rest would be the same.
-                    return [block] * (len(fanouts) - len(blocks)) + blocks, frontier
+            if not is_outermost and all(later == ALL for later in fanouts[hop:]) and not self._has_grown(block):
+                # All neighbours were taken and none was new, so every further block would be this one again.
+                return [block] * (len(fanouts) - len(blocks)) + blocks, frontier
         return blocks, frontier
 
     def sample_temporal_blocks(
         self, seeds: Frontier, times: Frontier, fanouts: Sequence[Fanout], key: int
     ) -> tuple[list[Graph], Frontier]:
-        """Blocks that hold nothing later than a seed's time. Seeds of one time share their copies."""
-        tags = np.unique(np.concatenate(list(times.values())))
-        rows = {kind: np.searchsorted(tags, times[kind]) << 32 | nodes for kind, nodes in seeds.items()}
+        """Works like `expand`, but no seed sees anything later than its time. Seeds of one time share their copies."""
+        distinct_times = np.unique(np.concatenate(list(times.values())))
+        copies = {ntype: np.searchsorted(distinct_times, times[ntype]) << 32 | nodes for ntype, nodes in seeds.items()}
         edge_sampler = replace(self.edge_sampler, edge_filter=replace(self.edge_sampler.edge_filter, timed=True))
-        blocks, sources = replace(self, edge_sampler=edge_sampler, copies=True, tags=tags).expand(rows, fanouts, key)
-        return blocks, _nodes(sources)
+        sampler = BlockSampler(edge_sampler, self.needs, copies=True, tags=distinct_times)
+        blocks, sources = sampler.expand(copies, fanouts, key)
+        return blocks, _strip_contexts(sources)
 
     def sample_shadow_blocks(
-        self, seeds: Frontier, subgraph: Sequence[Fanout], fanouts: Sequence[Fanout], key: int
+        self, seeds: Frontier, subgraph_fanouts: Sequence[Fanout], fanouts: Sequence[Fanout], key: int
     ) -> tuple[list[Graph], Frontier]:
-        """Blocks inside the subgraph that each seed's own sample, with the fanouts `subgraph`, induces."""
-        edge_sampler, graph = self.edge_sampler, self.edge_sampler.graph
-        roots = {kind: (graph.type_offsets[kind] + nodes) << 32 | nodes for kind, nodes in seeds.items()}
-        reached = BlockSampler(replace(edge_sampler, data=()), Needs(), copies=True).expand(roots, subgraph, key)[1]
-        united = edge_sampler.channel.union if graph.is_multi_host else np.sort
-        edge_filter = replace(
-            edge_sampler.edge_filter,
-            subgraph=Subgraph({kind: united(reached.get(kind, EMPTY)) for kind in graph.ntypes}),
-        )
-        blocks, sources = replace(
-            self, edge_sampler=replace(edge_sampler, edge_filter=edge_filter), copies=True
-        ).expand(roots, fanouts)
-        return blocks, _nodes(sources)
+        """Works like `expand`, but inside the subgraph that each seed's own sample by `subgraph_fanouts` induces."""
+        graph = self.edge_sampler.graph
+        roots = {ntype: (graph.type_offsets[ntype] + nodes) << 32 | nodes for ntype, nodes in seeds.items()}
+        node_sampler = BlockSampler(replace(self.edge_sampler, data=()), Needs(), copies=True)
+        _, reached = node_sampler.expand(roots, subgraph_fanouts, key)
 
-    def build_graph_batch(self, runs: Mapping[str, np.ndarray]) -> tuple[Graph, Frontier]:
-        """A batch of whole graphs, given each one's run of nodes of each type."""
-        block, nodes = self.sample_block({kind: expand_spans(own) for kind, own in runs.items()}, ALL, 0, True)
+        # A host that lists a node's edges must know the subgraphs of the ranks that ask it.
+        merge = self.edge_sampler.channel.union if graph.is_multi_host else np.sort
+        subgraph = Subgraph({ntype: merge(reached.get(ntype, EMPTY)) for ntype in graph.ntypes})
+        edge_sampler = replace(self.edge_sampler, edge_filter=replace(self.edge_sampler.edge_filter, subgraph=subgraph))
+        blocks, sources = replace(self, edge_sampler=edge_sampler, copies=True).expand(roots, fanouts)
+        return blocks, _strip_contexts(sources)
+
+    def build_graph_batch(self, node_spans: Mapping[str, np.ndarray]) -> tuple[Graph, Frontier]:
+        """Returns a batch of whole graphs and its nodes, given [graphs, 2] spans of the nodes of each type."""
+        nodes = {ntype: expand_spans(spans) for ntype, spans in node_spans.items()}
+        block, nodes = self.sample_block(nodes, ALL, key=0, distinct=True)
         relations = {key: replace(edges, inverse_probability=None) for key, edges in block.relations.items()}
-        batch = {kind: Segments(torch.from_numpy(span_lengths(own))) for kind, own in runs.items()}
-        return replace(block, relations=relations, batch=batch), nodes
+        segments = {ntype: Segments(torch.from_numpy(span_lengths(spans))) for ntype, spans in node_spans.items()}
+        return replace(block, relations=relations, batch=segments), nodes
 
     def sample_block(self, frontier: Frontier, fanout: Fanout, key: int, distinct: bool) -> tuple[Graph, Frontier]:
-        """One block, and its sources. Unless they must be `distinct`, every edge has a source of its own."""
-        graph, manifest = self.edge_sampler.graph, self.edge_sampler.graph.manifest
-        frontier = {kind: frontier.get(kind, EMPTY) for kind in graph.ntypes}
-        asks = []
-        for index, relation in enumerate(manifest.relations):
-            stream = graph.ntypes.index(relation.src_type) if self.edge_sampler.by_source else index
-            count = fanout if isinstance(fanout, int) else fanout[index]
-            asks.append(self._ask(index, frontier[relation.dst_type], count, random_key(key, stream)))
-        draws = self.edge_sampler.draw(asks)
-        for relation, draw in zip(manifest.relations, draws if self.copies else [], strict=False):
-            contexts = frontier[relation.dst_type] & ~NODE_BITS
-            draw.edges["src"] = contexts.repeat(np.diff(draw.offsets)) | draw.edges["src"]
-        sources: Frontier = {}
-        places: dict[int, np.ndarray] = {}
-        for kind, own in frontier.items():
-            indices = [index for index, relation in enumerate(manifest.relations) if relation.src_type == kind]
-            runs = [own, *(draws[index].edges.pop("src") for index in indices)]
-            nodes = np.concatenate(runs)
-            sources[kind], rows = relabel(nodes) if distinct else (nodes, np.arange(len(nodes)))
-            places |= zip(indices, np.split(rows, np.cumsum([len(run) for run in runs])[:-1])[1:], strict=True)
-        within_one_type = [i for i, relation in enumerate(manifest.relations) if relation.src_type == relation.dst_type]
-        degrees = self._read_degrees(within_one_type, sources) if self.needs.source_degrees else {}
-        relations = {
-            relation.key: _adjacency(draws[i], places[i], len(sources[relation.src_type]), degrees.get(i))
-            for i, relation in enumerate(manifest.relations)
+        """Returns one block whose destinations are the frontier, and its sources, which start with the frontier.
+
+        Unless the sources must be `distinct`, every edge gets a source row of its own, which saves relabelling.
+        """
+        graph = self.edge_sampler.graph
+        relations = graph.manifest.relations
+        frontier = {ntype: frontier.get(ntype, EMPTY) for ntype in graph.ntypes}
+        draws = self._draw_edges(frontier, fanout, key)
+        sources, source_rows = self._number_sources(frontier, draws, distinct)
+
+        source_degrees = {}
+        if self.needs.source_degrees:
+            within_one_type = [i for i, relation in enumerate(relations) if relation.src_type == relation.dst_type]
+            source_degrees = self._read_degrees(within_one_type, sources)
+        num_src = {ntype: len(nodes) for ntype, nodes in sources.items()}
+        num_dst = {ntype: len(nodes) for ntype, nodes in frontier.items()}
+        adjacencies = {
+            relation.key: _build_adjacency(draws[i], source_rows[i], num_src[relation.src_type], source_degrees.get(i))
+            for i, relation in enumerate(relations)
         }
         if self.needs.out_degrees:
-            in_degrees = self._read_degrees(range(len(manifest.relations)), sources)
-            for index, edges in enumerate(relations.values()):
-                transpose = manifest.transpose_of(index)
-                assert transpose is not None
-                about = in_degrees[transpose]
-                edges.out_degree = torch.from_numpy(about["degree" if "degree" in about else "count"])
-        num_src, num_dst = ({kind: len(nodes) for kind, nodes in side.items()} for side in (sources, frontier))
-        block = Graph(num_src, num_dst, relations, undirected=manifest.undirected)
+            self._set_out_degrees(list(adjacencies.values()), sources)
+        block = Graph(num_src, num_dst, adjacencies, undirected=graph.manifest.undirected)
         if self.needs.positions:
-            block.pos = torch.from_numpy(self._read(block.ntype, "pos", sources[block.ntype]))
+            block.pos = torch.from_numpy(self._read_column(block.ntype, "pos", sources[block.ntype]))
         return block, sources
 
-    def _ask(self, relation: int, rows: np.ndarray, fanout: int, key: int = 0) -> EdgeRequest:
+    def _draw_edges(self, frontier: Frontier, fanout: Fanout, key: int) -> list[SampledEdges]:
+        """Returns the frontier's sampled in-edges, for each relation."""
+        graph = self.edge_sampler.graph
+        requests = []
+        for index, relation in enumerate(graph.manifest.relations):
+            # In LABOR, a source has the same random number in every relation that it sends along.
+            stream = graph.ntypes.index(relation.src_type) if self.edge_sampler.by_source else index
+            count = fanout if isinstance(fanout, int) else fanout[index]
+            requests.append(self._build_request(index, frontier[relation.dst_type], count, random_key(key, stream)))
+        draws = self.edge_sampler.draw(requests)
+        if self.copies:  # A source inherits the context of its destination.
+            for relation, draw in zip(graph.manifest.relations, draws, strict=True):
+                contexts = frontier[relation.dst_type] & ~NODE_BITS
+                draw.edges["src"] = contexts.repeat(np.diff(draw.offsets)) | draw.edges["src"]
+        return draws
+
+    def _number_sources(
+        self, frontier: Frontier, draws: list[SampledEdges], distinct: bool
+    ) -> tuple[Frontier, dict[int, np.ndarray]]:
+        """Takes `src` out of the draws. Returns the block's sources and, by relation, each edge's row among them."""
+        relations = self.edge_sampler.graph.manifest.relations
+        sources: Frontier = {}
+        source_rows: dict[int, np.ndarray] = {}
+        for ntype, dst_nodes in frontier.items():
+            outgoing = [index for index, relation in enumerate(relations) if relation.src_type == ntype]
+            pieces = [dst_nodes, *(draws[index].edges.pop("src") for index in outgoing)]
+            nodes = np.concatenate(pieces)
+            sources[ntype], rows = relabel(nodes) if distinct else (nodes, np.arange(len(nodes)))
+            _, *rows_by_relation = np.split(rows, np.cumsum([len(piece) for piece in pieces])[:-1])
+            source_rows.update(zip(outgoing, rows_by_relation, strict=True))
+        return sources, source_rows
+
+    def _has_grown(self, block: Graph) -> bool:
+        """Returns whether the block reached a new node, on any rank that this one must keep in step with."""
+        has_grown = block.num_src != block.num_dst
+        return self.edge_sampler.channel.any(has_grown) if self.edge_sampler.graph.is_multi_host else has_grown
+
+    def _build_request(self, relation: int, rows: np.ndarray, fanout: int, key: int = 0) -> EdgeRequest:
         if not self.copies:
             return EdgeRequest(relation, rows, fanout, key)
-        return EdgeRequest(
-            relation, rows & NODE_BITS, fanout, key, rows >> 32 if self.tags is None else self.tags[rows >> 32]
-        )
+        contexts = rows >> 32
+        tags = contexts if self.tags is None else self.tags[contexts]
+        return EdgeRequest(relation, rows & NODE_BITS, fanout, key, tags)
 
-    def _read(self, kind: str, name: str, rows: np.ndarray) -> np.ndarray:
+    def _read_column(self, ntype: str, name: str, rows: np.ndarray) -> np.ndarray:
         graph = self.edge_sampler.graph
-        return graph.read(
-            graph.node_column(kind, name), rows & NODE_BITS if self.copies else rows, self.edge_sampler.channel
-        )
+        nodes = rows & NODE_BITS if self.copies else rows
+        return graph.read(graph.node_column(ntype, name), nodes, self.edge_sampler.channel)
 
     def _read_degrees(self, indices: Sequence[int], rows: Frontier) -> dict[int, dict[str, np.ndarray]]:
-        """Returns what `Draw.nodes` would, for these relations and the rows of the type that each leads into."""
+        """Returns what `SampledEdges.nodes` would, for these relations and the rows of each one's destination type."""
         relations = self.edge_sampler.graph.manifest.relations
-        if self.edge_sampler.edge_filter.alter_degrees:
-            draws = self.edge_sampler.draw([self._ask(index, rows[relations[index].dst_type], 0) for index in indices])
-            return {index: draw.nodes for index, draw in zip(indices, draws, strict=True)}
+        if self.edge_sampler.edge_filter.alters_degrees:
+            requests = [self._build_request(index, rows[relations[index].dst_type], fanout=0) for index in indices]
+            return {index: draw.nodes for index, draw in zip(indices, self.edge_sampler.draw(requests), strict=True)}
         degrees = {}
         for index in indices:
             ntype = relations[index].dst_type
-            degrees[index] = {"degree": self._read(ntype, relation_column("in_degree", index), rows[ntype])}
+            degrees[index] = {"degree": self._read_column(ntype, relation_column("in_degree", index), rows[ntype])}
             if relations[index].self_loops:
-                degrees[index]["looped"] = self._read(ntype, relation_column("looped", index), rows[ntype])
+                degrees[index]["looped"] = self._read_column(ntype, relation_column("looped", index), rows[ntype])
         return degrees
 
+    def _set_out_degrees(self, adjacencies: list[Adjacency], sources: Frontier) -> None:
+        """Reads each relation's out-degrees, as the in-degrees of the one that holds its edges the other way round."""
+        in_degrees = self._read_degrees(range(len(adjacencies)), sources)
+        for index, adjacency in enumerate(adjacencies):
+            transpose = self.edge_sampler.graph.manifest.transpose_of(index)
+            assert transpose is not None
+            adjacency.out_degree = torch.from_numpy(_get_degree(in_degrees[transpose]))
 
-def _adjacency(
-    draw: SampledEdges, places: np.ndarray, num_src: int, degrees: dict[str, np.ndarray] | None
+
+def _build_adjacency(
+    draw: SampledEdges, source_rows: np.ndarray, num_src: int, source_degrees: dict[str, np.ndarray] | None
 ) -> Adjacency:
-    about, data = degrees or draw.nodes, {name: torch.from_numpy(values) for name, values in draw.edges.items()}
-    degree = about["degree" if "degree" in about else "count"]
+    """Wraps a draw in tensors. Degrees are those of all the sources if they are given, and else the destinations'."""
+    node_columns = source_degrees or draw.nodes
+    degree = _get_degree(node_columns)
+    looped = node_columns["looped"] > 0 if "looped" in node_columns else np.zeros(len(degree), bool)
+    data = {name: torch.from_numpy(values) for name, values in draw.edges.items()}
     return Adjacency(
         offsets=torch.from_numpy(draw.offsets),
-        sources=torch.from_numpy(places),
+        sources=torch.from_numpy(source_rows),
         num_src=num_src,
         in_degree=torch.from_numpy(degree),
-        looped=torch.from_numpy(about["looped"] > 0 if "looped" in about else np.zeros(len(degree), bool)),
+        looped=torch.from_numpy(looped),
         inverse_probability=torch.from_numpy(draw.nodes["inverse_probability"]),
         edge_inverse_probability=data.pop("inverse_probability", None),
         totals=torch.from_numpy(draw.nodes["count"]),
@@ -176,5 +216,10 @@ def _adjacency(
     )
 
 
-def _nodes(rows: Frontier) -> Frontier:
-    return {kind: copies & NODE_BITS for kind, copies in rows.items()}
+def _get_degree(node_columns: dict[str, np.ndarray]) -> np.ndarray:
+    """Returns the weighted degree, which a draw leaves out where it equals the count of edges."""
+    return node_columns["degree"] if "degree" in node_columns else node_columns["count"]
+
+
+def _strip_contexts(rows: Frontier) -> Frontier:
+    return {ntype: copies & NODE_BITS for ntype, copies in rows.items()}

@@ -1,4 +1,4 @@
-"""Chooses in-edges, on the host that owns them.
+"""Draws nodes' in-edges, on the host that owns them.
 
 A node's draw depends only on the key, the node and its tag, so it is the same on whichever rank or thread it is made.
 """
@@ -12,169 +12,229 @@ import numpy as np
 from partition.store.manifest import relation_column
 from sampling.data.shards import EMPTY, ShardedGraph
 from sampling.distributed.channel import Channel
-from sampling.distributed.route import ask_for_lists
-from sampling.kernels import count_up_to, draw_by_chance, draw_edges
+from sampling.distributed.route import request_neighbor_lists
+from sampling.kernels import count_up_to, draw_edges, draw_edges_by_probability
 from sampling.neighbors.filters import EdgeFilter, Subgraph
-from sampling.neighbors.lookup import _from_sources, _joined, find_induced_edges
+from sampling.neighbors.lookup import concatenate_results, find_induced_edges, narrow_to_sources
 from sampling.spans import expand_spans, isin_sorted, offsets_of, segment_sums, span_lengths
 from unified.ops.compiled import in_parallel
 
 ALL = -1
-_ODD = 0x2545F4914F6CDD1D  # spreads a tag over all 64 bits
+"""The fanout that takes every neighbour."""
+_TAG_MULTIPLIER = 0x2545F4914F6CDD1D  # spreads a tag over all 64 bits
 
 
 class EdgeRequest(NamedTuple):
+    """Asks for up to `fanout` in-edges of one relation for each of some nodes."""
+
     relation: int
     nodes: np.ndarray
     fanout: int = ALL
     key: int = 0
     tags: np.ndarray | None = None
+    """A number for each node, which gives its copies different draws: a time, a subgraph or a random walker."""
 
 
 class SampledEdges(NamedTuple):
+    """The answer to a request, in CSR form."""
+
     offsets: np.ndarray
+    """[nodes + 1]: where each node's edges start."""
     edges: dict[str, np.ndarray]
-    """`src`, the edges' data and, if they had unequal chances, their `inverse_probability`."""
+    """A row for each edge: `src`, the edge data and, if their probabilities differ, `inverse_probability`."""
     nodes: dict[str, np.ndarray]
-    """The `count` of visible in-edges and `inverse_probability`; and `degree` and `looped`, if some are hidden."""
+    """A row for each node: the `count` of its visible in-edges, and the `inverse_probability` that they share.
+    Where weights, self-loops or a filter make them matter, also its weighted `degree`, and whether it is `looped`."""
+
+
+class _Choice(NamedTuple):
+    """The edges that one way of drawing took, with whichever columns of `SampledEdges` it settled on the way."""
+
+    num_taken: np.ndarray
+    edges: np.ndarray
+    edge_columns: dict[str, np.ndarray]
+    node_columns: dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class EdgeSampler:
+    """Draws the in-edges of any nodes, by sending each request to the host that owns the node."""
+
     graph: ShardedGraph
     channel: Channel
     edge_filter: EdgeFilter = field(default_factory=EdgeFilter)
     data: tuple[str, ...] = ()
     """The edge columns to carry, of those that a relation has."""
     weighted: bool = False
+    """Edges are drawn in proportion to their weights."""
     by_source: bool = False
     """LABOR: nodes that share a neighbour share its random number."""
 
-    def draw(self, asks: Sequence[EdgeRequest]) -> list[SampledEdges]:
-        """For any nodes. All ranks ask about the same relations, with the same fanouts and keys. Collective."""
+    def draw(self, requests: Sequence[EdgeRequest]) -> list[SampledEdges]:
+        """Answers each request. Collective: all ranks ask about the same relations, with the same fanouts and keys."""
         graph = self.graph
-        if not (graph.is_multi_host and asks):
-            return [self._here(*ask) for ask in asks]
+        if not (graph.is_multi_host and requests):
+            return [self._draw_local(request) for request in requests]
 
-        def answer(place: int, rows: np.ndarray) -> SampledEdges:
+        def answer(index: int, rows: np.ndarray) -> SampledEdges:
             nodes, *tags = np.ascontiguousarray(rows.T)
-            return self._here(*asks[place]._replace(nodes=nodes, tags=tags[0] if tags else None))
+            return self._draw_local(requests[index]._replace(nodes=nodes, tags=tags[0] if tags else None))
 
-        rows = [ask.nodes[:, None] if ask.tags is None else np.stack([ask.nodes, ask.tags], 1) for ask in asks]
-        peers = [graph.peers(graph.spans[ask.relation].bounds, ask.nodes) for ask in asks]
-        return [
-            SampledEdges(*found) for found in ask_for_lists(list(zip(rows, peers, strict=True)), answer, self.channel)
-        ]
+        messages = []
+        for request in requests:
+            rows = request.nodes[:, None] if request.tags is None else np.stack([request.nodes, request.tags], 1)
+            messages.append((rows, graph.peers(graph.spans[request.relation].bounds, request.nodes)))
+        return [SampledEdges(*lists) for lists in request_neighbor_lists(messages, answer, self.channel)]
 
-    def _here(self, relation: int, nodes: np.ndarray, fanout: int, key: int, tags: np.ndarray | None) -> SampledEdges:
-        graph, edge_filter, columns = self.graph, self.edge_filter, self.graph.manifest.relations[relation].columns
-        spans, removed = graph.spans[relation].take(nodes), edge_filter.removed.get(relation, EMPTY)
+    def _draw_local(self, request: EdgeRequest) -> SampledEdges:
+        """Answers a request whose nodes are all on this host."""
+        graph = self.graph
+        edge_filter = self.edge_filter
+        relation = request.relation
+        schema = graph.manifest.relations[relation]
+
+        # Find each node's visible in-edges.
+        spans = graph.spans[relation].take(request.nodes)
         if edge_filter.timed:
             times = graph.edge_column(relation, "time")
-            spans[:, 1] = spans[:, 0] + count_up_to(times.starts(spans), spans, tags, EMPTY)
-        gone = np.searchsorted(removed, spans) if len(removed) else None
-        counts = span_lengths(spans) if gone is None else span_lengths(spans - gone)
-        about = {"count": counts.astype(np.float32)}
-        if edge_filter.alter_degrees or "weight" in columns or graph.manifest.relations[relation].self_loops:
-            about |= self._degrees(relation, nodes, spans, gone, counts)
-        streams, weighted = nodes if tags is None else nodes ^ (tags * _ODD), self.weighted and "weight" in columns
+            spans[:, 1] = spans[:, 0] + count_up_to(times.starts(spans), spans, request.tags, EMPTY)
+        removed = self._removed_edges(relation)
+        removed_spans = np.searchsorted(removed, spans) if len(removed) else None  # Each node's span of `removed`.
+        num_visible = span_lengths(spans if removed_spans is None else spans - removed_spans)
+        node_columns = {"count": num_visible.astype(np.float32)}
+        if edge_filter.alters_degrees or "weight" in schema.columns or schema.self_loops:
+            node_columns |= self._read_degrees(request, spans, removed_spans, num_visible)
+
+        # Choose among them.
+        is_weighted = self.weighted and "weight" in schema.columns
         if edge_filter.subgraph is not None:
-            taken, edges, found = self._within(relation, nodes, spans, tags, edge_filter.subgraph, about)
-            taken, edges, found = (taken, edges, found) if fanout else (0 * taken, EMPTY, {})
-        elif edge_filter.window is not None and fanout:
-            spans = _from_sources(graph, relation, spans, *(np.full(len(spans), end) for end in edge_filter.window))
-            taken, edges, found, about["inverse_probability"] = (
-                span_lengths(spans),
-                expand_spans(spans),
-                {},
-                np.ones(len(nodes), "f4"),
-            )
-        elif fanout > 0 and (weighted or self.by_source):
-            lists = graph.edge_column(relation, "src").starts(spans)
-            weights = graph.edge_column(relation, "weight").starts(spans) if weighted else EMPTY
-            given = (streams, spans, lists, weights, removed, fanout, key, self.by_source)
-            taken, edges, inverse_probabilities = _joined(
-                in_parallel(draw_by_chance, offsets_of(span_lengths(spans)), *given)
-            )
-            found, about["inverse_probability"] = (
-                {"inverse_probability": inverse_probabilities},
-                np.ones(len(nodes), np.float32),
-            )
+            choice = self._take_induced(request, spans, edge_filter.subgraph)
+        elif edge_filter.window is not None and request.fanout:
+            choice = self._take_window(relation, spans, edge_filter.window)
+        elif request.fanout > 0 and (is_weighted or self.by_source):
+            choice = self._draw_by_probability(request, spans, is_weighted)
         else:
-            taken = counts if fanout == ALL else np.minimum(counts, fanout)
-            edges, found = self._uniform(relation, streams, spans, gone, taken, key)
-        about.setdefault("inverse_probability", about["count"] / np.maximum(taken, 1).astype(np.float32))
-        names = [name for name in ("src", *self.data) if name in ("src", *columns) and name not in found]
-        return SampledEdges(
-            offsets_of(taken), found | {n: graph.edge_column(relation, n).take(edges) for n in names}, about
-        )
+            choice = self._draw_uniformly(request, spans, removed_spans, num_visible)
 
-    def _uniform(
-        self,
-        relation: int,
-        streams: np.ndarray,
-        spans: np.ndarray,
-        gone: np.ndarray | None,
-        taken: np.ndarray,
-        key: int,
-    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        stored, offsets = self.graph.edge_column(relation, "src"), offsets_of(taken)
-        edges, sources = np.empty(offsets[-1], np.int64), np.empty(offsets[-1], stored.element)
+        # Fill in the columns that the choice has left open.
+        node_columns |= choice.node_columns
+        if "inverse_probability" not in node_columns:
+            num_taken = np.maximum(choice.num_taken, 1).astype(np.float32)
+            node_columns["inverse_probability"] = node_columns["count"] / num_taken
+        edge_columns = choice.edge_columns
+        for name in ("src", *self.data):
+            if name in ("src", *schema.columns) and name not in edge_columns:
+                edge_columns[name] = graph.edge_column(relation, name).take(choice.edges)
+        return SampledEdges(offsets_of(choice.num_taken), edge_columns, node_columns)
+
+    def _draw_uniformly(
+        self, request: EdgeRequest, spans: np.ndarray, removed_spans: np.ndarray | None, num_visible: np.ndarray
+    ) -> _Choice:
+        """Draws up to the fanout of each node's visible edges, without replacement."""
+        stored_sources = self.graph.edge_column(request.relation, "src")
+        num_taken = num_visible if request.fanout == ALL else np.minimum(num_visible, request.fanout)
+        offsets = offsets_of(num_taken)
+        edges = np.empty(offsets[-1], np.int64)
+        sources = np.empty(offsets[-1], stored_sources.element)
         if len(edges):
-            closed = spans if gone is None else spans - gone
-            in_parallel(draw_edges, offsets, streams, closed, stored.starts(spans), offsets, key, edges, sources)
-        if gone is None:
-            return edges, {"src": sources}
-        removed = self.edge_filter.removed[
-            relation
-        ]  # The draw was among numbers that close the gaps which these leave.
-        return edges + np.searchsorted(removed - np.arange(len(removed)), edges, "right"), {}
+            visible_spans = spans if removed_spans is None else spans - removed_spans
+            lists = stored_sources.starts(spans)
+            streams = _random_streams(request)
+            in_parallel(draw_edges, offsets, streams, visible_spans, lists, offsets, request.key, edges, sources)
+        if removed_spans is None:
+            return _Choice(num_taken, edges, {"src": sources}, {})
+        # The kernel numbered the edges as if the removed ones were not there, so it read the wrong sources too.
+        removed = self._removed_edges(request.relation)
+        num_removed_before = np.searchsorted(removed - np.arange(len(removed)), edges, "right")
+        return _Choice(num_taken, edges + num_removed_before, {}, {})
 
-    def _within(
-        self,
-        relation: int,
-        nodes: np.ndarray,
-        spans: np.ndarray,
-        tags: np.ndarray | None,
-        subgraph: Subgraph,
-        about: dict[str, np.ndarray],
-    ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-        graph, found = self.graph, {}
-        taken, edges = find_induced_edges(graph, relation, spans, subgraph, tags)
-        if len(removed := self.edge_filter.removed.get(relation, EMPTY)):
-            kept = ~isin_sorted(edges, removed)
-            taken, edges = segment_sums(kept, taken).astype(np.int64), edges[kept]
-        if subgraph.norm == "own":
-            about["count"] = taken.astype(np.float32)
-            about["degree"] = segment_sums(self._weights(relation, edges), taken).astype(np.float32)
+    def _draw_by_probability(self, request: EdgeRequest, spans: np.ndarray, is_weighted: bool) -> _Choice:
+        """Draws edges that each have a probability of their own: by weight, by LABOR, or both."""
+        relation = request.relation
+        results = in_parallel(
+            draw_edges_by_probability,
+            offsets_of(span_lengths(spans)),
+            _random_streams(request),
+            spans,
+            self.graph.edge_column(relation, "src").starts(spans),
+            self.graph.edge_column(relation, "weight").starts(spans) if is_weighted else EMPTY,
+            self._removed_edges(relation),
+            request.fanout,
+            request.key,
+            self.by_source,
+        )
+        num_taken, edges, inverse_probabilities = concatenate_results(results)
+        ones = np.ones(len(spans), np.float32)
+        return _Choice(num_taken, edges, {"inverse_probability": inverse_probabilities}, {"inverse_probability": ones})
+
+    def _take_window(self, relation: int, spans: np.ndarray, window: tuple[int, int]) -> _Choice:
+        """Takes all the edges from a range of sources, unscaled, so that the sums of the windows add up."""
+        first = np.full(len(spans), window[0])
+        last = np.full(len(spans), window[1])
+        spans = narrow_to_sources(self.graph, relation, spans, first, last)
+        ones = np.ones(len(spans), np.float32)
+        return _Choice(span_lengths(spans), expand_spans(spans), {}, {"inverse_probability": ones})
+
+    def _take_induced(self, request: EdgeRequest, spans: np.ndarray, subgraph: Subgraph) -> _Choice:
+        """Takes all the edges from inside the subgraph. With a fanout of 0 it only finds the degrees."""
+        relation = request.relation
+        num_taken, edges = find_induced_edges(self.graph, relation, spans, subgraph, request.tags)
+        removed = self._removed_edges(relation)
+        if len(removed):
+            is_kept = ~isin_sorted(edges, removed)
+            num_taken = segment_sums(is_kept, num_taken).astype(np.int64)
+            edges = edges[is_kept]
+        edge_columns = {}
+        node_columns = {}
+        if subgraph.norm == "subgraph":
+            node_columns["count"] = num_taken.astype(np.float32)
+            node_columns["degree"] = segment_sums(self._read_weights(relation, edges), num_taken).astype(np.float32)
         elif not isinstance(subgraph.norm, str):
-            factors, counts = subgraph.norm[relation]
-            about["inverse_probability"], found["inverse_probability"] = (
-                factors.take(nodes),
-                1 / counts.take(edges).astype(np.float32),
-            )
-        return taken, edges, found
+            node_factors, edge_counts = subgraph.norm[relation]
+            node_columns["inverse_probability"] = node_factors.take(request.nodes)
+            edge_columns["inverse_probability"] = 1 / edge_counts.take(edges).astype(np.float32)
+        if request.fanout == 0:
+            return _Choice(np.zeros_like(num_taken), EMPTY, {}, node_columns)
+        return _Choice(num_taken, edges, edge_columns, node_columns)
 
-    def _weights(self, relation: int, edges: np.ndarray) -> np.ndarray:
+    def _removed_edges(self, relation: int) -> np.ndarray:
+        return self.edge_filter.removed.get(relation, EMPTY)
+
+    def _read_weights(self, relation: int, edges: np.ndarray) -> np.ndarray:
         if "weight" not in self.graph.manifest.relations[relation].columns:
             return np.ones(len(edges), np.float32)
         return self.graph.edge_column(relation, "weight").take(edges)
 
-    def _degrees(
-        self, relation: int, nodes: np.ndarray, spans: np.ndarray, gone: np.ndarray | None, counts: np.ndarray
+    def _read_degrees(
+        self, request: EdgeRequest, spans: np.ndarray, removed_spans: np.ndarray | None, num_visible: np.ndarray
     ) -> dict[str, np.ndarray]:
-        graph, about, heard = self.graph, self.graph.manifest.relations[relation], counts > 0
-        degree, looped = np.zeros(len(nodes), np.float32), np.zeros(len(nodes), np.uint8)
-        if self.edge_filter.timed:
-            for values, name in ((degree, "degree"), (looped, "looped")):
-                values[heard] = graph.edge_column(relation, name).take(spans[heard, 1] - 1)
+        """Returns each node's weighted in-`degree` and whether it is `looped`, counting only its visible edges."""
+        graph = self.graph
+        relation = request.relation
+        nodes = request.nodes
+        has_edges = num_visible > 0
+        if self.edge_filter.timed:  # A view by time keeps running totals, so the last visible edge has the answer.
+            last_edges = spans[has_edges, 1] - 1
+            degree = np.zeros(len(nodes), np.float32)
+            degree[has_edges] = graph.edge_column(relation, "degree").take(last_edges)
+            looped = np.zeros(len(nodes), np.uint8)
+            looped[has_edges] = graph.edge_column(relation, "looped").take(last_edges)
             return {"degree": degree, "looped": looped}
-        degree = graph.node_column(about.dst_type, relation_column("in_degree", relation)).take(nodes)
-        looped = graph.node_column(about.dst_type, relation_column("looped", relation)).take(nodes)
-        if gone is not None:
-            edges, lengths = self.edge_filter.removed[relation][expand_spans(gone)], span_lengths(gone)
-            degree -= segment_sums(self._weights(relation, edges), lengths)
-            looped *= (
-                segment_sums(graph.edge_column(relation, "src").take(edges) == nodes.repeat(lengths), lengths) == 0
-            )
-        return {"degree": degree.clip(min=0) * heard, "looped": looped}
+        dst_type = graph.manifest.relations[relation].dst_type
+        degree = graph.node_column(dst_type, relation_column("in_degree", relation)).take(nodes)
+        looped = graph.node_column(dst_type, relation_column("looped", relation)).take(nodes)
+        if removed_spans is not None:
+            removed = self._removed_edges(relation)[expand_spans(removed_spans)]
+            num_removed = span_lengths(removed_spans)
+            degree -= segment_sums(self._read_weights(relation, removed), num_removed)
+            is_loop = graph.edge_column(relation, "src").take(removed) == nodes.repeat(num_removed)
+            looped[segment_sums(is_loop, num_removed) > 0] = 0
+        # Rounding in the subtraction must leave no degree below zero, and none at a node without edges.
+        return {"degree": np.where(has_edges, degree.clip(min=0), np.float32(0)), "looped": looped}
+
+
+def _random_streams(request: EdgeRequest) -> np.ndarray:
+    """Returns, for each node, the number that its random draws follow from, together with the key."""
+    if request.tags is None:
+        return request.nodes
+    return request.nodes ^ (request.tags * _TAG_MULTIPLIER)

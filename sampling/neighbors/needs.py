@@ -5,13 +5,18 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Needs:
+    """What a batch must hold besides the edges themselves. Each costs time, so it is there only on request."""
+
     in_place: bool = False
     """The outermost sources are only summed, so they may repeat, and their features are not copied."""
     source_degrees: bool = False
+    """Blocks have the in-degrees of their sources too, as GCN's normalisation needs."""
     out_degrees: bool = False
-    """Those of the sources. They are the in-degrees of the relation that holds the same edges the other way."""
+    """Blocks have the out-degrees of their sources."""
     positions: bool = False
+    """Blocks have the coordinates of their nodes."""
     global_support: bool = False
+    """Some layer sums over all the nodes of the graph, and not only along edges."""
     edge_data: tuple[str, ...] = ("weight",)
     """The edge columns to carry, of those that the store has."""
 

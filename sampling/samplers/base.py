@@ -161,7 +161,10 @@ class Sampler:
 def fanouts_by_block(fanouts: Sequence[Fanout], hops: Sequence[int]) -> list[Fanout]:
     """Turns a fanout for each hop into one for each block. A layer that reads no edges takes a block of fanout 0."""
     remaining = iter(fanouts)
-    return [next(remaining) if layer_hops else 0 for layer_hops in hops for _ in range(max(layer_hops, 1))]
+    by_block: list[Fanout] = []
+    for layer_hops in hops:
+        by_block += [next(remaining) for _ in range(layer_hops)] if layer_hops else [0]
+    return by_block
 
 
 SAMPLERS = Registry[Sampler](SamplerConfig)

@@ -16,11 +16,11 @@ def choose_sampler(config: SamplerConfig, demands: Demands, manifest: Manifest) 
     general += [sampler for sampler in reversed(candidates) if sampler.priority()]
     chosen = (named or workable or general)[0]
     if obstacle := chosen.find_obstacle():
-        ways_on = [f"use sampler.name={sampler.name}" for sampler in workable[:1]]
+        remedies = [f"use sampler.name={sampler.name}" for sampler in workable[:1]]
         if config.temporal:
-            ways_on.append("set sampler.temporal=false if time does not matter")
-        way_on = ", or ".join(ways_on) or "leave that out"
-        raise DataError(f"sampler.name={chosen.name} cannot work here: {obstacle}; {way_on}")
+            remedies.append("set sampler.temporal=false if time does not matter")
+        remedy = ", or ".join(remedies) or "leave that out"
+        raise DataError(f"sampler.name={chosen.name} cannot work here: {obstacle}; {remedy}")
     if config.weighted and not any("weight" in relation.columns for relation in manifest.relations):
         raise DataError("sampler.weighted needs a `weight` column on the edges, and the store has none")
     return type(chosen)(chosen.resolve_config(), demands, manifest)

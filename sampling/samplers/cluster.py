@@ -15,17 +15,18 @@ from sampling.samplers.base import Batching, register_sampler
 from sampling.samplers.subgraph import SubgraphSampler, SubgraphSchedule
 from sampling.spans import expand_spans
 
-_MOST_HOPS_TO_DRAW = 4  # Beyond these, even the least fanouts reach most of a graph.
+_MAX_HOPS_TO_DRAW = 4  # Beyond these, even the least fanouts reach most of a graph.
 
 
 @register_sampler("cluster")
 class ClusterSampler(SubgraphSampler):
-    """Degrees are those inside the subgraph."""
+    """Trains on a few clusters at a time. Degrees are those inside the subgraph."""
 
     def priority(self) -> int:
-        is_deep = sum(self.demands.hops) > _MOST_HOPS_TO_DRAW
+        is_deep = sum(self.demands.hops) > _MAX_HOPS_TO_DRAW
         has_real_clusters = self.manifest.method != "hash"
-        return 2 * (is_deep and has_real_clusters and self.demands.level == "node" and not self.config.fanouts)
+        is_suitable = is_deep and has_real_clusters and self.demands.level == "node" and not self.config.fanouts
+        return 2 if is_suitable else 0
 
     def find_obstacle(self) -> str | None:
         if len(self.manifest.node_types) > 1:
@@ -53,9 +54,9 @@ class ClusterSchedule(SubgraphSchedule):
         return min(super().steps_per_epoch, self._num_clusters)
 
     def draw_subgraph(self, step: int, channel: Channel) -> Subgraph:
-        epoch, index = divmod(step, self.steps_per_epoch)
-        first = self._num_clusters * index // self.steps_per_epoch
-        last = self._num_clusters * (index + 1) // self.steps_per_epoch
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        first = self._num_clusters * step_in_epoch // self.steps_per_epoch
+        last = self._num_clusters * (step_in_epoch + 1) // self.steps_per_epoch
         clusters = np.sort(permutation_slice(first, last, self._num_clusters, random_key(self.seed, ORDER, epoch)))
-        nodes = expand_spans(self._bounds[clusters[:, None] + [0, 1]])
-        return Subgraph({self.examples.graph.ntypes[0]: nodes}, "own")
+        nodes = expand_spans(np.stack([self._bounds[clusters], self._bounds[clusters + 1]], 1))
+        return Subgraph({self.examples.graph.ntypes[0]: nodes}, norm="subgraph")

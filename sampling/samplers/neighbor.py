@@ -23,7 +23,7 @@ class NeighborSampler(Sampler):
     respects_time = True
 
     def priority(self) -> int:
-        return int(type(self) is NeighborSampler)  # A subclass is used only where it is named.
+        return 1 if type(self) is NeighborSampler else 0  # A subclass is used only where it is named.
 
     def resolve_config(self) -> SamplerConfig:
         self.hop_fanouts()  # It refuses relation_fanouts that do not fit.
@@ -34,12 +34,13 @@ class NeighborSampler(Sampler):
 
     def shared_fanouts(self) -> list[int]:
         """Returns the fanout of each hop, for the relations that have none of their own."""
-        given, depth = self.config.fanouts, sum(self.demands.hops)
-        if given is None:
+        fanouts = self.config.fanouts
+        depth = sum(self.demands.hops)
+        if fanouts is None:
             return [_DEFAULT_FANOUTS[min(hop, len(_DEFAULT_FANOUTS) - 1)] for hop in range(depth)]
-        if depth and len(given) != depth:
-            raise DataError(f"sampler.fanouts has {len(given)} numbers, but the model reads {depth} hops")
-        return given[:depth]
+        if depth and len(fanouts) != depth:
+            raise DataError(f"sampler.fanouts has {len(fanouts)} numbers, but the model reads {depth} hops")
+        return fanouts[:depth]
 
     def hop_fanouts(self) -> list[Fanout]:
         """Returns, for each hop, one fanout or a fanout for each relation."""

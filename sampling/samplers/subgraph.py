@@ -27,6 +27,7 @@ class SubgraphSampler(Sampler):
     training_only = True
 
     def subgraph_size(self, examples: Examples, batch_size: int) -> int:
+        """Returns `sampler.subgraph_nodes`, or else how many nodes hold `batch_size` examples on average."""
         num_nodes = self.manifest.node_count
         return min(num_nodes, self.config.subgraph_nodes or math.ceil(batch_size * num_nodes / len(examples)))
 
@@ -53,6 +54,6 @@ class SubgraphSchedule(Schedule):
 
     def choose(self, step: int, channel: Channel) -> tuple[np.ndarray, Subgraph | None]:
         subgraph = self.draw_subgraph(step, channel)
-        inside = self.examples.inside(subgraph)
+        inside = self.examples.find_inside(subgraph)
         is_taken = fractions(random_key(self.seed, MASKS, step), inside) < self.share
         return inside[is_taken], subgraph

@@ -26,7 +26,7 @@ class FullSampler(Sampler):
     feeds_whole_graphs = True
 
     def priority(self) -> int:
-        return 4 * self.demands.needs_whole_graphs
+        return 4 if self.demands.needs_whole_graphs else 0
 
     @property
     def whole_graphs(self) -> bool:
@@ -61,7 +61,7 @@ class GraphSampler(Sampler):
     needs_graph_set = True
 
     def priority(self) -> int:
-        return 5 * (self.demands.needs_whole_graphs and self.manifest.graphs is not None)
+        return 5 if self.demands.needs_whole_graphs and self.manifest.graphs is not None else 0
 
     @property
     def whole_graphs(self) -> bool:
@@ -85,7 +85,7 @@ def _take_whole_graphs(batch: Batch, blocks: BlockSampler) -> None:
     store = blocks.edge_sampler.graph
     if store.manifest.graphs is None:
         has_seeds = any(len(seeds) for seeds in batch.seeds.values())
-        graphs = np.zeros(int(has_seeds), np.int64)
+        graphs = np.array([0] if has_seeds else [], np.int64)  # The whole store is the graph 0.
     elif batch.seeds:
         graphs_of_seeds = [store.node_column(ntype, "graph").take(seeds) for ntype, seeds in batch.seeds.items()]
         graphs = np.unique(np.concatenate(graphs_of_seeds))
@@ -108,6 +108,7 @@ class NodesByGraph(Schedule):
         self._graphs = SplitIndex(self.examples.graph, [GRAPHS], lambda _, graphs: self._count_examples(graphs) > 0)
 
     def _example_spans(self, graphs: np.ndarray) -> np.ndarray:
+        """Returns each graph's span of this host's list of examples."""
         node_spans = self.examples.graph.graph_node_spans(self.examples.ntype, graphs)
         return np.searchsorted(self.examples.index.local_ids, node_spans)
 
@@ -119,5 +120,5 @@ class NodesByGraph(Schedule):
         return math.ceil(len(self._graphs) / self.size)
 
     def choose(self, step: int, channel: Channel) -> tuple[np.ndarray, Subgraph | None]:
-        graphs = self._next(self._graphs, step)
+        graphs = self._take_step(self._graphs, step)
         return self.examples.index.local_ids[expand_spans(self._example_spans(graphs))], None

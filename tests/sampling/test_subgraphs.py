@@ -51,7 +51,7 @@ def test_saint_is_unbiased_in_its_sums_and_its_loss(store, ranks, method):
     loader = feed_for(store, ranks, "model.layers=1", *given).train
     weights, values = dense_of(*matrix(store, "weight"), 600), np.random.default_rng(0).normal(size=600)
     sums, counts, losses = np.zeros(600), np.zeros(600), []
-    for batch in map(loader.batch, range(loader.schedule.pool)):
+    for batch in map(loader.batch, range(loader.schedule.pool_size)):
         edges, nodes = batch.blocks[0].edges, batch.edge_filter.subgraph.nodes["node"]
         assert len(nodes) <= 300 and np.isin(batch.inputs["node"], nodes).all()
         sent = edges.weights().numpy() * values[batch.inputs["node"][edges.sources]]
@@ -72,9 +72,9 @@ def test_saint_draws_as_its_paper_does(tmp_path, ranks, method, centre, leaf):
     given = ["sampler.name=saint", f"sampler.method={method}", "sampler.subgraph_nodes=1", "sampler.coverage=400"]
     schedule, ids = feed_for(store, ranks, *given).train.schedule, np.array(Stored(store).nodes()["id"])
     seen = np.concatenate(
-        [ids[schedule.draw_subgraph(step, ranks.main).nodes["node"]] for step in range(schedule.pool)]
+        [ids[schedule.draw_subgraph(step, ranks.main).nodes["node"]] for step in range(schedule.pool_size)]
     )
-    assert np.bincount(seen) / schedule.pool == pytest.approx([centre, *[leaf] * 4], abs=0.035)
+    assert np.bincount(seen) / schedule.pool_size == pytest.approx([centre, *[leaf] * 4], abs=0.035)
 
 
 def test_shadow_gives_each_seed_the_subgraph_that_its_own_sample_induces(store, ranks):
