@@ -17,11 +17,15 @@ PLAIN = ("node", "edge", "node")
 
 
 class Sampled:
-    def __init__(self, root, ranks, drawing=None, **needs):
-        self.stored, self.graph, self.channel = Stored(root), ShardedGraph(str(root), ranks), ranks.main
+    """A store and a `BlockSampler` over it, which takes and gives the user's ids."""
+
+    def __init__(self, root, ranks, sampler_options=None, **needs):
+        self.stored = Stored(root)
+        self.graph = ShardedGraph(str(root), ranks)
+        self.channel = ranks.main
         self.ids = {name: np.array(self.stored.nodes(name)["id"]) for name in self.stored.types}
-        drawer = EdgeSampler(self.graph, ranks.main, data=Needs(**needs).edge_data, **drawing or {})
-        self.sampler = BlockSampler(drawer, Needs(**needs))
+        edge_sampler = EdgeSampler(self.graph, ranks.main, data=Needs(**needs).edge_data, **sampler_options or {})
+        self.sampler = BlockSampler(edge_sampler, Needs(**needs))
         self._examples = {
             name: NodeExamples(self.graph, SplitIndex(self.graph, [self.graph.nodes(name)], lambda _, rows: rows >= 0))
             for name in self.ids
@@ -33,12 +37,14 @@ class Sampled:
         batch.blocks, batch.inputs = self.sampler.expand(batch.seeds, fanouts, key)
         return batch
 
-    def heard(self, batch, hop=0, relation=PLAIN):
-        """For each destination of a block, its sampled sources."""
+    def neighbors(self, batch, hop=0, relation=PLAIN):
+        """Returns the sampled sources of each destination of a block. Hop 0 is the seeds' own."""
         edges = batch.blocks[-1 - hop].relations[relation]
         src, dst = (self.ids[name][batch.inputs[name]] for name in relation[::2])
-        runs = np.split(src[edges.sources.numpy()], edges.offsets[1:-1].numpy())
-        return {node: sorted(run.tolist()) for node, run in zip(dst[: edges.num_dst].tolist(), runs, strict=False)}
+        lists = np.split(src[edges.sources.numpy()], edges.offsets[1:-1].numpy())
+        return {
+            node: sorted(sources.tolist()) for node, sources in zip(dst[: edges.num_dst].tolist(), lists, strict=False)
+        }
 
     def features(self, batch):
         return self.graph.fetch(self.graph.node_column("node", "feat"), batch.inputs["node"], self.channel)
@@ -56,27 +62,27 @@ def trainer_for(store, ranks, *arguments):
     return trainer
 
 
-def feed_for(store, ranks, *arguments):
+def loaders_for(store, ranks, *arguments):
     return trainer_for(store, ranks, *arguments).loaders
 
 
 def matrix(store, *columns, relation=0):
-    """The stored edges as arrays of the source's number, the destination's, and the columns."""
+    """Returns the stored edges as arrays of the source's number, the destination's, and the columns."""
     stored = Stored(store)
-    about = stored.manifest["relations"][relation]
-    numbers = [{node: i for i, node in enumerate(stored.nodes(about[end])["id"])} for end in ("src_type", "dst_type")]
+    schema = stored.manifest["relations"][relation]
+    numbers = [{node: i for i, node in enumerate(stored.nodes(schema[end])["id"])} for end in ("src_type", "dst_type")]
     src, dst, *data = zip(*stored.edges(*columns, relation=relation), strict=True)
     return np.array([numbers[0][u] for u in src]), np.array([numbers[1][v] for v in dst]), *map(np.array, data)
 
 
-def dense_of(src, dst, weight, count):
+def dense_adjacency(src, dst, weight, count):
     result = np.zeros((count, count))
     np.add.at(result, (dst, src), weight)
     return result
 
 
-def pairs_of(batch, block, key=PLAIN):
-    """A block's edges as (source, destination), in the store's numbers."""
+def block_edges(batch, block, key=PLAIN):
+    """Returns a block's edges as (source, destination), in the store's numbers."""
     edges = block.relations[key]
     ends = batch.inputs[key[0]][edges.sources.numpy()], batch.inputs[key[2]][edges.targets.numpy()]
     return list(zip(*(end.tolist() for end in ends), strict=True))

@@ -21,12 +21,17 @@ def device(request):
 @pytest.mark.parametrize("fanout", [0, 1, 5, 15, 17, 25, 64])
 def test_draws_are_those_of_the_cpu(device, fanout):
     degrees = np.r_[np.arange(300), 10**6, np.arange(300)]
-    nodes, bounds, key = np.random.default_rng(0).integers(2**31, size=len(degrees)), offsets_of(degrees), 2**63 - 5
-    spans, stored, offsets = np.c_[bounds[:-1], bounds[1:]], np.zeros(10**6, "i4"), offsets_of(degrees.clip(max=fanout))
-    edges, lists = np.empty(offsets[-1], np.int64), np.full(len(nodes), stored.ctypes.data)
+    nodes = np.random.default_rng(0).integers(2**31, size=len(degrees))
+    bounds = offsets_of(degrees)
+    key = 2**63 - 5
+    spans = np.c_[bounds[:-1], bounds[1:]]
+    stored = np.zeros(10**6, "i4")
+    offsets = offsets_of(degrees.clip(max=fanout))
+    edges = np.empty(offsets[-1], np.int64)
+    lists = np.full(len(nodes), stored.ctypes.data)
     kernels.draw_edges(0, len(nodes), nodes, spans, lists, offsets, key, edges, np.empty(len(edges), "i4"))
-    taken, found = draws.draw_edges(*(torch.from_numpy(a).to(device) for a in (nodes, spans)), fanout, key)
-    assert taken.tolist() == np.diff(offsets).tolist() and found.tolist() == edges.tolist()
+    taken, device_edges = draws.draw_edges(*(torch.from_numpy(a).to(device) for a in (nodes, spans)), fanout, key)
+    assert taken.tolist() == np.diff(offsets).tolist() and device_edges.tolist() == edges.tolist()
 
 
 CASES = [
@@ -42,23 +47,25 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "settings", "room", "held"), CASES)
 def test_batches_are_those_of_the_cpu(device, stores, ranks, name, settings, room, held):
-    feed = trainer_for(stores(name), ranks, *settings, "train.batch_size=20", f"sampler.device_memory={room}").loaders
-    expected = [feed.train.batch(step) for step in range(3)]
-    feed.place_on(device)
-    assert str(feed.train.placement).endswith(held)
-    for step, theirs in enumerate(expected):
-        ours = feed.train.batch(step)
-        assert ours.device == device and ours.to(device) is ours
-        np.testing.assert_equal(ours.inputs, theirs.inputs)
-        features = {kind: dense(rows).to(device) for kind, rows in theirs.features.items()}
-        torch.testing.assert_close(ours.features, features, rtol=0, atol=0)
-        for own, other in zip(ours.blocks, theirs.to(device).blocks, strict=True):
-            assert (own.num_src, own.num_dst, list(own.relations)) == (
-                other.num_src,
-                other.num_dst,
-                list(other.relations),
+    loaders = trainer_for(
+        stores(name), ranks, *settings, "train.batch_size=20", f"sampler.device_memory={room}"
+    ).loaders
+    expected = [loaders.train.batch(step) for step in range(3)]
+    loaders.place_on(device)
+    assert str(loaders.train.placement).endswith(held)
+    for step, on_host in enumerate(expected):
+        on_device = loaders.train.batch(step)
+        assert on_device.device == device and on_device.to(device) is on_device
+        np.testing.assert_equal(on_device.inputs, on_host.inputs)
+        features = {ntype: dense(rows).to(device) for ntype, rows in on_host.features.items()}
+        torch.testing.assert_close(on_device.features, features, rtol=0, atol=0)
+        for block, expected_block in zip(on_device.blocks, on_host.to(device).blocks, strict=True):
+            assert (block.num_src, block.num_dst, list(block.relations)) == (
+                expected_block.num_src,
+                expected_block.num_dst,
+                list(expected_block.relations),
             )
-            for pair in zip(own.relations.values(), other.relations.values(), strict=True):
+            for pair in zip(block.relations.values(), expected_block.relations.values(), strict=True):
                 values = [{f.name: getattr(edges, f.name) for f in fields(edges) if f.init} for edges in pair]
                 torch.testing.assert_close(*values)
 

@@ -1,3 +1,5 @@
+"""Epochs, shuffling, prefetching, and the ownership of parts."""
+
 import shutil
 import threading
 from collections import Counter
@@ -13,15 +15,16 @@ from sampling.loader import prefetch
 from sampling.neighbors.needs import Needs
 from sampling.samplers import Demands, NeighborSampler, SamplerConfig
 from tests.graphs import Stored, build, write
-from tests.sampling.sampled import feed_for
+from tests.sampling.sampled import loaders_for
 
 
 def loader(store, ranks, *arguments):
-    return feed_for(store, ranks, "train.batch_size=100", "model.name=gat", *arguments).build("test", ranks.main)
+    return loaders_for(store, ranks, "train.batch_size=100", "model.name=gat", *arguments).build("test", ranks.main)
 
 
 def test_an_epoch_has_each_example_once_in_mixed_batches(store, ranks):
-    nodes, batches = Stored(store).nodes(), loader(store, ranks)
+    nodes = Stored(store).nodes()
+    batches = loader(store, ranks)
     expected = np.flatnonzero(np.array(nodes["split:split"]) == 3)
     epochs = [
         [batches.batch(epoch * batches.steps_per_epoch + i) for i in range(batches.steps_per_epoch)] for epoch in (0, 1)
@@ -59,7 +62,8 @@ def test_shuffling_puts_anything_anywhere():
 
 
 def test_prefetch_works_ahead_and_finishes_what_it_started():
-    made, ahead = [], threading.Event()
+    made = []
+    ahead = threading.Event()
 
     def make(step):
         made.append(step)
@@ -76,8 +80,8 @@ def test_prefetch_works_ahead_and_finishes_what_it_started():
 
 
 def test_fanouts_follow_the_hops_that_layers_read():
-    def fanouts(given, hops):
-        return NeighborSampler(SamplerConfig(fanouts=given), Demands("", "", hops, Needs()), None).block_fanouts()
+    def fanouts(arguments, hops):
+        return NeighborSampler(SamplerConfig(fanouts=arguments), Demands("", "", hops, Needs()), None).block_fanouts()
 
     assert fanouts(None, [1] * 5) == [15, 10, 5, 2, 2]
     assert fanouts([3, 4, 5], [1, 0, 2]) == [3, 0, 4, 5]
@@ -88,23 +92,26 @@ def test_fanouts_follow_the_hops_that_layers_read():
 def test_seeds_sorted_by_class_come_in_mixed_batches(tmp_path, ranks):
     nodes = {"id": range(2000), "feat": np.ones(2000), "label": np.arange(2000) // 500, "split": ["train"] * 2000}
     write(tmp_path / "tables", nodes=nodes, edges={"src": range(1999), "dst": range(1, 2000)})
-    for batch in feed_for(build(tmp_path, 1), ranks, "train.batch_size=200").train.epoch():
+    for batch in loaders_for(build(tmp_path, 1), ranks, "train.batch_size=200").train.epoch():
         assert 25 < np.bincount(batch.labels, minlength=4).min() <= np.bincount(batch.labels).max() < 75
 
 
 def test_a_batch_of_graphs_holds_each_whole(stores, ranks):
-    stored, seen = Stored(stores("graphs")), []
-    nodes, edges = stored.nodes(), Counter(stored.edges())
+    stored = Stored(stores("graphs"))
+    seen = []
+    nodes = stored.nodes()
+    edges = Counter(stored.edges())
     graph_of = dict(zip(nodes["id"], nodes["graph"], strict=True))
-    for batch in feed_for(
+    for batch in loaders_for(
         stores("graphs"), ranks, "task.name=graph_classification", "train.batch_size=7"
     ).train.epoch():
-        (block,), ids = batch.blocks, np.array(nodes["id"])[batch.inputs["node"]]
+        (block,) = batch.blocks
+        ids = np.array(nodes["id"])[batch.inputs["node"]]
         assert (
             block.is_whole and [graph_of[node] for node in ids] == batch.examples[block.segments("node").index].tolist()
         )
-        found = Counter(zip(ids[block.edges.sources].tolist(), ids[block.edges.targets].tolist(), strict=True))
-        assert found == {pair: count for pair, count in edges.items() if graph_of[pair[0]] in batch.examples}
+        batch_edges = Counter(zip(ids[block.edges.sources].tolist(), ids[block.edges.targets].tolist(), strict=True))
+        assert batch_edges == {pair: count for pair, count in edges.items() if graph_of[pair[0]] in batch.examples}
         seen += batch.examples.tolist()
     splits = pa.concat_tables(stored.files("graphs"))["split:split"].to_numpy()
     assert sorted(seen) == np.flatnonzero(splits == 1).tolist()

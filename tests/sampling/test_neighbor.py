@@ -1,3 +1,5 @@
+"""Neighbour sampling: its distributions, and its blocks against whole-graph formulas."""
+
 from collections import Counter
 
 import numpy as np
@@ -18,15 +20,19 @@ def test_the_first_fanout_is_the_seeds(tmp_path, ranks):
     children = np.arange(1, 1111)
     tree = directed(tmp_path, ranks, children, (children - 1) // 10)
     batch = tree.sample([0], [2, 5])
-    (near,), far = tree.heard(batch).values(), tree.heard(batch, 1)
+    (near,) = tree.neighbors(batch).values()
+    far = tree.neighbors(batch, 1)
     assert len(set(near)) == 2 and far.keys() == {0, *near}
-    assert all(len(set(heard)) == 5 and {(child - 1) // 10 for child in heard} == {node} for node, heard in far.items())
+    assert all(
+        len(set(neighbors)) == 5 and {(child - 1) // 10 for child in neighbors} == {node}
+        for node, neighbors in far.items()
+    )
 
 
 def test_two_of_four_neighbours_gives_each_pair_alike(tmp_path, ranks):
     stars = directed(tmp_path, ranks, np.tile(np.arange(4), 600), np.repeat(np.arange(4, 604), 4))
     pairs = Counter(
-        tuple(pair) for key in range(100) for pair in stars.heard(stars.sample(range(4, 604), [2], key)).values()
+        tuple(pair) for key in range(100) for pair in stars.neighbors(stars.sample(range(4, 604), [2], key)).values()
     )
     assert len(pairs) == 6 and all(abs(count - 10_000) <= 400 for count in pairs.values())
 
@@ -34,11 +40,11 @@ def test_two_of_four_neighbours_gives_each_pair_alike(tmp_path, ranks):
 @pytest.mark.parametrize("fanout", [5, 45])  # one for each of the two algorithms
 def test_every_neighbour_is_as_likely_and_none_repeats(tmp_path, ranks, fanout):
     stars = directed(tmp_path, ranks, np.tile(np.arange(60), 4000), np.repeat(np.arange(60, 4060), 60))
-    heard = stars.heard(stars.sample(range(60, 4060), [fanout])).values()
-    assert all(len(set(draw)) == fanout for draw in heard)
+    neighbors = stars.neighbors(stars.sample(range(60, 4060), [fanout])).values()
+    assert all(len(set(draw)) == fanout for draw in neighbors)
     chance = fanout / 60
     assert (
-        np.abs(np.bincount(np.concatenate(list(heard))) - 4000 * chance).max()
+        np.abs(np.bincount(np.concatenate(list(neighbors))) - 4000 * chance).max()
         < 4 * (4000 * chance * (1 - chance)) ** 0.5
     )
 
@@ -47,11 +53,11 @@ def test_a_draw_depends_on_the_key_and_hop_but_not_on_batch_mates_or_threads(tmp
     graph = directed(tmp_path, ranks, *np.random.default_rng(0).integers(20_000, size=(2, 400_000)))
     everyone = graph.sample(range(20_000), [6, 6], key=1)
     torch.set_num_threads(3)
-    assert graph.heard(graph.sample(range(20_000), [6, 6], key=1), 1) == graph.heard(everyone, 1)
+    assert graph.neighbors(graph.sample(range(20_000), [6, 6], key=1), 1) == graph.neighbors(everyone, 1)
     for hop in (0, 1):
-        assert graph.heard(graph.sample([77], [6, 6], key=1), hop).items() <= graph.heard(everyone, hop).items()
-    assert graph.heard(everyone, 0)[77] != graph.heard(everyone, 1)[77]
-    assert graph.heard(everyone)[77] != graph.heard(graph.sample([77], [6], key=2))[77]
+        assert graph.neighbors(graph.sample([77], [6, 6], key=1), hop).items() <= graph.neighbors(everyone, hop).items()
+    assert graph.neighbors(everyone, 0)[77] != graph.neighbors(everyone, 1)[77]
+    assert graph.neighbors(everyone)[77] != graph.neighbors(graph.sample([77], [6], key=2))[77]
 
 
 def test_repeated_seeds_give_a_row_each_in_order(tmp_path, ranks):
@@ -78,9 +84,9 @@ def test_all_neighbours_equal_the_whole_graph_formula(tmp_path, ranks, name, in_
     "drawing", [{}, {"weighted": True}, {"by_source": True}, {"weighted": True, "by_source": True}], ids=str
 )
 @pytest.mark.parametrize("propagation", ["adjacency", "mean", "symmetric"])
-def test_sampled_sums_are_unbiased(tmp_path, ranks, propagation, drawing):
+def test_sampled_sums_are_unbiased(tmp_path, ranks, propagation, sampler_options):
     nodes = dense.from_tables(awkward_graph(tmp_path / "tables"), directed=True)[0]
-    graph = Sampled(build(tmp_path, directed=True), ranks, drawing, source_degrees=True)
+    graph = Sampled(build(tmp_path, directed=True), ranks, sampler_options, source_degrees=True)
     layer = UnifiedLayer(LayerSpec.of(propagation=propagation, message="identity"), 6, 6, last=True)
 
     def output(fanout, key):
@@ -100,11 +106,12 @@ def test_typed_blocks_carry_each_relation_and_its_edge_data(tmp_path, ranks):
     )
     graph = Sampled(build(tmp_path, 2), ranks, edge_data=("time",))
     batch = graph.sample(["i"], [-1, -1], node_type="item")
-    buys, bought = ("user", "buys", "item"), ("item", "rev_buys", "user")
-    assert graph.heard(batch, 0, buys) == {"i": ["u", "v"]}
-    assert graph.heard(batch, 0, ("item", "like", "item")) == {"i": []}
-    assert graph.heard(batch, 0, bought) == {}
-    assert graph.heard(batch, 1, bought) == {"u": ["i"], "v": ["i", "j"]}
+    buys = ("user", "buys", "item")
+    bought = ("item", "rev_buys", "user")
+    assert graph.neighbors(batch, 0, buys) == {"i": ["u", "v"]}
+    assert graph.neighbors(batch, 0, ("item", "like", "item")) == {"i": []}
+    assert graph.neighbors(batch, 0, bought) == {}
+    assert graph.neighbors(batch, 1, bought) == {"u": ["i"], "v": ["i", "j"]}
     edges = batch.blocks[-1].relations[buys]
     users = graph.ids["user"][batch.inputs["user"][edges.sources.numpy()]]
     assert dict(zip(users, edges.data["time"].tolist(), strict=True)) == {"u": 1, "v": 2}
@@ -126,12 +133,13 @@ def test_each_relation_may_have_its_own_fanouts(tmp_path, ranks):
     config = SamplerConfig(name="neighbor", fanouts=[3, 4], relation_fanouts={"b": [-1, 0]})
     sampler = NeighborSampler(config, Demands("", "", [1, 1], Needs()), graph.graph.manifest)
     batch = graph.sample([0], sampler.block_fanouts())
-    counts = [[len(graph.heard(batch, hop, ("node", name, "node"))[0]) for hop in (0, 1)] for name in "ab"]
+    counts = [[len(graph.neighbors(batch, hop, ("node", name, "node"))[0]) for hop in (0, 1)] for name in "ab"]
     assert counts == [[3, 4], [20, 0]]
 
 
 def test_a_weighted_draw_follows_the_weights_and_takes_the_fanout_exactly(tmp_path, ranks):
-    weights, stars = [0, 1, 1, 2, 4, 100], 6000
+    weights = [0, 1, 1, 2, 4, 100]
+    stars = 6000
     edges = {
         "src": np.tile(np.arange(6), stars),
         "dst": np.repeat(np.arange(6, 6 + stars), 6),
@@ -139,10 +147,10 @@ def test_a_weighted_draw_follows_the_weights_and_takes_the_fanout_exactly(tmp_pa
     }
     write(tmp_path / "tables", edges=edges)
     graph = Sampled(build(tmp_path, directed=True), ranks, {"weighted": True})
-    heard = list(graph.heard(graph.sample(range(6, 6 + stars), [2])).values())
-    assert all(len(set(draw)) == 2 for draw in heard)
+    neighbors = list(graph.neighbors(graph.sample(range(6, 6 + stars), [2])).values())
+    assert all(len(set(draw)) == 2 for draw in neighbors)
     # The heaviest is certain, and the others share the one place that is left.
-    assert np.bincount(np.ravel(heard)) / stars == pytest.approx([0, 1 / 8, 1 / 8, 2 / 8, 4 / 8, 1], abs=0.02)
+    assert np.bincount(np.ravel(neighbors)) / stars == pytest.approx([0, 1 / 8, 1 / 8, 2 / 8, 4 / 8, 1], abs=0.02)
 
 
 def test_labor_reaches_fewer_nodes_with_as_many_edges(tmp_path, ranks):
@@ -160,9 +168,12 @@ def test_a_relation_absent_from_the_batch_changes_no_row(stores, ranks):
 
     def row(seeds):
         batch = graph.sample(seeds, [-1, -1], node_type="item")
-        x = {kind: torch.tensor(nodes[:, None] * [0.1, 0.2, 0.3]).sin().float() for kind, nodes in batch.inputs.items()}
+        x = {
+            ntype: torch.tensor(nodes[:, None] * [0.1, 0.2, 0.3]).sin().float() for ntype, nodes in batch.inputs.items()
+        }
         return model(batch.blocks, x)["item"][0], len(batch.blocks[-1].relations["item", "rare", "item"].sources)
 
-    (alone, without), (together, with_it) = row([50]), row([50, 1])
+    (alone, without) = row([50])
+    (together, with_it) = row([50, 1])
     assert (without, with_it) == (0, 1) and alone.isfinite().all()
     torch.testing.assert_close(alone, together)
