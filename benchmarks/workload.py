@@ -56,7 +56,7 @@ def trainers(arguments: list[str]) -> Iterator[Callable[[Config], Trainer]]:
     """Each is set up as launch/train.py sets it up, threads and allocator included."""
     console.start_logging(True)
     config, ranks = prepare(arguments), Ranks()
-    with machine.prepared(config, ranks) as device:
+    with machine.set_up_rank(config, ranks) as device:
 
         def make(own: Config) -> Trainer:
             trainer = Trainer(own, ShardedGraph(own.path("store"), ranks), device)

@@ -29,11 +29,13 @@ class _Handler(logging.Handler):
         _errors.print(printable(record.getMessage()), style="yellow" if record.levelno > logging.INFO else None)
 
 
-def start_logging(speak: bool) -> None:
+def start_logging(verbose: bool) -> None:
+    """Sends the log to standard error. A process that is not `verbose`, such as any rank but 0, logs only errors."""
     for package in ("launch", "partition"):
         logger = logging.getLogger(package)
-        logger.handlers, logger.propagate = [_Handler()], False
-        logger.setLevel(logging.INFO if speak else logging.ERROR)
+        logger.handlers = [_Handler()]
+        logger.propagate = False
+        logger.setLevel(logging.INFO if verbose else logging.ERROR)
 
 
 def show_error(error: BaseException | str) -> None:
@@ -41,7 +43,7 @@ def show_error(error: BaseException | str) -> None:
 
 
 def progress() -> Progress:
-    """Bars for the rank that speaks, if standard error is a terminal."""
+    """Returns a display of progress bars. It shows only on the rank that logs, and only on a terminal."""
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -52,43 +54,53 @@ def progress() -> Progress:
     return Progress(*columns, console=_errors, transient=True, disable=not shown)
 
 
+ReportProgress = Callable[[float], None]
+"""Long work calls this with the share of it that is done, from 0 to 1."""
+
+
 @contextmanager
-def watched(bars: Progress, description: str) -> Iterator[Callable[[float], None]]:
-    """A bar for one piece of work. Yields the function to tell what share of it is done.
+def watched(bars: Progress, description: str) -> Iterator[ReportProgress]:
+    """Shows a bar for one piece of work, and yields the function that advances it.
 
     Where there is no terminal, long work logs a line now and then.
     """
     bar = bars.add_task(description, total=100)
-    start = said = time.monotonic()
+    start = time.monotonic()
+    last_logged = start
 
-    def tell(share: float) -> None:
-        nonlocal said
+    def report_progress(share: float) -> None:
+        nonlocal last_logged
         bars.update(bar, completed=100 * share)
-        if bars.disable and share > 0.01 and (now := time.monotonic()) - said > _SECONDS_BETWEEN_LINES:
-            said = now
+        now = time.monotonic()
+        if bars.disable and share > 0.01 and now - last_logged > _SECONDS_BETWEEN_LINES:
+            last_logged = now
             _log.info(f"{description}: {share:.0%}, about {(now - start) * (1 - share) / share:,.0f} s left")
 
-    yield tell
+    yield report_progress
     bars.remove_task(bar)
 
 
-def report(value: dict[str, Any] | list[dict[str, Any]], format: str) -> None:
+def report(result: dict[str, Any] | list[dict[str, Any]], format: str) -> None:
+    """Prints a command's result: as JSON, or as its plain values followed by a table for each list of rows."""
     if format == "json":
-        print(json.dumps(value), flush=True)
+        print(json.dumps(result), flush=True)
         return
-    entries = {"": value} if isinstance(value, list) else dict(flatten(value))
-    tables = {
-        key: rows for key, rows in entries.items() if isinstance(rows, list) and rows and isinstance(rows[0], dict)
-    }
-    if plain := [entry for entry in entries.items() if entry[0] not in tables]:
-        _print_table(["", ""], plain)
+    entries = {"": result} if isinstance(result, list) else dict(flatten(result))
+    tables = {key: value for key, value in entries.items() if _is_table(value)}
+    plain_values = [(key, value) for key, value in entries.items() if key not in tables]
+    if plain_values:
+        _print_table(["", ""], plain_values)
     for title, rows in tables.items():
         if title:
             _output.print(f"\n{title}")
         if len(rows[0]) == 1:  # Lines to be copied, which must not be folded.
-            _output.print("\n".join(_cell(*row.values()) for row in rows), soft_wrap=True)
+            _output.print("\n".join(_format_cell(*row.values()) for row in rows), soft_wrap=True)
         else:
             _print_table(list(rows[0]), [list(row.values()) for row in rows])
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > 0 and isinstance(value[0], dict)
 
 
 def _print_table(header: list[str], rows: list[Any]) -> None:
@@ -96,11 +108,12 @@ def _print_table(header: list[str], rows: list[Any]) -> None:
     for name in header:
         table.add_column(name, overflow="fold")
     for row in rows:
-        table.add_row(*map(_cell, row))
+        table.add_row(*map(_format_cell, row))
     _output.print(table)
 
 
 def flatten(value: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each value of nested mappings under its dotted key."""
     for key, entry in value.items():
         if isinstance(entry, dict):
             yield from flatten(entry, f"{prefix}{key}.")
@@ -108,11 +121,13 @@ def flatten(value: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
             yield prefix + key, entry
 
 
-def _cell(value: Any) -> str:
+def _format_cell(value: Any) -> str:
     if isinstance(value, list):
-        return ", ".join(map(_cell, value)) or "-"
+        return ", ".join(map(_format_cell, value)) or "-"
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:.2e}" if 0 < abs(value) < 1e-4 else f"{value:.4f}"
-    return "-" if value is None else f"{value:,}" if isinstance(value, int) else printable(str(value))
+    if isinstance(value, int):
+        return f"{value:,}"
+    return "-" if value is None else printable(str(value))

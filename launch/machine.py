@@ -17,7 +17,10 @@ from unified import ops
 
 log = logging.getLogger(__name__)
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+# The numbers of mallopt's settings, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
 
 
 def keep_freed_memory() -> None:
@@ -35,27 +38,28 @@ def _count_threads(ranks: Ranks) -> int:
     return max(1, usable_cores() // ranks.local_size)
 
 
-def _choose_device(config: Config, ranks: Ranks) -> torch.device:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    enough_gpus = all(ranks.main.gather_json(gpus >= ranks.local_size))
+def _choose_device(requested: str, ranks: Ranks) -> torch.device:
+    """Returns this rank's GPU if every rank can have one and wants it, and otherwise the CPU."""
+    num_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    enough_gpus = all(ranks.main.gather_json(num_gpus >= ranks.local_size))
     with ranks.fail_together():
-        if config.device == "cuda" and gpus < ranks.local_size:
-            raise ConfigError(f"device=cuda, but this host has {gpus} CUDA devices for {ranks.local_size} ranks")
-    if config.device == "auto" and gpus and not enough_gpus:
+        if requested == "cuda" and num_gpus < ranks.local_size:
+            raise ConfigError(f"device=cuda, but this host has {num_gpus} CUDA devices for {ranks.local_size} ranks")
+    if requested == "auto" and num_gpus and not enough_gpus:
         log.warning("Running on the CPU, since a host has fewer CUDA devices than ranks")
-    if not all(ranks.main.gather_json(enough_gpus and config.device != "cpu")):
+    if not all(ranks.main.gather_json(enough_gpus and requested != "cpu")):
         return torch.device("cpu")
     torch.cuda.set_device(ranks.local_rank)
     return torch.device("cuda", ranks.local_rank)
 
 
 @contextmanager
-def prepared(config: Config, ranks: Ranks) -> Iterator[torch.device]:
+def set_up_rank(config: Config, ranks: Ranks) -> Iterator[torch.device]:
     """Sets this rank up for a job, and yields its device. Every rank must call it."""
     keep_freed_memory()
     ranks.set_timeout(config.timeout)
     torch.set_num_threads(config.threads or _count_threads(ranks))
-    device = _choose_device(config, ranks)
+    device = _choose_device(config.device, ranks)
     with ops.use_backend(config.backend):
         with ranks.fail_together():
             backend, reason = ops.choose_backend(device)

@@ -23,19 +23,21 @@ TOOLS = {
     "designs": "analysis.designs",
     "search": "search.job",
 }
-_OF_THE_EXTRA = ("matplotlib", "optuna")
+_OPTIONAL_PACKAGES = ("matplotlib", "optuna")
 
 
 def tool(name: str, config: Config) -> dict[str, Any]:
+    """Runs the tool of this name. It is imported only now, since it may need packages that are not installed."""
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise ConfigError(f"{name} runs in one process, and not under torchrun")
     try:
-        work = getattr(importlib.import_module(f"launch.{TOOLS[name]}"), name)
+        run = getattr(importlib.import_module(f"launch.{TOOLS[name]}"), name)
     except ModuleNotFoundError as error:
-        if (package := str(error.name).partition(".")[0]) not in _OF_THE_EXTRA:
+        package = str(error.name).partition(".")[0]
+        if package not in _OPTIONAL_PACKAGES:
             raise
         raise ConfigError(f"{name} needs {package}: pip install 'unified-gnn[analysis]'") from error
-    return work(config) if name == "designs" else work(config, get_ranks())
+    return run(config) if name == "designs" else run(config, get_ranks())
 
 
 def _call(name: str, *arguments: str, **settings: Any) -> dict[str, Any]:

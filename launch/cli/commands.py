@@ -43,26 +43,31 @@ def _serve(config: Config) -> None:
     serve(config)
 
 
-def _models(config: Config) -> list[dict[str, Any]]:
-    shown = ("name", "family", "paper", "runs_on", "needs")
-    return [found if config.format == "json" else {key: found[key] for key in shown} for found in map(describe, ZOO)]
+def _list_models(config: Config) -> list[dict[str, Any]]:
+    architectures = [describe(name) for name in ZOO]
+    if config.format == "json":
+        return architectures
+    columns = ("name", "family", "paper", "runs_on", "needs")
+    return [{column: architecture[column] for column in columns} for architecture in architectures]
 
 
 def run_alone(command: str, arguments: list[str]) -> None:
+    """Runs a command that takes one process, and prints its result."""
     commands: dict[str, Any] = {
         "init": init,
         "generate": _generate,
         "partition": partition,
         "inspect": inspect,
         "serve": _serve,
-        "models": _models,
+        "models": _list_models,
         **{name: partial(tool, name) for name in TOOLS},
     }
     console.start_logging(True)
     try:
         config = Config.of(read_arguments(arguments))
         _refuse_idle_verify(command, config, arguments)
-        if (result := commands[command](config)) is not None:
+        result = commands[command](config)
+        if result is not None:
             console.report(result, config.format)
     except Exception as error:
         out_of_memory = explain_out_of_memory(error, command)
@@ -73,6 +78,7 @@ def run_alone(command: str, arguments: list[str]) -> None:
 
 
 def run_on_ranks(command: str, arguments: list[str]) -> None:
+    """Runs `train` or `infer` as one rank of a job. Rank 0 prints the result."""
     ranks = Ranks()
     console.start_logging(ranks.rank == 0)
     try:

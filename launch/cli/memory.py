@@ -8,7 +8,7 @@ import torch
 _ALLOCATOR_MESSAGES = re.compile(
     r"DefaultCPUAllocator|std::bad_alloc|Cannot allocate memory|CUDA error: out of memory|CU\w+_STATUS_ALLOC_FAILED"
 )
-"""Of failed allocations that torch, DGL, CUDA's libraries and mmap raise with no class of their own."""
+"""Matches the failed allocations that torch, DGL, CUDA's libraries and mmap raise with no class of their own."""
 
 _TRAINING = "train.batch_size, sampler.fanouts, model.hidden, sampler.cache_memory or, for scoring, infer.memory"
 _ADVICE = {

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 
 from launch.cli.usage import Key
-from launch.config.schema import Config, section_of
+from launch.config.schema import Config, find_subsection
 from launch.config.settings import typed
 
 _NAMED = {"data.nodes": "<type>", "data.edges": "<relation>"}
@@ -103,7 +103,7 @@ def describe(section: BaseModel, prefix: str = "") -> Iterator[Key]:
     """Yields each key of a section and of those inside it. A section with a docstring of its own is one key."""
     for name, field in type(section).model_fields.items():
         key = prefix + name
-        if field.description is None and (inner := section_of(field)):
+        if field.description is None and (inner := find_subsection(field)):
             defaults = getattr(section, name) or inner.model_construct()
             yield from describe(defaults, f"{key}.{_NAMED[key]}." if key in _NAMED else f"{key}.")
             continue

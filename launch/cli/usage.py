@@ -76,6 +76,7 @@ COMMANDS = {
 
 
 def described_keys() -> list[Key]:
+    """Returns every key of the config, with its default and its help."""
     return [Key(*key) for key in json.loads((files("launch.cli") / "keys.json").read_bytes())]
 
 

@@ -76,8 +76,9 @@ class LearnableConfig(Section):
     """Their learning rate. Unset, `train.lr`."""
 
 
-def _as_table(given: Any) -> Any:
-    return {"path": given} if isinstance(given, str | int) else given
+def _expand_path(value: Any) -> Any:
+    """Lets a bare path stand for a table's section."""
+    return {"path": value} if isinstance(value, str | int) else value
 
 
 class InferConfig(Section):
@@ -89,11 +90,11 @@ class InferConfig(Section):
     """After link prediction, let the validation and test edges carry messages."""
     probabilities: bool = True
     """Write the classes' probabilities."""
-    nodes: Annotated[NodeTableConfig | None, BeforeValidator(_as_table)] = None
+    nodes: Annotated[NodeTableConfig | None, BeforeValidator(_expand_path)] = None
     """A table of the only nodes to embed: a path, or the keys of one of `data.nodes`."""
     node_type: str | None = None
     """That of `infer.nodes`. Unset, the only one or the task's."""
-    pairs: Annotated[EdgeTableConfig | None, BeforeValidator(_as_table)] = None
+    pairs: Annotated[EdgeTableConfig | None, BeforeValidator(_expand_path)] = None
     """A table of pairs to score: a path, or the keys of one of `data.edges`, as in `infer.pairs.src=user`."""
 
 
@@ -148,12 +149,14 @@ class Config(GraphShape):
 
     @classmethod
     def of(cls, settings: dict[str, Any]) -> "Config":
+        """Loads the plugins and validates the settings. A mistake raises a `ConfigError` that names the key."""
         try:
             load_plugins(cls.model_validate({"plugins": settings.get("plugins", [])}).plugins)
             return cls.model_validate(settings)
         except ValidationError as error:
             # A misspelt key also makes the right one look missing, so it is reported first.
-            raise ConfigError(_explain(min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))) from None
+            first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+            raise ConfigError(_explain_error(first)) from None
 
     @property
     def shape(self) -> GraphShape:
@@ -164,54 +167,68 @@ class Config(GraphShape):
         return self.learnable.width or self.model.hidden
 
     def path(self, key: Literal["out", "store", "run"]) -> str:
+        """Returns the value of a key that this command cannot do without."""
         if (path := getattr(self, key)) is None:
             raise ConfigError(f"`{key}` is not set; pass {key}=DIR or put it in the config")
         return path
 
 
-def _explain(error: Any) -> str:
-    # Besides keys, pydantic's locations hold list positions and the names of a union's members.
+def _explain_error(error: Any) -> str:
+    """Turns one of pydantic's errors into a message that names the key."""
     path = [str(part) for part in error["loc"]]
     if error["type"] == "extra_forbidden":
-        below = error["input"]
-        while isinstance(below, dict) and len(below) == 1:  # A misspelt section: suggest the whole key.
-            ((name, below),) = below.items()
-            path.append(name)
-        key, known = ".".join(path), list(keys(Config, path))
-        close = [name for name in known if name.split(".")[-1] == path[-1]]
-        close = difflib.get_close_matches(key, known, 1, 0.8) or close or difflib.get_close_matches(key, known, 1)
-        return f"unknown key {key!r}" + (f"; did you mean {close[0]!r}?" if close else "")
-    key = ".".join(
-        p for p in path if not (p.isdigit() or p.startswith(("literal[", "dict[", "constrained-")) or p == "str")
-    )
+        return _explain_unknown_key(path, error["input"])
+    key = ".".join(filter(_is_key, path))
     if error["type"] == "value_error":
         return f"{key}: {error['ctx']['error']}".removeprefix(": ")
     if error["type"] == "missing":
         return f"{key} is not set"
     if error["type"] in ("model_type", "dict_type"):
-        return f"{key} is a section and takes keys, not {_brief(error['input'])}"
-    return f"{key} is {_brief(error['input'])}: {error['msg'][0].lower()}{error['msg'][1:]}"
+        return f"{key} is a section and takes keys, not {_describe_value(error['input'])}"
+    return f"{key} is {_describe_value(error['input'])}: {error['msg'][0].lower()}{error['msg'][1:]}"
 
 
-def _brief(value: Any) -> str:
+def _is_key(part: str) -> bool:
+    """Besides keys, pydantic's locations hold list positions and the names of a union's members."""
+    return not (part.isdigit() or part == "str" or part.startswith(("literal[", "dict[", "constrained-")))
+
+
+def _explain_unknown_key(path: list[str], value: Any) -> str:
+    while isinstance(value, dict) and len(value) == 1:  # A misspelt section: suggest the whole key.
+        ((name, value),) = value.items()
+        path = [*path, name]
+    key = ".".join(path)
+    known = list(keys(Config, path))
+    suggestions = (
+        difflib.get_close_matches(key, known, 1, 0.8)
+        or [name for name in known if name.split(".")[-1] == path[-1]]
+        or difflib.get_close_matches(key, known, 1)
+    )
+    return f"unknown key {key!r}" + (f"; did you mean {suggestions[0]!r}?" if suggestions else "")
+
+
+def _describe_value(value: Any) -> str:
     return {list: "a list", dict: "a mapping", type(None): "null"}.get(type(value)) or repr(value)[:80]
 
 
 def keys(section: type[BaseModel], near: list[str]) -> Iterator[str]:
-    """Every dotted key. Where the user names a table, the name is taken from the key `near`."""
+    """Yields every dotted key and section. Where the user names a table, the name is taken from the key `near`."""
     for name, field in section.model_fields.items():
         yield name
-        if inner := section_of(field):
-            named = get_args(field.annotation)[:1] == (str,)
-            prefix = f"{name}.{near[1] if len(near) > 1 else '<name>'}" if named else name
-            yield from (f"{prefix}.{key}" for key in keys(inner, near[1 + named :]))
+        subsection = find_subsection(field)
+        if subsection is None:
+            continue
+        if get_args(field.annotation)[:1] == (str,):  # A mapping from the user's names, as `data.nodes` is.
+            table = near[1] if len(near) > 1 else "<name>"
+            yield from (f"{name}.{table}.{key}" for key in keys(subsection, near[2:]))
+        else:
+            yield from (f"{name}.{key}" for key in keys(subsection, near[1:]))
 
 
-def section_of(field: FieldInfo) -> type[BaseModel] | None:
-    if field.default_factory in (
-        SAMPLERS.build_default,
-        TASKS.build_default,
-    ):  # These have the keys of every registered class.
+def find_subsection(field: FieldInfo) -> type[BaseModel] | None:
+    """Returns the class of the section that a field holds, or None for a plain value."""
+    # The defaults of these two have the keys of every registered class.
+    if field.default_factory in (SAMPLERS.build_default, TASKS.build_default):
         return type(field.get_default(call_default_factory=True))
-    kinds = (field.annotation, *get_args(field.annotation))
-    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+    members = (field.annotation, *get_args(field.annotation))
+    return next((member for member in members if isinstance(member, type) and issubclass(member, BaseModel)), None)

@@ -16,7 +16,7 @@ from launch.inference.requests import numbers_of, read_request
 from launch.inference.timed_nodes import TimedNodes
 from launch.inference.trained import Trained, read_best
 from launch.runs.checkpoint import Meta
-from launch.runs.folder import RunFolder, differences
+from launch.runs.folder import RunFolder, describe_differences
 from partition.files.location import Location
 from partition.store.publish import Publication
 from sampling.data.shards import ShardedGraph
@@ -40,7 +40,7 @@ def infer(config: Config, ranks: Ranks, module: nn.Module | None = None) -> dict
     root = ranks.main.gather_json(root)[0]
     with ranks.fail_together():
         publication = Publication(Location.of(root), KIND, config.overwrite)
-    with machine.prepared(config, ranks) as device:
+    with machine.set_up_rank(config, ranks) as device:
         graph = ShardedGraph(config.store or saved.path("store"), ranks, config.verify)
         before = ranks.main.received
         trained = Trained(run, checkpoint, saved, graph, device, module, config.sampler.temporal)
@@ -64,7 +64,7 @@ def _check_model(config: Config, meta: Meta, run: RunFolder) -> None:
     given = {key: value for key, value in config.model.model_dump(include=keys).items() if value is not None}
     if given.get("pooling") == "none":  # A graph task has filled that in.
         del given["pooling"]
-    if found := differences(meta.settings, {"model": given}, exactly=False):
+    if found := describe_differences(meta.settings, {"model": given}, exactly=False):
         raise ConfigError(f"the config contradicts the run at {run.root} ({found})")
 
 

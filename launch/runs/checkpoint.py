@@ -26,7 +26,7 @@ _CHECKSUM_KEY = b'"crc32":"'
 _CHECKSUM_DIGITS = 8
 
 
-class Standing(BaseModel):
+class TrainingProgress(BaseModel):
     """How far a run has come."""
 
     step: int = 0
@@ -39,6 +39,8 @@ class Standing(BaseModel):
 
 
 class Meta(BaseModel):
+    """All that a checkpoint holds beside its tensors."""
+
     version: int = VERSION
     settings: dict[str, Any]
     """The keys that decide the weights, with the layer's slots spelled out."""
@@ -49,7 +51,7 @@ class Meta(BaseModel):
     relations: dict[str, Features | None]
     """In the order of their weights, each with its features if the model reads them."""
     target: Target
-    standing: Standing = Standing()
+    standing: TrainingProgress = TrainingProgress()
     learnable: dict[str, dict[str, list[str]]] = {}
     """For the groups `model` and `best`, and for each type, the files of its learnable embeddings.
 
@@ -59,11 +61,14 @@ class Meta(BaseModel):
 
 @dataclass
 class Checkpoint:
+    """A checkpoint in memory."""
+
     meta: Meta
     groups: dict[str, dict[str, Tensor]]
     """Named sets of tensors, such as `model` and `optimizer`."""
 
     def encode(self) -> bytes:
+        """Returns the bytes of the file, with their checksum."""
         tensors = {
             f"{group}/{name}": tensor.detach().to("cpu", copy=True).contiguous()
             for group, members in self.groups.items()
@@ -71,7 +76,8 @@ class Checkpoint:
         }
         meta = torch.frombuffer(bytearray(self.meta.model_dump_json().encode()), dtype=torch.uint8)
         content = safetensors.torch.save({**tensors, "meta": meta}, metadata={"crc32": "0" * _CHECKSUM_DIGITS})
-        field, view = _find_checksum(content), memoryview(content)
+        field = _find_checksum(content)
+        view = memoryview(content)
         assert field is not None
         return b"".join([view[: field.start], _compute_checksum(content, field), view[field.stop :]])
 
@@ -119,15 +125,16 @@ def _compute_checksum(content: bytes, field: slice) -> bytes:
 
 
 def _from_version_1(raw: dict[str, Any]) -> dict[str, Any]:
-    """It knew node classification alone, and none of these keys."""
-    settings, classes = raw["settings"], raw["classes"]
+    """Version 1 knew node classification alone, and none of these keys."""
+    settings = raw["settings"]
+    classes = raw["classes"]
     settings["sampler"] |= {"weighted": False, "temporal": False}
     settings["train"] |= {"optimizer": "adam", "schedule": "constant", "warmup_steps": 0, "precision": "float32"}
     return raw | {"version": 2, "target": {"kind": "class", "classes": classes, "width": len(classes)}}
 
 
 def _from_version_2(raw: dict[str, Any]) -> dict[str, Any]:
-    """It had no checksums, looked for no mirrors, and split edges by the store's numbers if they had no column."""
+    """Version 2 had no checksums, looked for no mirrors, and split edges with no column by the store's numbers."""
     task = raw["settings"]["task"]
     if task.get("relations"):
         task["mirrors"] = {}

@@ -17,14 +17,22 @@ from partition.files.location import Location
 from partition.generate import GraphShape
 from sampling.distributed.ranks import JobError, Ranks
 
-CONFIG, METRICS = "config.yaml", "metrics.json"
-HISTORY, VALIDATION, BOARD = "history.jsonl", "validation.jsonl", "tensorboard"
-LAST, BEST = "last.safetensors", "best.safetensors"
-LEARNABLE, PREDICTIONS = "learnable", "predictions"
+CONFIG = "config.yaml"
+METRICS = "metrics.json"
+HISTORY = "history.jsonl"
+VALIDATION = "validation.jsonl"
+BOARD = "tensorboard"
+LAST = "last.safetensors"
+BEST = "best.safetensors"
+LEARNABLE = "learnable"
+PREDICTIONS = "predictions"
 
 
 class RunFolder:
-    """Methods that read are collective: every rank gets what rank 0 finds."""
+    """The files of one run.
+
+    The methods that read are collective: every rank must call them, and every rank gets what rank 0 finds.
+    """
 
     def __init__(self, url: str, ranks: Ranks) -> None:
         self.ranks = ranks
@@ -32,7 +40,7 @@ class RunFolder:
             self.root = Location.of(url)
 
     def on_first_rank(self, action: Callable[[], Any]) -> Any:
-        """Collective. The other ranks get None."""
+        """Calls `action` on rank 0, whose error all ranks then raise. Every rank must call it; the others get None."""
         result = None
         with self.ranks.fail_together():
             if self.ranks.rank == 0:
@@ -43,6 +51,7 @@ class RunFolder:
         return self.ranks.main.broadcast(self.on_first_rank((self.root / name).read) or b"")
 
     def read_checkpoint(self, name: str) -> tuple[Checkpoint, bytes] | None:
+        """Returns a checkpoint and its bytes, or None if the run has none of this name."""
         with self.ranks.fail_together():
             visible = self.ranks.local_rank == 0 and (self.root / name).exists()
         visible_by_rank = self.ranks.main.gather_json(visible)
@@ -59,6 +68,7 @@ class RunFolder:
         return checkpoint, content
 
     def read_config(self) -> Config | None:
+        """Returns the config that the run saved, or None if it has not begun."""
         settings = None
         with self.ranks.fail_together():
             if self.ranks.rank == 0 and (self.root / CONFIG).exists():
@@ -67,12 +77,14 @@ class RunFolder:
         return None if settings is None else Config.of(settings)
 
     def check_unused(self) -> None:
+        """Refuses a folder in which a new run would overwrite something. Only rank 0 calls it."""
         for name in (CONFIG, METRICS, HISTORY, VALIDATION, BEST):
             if (self.root / name).exists():
                 raise ConfigError(f"{self.root} holds {name} but no {LAST} to resume from; choose another `run`")
         refuse_foreign_files(self.root, "run", {LEARNABLE, "search"})
 
     def write_config(self, config: Config) -> None:
+        """Saves the config without its credentials. Only rank 0 calls it."""
         # Saved, overwrite=true would go on replacing outputs that no one has asked to replace.
         left_out = {"overwrite", "verify", "format", "out", "example"}
         left_out |= {"explain", "profile", "diagnose", "designs", "search"}
@@ -80,12 +92,15 @@ class RunFolder:
         (self.root / CONFIG).write(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
 
 
-def differences(recorded: dict[str, Any], given: dict[str, Any], exactly: bool = True) -> str:
-    """Where `given` contradicts `recorded` or, if it must agree `exactly`, leaves a key out. For a message."""
-    there = dict(flatten(recorded))
-    here = dict.fromkeys(there) if exactly else {}
-    here |= flatten(given)
-    found = [(key, there.get(key), value) for key, value in here.items() if there.get(key) != value]
-    if any(key == "model.name" for key, _, _ in found):
-        found = [entry for entry in found if not entry[0].startswith("model.layer.")]
-    return "; ".join(f"{key} is {json.dumps(old)} there and {json.dumps(new)} here" for key, old, new in found)
+def describe_differences(recorded: dict[str, Any], current: dict[str, Any], exactly: bool = True) -> str:
+    """Says, for a message, where `current` contradicts `recorded`. Returns "" if they agree.
+
+    If they must agree `exactly`, a key that `current` leaves out counts as null.
+    """
+    old = dict(flatten(recorded))
+    new = dict.fromkeys(old) if exactly else {}
+    new |= flatten(current)
+    changed = [key for key, value in new.items() if old.get(key) != value]
+    if "model.name" in changed:  # The slots then differ as a matter of course.
+        changed = [key for key in changed if not key.startswith("model.layer.")]
+    return "; ".join(f"{key} is {json.dumps(old.get(key))} there and {json.dumps(new[key])} here" for key in changed)

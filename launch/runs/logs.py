@@ -21,17 +21,22 @@ _GROWTH = 0.25
 
 
 class Logs:
-    """Opening them drops the records that a resumed run will write again."""
+    """A run's logs, which rank 0 holds. Opening them drops the records that a resumed run will write again."""
 
-    def __init__(self, root: Location, through_step: int, board: bool) -> None:
+    def __init__(self, root: Location, through_step: int, tensorboard: bool) -> None:
         self._lines = {name: _JsonLines(root / name, through_step) for name in (HISTORY, VALIDATION)}
-        self._events = _Events(root / BOARD, through_step + 1) if board else None
+        self._events = _Events(root / BOARD, through_step + 1) if tensorboard else None
 
     def add(self, name: str, record: dict[str, Any]) -> None:
+        """Adds one step's record to the log `HISTORY` or `VALIDATION`."""
         self._lines[name].add(record)
         if self._events:
             section = "train" if name == HISTORY else "validation"
-            scalars = {_TAGS.get(k, f"{section}/{k}"): v for k, v in record.items() if k not in ("step", "epoch")}
+            scalars = {
+                _TAGS.get(key, f"{section}/{key}"): value
+                for key, value in record.items()
+                if key not in ("step", "epoch")
+            }
             self._events.add(record["step"], scalars)
 
     def flush(self, last: bool = False) -> None:
@@ -55,7 +60,7 @@ class _JsonLines:
         """How much of those the segments hold."""
         # A kill can tear a last line, or leave a segment whose lines the file has too.
         contents = [source.read() for source in [file, *self._segments] if source.exists()]
-        by_step = {_step_of(line): line for content in contents for line in content.split(b"\n")[:-1]}
+        by_step = {_read_step(line): line for content in contents for line in content.split(b"\n")[:-1]}
         self._replace(b"".join(by_step[step] + b"\n" for step in sorted(by_step) if step <= through_step))
 
     def add(self, record: dict[str, Any]) -> None:
@@ -148,7 +153,8 @@ def _sync_locally(file: Location) -> None:
         os.fsync(stream.fileno())
 
 
-def _step_of(line: bytes) -> float:
+def _read_step(line: bytes) -> float:
+    """Returns a line's step. A torn line counts as later than every step, and so is dropped."""
     try:
         return float(json.loads(line)["step"])
     except (ValueError, KeyError, TypeError):

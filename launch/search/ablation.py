@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from concurrent.futures import Executor, Future
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
@@ -11,11 +12,11 @@ from scipy.stats import t as student
 
 from launch.analysis.designs import brief
 from launch.config import Config
-from launch.config.settings import merged
+from launch.config.search import SearchConfig
 from launch.errors import ConfigError
 from launch.models.build import choose_model
-from launch.search.space import FILLINGS, builds
-from launch.search.workers import pool, shared_settings, worker_count
+from launch.search.space import FILLINGS, can_build
+from launch.search.workers import build_trial_config
 from launch.training.job import train
 from launch.training.stopping import Stopped
 from partition.files.location import Location
@@ -31,11 +32,49 @@ RESULT = "ablation.json"
 _CONFIDENCE = 0.95
 
 
-def _score(settings: dict[str, Any], folder: Path, metric: str) -> float | str:
-    """Or why there is none. A run is named after its settings, so a finished one is not trained again."""
+def ablate(
+    config: SearchConfig, settings: dict[str, Any], manifest: Manifest, folder: Path, metric: str, workers: Executor
+) -> dict[str, Any]:
+    """Trains the model and each change of it, and writes and returns the effects.
+
+    `settings` holds the keys of training that the user has set.
+    """
+    if config.minutes or config.trials:
+        raise ConfigError("an ablation has no budget; search.changes and search.seeds set its size")
+    base = Config.of(settings)
+    seeds = range(base.seed, base.seed + config.seeds)
+    model_config = choose_model(base.model, manifest)
+    model = dict(settings.get("model", {}))
+    if model_config.name:
+        model["name"] = model_config.name
+    variants = _list_variants(model_config.spec, model, config.changes, manifest)
+    log.info(f"Training the model and {len(variants)} changes of it, with {len(seeds)} seeds each")
+
+    def submit(variant: dict[str, Any]) -> list[Future]:
+        runs = [settings | {"model": variant, "seed": seed} for seed in seeds]
+        return [workers.submit(_train_and_score, run, folder, metric) for run in runs]
+
+    baseline_runs = submit(model)
+    variant_runs = {change: submit(variant) for change, variant in variants.items()}
+    baseline = [run.result() for run in baseline_runs]
+    if error := _find_error(baseline):
+        raise JobError(error)
+    effects = []
+    for (slot, filling), runs in variant_runs.items():
+        scores = [run.result() for run in runs]
+        effects.append({"slot": slot, "filling": filling} | _estimate_effect(baseline, scores))
+    result = {"metric": metric, "seeds": len(seeds), "val": mean(baseline), "effects": effects}
+    Location.of(folder / RESULT).write(json.dumps(result, indent=1).encode() + b"\n")
+    return result
+
+
+def _train_and_score(settings: dict[str, Any], folder: Path, metric: str) -> float | str:
+    """Returns the validation metric, or the error's text.
+
+    A run is named after its settings, so a finished one is not trained again.
+    """
     name = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
-    run = folder / "ablation" / name
-    config = Config.of(merged(settings, {"run": str(run), "verify": False, "train": {"tensorboard": False}}))
+    config = build_trial_config(settings, folder / "ablation" / name)
     try:
         return train(config, get_ranks())["val"][metric]
     except Stopped:
@@ -44,48 +83,34 @@ def _score(settings: dict[str, Any], folder: Path, metric: str) -> float | str:
         return str(error)
 
 
-def _variants(config: Config, model: dict[str, Any], manifest: Manifest) -> dict[tuple[str, str], dict[str, Any]]:
-    spec, found = config.model.spec, {}
-    for slot, fillings in (config.search.changes or FILLINGS).items():
+def _list_variants(
+    spec: LayerSpec, model: dict[str, Any], changes: dict[Any, list[Any]] | None, manifest: Manifest
+) -> dict[tuple[str, str], dict[str, Any]]:
+    """Returns the keys of `model` after each change, by slot and filling. A change that the user names must build."""
+    variants = {}
+    for slot, fillings in (changes or FILLINGS).items():
         for filling in fillings:
-            other = LayerSpec.of(**spec.model_dump() | {slot: resolve(slot, filling)})
-            changed, change = model | {"layer": brief(other)}, differences(other, spec).get(slot)
-            if change and builds(changed, manifest):
-                found[slot, change[0]] = changed
-            elif config.search.changes:
-                why = "does not go with its other slots or this store" if change else "is the model's own"
-                raise ConfigError(f"search.changes: the {slot} {filling!r} {why}")
-    return found
+            changed_spec = LayerSpec.of(**spec.model_dump() | {slot: resolve(slot, filling)})
+            variant = model | {"layer": brief(changed_spec)}
+            difference = differences(changed_spec, spec).get(slot)
+            if difference and can_build(variant, manifest):
+                variants[slot, difference[0]] = variant
+            elif changes:
+                reason = "does not go with its other slots or this store" if difference else "is the model's own"
+                raise ConfigError(f"search.changes: the {slot} {filling!r} {reason}")
+    return variants
 
 
-def ablate(config: Config, manifest: Manifest, folder: Path, metric: str) -> dict[str, Any]:
-    if config.search.minutes or config.search.trials:
-        raise ConfigError("an ablation has no budget; search.changes and search.seeds set its size")
-    base, seeds = shared_settings(config), range(config.seed, config.seed + config.search.seeds)
-    config = config.model_copy(update={"model": choose_model(config.model, manifest)})
-    model = base.get("model", {}) | ({"name": config.model.name} if config.model.name else {})
-    variants = {("", ""): model} | _variants(config, model, manifest)
-    log.info(f"Training the model and {len(variants) - 1} changes of it, with {len(seeds)} seeds each")
-    with pool(config, worker_count(config, manifest)) as workers:
-        started = {
-            key: [workers.submit(_score, base | {"model": own, "seed": seed}, folder, metric) for seed in seeds]
-            for key, own in variants.items()
-        }
-        before = [future.result() for future in started.pop(("", ""))]
-        if error := next((score for score in before if isinstance(score, str)), None):
-            raise JobError(error)
-        effects = [_effect(*key, before, [future.result() for future in own]) for key, own in started.items()]
-    found = {"metric": metric, "seeds": len(seeds), "val": mean(before), "effects": effects}  # type: ignore[type-var]
-    Location.of(folder / RESULT).write(json.dumps(found, indent=1).encode() + b"\n")
-    return found
+def _find_error(scores: list[float | str]) -> str | None:
+    return next((score for score in scores if isinstance(score, str)), None)
 
 
-def _effect(slot: str, filling: str, before: list[Any], after: list[Any]) -> dict[str, Any]:
-    """Student's interval for the mean of the differences, seed by seed."""
-    about = {"slot": slot, "filling": filling}
-    if error := next((score for score in after if isinstance(score, str)), None):
-        return about | {"val": None, "effect": None, "interval": None, "error": error}
-    changes = [new - old for old, new in zip(before, after, strict=True)]
-    reach = float(student.ppf((1 + _CONFIDENCE) / 2, len(changes) - 1)) * stdev(changes) / len(changes) ** 0.5
-    effect = mean(changes)
-    return about | {"val": mean(after), "effect": effect, "interval": [effect - reach, effect + reach], "error": None}
+def _estimate_effect(baseline: list[Any], scores: list[Any]) -> dict[str, Any]:
+    """Returns the mean of the differences, seed by seed, with Student's interval for it."""
+    if error := _find_error(scores):
+        return {"val": None, "effect": None, "interval": None, "error": error}
+    gains = [new - old for old, new in zip(baseline, scores, strict=True)]
+    quantile = float(student.ppf((1 + _CONFIDENCE) / 2, len(gains) - 1))
+    margin = quantile * stdev(gains) / len(gains) ** 0.5
+    effect = mean(gains)
+    return {"val": mean(scores), "effect": effect, "interval": [effect - margin, effect + margin], "error": None}

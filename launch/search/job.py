@@ -1,53 +1,62 @@
-"""Starts or resumes a search, and writes its leaderboard and its winner."""
+"""`ugnn search`: starts or resumes a search, and follows its workers."""
 
-import csv
-import io
-import json
+import copy
 import logging
 import math
 import shutil
 import time
-from concurrent.futures import FIRST_EXCEPTION, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from pathlib import Path
 from typing import Any
 
 import optuna
-import yaml
 from optuna.trial import TrialState
 
 from launch.analysis.profile import profile
 from launch.config import Config
 from launch.config.analysis import ProfileConfig
 from launch.config.credentials import hide_credentials
-from launch.config.interpolation import escape_interpolations
 from launch.config.settings import merged
 from launch.errors import ConfigError
-from launch.runs.folder import METRICS, differences
+from launch.runs.folder import describe_differences
 from launch.search.ablation import RESULT, ablate
-from launch.search.space import OWN, Space, builds
-from launch.search.suggestions import Suggestion, suggestions
-from launch.search.trials import JOURNAL, TRIALS, Worker, open_study, ranked
-from launch.search.workers import is_small, pool, shared_settings, worker_count
+from launch.search.leaderboard import BEST_CONFIG, LEADERBOARD, write_results
+from launch.search.space import USERS_MODEL, SearchSpace, can_build
+from launch.search.suggestions import Suggestion, suggest_starts
+from launch.search.trials import JOURNAL, TRIALS, TrialRunner, open_study, rank_trials
+from launch.search.workers import count_workers, is_small, start_workers
 from launch.tasks import resolve_task
 from launch.tasks.data import TaskData
 from partition.files.folders import refuse_foreign_files
 from partition.files.location import Location, name_full_disk
 from sampling.data.shards import ShardedGraph
-from sampling.distributed.ranks import JobError, Ranks
+from sampling.distributed.ranks import Ranks
 from sampling.samplers import SAMPLERS
 from sampling.samplers.whole import FullSampler
-from unified import ModelConfig
-from unified.analysis.anatomy import slots_of
 
 log = logging.getLogger(__name__)
 
-LEADERBOARD, BEST_CONFIG = "leaderboard.csv", "best.yaml"
-_DEFAULT_MINUTES, _SHOWN, _POLL_SECONDS = 10, 10, 2
-_WHOLE = {"sampler": {"name": FullSampler.name}, "train": {"epochs": 400, "patience": 100}}
-_SAMPLED = {"train": {"epochs": 30, "patience": 5}}
+_DEFAULT_MINUTES = 10
+_POLL_SECONDS = 2
+_TRAINING_KEYS = {
+    "store",
+    "plugins",
+    "model",
+    "backend",
+    "device",
+    "sampler",
+    "task",
+    "train",
+    "learnable",
+    "infer",
+    "seed",
+}
+_FULL_GRAPH_DEFAULTS = {"sampler": {"name": FullSampler.name}, "train": {"epochs": 400, "patience": 100}}
+_SAMPLED_DEFAULTS = {"train": {"epochs": 30, "patience": 5}}
 
 
 def search(config: Config, ranks: Ranks) -> dict[str, Any]:
+    """Runs a search or an ablation, and returns what the command prints."""
     root = Location.of(config.search.output) if config.search.output else Location.of(config.path("run")) / "search"
     if not root.is_local:
         raise ConfigError(f"a search needs a local folder, and {root} is none; set search.output")
@@ -64,62 +73,80 @@ def search(config: Config, ranks: Ranks) -> dict[str, Any]:
     if not (root / JOURNAL).exists():
         refuse_foreign_files(root, "search.output", {"ablation", RESULT, TRIALS, LEADERBOARD})
     with root.locked(), name_full_disk(root):
+        folder = Path(root.path)
+        settings = config.model_dump(mode="json", exclude_unset=True, include=_TRAINING_KEYS)
+        num_workers = count_workers(config.search, config.device, graph.manifest)
         if config.search.mode == "ablation":
-            return ablate(config, graph.manifest, Path(root.path), task.config.metric)
-        return _search(config, ranks, data, Path(root.path))
+            with start_workers(num_workers, config.threads) as workers:
+                return ablate(config.search, settings, graph.manifest, folder, task.config.metric, workers)
+
+        start_time = time.time()
+        study = _open_own_study(folder, task.minimizes)
+        origin = _check_origin(study, settings, graph.manifest.fingerprint, folder)
+        space = _build_space(settings, data)
+        if "starts" not in study.user_attrs:
+            _enqueue_starts(study, space, profile(config.model_copy(update={"profile": ProfileConfig()}), ranks))
+            study.set_user_attr("origin", origin)
+        _retry_interrupted(study, folder)
+        space.starts = list(dict.fromkeys(start["name"] for start in study.user_attrs["starts"]))
+
+        start_time -= study.user_attrs.get("seconds", 0)  # Earlier launches count against the budget.
+        minutes = config.search.minutes or (math.inf if config.search.trials else _DEFAULT_MINUTES)
+        deadline = start_time + 60 * minutes
+        max_trials = config.search.trials or math.inf
+        runner = TrialRunner(
+            folder, space, hide_credentials(space.base), task.config.metric, task.minimizes, deadline, max_trials
+        )
+        with start_workers(num_workers, config.threads) as workers:
+            running = {workers.submit(runner.run_trials, worker_id) for worker_id in range(num_workers)}
+            _follow_trials(study, running, folder, runner.metric, start_time)
+        return write_results(study, folder, runner.metric)
 
 
-def _search(config: Config, ranks: Ranks, data: TaskData, folder: Path) -> dict[str, Any]:
-    manifest, metric, minimizes = data.graph.manifest, data.task.config.metric, data.task.minimizes
-    begun, given, asked = time.time(), shared_settings(config), config.search
+def _open_own_study(folder: Path, minimizes: bool) -> optuna.Study:
+    """Opens the study, unless a new one would overwrite the results of another."""
     if not (folder / JOURNAL).exists() and any((folder / name).exists() for name in (TRIALS, LEADERBOARD, BEST_CONFIG)):
         raise ConfigError(f"{folder} holds files of a search but no {JOURNAL} to resume from; choose another folder")
-    study = open_study(folder, minimizes)
-    origin = {key: own for key, own in given.items() if key not in ("device", "backend")} | {
-        "store": manifest.fingerprint
-    }
-    if found := differences(study.user_attrs.get("origin", origin), origin):
-        raise ConfigError(f"the config contradicts the search at {folder} ({found}); choose another `run`")
-    chosen = SAMPLERS[config.sampler.name] if config.sampler.name else None
-    small = is_small(manifest) and not data.timed and (chosen is FullSampler or "sampler" not in given)
-    given.get("sampler", {}).pop("fanouts", None)  # Their number follows each trial's depth.
-    base = merged(_WHOLE if small else _SAMPLED, given)
-    if "starts" not in study.user_attrs:
-        _begin(study, config, ranks, Space(base, [], manifest, small))
-        study.set_user_attr("origin", origin)
-    _recover(study, folder)
-    starts, spent = study.user_attrs["starts"], study.user_attrs.get("seconds", 0)
-    minutes = asked.minutes or (math.inf if asked.trials else _DEFAULT_MINUTES)
-    space = Space(base, list(dict.fromkeys(start["name"] for start in starts)), manifest, small)
-    worker = Worker(folder, space, metric, minimizes, begun + 60 * minutes - spent, asked.trials or math.inf)
-    count, told = worker_count(config, manifest), None
-    with pool(config, count) as workers:
-        running = {workers.submit(worker.work, number) for number in range(count)}
-        while running:
-            done, running = wait(running, _POLL_SECONDS, FIRST_EXCEPTION)
-            for future in done:
-                future.result()
-            study.set_user_attr("seconds", spent + time.time() - begun)
-            leaders = ranked(study)
-            for trial in leaders[1:]:
-                shutil.rmtree(folder / TRIALS / str(trial.number), ignore_errors=True)
-            if leaders and leaders[0].number != told:
-                told = leaders[0].number
-                log.info(f"Trial {told} leads, with a validation {metric} of {leaders[0].value:.4f}")
-    return _conclude(study, folder, metric)
+    return open_study(folder, minimizes)
 
 
-def _begin(study: optuna.Study, config: Config, ranks: Ranks, space: Space) -> None:
-    figures = profile(config.model_copy(update={"profile": ProfileConfig()}), ranks)
-    starts = [s for s in suggestions(figures, space.manifest, space.small) if builds({"name": s.name}, space.manifest)]
-    starts = [Suggestion(OWN, "the config's own model"), *starts] if "model" in space.base else starts
+def _check_origin(study: optuna.Study, settings: dict[str, Any], fingerprint: str, folder: Path) -> dict[str, Any]:
+    """Returns all that decides the trials' scores, and refuses to resume a study for which that was different."""
+    origin = hide_credentials({key: value for key, value in settings.items() if key not in ("device", "backend")})
+    origin["store"] = fingerprint
+    recorded = hide_credentials(study.user_attrs.get("origin", origin))
+    if contradictions := describe_differences(recorded, origin):
+        raise ConfigError(f"the config contradicts the search at {folder} ({contradictions}); choose another `run`")
+    return origin
+
+
+def _build_space(settings: dict[str, Any], data: TaskData) -> SearchSpace:
+    """Returns the space, with no starts yet. A small graph is trained on whole, unless the user chose a sampler."""
+    manifest = data.graph.manifest
+    settings = copy.deepcopy(settings)
+    sampler = settings.get("sampler")
+    allows_full_graph = sampler is None or (sampler.get("name") and SAMPLERS[sampler["name"]] is FullSampler)
+    on_full_graph = bool(allows_full_graph) and is_small(manifest) and not data.timed
+    if sampler is not None:
+        sampler.pop("fanouts", None)  # Their number follows each trial's depth.
+    defaults = _FULL_GRAPH_DEFAULTS if on_full_graph else _SAMPLED_DEFAULTS
+    return SearchSpace(merged(defaults, settings), [], manifest, on_full_graph)
+
+
+def _enqueue_starts(study: optuna.Study, space: SearchSpace, graph_profile: dict[str, Any]) -> None:
+    """Makes the first trials those of the user's own model, and of the models that the graph's profile suggests."""
+    starts = suggest_starts(graph_profile, space.manifest, space.is_small)
+    starts = [start for start in starts if can_build({"name": start.name}, space.manifest)]
+    if "model" in space.base:
+        starts.insert(0, Suggestion(USERS_MODEL, "the config's own model"))
     for start in starts:
         log.info(f"Starting from {start.name}: {start.reason}")
-        study.enqueue_trial(space.parameters(start.name, start.settings), {"reason": start.reason}, skip_if_exists=True)
+        parameters = space.to_parameters(start.name, start.settings)
+        study.enqueue_trial(parameters, {"reason": start.reason}, skip_if_exists=True)
     study.set_user_attr("starts", [{"name": start.name, "reason": start.reason} for start in starts])
 
 
-def _recover(study: optuna.Study, folder: Path) -> None:
+def _retry_interrupted(study: optuna.Study, folder: Path) -> None:
     """Trials that a kill cut short count for nothing, and the suggested ones among them are made again."""
     for trial in study.get_trials(False, [TrialState.RUNNING]):
         optuna.Trial(study, trial._trial_id).set_user_attr("interrupted", True)
@@ -129,47 +156,17 @@ def _recover(study: optuna.Study, folder: Path) -> None:
             study.enqueue_trial(trial.system_attrs["fixed_params"], {"reason": reason})
 
 
-def _conclude(study: optuna.Study, folder: Path, metric: str) -> dict[str, Any]:
-    trials = study.get_trials(False)
-    if not (leaders := ranked(study)):
-        raise JobError(
-            "no trial finished: " + next((t.user_attrs["error"] for t in trials if "error" in t.user_attrs), "")
-        )
-    rows, table = [_row(trial, metric) for trial in leaders], io.StringIO()
-    writer = csv.DictWriter(table, list(rows[0]))
-    writer.writeheader()
-    writer.writerows(rows)
-    Location.of(folder / LEADERBOARD).write(table.getvalue().encode())
-    run, settings = folder / TRIALS / str(leaders[0].number), leaders[0].user_attrs["settings"]
-    ready = escape_interpolations(hide_credentials(settings | {"run": str(folder / f"trained-{leaders[0].number}")}))
-    Location.of(folder / BEST_CONFIG).write(yaml.safe_dump(ready, sort_keys=False, allow_unicode=True).encode())
-    states = [trial.state for trial in trials]
-    return {
-        "best": {
-            "trial": leaders[0].number,
-            **json.loads((run / METRICS).read_text()),
-            "model": settings["model"],
-            "config": str(folder / BEST_CONFIG),
-            "run": str(run),
-        },
-        "trials": {s.name.lower(): states.count(s) for s in (TrialState.COMPLETE, TrialState.PRUNED, TrialState.FAIL)},
-        "minutes": study.user_attrs["seconds"] / 60,
-        "suggestions": study.user_attrs["starts"],
-        "leaderboard_file": str(folder / LEADERBOARD),
-        "leaderboard": [{k: v for k, v in row.items() if k in (*list(row)[:6], "lr")} for row in rows[:_SHOWN]],
-    }
-
-
-def _row(trial: optuna.trial.FrozenTrial, metric: str) -> dict[str, Any]:
-    settings = trial.user_attrs["settings"]
-    model = ModelConfig.model_validate(settings["model"])
-    slots, start = slots_of(model.spec), slots_of(ModelConfig(name=model.name).spec) if model.name else {}
-    return {
-        "trial": trial.number,
-        f"val_{metric}": trial.value,
-        "start": model.name,
-        "changed": "; ".join(f"{slot}: {own}" for slot, own in slots.items() if own != start.get(slot)),
-        **model.model_dump(include={"hidden", "layers", "dropout", "input_dropout", "norm", "skip"}),
-        **{key: settings["train"][key] for key in ("lr", "weight_decay")},
-        **slots,
-    }
+def _follow_trials(study: optuna.Study, running: set[Future], folder: Path, metric: str, start_time: float) -> None:
+    """Waits for the workers. Meanwhile it records the time, logs each new leader, and removes the beaten runs."""
+    leader = None
+    while running:
+        finished, running = wait(running, _POLL_SECONDS, FIRST_EXCEPTION)
+        for future in finished:
+            future.result()
+        study.set_user_attr("seconds", time.time() - start_time)
+        ranking = rank_trials(study)
+        for trial in ranking[1:]:
+            shutil.rmtree(folder / TRIALS / str(trial.number), ignore_errors=True)
+        if ranking and ranking[0].number != leader:
+            leader = ranking[0].number
+            log.info(f"Trial {leader} leads, with a validation {metric} of {ranking[0].value:.4f}")

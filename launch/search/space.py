@@ -15,8 +15,10 @@ from partition.store.manifest import Manifest
 from unified import LayerError, ModelConfig
 from unified.slots.registry import resolve
 
-OWN, SAME = "yours", "same"
-"""The config's own model, as a start; and a slot left as the start has it."""
+USERS_MODEL = "yours"
+"""The name of the config's own model among the starts, which are the models that trials begin from."""
+NO_CHANGE = "same"
+"""The choice that leaves every slot as the start has it."""
 
 FILLINGS = {
     "channels": ["one", "heads"],
@@ -26,17 +28,18 @@ FILLINGS = {
     "ego": ["none", "linear", "initial"],
     "update": ["activation", "mlp", "gru"],
 }
-_SEARCHED = ("propagation", "message", "ego", "update")
-_STEPS: dict[str, list[Any]] = {
+_SEARCHED_SLOTS = ("propagation", "message", "ego", "update")
+_GRIDS: dict[str, list[Any]] = {
     "hidden": [16, 32, 64, 128, 256],
     "layers": [1, 2, 3, 4, 6, 8, 12, 16],
     "weight_decay": [0, 1e-5, 1e-4, 5e-4, 0.002, 0.005, 0.01, 0.02],
 }
-"""Searched by their places, so that neighbouring values count as near."""
-_MOST_SAMPLED_LAYERS = 3
+"""These are searched by their index in the list, so that neighbouring values count as near."""
+_MAX_SAMPLED_LAYERS = 3
 
 
-def builds(model: dict[str, Any], manifest: Manifest) -> bool:
+def can_build(model: dict[str, Any], manifest: Manifest) -> bool:
+    """Tells whether these keys of `model` make a model for this store. No weights are allocated."""
     try:
         with torch.device("meta"), torch.random.fork_rng([]):
             build_model(ModelConfig.model_validate(model), manifest, 2, 16)
@@ -45,58 +48,76 @@ def builds(model: dict[str, Any], manifest: Manifest) -> bool:
     return True
 
 
+def apply_choices(base: dict[str, Any], choices: dict[str, Any]) -> dict[str, Any]:
+    """Returns a trial's settings. Its model replaces the base's, and its keys of `train` are merged in."""
+    return merged(base, {"train": choices["train"]}) | {"model": choices["model"]}
+
+
 @dataclass
-class Space:
+class SearchSpace:
+    """Turns a trial's parameters into a config, and a start into a trial's parameters."""
+
     base: dict[str, Any]
     """The settings that all trials share."""
     starts: list[str]
     manifest: Manifest
-    small: bool
+    is_small: bool
+    """Whether trials train on the whole graph, and so may be deep."""
 
-    def _start(self, name: str) -> dict[str, Any]:
-        return self.base["model"] if name == OWN else {"name": name}
+    def to_parameters(self, start: str, settings: dict[str, Any]) -> dict[str, Any]:
+        """Returns the parameters that come nearest to a start with these settings."""
+        config = Config.of(self.base if start == USERS_MODEL else {"model": {"name": start}})
+        parameters = config.model.model_dump(include={"hidden", "layers", "dropout", "input_dropout", "skip", "norm"})
+        parameters |= config.train.model_dump(include={"lr", "weight_decay"})
+        parameters |= settings
+        for key in _GRIDS:
+            distances = [abs(value - parameters[key]) for value in self._get_grid(key)]
+            parameters[key] = distances.index(min(distances))
+        for key in ("dropout", "input_dropout"):
+            parameters[key] = round(min(parameters[key], 0.8), 1)
+        parameters["lr"] = min(max(parameters["lr"], 0.001), 0.05)
+        parameters.setdefault("alpha", 0.1)
+        if parameters["norm"] not in ("layer", "batch"):
+            parameters["norm"] = "none"
+        return parameters | {"start": start, "change": NO_CHANGE}
 
-    def _steps(self, key: str) -> list[Any]:
-        return _STEPS[key][: _MOST_SAMPLED_LAYERS if key == "layers" and not self.small else None]
-
-    def parameters(self, name: str, settings: dict[str, Any]) -> dict[str, Any]:
-        """Those of a start, as near as the space has them."""
-        config = Config.of(self.base | {"model": self._start(name)} if name == OWN else {"model": {"name": name}})
-        found = config.model.model_dump(include={"hidden", "layers", "dropout", "input_dropout", "skip", "norm"})
-        found |= config.train.model_dump(include={"lr", "weight_decay"}) | settings
-        for key in _STEPS:
-            found[key] = min(range(len(steps := self._steps(key))), key=lambda at: abs(steps[at] - found[key]))
-        found |= {key: round(min(found[key], 0.8), 1) for key in ("dropout", "input_dropout")}
-        found |= {"lr": min(max(found["lr"], 0.001), 0.05), "alpha": found.get("alpha", 0.1)}
-        found["norm"] = found["norm"] if found["norm"] in ("layer", "batch") else "none"
-        return found | {"start": name, "change": SAME}
-
-    def settings(self, trial: Trial) -> dict[str, Any]:
-        """A choice that would not build with those before it is left out."""
-
-        def step(key: str) -> Any:
-            return self._steps(key)[trial.suggest_int(key, 0, len(self._steps(key)) - 1)]
-
-        name = str(trial.suggest_categorical("start", self.starts))
-        model, start = dict(self._start(name)), ModelConfig.model_validate(self._start(name))
-        layer = brief(start.spec)
-        model |= {key: round(trial.suggest_float(key, 0, 0.8, step=0.1), 1) for key in ("dropout", "input_dropout")}
-        changes: list[dict[str, Any]] = [{"hidden": step("hidden")}]
-        if (operator := start.spec.propagation[0]).get("coefficients") in ("pagerank", "learned"):
+    def suggest_choices(self, trial: Trial) -> dict[str, Any]:
+        """Returns a trial's `model`, and its keys of `train`. A choice that does not build is left out."""
+        start = str(trial.suggest_categorical("start", self.starts))
+        model = dict(self.base["model"]) if start == USERS_MODEL else {"name": start}
+        spec = ModelConfig.model_validate(model).spec
+        layer = brief(spec)
+        for key in ("dropout", "input_dropout"):
+            model[key] = round(trial.suggest_float(key, 0, 0.8, step=0.1), 1)
+        changes: list[dict[str, Any]] = [{"hidden": self._suggest_from_grid(trial, "hidden")}]
+        propagation = spec.propagation[0]
+        if propagation.get("coefficients") in ("pagerank", "learned"):
             alpha = round(trial.suggest_float("alpha", 0.05, 0.95, step=0.05), 2)
-            model["layer"] = layer = layer | {"propagation": operator | {"alpha": alpha}}
+            layer["propagation"] = propagation | {"alpha": alpha}
+            model["layer"] = layer
         else:
             skip = {"skip": True, "encoder": "linear"} if trial.suggest_categorical("skip", [False, True]) else {}
             norm = trial.suggest_categorical("norm", ["none", "layer", "batch"])
-            changes += [{"layers": step("layers")}, skip, {"norm": norm}]
-        options = [SAME, *(f"{slot}={filling}" for slot in _SEARCHED for filling in FILLINGS[slot])]
-        if (change := str(trial.suggest_categorical("change", options))) != SAME:
-            slot, filling = change.split("=")
+            changes += [{"layers": self._suggest_from_grid(trial, "layers")}, skip, {"norm": norm}]
+        slot_changes = [f"{slot}={filling}" for slot in _SEARCHED_SLOTS for filling in FILLINGS[slot]]
+        slot_change = str(trial.suggest_categorical("change", [NO_CHANGE, *slot_changes]))
+        if slot_change != NO_CHANGE:
+            slot, filling = slot_change.split("=")
             changes.append({"layer": layer | {slot: resolve(slot, filling)}})
-        for own in changes:
-            model = model | own if builds(model | own, self.manifest) else model
+        for change in changes:
+            if can_build(model | change, self.manifest):
+                model |= change
         if "layer" in model:
             model["layer"] = brief(ModelConfig.model_validate(model).spec)
         lr = float(f"{trial.suggest_float('lr', 0.001, 0.05, log=True):.2g}")
-        found = merged(self.base, {"train": {"lr": lr, "weight_decay": step("weight_decay")}})
-        return found | {"model": model}
+        weight_decay = self._suggest_from_grid(trial, "weight_decay")
+        return {"model": model, "train": {"lr": lr, "weight_decay": weight_decay}}
+
+    def _get_grid(self, key: str) -> list[Any]:
+        if key == "layers" and not self.is_small:
+            return _GRIDS[key][:_MAX_SAMPLED_LAYERS]
+        return _GRIDS[key]
+
+    def _suggest_from_grid(self, trial: Trial, key: str) -> Any:
+        grid = self._get_grid(key)
+        return grid[trial.suggest_int(key, 0, len(grid) - 1)]

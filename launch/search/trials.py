@@ -11,20 +11,26 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
-from launch.config import Config
+from launch.config.credentials import hide_in_url
 from launch.config.settings import merged
-from launch.search.space import Space
+from launch.search.space import SearchSpace, apply_choices
+from launch.search.workers import build_trial_config
 from launch.training.job import train
 from launch.training.stopping import Stopped
 from partition.mixing import random_key
 from sampling.distributed.ranks import JobError, get_ranks
 
-JOURNAL, TRIALS = "study.jsonl", "trials"
-_REPORTS, _UNPRUNED_REPORTS = 10, 2  # in a whole trial, and at its start
-_MOST_FAILURES = 20  # with no success
+JOURNAL = "study.jsonl"
+TRIALS = "trials"
+_REPORTS = 10
+"""How many times a whole trial reports its score to the pruner."""
+_UNPRUNED_REPORTS = 2
+_MAX_FAILURES = 20
+"""A search gives up after this many failed trials, if none has succeeded."""
 
 
 def open_study(folder: Path, minimizes: bool, seed: int = 0) -> optuna.Study:
+    """Opens or creates the study whose journal is in the folder. Several processes may have it open."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
         sampler = optuna.samplers.TPESampler(n_startup_trials=4, seed=seed % 2**32, multivariate=True, group=True)
@@ -38,67 +44,83 @@ def open_study(folder: Path, minimizes: bool, seed: int = 0) -> optuna.Study:
     )
 
 
-def ranked(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
-    """The finished trials, best first: by the validation metric, and then by the validation loss."""
+def rank_trials(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
+    """Returns the finished trials, best first: by the validation metric, and then by the validation loss."""
     sign = 1 if study.direction == optuna.study.StudyDirection.MINIMIZE else -1
-    done = study.get_trials(False, [TrialState.COMPLETE])
-    return sorted(done, key=lambda trial: (sign * trial.values[0], trial.user_attrs["val"]["loss"], trial.number))
+    finished = study.get_trials(False, [TrialState.COMPLETE])
+    return sorted(finished, key=lambda trial: (sign * trial.values[0], trial.user_attrs["val"]["loss"], trial.number))
 
 
 @dataclass
-class Worker:
+class TrialRunner:
+    """What each worker process is given."""
+
     folder: Path
-    space: Space
+    space: SearchSpace
+    journal_base: dict[str, Any]
+    """The space's `base` without its credentials. Only the process that read the config knows them all."""
     metric: str
     minimizes: bool
     deadline: float
-    most_trials: float
+    max_trials: float
 
-    def work(self, number: int) -> None:
-        begun = len(open_study(self.folder, self.minimizes).get_trials(False))
-        study = open_study(self.folder, self.minimizes, random_key(self.space.base.get("seed", 0), begun, number))
-        while self._goes_on(study):
-            study.optimize(self._objective, 1, catch=[_Failed])
+    def run_trials(self, worker_id: int) -> None:
+        """Runs one trial after another until the budget is spent."""
+        num_earlier = len(open_study(self.folder, self.minimizes).get_trials(False))
+        seed = random_key(self.space.base.get("seed", 0), num_earlier, worker_id)
+        study = open_study(self.folder, self.minimizes, seed)
+        while self._has_budget(study):
+            study.optimize(self._run_trial, 1, catch=[_TrialFailed])
 
-    def _goes_on(self, study: optuna.Study) -> bool:
+    def _has_budget(self, study: optuna.Study) -> bool:
         """However short the time, one trial is made."""
-        states = [t.state for t in study.get_trials(False) if "interrupted" not in t.user_attrs]
-        begun, any_done = len(states) - states.count(TrialState.WAITING), TrialState.COMPLETE in states
-        if begun >= self.most_trials or (not any_done and states.count(TrialState.FAIL) >= _MOST_FAILURES):
+        states = [trial.state for trial in study.get_trials(False) if "interrupted" not in trial.user_attrs]
+        if len(states) - states.count(TrialState.WAITING) >= self.max_trials:
             return False
-        return time.time() < self.deadline or not (any_done or TrialState.RUNNING in states)
+        any_finished = TrialState.COMPLETE in states
+        if not any_finished and states.count(TrialState.FAIL) >= _MAX_FAILURES:
+            return False
+        return time.time() < self.deadline or not (any_finished or TrialState.RUNNING in states)
 
-    def _objective(self, trial: optuna.Trial) -> float:
-        settings, run, pruned = self.space.settings(trial), self.folder / TRIALS / str(trial.number), []
-        trial.set_user_attr("settings", settings)
-        config = Config.of(merged(settings, {"run": str(run), "verify": False, "train": {"tensorboard": False}}))
-        best, epochs = min if self.minimizes else max, list[float]()
+    def _run_trial(self, trial: optuna.Trial) -> float:
+        """Trains one model, and returns its validation metric."""
+        choices = self.space.suggest_choices(trial)
+        journal_settings = apply_choices(self.journal_base, choices)
+        trial.set_user_attr("settings", journal_settings)
+        run = self.folder / TRIALS / str(trial.number)
+        config = build_trial_config(apply_choices(self.space.base, choices), run)
+        epochs_per_report = max(1, config.train.epochs // _REPORTS)
+        scores: list[float] = []
+        is_pruned = False
 
-        def halts(step: int, metrics: dict[str, float] | None) -> bool:
+        def should_stop(step: int, metrics: dict[str, float] | None) -> bool:
+            nonlocal is_pruned
             if metrics is not None:
-                epochs.append(metrics[self.metric])
-                if len(epochs) % (period := max(1, config.train.epochs // _REPORTS)) == 0:
-                    trial.report(best(epochs), len(epochs) // period)
-                    # A suggestion runs its course, since deep models start slowly.
-                    pruned.append("reason" not in trial.user_attrs and trial.should_prune())
-            if late := time.time() > self.deadline:
-                trial.set_user_attr("settings", merged(settings, {"train": {"max_steps": step}}))
-            return any(pruned) or late
+                scores.append(metrics[self.metric])
+                if len(scores) % epochs_per_report == 0:
+                    trial.report(min(scores) if self.minimizes else max(scores), len(scores) // epochs_per_report)
+                    # A suggestion, which has a reason, runs its course, since deep models start slowly.
+                    if "reason" not in trial.user_attrs and trial.should_prune():
+                        is_pruned = True
+            is_late = time.time() > self.deadline
+            if is_late:
+                trial.set_user_attr("settings", merged(journal_settings, {"train": {"max_steps": step}}))
+            return is_pruned or is_late
 
         try:
-            found: dict[str, Any] = train(config, get_ranks(), halts=halts)
+            result = train(config, get_ranks(), halts=should_stop)
         except Stopped:
             raise
         except JobError as error:
-            trial.set_user_attr("error", str(error))
+            trial.set_user_attr("error", hide_in_url(str(error)))
             shutil.rmtree(run, ignore_errors=True)
-            raise _Failed from error
-        if any(pruned):
+            raise _TrialFailed from error
+        if is_pruned:
             shutil.rmtree(run)
             raise optuna.TrialPruned
-        trial.set_user_attr("val", found["val"])
-        return found["val"][self.metric]
+        trial.set_user_attr("val", result["val"])
+        return result["val"][self.metric]
 
 
-class _Failed(Exception):
-    """Of one trial, such as one whose loss was not finite."""
+class _TrialFailed(Exception):
+    """One trial failed, as when its loss is not finite. The search goes on."""

@@ -1,4 +1,4 @@
-"""`ugnn serve`."""
+"""`ugnn serve`: finds the output, opens the port and runs the server."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ from launch.config.settings import read_file
 from launch.errors import ConfigError
 from launch.inference.output import similarity_of
 from launch.runs.folder import BEST, CONFIG
-from launch.serving.app import application
+from launch.serving.app import build_app
 from launch.serving.connections import TimedConnection
 from launch.serving.guard import is_loopback
 from launch.serving.versions import Versions
@@ -25,40 +25,44 @@ TOKEN = "UGNN_TOKEN"  # Not a key of the config, which runs save and `ps` shows.
 _SHUTDOWN_SECONDS = 5
 
 
-def _output(config: Config) -> Location:
-    if config.infer.output:
-        return Location.of(config.infer.output)
-    run = Location.of(config.path("run"))
-    saved = read_file(run / CONFIG).get("infer", {}).get("output") if (run / CONFIG).exists() else None
-    return Location.of(str(saved)) if saved else run / "embeddings"
+def _find_output(run: Location) -> Location:
+    """Returns where `ugnn infer` writes this run's embeddings if it is given no `infer.output`."""
+    saved = read_file(run / CONFIG) if (run / CONFIG).exists() else {}
+    output = saved.get("infer", {}).get("output")
+    return Location.of(str(output)) if output else run / "embeddings"
 
 
-def _read_similarity(config: Config, output: Location) -> str:
+def _read_similarity(run: Location) -> str:
     """Returns the similarity of the run behind an output of the first release, whose manifest does not name one."""
-    run = output.parent if config.run is None else Location.of(config.run)
     saved = read_file(run / CONFIG) if (run / CONFIG).exists() and (run / BEST).exists() else {}
     return similarity_of(saved.get("task", {}).get("decoder"))
 
 
 def serve(config: Config) -> None:
-    settings, token, stop = config.serve, os.environ.get(TOKEN, "").strip() or None, threading.Event()
+    """Serves the output until the process is told to stop, and switches to each newer version of it."""
+    settings = config.serve
+    token = os.environ.get(TOKEN, "").strip() or None
+    stop = threading.Event()
+    is_ipv6 = ":" in settings.host
     if token is None and not is_loopback(settings.host):
         raise ConfigError(f"serve.host={settings.host} is reachable from other machines; set {TOKEN} to a secret first")
     # The protocol is named, since asyncio turns off Nagle's algorithm only on sockets that say that they are TCP.
-    with socket.socket(
-        socket.AF_INET6 if ":" in settings.host else socket.AF_INET, proto=socket.IPPROTO_TCP
-    ) as listener:
+    with socket.socket(socket.AF_INET6 if is_ipv6 else socket.AF_INET, proto=socket.IPPROTO_TCP) as listener:
         try:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind((settings.host, settings.port))
         except OSError as error:
             raise ConfigError(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}") from error
-        output = _output(config)
-        versions = Versions(output, settings.metric, _read_similarity(config, output), config.verify is not False)
-        app = application(versions, settings, token)
+        if config.infer.output:
+            output = Location.of(config.infer.output)
+        else:
+            output = _find_output(Location.of(config.path("run")))
+        run = output.parent if config.run is None else Location.of(config.run)
+        versions = Versions(output, settings.metric, _read_similarity(run), config.verify is not False)
+        app = build_app(versions, settings, token)
         threading.Thread(target=versions.follow, args=(settings.poll, stop), daemon=True).start()
         listener.listen()
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        host = f"[{settings.host}]" if is_ipv6 else settings.host
         log.info(f"Serving version {versions.current.name} at http://{host}:{listener.getsockname()[1]}")
         options = uvicorn.Config(
             app,

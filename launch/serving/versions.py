@@ -8,7 +8,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from launch.serving.shelf import Shelf, stock
+from launch.serving.node_table import NodeTable, unpack_node_table
 from partition.errors import DataError
 from partition.external.workspace import digest
 from partition.files.checksums import compute_crc32
@@ -22,13 +22,14 @@ _CHECKSUMS = "checksums.json"
 
 @dataclass(frozen=True)
 class Version:
+    """One finished output, with a table for each node type. Its name is a hash of its manifest."""
+
     name: str
-    shelves: dict[str, Shelf]
-    """By node type."""
+    tables: dict[str, NodeTable]
 
 
 class Versions:
-    """A request reads `current` once, and so sees one version from start to end."""
+    """Holds the version that is served. A request reads `current` once, and so sees one version throughout."""
 
     def __init__(self, output: Location, metric: str | None, similarity: str = "cosine", verify: bool = True) -> None:
         """With the `metric` "auto", an output's manifest names it, and `similarity` serves for one that does not."""
@@ -39,9 +40,10 @@ class Versions:
         self._cache = cache_folder() / "serving" / digest([str(output), metric, similarity])
         self.failure: str | None = None
         """Why the newest version is not the one being served."""
-        self.current = self._load(*self._newest())
+        self.current = self._load(*self._read_newest())
 
-    def _newest(self) -> tuple[str, dict]:
+    def _read_newest(self) -> tuple[str, dict]:
+        """Returns the name and the manifest of the version that is now at the output's path."""
         self._output.fs.invalidate_cache()
         if (manifest := read_manifest(self._output, "embeddings")) is None:
             raise DataError(
@@ -51,28 +53,32 @@ class Versions:
         return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()[:16], manifest
 
     def _load(self, name: str, manifest: dict) -> Version:
+        """Opens a version from the cache, where it is unpacked if need be, and removes the other versions there."""
         if manifest.get("holds") == "pairs":
             raise DataError(f"{self._output} holds the scores of pairs, and no embeddings")
-        kinds: dict[str, dict[Location, int]] = {}
-        for file, about in manifest["files"].items():
-            kinds.setdefault(file.partition("/")[0], {})[self._output / file] = about["rows"]
+        files_by_type: dict[str, dict[Location, int]] = {}
+        for file, entry in manifest["files"].items():
+            ntype = file.partition("/")[0]
+            files_by_type.setdefault(ntype, {})[self._output / file] = entry["rows"]
         metric = manifest.get("similarity", self._similarity) if self._metric == "auto" else self._metric
-        folder, draft = self._cache / name, self._cache / "draft"
+        folder = self._cache / name
+        draft = self._cache / "draft"
         with Location.of(self._cache).locked(wait=True), name_full_disk(self._cache):  # Servers may share the cache.
             if not self._is_unpacked(folder):
-                log.info(f"Preparing version {name} of {self._output}" + ", and its index" * bool(metric))
+                log.info(f"Preparing version {name} of {self._output}{', and its index' if metric else ''}")
                 self._verify_files(manifest)
                 for stale in (folder, draft):
                     shutil.rmtree(stale, ignore_errors=True)
                 draft.mkdir()
-                for place, files in enumerate(kinds.values()):
-                    stock(draft / str(place), files, metric)
+                for index, files in enumerate(files_by_type.values()):
+                    unpack_node_table(draft / str(index), files, metric)
                 if self._verify:
                     (draft / _CHECKSUMS).write_text(_list_checksums(draft))
                 draft.rename(folder)
             for other in set(self._cache.iterdir()) - {folder}:
                 shutil.rmtree(other)
-            return Version(name, {kind: Shelf(folder / str(place), metric) for place, kind in enumerate(kinds)})
+            tables = {ntype: NodeTable(folder / str(index), metric) for index, ntype in enumerate(files_by_type)}
+            return Version(name, tables)
 
     def _is_unpacked(self, folder: Path) -> bool:
         """Tells whether an earlier server has left this version in the cache, and it is undamaged."""
@@ -83,16 +89,16 @@ class Versions:
 
     def _verify_files(self, manifest: dict) -> None:
         """Refuses a changed file by name. The outputs of the first release have no checksums."""
-        for name, about in manifest["files"].items():
+        for name, entry in manifest["files"].items():
             file = self._output / name
-            if self._verify and "crc32" in about and (not file.exists() or compute_crc32(file) != about["crc32"]):
+            if self._verify and "crc32" in entry and (not file.exists() or compute_crc32(file) != entry["crc32"]):
                 raise DataError(f"{file} is missing or damaged: its checksum differs from the manifest's")
 
     def follow(self, seconds: float, stop: threading.Event) -> None:
         """Looks for a newer version at this interval. Until one is wholly ready, the old one is served."""
         while not stop.wait(seconds):
             try:
-                name, manifest = self._newest()
+                name, manifest = self._read_newest()
                 if name != self.current.name:
                     self.current = self._load(name, manifest)
                     log.info(f"Serving version {name}")

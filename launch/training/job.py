@@ -14,7 +14,7 @@ from launch import console, machine
 from launch.config import Config
 from launch.config.settings import merged
 from launch.runs.checkpoint import Checkpoint
-from launch.runs.folder import BEST, HISTORY, LAST, METRICS, VALIDATION, RunFolder, differences
+from launch.runs.folder import BEST, HISTORY, LAST, METRICS, VALIDATION, RunFolder, describe_differences
 from launch.runs.logs import Logs
 from launch.training.inheritance import inherit_from_checkpoint, inherit_from_init
 from launch.training.predictions import PredictionWriter
@@ -48,7 +48,7 @@ def train(
         store = config.path("store")
     last = run.read_checkpoint(LAST)
     initial = _read_initial(config.train.init, ranks) if config.train.init and not last else None
-    with machine.prepared(config, ranks) as device, ExitStack() as held:
+    with machine.set_up_rank(config, ranks) as device, ExitStack() as held:
         graph = ShardedGraph(store, ranks, config.verify)
         with ranks.fail_together():
             if last:
@@ -99,7 +99,7 @@ class _Loop:
         trainer, folder, state = self.trainer, self.folder, self.state
         alike = {"train": self.config.model_dump(include=FREE_KEYS), "sampler": trainer.config.sampler.model_dump()}
         first, *others = self.ranks.main.gather_json(merged(state.meta.settings, alike))
-        if found := next(filter(None, (differences(first, other) for other in others)), None):
+        if found := next(filter(None, (describe_differences(first, other) for other in others)), None):
             raise JobError(f"the hosts were given different configs ({found})")
         if last := folder.read_checkpoint(LAST):
             state.restore(last[0])

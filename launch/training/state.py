@@ -10,7 +10,7 @@ from launch.config.credentials import hide_credentials
 from launch.errors import ConfigError
 from launch.models.build import features_of, relations_of
 from launch.runs.checkpoint import Checkpoint, Meta
-from launch.runs.folder import BEST, LAST, RunFolder, differences
+from launch.runs.folder import BEST, LAST, RunFolder, describe_differences
 from launch.runs.learned import load_rows, remove_unlisted, save_rows
 from launch.training.trainer import Trainer
 from launch.training.warm_start import match_weights
@@ -71,7 +71,7 @@ class TrainingState:
                 f"the run at {run} was trained on another store than the one now at {trainer.graph.store.root}; "
                 "choose another `run`"
             )
-        if found := differences(checkpoint.meta.settings, self.meta.settings):
+        if found := describe_differences(checkpoint.meta.settings, self.meta.settings):
             raise JobError(f"the config contradicts the run at {run} ({found}); choose another `run`")
         self.standing = checkpoint.meta.standing
         self._load(groups, f"the run at {run}")

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from scipy import stats
 
-from launch.search.suggestions import suggestions
+from launch.search.suggestions import suggest_starts
 from launch.training.job import train
 from partition.store.reader import Store
 from tests.jobs import TIMEOUT, UGNN, config, metrics, start, ugnn
@@ -73,7 +73,7 @@ def test_when_time_is_up_the_trial_so_far_counts(stores, tmp_path, name):
 def test_suggestions_follow_the_profile(store):
     def names(**figures):
         usual = {"labelled_nodes": 10**4, "labelled_edges": 500, "label_informativeness": 0.0, "spectral_gap": 0.3}
-        return {own.name for own in suggestions(usual | figures, Store(store).manifest, small=True)}
+        return {own.name for own in suggest_starts(usual | figures, Store(store).manifest, small=True)}
 
     alike, unlike = names(adjusted_homophily=0.7), names(adjusted_homophily=0.0)
     assert {"appnp", "gcnii"} <= alike - unlike and "gprgnn" in unlike - alike

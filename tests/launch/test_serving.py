@@ -18,7 +18,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from launch.api import Job
-from launch.serving import shelf
+from launch.serving import node_table
 from launch.serving.versions import Versions
 from partition.errors import DataError
 from partition.files.location import Location
@@ -200,11 +200,11 @@ def test_under_load_a_swap_drops_no_request_and_mixes_no_versions(stores, run, r
 
 
 def test_ids_that_share_a_key_are_told_apart(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(shelf, "_keys", lambda ids: np.array([len(str(name)) for name in ids], np.uint64))
+    monkeypatch.setattr(node_table, "_hash_ids", lambda ids: np.array([len(str(name)) for name in ids], np.uint64))
     files = {Location.of(file): pq.read_metadata(file).num_rows for file in (run / "embeddings" / "node").iterdir()}
-    shelf.stock(tmp_path / "shelf", files, None)
-    rows = (stocked := shelf.Shelf(tmp_path / "shelf", None)).find(["n599", "n3", "x599", "n42", "longer"])
-    assert stocked.take("id", rows[rows >= 0]).to_pylist() == ["n599", "n3", "n42"] and rows[2] == rows[4] == -1
+    node_table.unpack_node_table(tmp_path / "table", files, None)
+    rows = (table := node_table.NodeTable(tmp_path / "table", None)).find_rows(["n599", "n3", "x599", "n42", "longer"])
+    assert table.take("id", rows[rows >= 0]).to_pylist() == ["n599", "n3", "n42"] and rows[2] == rows[4] == -1
 
 
 @contextmanager
@@ -297,9 +297,9 @@ def test_neighbours_after_a_dot_decoder_are_by_dot_product(stores, ranks, tmp_pa
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     run = embedded(stores("plain"), tmp_path / "run", ranks, "task.name=link_prediction")
     moved = shutil.copytree(run / "embeddings", tmp_path / "moved")
-    nodes = Versions(Location.of(moved), "auto").current.shelves["node"]
+    nodes = Versions(Location.of(moved), "auto").current.tables["node"]
     vectors = np.array(list(by_id(moved / "node").values()), np.float32)
-    products, found = vectors @ vectors.T, nodes.nearest(vectors, 10)
+    products, found = vectors @ vectors.T, nodes.find_nearest(vectors, 10)
     exact = np.argsort(-products)[:, :10]
     assert np.mean([np.isin(rows, best) for (rows, _), best in zip(found, exact, strict=True)]) >= 0.95
     assert found[0][1] == pytest.approx(products[0, found[0][0]], abs=1e-4)
@@ -318,10 +318,10 @@ def test_an_id_with_several_times_is_served_as_of_the_latest(tmp_path):
     embedding = pa.array([[1, 0], [0, 1], [1, 1], [2, 1], [3, 0]], pa.list_(pa.float32(), 2))
     times = pa.array([5, 9, 1, 7, 2], pa.timestamp("us"))
     pq.write_table(pa.table({"id": [7, 7, 8, 7, 8], "time": times, "embedding": embedding}), tmp_path / "rows")
-    shelf.stock(tmp_path / "shelf", {Location.of(tmp_path / "rows"): 5}, "dot")
-    stocked = shelf.Shelf(tmp_path / "shelf", "dot")
-    assert stocked.find([7, 8, 9]).tolist() == [1, 4, -1]
-    assert stocked.nearest(np.array([[1, 0]], np.float32), 10)[0][0].tolist() == [4, 1]
+    node_table.unpack_node_table(tmp_path / "table", {Location.of(tmp_path / "rows"): 5}, "dot")
+    table = node_table.NodeTable(tmp_path / "table", "dot")
+    assert table.find_rows([7, 8, 9]).tolist() == [1, 4, -1]
+    assert table.find_nearest(np.array([[1, 0]], np.float32), 10)[0][0].tolist() == [4, 1]
 
 
 def test_a_damaged_output_is_refused_and_a_damaged_cache_is_rebuilt(run, tmp_path, monkeypatch):
@@ -331,7 +331,7 @@ def test_a_damaged_output_is_refused_and_a_damaged_cache_is_rebuilt(run, tmp_pat
         file.write_bytes(content)
 
     def load():
-        return np.array(Versions(Location.of(output), None).current.shelves["node"].matrices["embedding"])
+        return np.array(Versions(Location.of(output), None).current.tables["node"].matrices["embedding"])
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     output = shutil.copytree(run / "embeddings", tmp_path / "out")
