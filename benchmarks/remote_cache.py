@@ -19,19 +19,19 @@ from launch.training.trainer import Trainer
 def count(trainer: Trainer) -> dict[str, Any]:
     loader, ((kind, features),) = trainer.loader, trainer.loaders.features.items()
     needed, fetched = np.zeros(trainer.graph.num_nodes, np.int64), 0
-    for batch in map(loader.batch, range(trainer.total)):
+    for batch in map(loader.batch, range(trainer.total_steps)):
         needed[batch.inputs[kind][features.rows(batch.inputs[kind]).addresses == 0]] += 1
         fetched += batch.costs["remote_rows"]  # type: ignore[assignment]
     cached = len(features.cache[0]) if features.cache else 0
     own = [len(trainer.graph.local_nodes(kind)), cached, needed.sum(), fetched, np.sort(needed)[::-1][cached:].sum()]
     rows, cached, without, ours, best = np.sum(trainer.ranks.main.gather_json(list(map(int, own))), 0).tolist()
     return {
-        "steps": trainer.total,
+        "steps": trainer.total_steps,
         "cached_share_of_own_rows": cached / rows,
         "rows_fetched_a_step": {
-            "no_cache": without // trainer.total,
-            "ours": ours // trainer.total,
-            "best": best // trainer.total,
+            "no_cache": without // trainer.total_steps,
+            "ours": ours // trainer.total_steps,
+            "best": best // trainer.total_steps,
         },
         "share_left": {"ours": ours / without, "best": best / without},
     }

@@ -60,7 +60,7 @@ def trainers(arguments: list[str]) -> Iterator[Callable[[Config], Trainer]]:
 
         def make(own: Config) -> Trainer:
             trainer = Trainer(own, ShardedGraph(own.path("store"), ranks), device)
-            trainer.prepare(trainer.total)
+            trainer.prepare(trainer.total_steps)
             return trainer
 
         yield make

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from launch.analysis.assumed import assumed
+from launch.analysis.example_store import build_example_manifest
 from launch.config import Config
 from launch.errors import ConfigError
-from launch.models.build import schema_of
+from launch.models.build import build_schema
 from partition.store.reader import Store
 from unified import LayerSpec
 from unified.analysis.space import Constraints, DesignSpace
@@ -14,32 +14,41 @@ from unified.slots.registry import resolve
 
 
 def designs(config: Config) -> dict[str, Any]:
-    own = config.designs
-    if config.store and own.data:
+    """Returns how many layers meet the constraints of the `designs` section, and those that it asks to see."""
+    options = config.designs
+    if config.store and options.data:
         raise ConfigError("give either `store` or designs.data: each says what data is at hand")
-    if own.sample and own.show:
+    if options.sample and options.show:
         raise ConfigError("give either designs.sample or designs.show, not both")
-    data = [*own.data, *["positions"] * bool(own.symmetry)]
-    manifest = Store(config.store).manifest if config.store else assumed(data)
-    large = manifest.graphs is None and bool(config.store) if own.large is None else own.large
-    sizes = schema_of(manifest), config.model.hidden, config.model.heads
-    out_edges = manifest.undirected or manifest.has_reverses or not large
-    space = DesignSpace(Constraints(*sizes, own.hops, own.symmetry, own.cost, large, out_edges))
-    listed = [space[index] for index in range(own.skip, min(own.skip + own.show, len(space)))]
-    layers = list(map(brief, space.sample(own.sample, config.seed) or listed))
+    if config.store:
+        manifest = Store(config.store).manifest
+    else:
+        manifest = build_example_manifest([*options.data, "positions"] if options.symmetry else options.data)
+    is_large = options.large
+    if is_large is None:
+        is_large = bool(config.store) and manifest.graphs is None
+    has_out_edges = manifest.undirected or manifest.has_reverses or not is_large
+    sizes = build_schema(manifest), config.model.hidden, config.model.heads
+    space = DesignSpace(Constraints(*sizes, options.hops, options.symmetry, options.cost, is_large, has_out_edges))
+    if options.sample:
+        specs = space.sample(options.sample, config.seed)
+    else:
+        specs = [space[index] for index in range(options.skip, min(options.skip + options.show, len(space)))]
+    layers = [abbreviate_layer(spec) for spec in specs]
     if config.format == "table":
-        return {"count": len(space), "layers": [{"model.layer": json.dumps(own).replace('"', "")} for own in layers]}
+        layers = [{"model.layer": json.dumps(layer).replace('"', "")} for layer in layers]
     return {"count": len(space), "layers": layers}
 
 
-def brief(spec: LayerSpec) -> dict[str, Any]:
-    """As `model.layer` takes it, without the options that are at their defaults."""
+def abbreviate_layer(spec: LayerSpec) -> dict[str, Any]:
+    """Returns a layer as `model.layer` takes it, without the options that are at their defaults."""
+    return {slot: _abbreviate_filling(slot, filling) for slot, filling in spec}
 
-    def short(slot: str, choice: Any) -> Any:
-        if isinstance(choice, list):
-            return short(slot, choice[0]) if len(choice) == 1 else [short(slot, entry) for entry in choice]
-        usual = resolve(slot, choice["name"])
-        options = {key: value for key, value in choice.items() if value != usual[key]}
-        return {"name": choice["name"], **options} if options else choice["name"]
 
-    return {slot: short(slot, choice) for slot, choice in spec}
+def _abbreviate_filling(slot: str, filling: Any) -> Any:
+    if isinstance(filling, list):
+        fillings = [_abbreviate_filling(slot, entry) for entry in filling]
+        return fillings[0] if len(fillings) == 1 else fillings
+    defaults = resolve(slot, filling["name"])
+    options = {key: value for key, value in filling.items() if value != defaults[key]}
+    return {"name": filling["name"], **options} if options else filling["name"]

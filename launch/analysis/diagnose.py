@@ -1,6 +1,7 @@
 """`ugnn diagnose`: where a trained model loses information, and on which nodes it errs."""
 
 import json
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,14 @@ import torch
 
 from launch import console
 from launch.analysis import findings
-from launch.analysis.edges import in_degrees
-from launch.analysis.excerpt import excerpt
-from launch.analysis.homophily import Agreement
-from launch.analysis.profile import labels_and_splits
-from launch.analysis.report import page
+from launch.analysis.edges import count_in_degrees
+from launch.analysis.excerpt import load_excerpt
+from launch.analysis.homophily import LabelHomophily
+from launch.analysis.profile import read_labels_and_splits
+from launch.analysis.report import render_report
 from launch.config import Config
 from launch.errors import ConfigError
-from launch.inference.trained import Trained, read_best
+from launch.inference.trained import TrainedModel, read_saved_run
 from launch.runs.folder import HISTORY, VALIDATION, RunFolder
 from partition.files.location import Location
 from partition.store.manifest import SPLITS, UNLABELLED
@@ -29,70 +30,91 @@ _REPORT = "report.html"
 
 
 def diagnose(config: Config, ranks: Ranks) -> dict[str, Any]:
-    run, asked = RunFolder(config.path("run"), ranks), config.diagnose
-    output = Location.of(asked.output) if asked.output else run.root / _REPORT
-    if asked.output and output.exists() and not config.overwrite:
+    """Measures a run's best model, writes the report, and returns its figures."""
+    options = config.diagnose
+    folder = RunFolder(config.path("run"), ranks)
+    output = Location.of(options.output) if options.output else folder.root / _REPORT
+    if options.output and output.exists() and not config.overwrite:
         raise ConfigError(f"{output} exists; overwrite=true replaces it")
-    saved, checkpoint, _ = read_best(run)
-    store = ShardedGraph(config.store or saved.path("store"), ranks, config.verify)
-    trained = Trained(run, checkpoint, saved, store, torch.device("cpu"))
-    model, piece = trained.model, excerpt(trained.graph, trained.traits.needs, asked.nodes)
+    run = read_saved_run(folder)
+    store = ShardedGraph(config.store or run.config.path("store"), ranks, config.verify)
+    trained = TrainedModel(run, store, torch.device("cpu"))
+    model = trained.model
     assert isinstance(model, Model)
-    features = {kind: torch.from_numpy(trained.features[kind].take(own)).float() for kind, own in piece.nodes.items()}
-    layers, distances = (
-        smoothness(model, piece.graph, features),
-        sensitivity(model, piece.graph, features, asked.probes),
-    )
-    degrees, homophily = _accuracies(trained, store) if trained.task.level == "node" else ([], [])
-    verdicts = [findings.oversmoothing(layers), findings.oversquashing(distances)]
-    found = {
+
+    excerpt = load_excerpt(trained.graph, trained.traits.needs, options.nodes)
+    features = {
+        ntype: torch.from_numpy(trained.features[ntype].take(nodes)).float() for ntype, nodes in excerpt.nodes.items()
+    }
+    layers = smoothness(model, excerpt.graph, features)
+    distances = sensitivity(model, excerpt.graph, features, options.probes)
+    by_degree, by_homophily = _break_down_accuracy(trained, store, run.config.sampler.temporal, run.config.seed)
+    oversmoothing = findings.judge_oversmoothing(layers)
+    oversquashing = findings.judge_oversquashing(distances)
+    weak_groups = findings.judge_low_degree(by_degree) + findings.judge_heterophily(by_homophily)
+    diagnosis = {
         "report": str(output),
-        "run": str(run.root),
+        "run": str(folder.root),
         "store": str(store.store.root),
-        "model": saved.model.name,
+        "model": run.config.model.name,
         "slots": slots_of(model.config.spec),
-        "graph": piece.summary(),
-        "oversmoothing": verdicts[0]["found"],
-        "oversquashing": verdicts[1]["found"],
-        "findings": [*verdicts, *findings.by_degree(degrees), *findings.by_homophily(homophily)],
+        "graph": excerpt.summarize(),
+        "oversmoothing": oversmoothing["found"],
+        "oversquashing": oversquashing["found"],
+        "findings": [oversmoothing, oversquashing, *weak_groups],
         "layers": layers,
         "distances": distances,
-        "accuracy_by_degree": degrees,
-        "accuracy_by_local_homophily": homophily,
+        "accuracy_by_degree": by_degree,
+        "accuracy_by_local_homophily": by_homophily,
     }
-    output.write(page(found, _lines(run, HISTORY), _lines(run, VALIDATION), str(trained.task.config.metric)).encode())
-    return found
+    history = _read_log(folder.root / HISTORY)
+    validation = _read_log(folder.root / VALIDATION)
+    output.write(render_report(diagnosis, history, validation, str(trained.task.config.metric)).encode())
+    return diagnosis
 
 
-def _lines(run: RunFolder, name: str) -> list[dict[str, Any]]:
-    """A run that is still going may have half a last line."""
-    content = (run.root / name).read() if (run.root / name).exists() else b""
+def _read_log(file: Location) -> findings.Rows:
+    """Returns a log's whole lines. A run that is still going may have half a last one."""
+    content = file.read() if file.exists() else b""
     return [json.loads(line) for line in content.split(b"\n")[:-1]]
 
 
 @torch.no_grad()
-def _accuracies(trained: Trained, store: ShardedGraph) -> tuple[list[dict[str, Any]], ...]:
-    """Of the validation nodes, from exact inference. No test label is read."""
-    kind = str(trained.task.config.node_type)
-    about = store.manifest.node_type(kind)
-    if trained.meta.target.kind != "class" or about.classes != trained.meta.target.classes:
+def _break_down_accuracy(
+    trained: TrainedModel, store: ShardedGraph, temporal: bool | None, seed: int
+) -> tuple[findings.Rows, findings.Rows]:
+    """Returns the exact validation accuracy by degree and by local homophily, if the task classifies nodes.
+
+    No test label is used.
+    """
+    target = trained.meta.target
+    if trained.task.level != "node" or target.kind != "class":
         return [], []
-    labels, codes = labels_and_splits(store, trained.task.config, trained.config)
-    labels[codes == SPLITS["test"]] = UNLABELLED
-    nodes, right = np.flatnonzero((codes == SPLITS["val"]) & (labels >= 0)), np.zeros(len(labels), bool)
-    with console.progress() as bars, console.watched(bars, "predicting") as watch:
-        for table, own, rows in trained.embeddings(watch, {kind: nodes}):
-            if table == store.nodes(kind):
-                right[own] = trained.readout(rows).argmax(1).numpy() == labels[own]
-    degrees, local = in_degrees(store, kind)[nodes], Agreement.of(store, kind, labels).local[nodes]
-    return _grouped(right[nodes], degrees, np.r_[0, 2 ** np.arange(33)]), _grouped(
-        right[nodes], local, np.arange(6) / 5
-    )
+    ntype = str(trained.task.config.node_type)
+    if store.manifest.node_type(ntype).classes != target.classes:
+        return [], []
+    labels, splits = read_labels_and_splits(store, trained.task.config, temporal, seed, trained.infer_config.memory)
+    labels[splits == SPLITS["test"]] = UNLABELLED
+    val_nodes = np.flatnonzero((splits == SPLITS["val"]) & (labels >= 0))
+    is_correct = np.zeros(len(labels), bool)
+    with console.progress() as bars, console.watched(bars, "predicting") as report_progress:
+        for table, nodes, embeddings in trained.embed(report_progress, {ntype: val_nodes}):
+            if table == store.nodes(ntype):
+                is_correct[nodes] = trained.readout(embeddings).argmax(1).numpy() == labels[nodes]
+    degrees = count_in_degrees(store, ntype)[val_nodes]
+    homophily = LabelHomophily.measure(store, ntype, labels).local[val_nodes]
+    by_degree = _bin_accuracy(is_correct[val_nodes], degrees, np.r_[0, 2 ** np.arange(33)])
+    by_homophily = _bin_accuracy(is_correct[val_nodes], homophily, np.arange(6) / 5)
+    return by_degree, by_homophily
 
 
-def _grouped(right: np.ndarray, values: np.ndarray, bounds: np.ndarray) -> list[dict[str, Any]]:
-    counts, hits = (np.histogram(own[~np.isnan(own)], bounds)[0] for own in (values, values[right]))
-    rows = zip(bounds.tolist(), bounds[1:].tolist(), counts.tolist(), hits.tolist(), strict=False)
+def _bin_accuracy(is_correct: np.ndarray, values: np.ndarray, bounds: np.ndarray) -> findings.Rows:
+    """Returns the accuracy in each bin of `values` that has nodes. A node whose value is NaN is in none."""
+    known = ~np.isnan(values)
+    num_nodes = np.histogram(values[known], bounds)[0].tolist()
+    num_correct = np.histogram(values[known & is_correct], bounds)[0].tolist()
     return [
-        {"from": low, "to": high, "nodes": count, "accuracy": own / count} for low, high, count, own in rows if count
+        {"from": low, "to": high, "nodes": count, "accuracy": correct / count}
+        for (low, high), count, correct in zip(pairwise(bounds.tolist()), num_nodes, num_correct, strict=True)
+        if count
     ]

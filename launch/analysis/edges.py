@@ -1,4 +1,4 @@
-"""Passes over a store's edges that hold only arrays over its nodes. The nodes of all types are numbered through."""
+"""Passes over a store's edges that hold in memory only arrays over its nodes."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,36 +11,51 @@ from sampling.data.shards import ShardedGraph
 EDGES_AT_ONCE = 1 << 21
 
 
-def given_relations(graph: ShardedGraph, within: str | None = None) -> list[int]:
-    """All but an expander, or those from one type to itself."""
-    listed = enumerate(graph.manifest.relations)
-    return [i for i, r in listed if r.name != EXPANDER and (within is None or r.src_type == r.dst_type == within)]
+def list_relations(graph: ShardedGraph, within: str | None = None) -> list[int]:
+    """Returns the indices of all relations but an expander, or only of those from the type `within` to itself."""
+    return [
+        index
+        for index, relation in enumerate(graph.manifest.relations)
+        if relation.name != EXPANDER and (within is None or relation.src_type == relation.dst_type == within)
+    ]
 
 
-def edge_runs(
-    graph: ShardedGraph, relations: Sequence[int], size: int = EDGES_AT_ONCE, through: bool = True
+def stream_edges(
+    graph: ShardedGraph, relations: Sequence[int], size: int = EDGES_AT_ONCE, global_ids: bool = True
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Sources and rising destinations, at most `size` at a time. Unless numbered `through`, each type starts at 0."""
+    """Yields sources and ascending destinations, at most `size` at a time.
+
+    With `global_ids`, each node type's numbers follow those of the type before. Otherwise each type starts at 0.
+    """
     for index in relations:
-        relation, spans, stored = graph.manifest.relations[index], graph.spans[index], graph.edge_column(index, "src")
-        count, firsts = graph.manifest.node_type(relation.src_type).count, graph.type_offsets
-        for part in graph.parts:
-            starts, ends = spans.pieces[part].T
-            for first in range(relation.bounds[part], relation.bounds[part + 1], size):
-                src = stored.pieces[part][first - relation.bounds[part] :][:size].astype(np.int64)
-                last = first + len(src)
-                low, high = np.searchsorted(ends, first, "right"), np.searchsorted(starts, last)
-                dst = np.arange(low, high).repeat(ends[low:high].clip(max=last) - starts[low:high].clip(min=first))
-                if src.min() < 0 or src.max() >= count or len(dst) != len(src):
-                    raise DataError("the store is damaged: it refers to a node or an edge that it does not have")
-                dst += spans.bounds[part] + through * firsts[relation.dst_type]
-                yield src + through * firsts[relation.src_type], dst
-
-
-def in_degrees(graph: ShardedGraph, kind: str) -> np.ndarray:
-    found = np.zeros(graph.manifest.node_type(kind).count, np.int64)
-    for index in given_relations(graph):
+        relation = graph.manifest.relations[index]
         spans = graph.spans[index]
-        for part in graph.parts if graph.manifest.relations[index].dst_type == kind else []:
-            found[spans.bounds[part] : spans.bounds[part + 1]] += np.diff(spans.pieces[part])[:, 0]
-    return found
+        sources = graph.edge_column(index, "src")
+        num_src = graph.manifest.node_type(relation.src_type).count
+        src_offset = graph.type_offsets[relation.src_type] if global_ids else 0
+        dst_offset = graph.type_offsets[relation.dst_type] if global_ids else 0
+        for part in graph.parts:
+            span_starts, span_stops = spans.pieces[part].T
+            for start in range(relation.bounds[part], relation.bounds[part + 1], size):
+                src = sources.pieces[part][start - relation.bounds[part] :][:size].astype(np.int64)
+                stop = start + len(src)
+                first_dst = np.searchsorted(span_stops, start, "right")
+                last_dst = np.searchsorted(span_starts, stop)
+                counts = span_stops[first_dst:last_dst].clip(max=stop) - span_starts[first_dst:last_dst].clip(min=start)
+                dst = np.arange(first_dst, last_dst).repeat(counts)
+                if src.min() < 0 or src.max() >= num_src or len(dst) != len(src):
+                    raise DataError("the store is damaged: it refers to a node or an edge that it does not have")
+                dst += spans.bounds[part] + dst_offset
+                yield src + src_offset, dst
+
+
+def count_in_degrees(graph: ShardedGraph, ntype: str) -> np.ndarray:
+    """Returns the in-degree of each node of a type, over all relations but an expander."""
+    in_degree = np.zeros(graph.manifest.node_type(ntype).count, np.int64)
+    for index in list_relations(graph):
+        if graph.manifest.relations[index].dst_type != ntype:
+            continue
+        spans = graph.spans[index]
+        for part in graph.parts:
+            in_degree[spans.bounds[part] : spans.bounds[part + 1]] += np.diff(spans.pieces[part])[:, 0]
+    return in_degree

@@ -12,38 +12,53 @@ from sampling.neighbors.draws import ALL, EdgeSampler
 from sampling.neighbors.needs import Needs
 from unified import Adjacency, Graph
 
-_EDGES_FOR_A_NODE, _FEATURES_FOR_A_NODE = 40, 2000
+# Against the limit on nodes, this many edges count as one node, and so do this many feature values.
+_EDGES_FOR_A_NODE = 40
+_FEATURES_FOR_A_NODE = 2000
 
 
 @dataclass
 class Excerpt:
+    """A graph in memory, with the store's number for each of its nodes."""
+
     graph: Graph
     nodes: dict[str, np.ndarray]
-    whole: bool
+    is_whole_store: bool
 
-    def summary(self) -> dict[str, int | bool]:
-        edges = sum(len(own.sources) for own in self.graph.relations.values())
-        return {"nodes": sum(map(len, self.nodes.values())), "edges": edges, "whole_store": self.whole}
+    def summarize(self) -> dict[str, int | bool]:
+        num_edges = sum(len(edges.sources) for edges in self.graph.relations.values())
+        return {"nodes": sum(map(len, self.nodes.values())), "edges": num_edges, "whole_store": self.is_whole_store}
 
 
-def excerpt(store: ShardedGraph, needs: Needs, most_nodes: int) -> Excerpt:
-    """The subgraph of each type's first nodes, which a store keeps in order of their clusters; or the first graphs."""
+def load_excerpt(store: ShardedGraph, needs: Needs, max_nodes: int) -> Excerpt:
+    """Returns the first graphs of a set, or the subgraph of each type's first nodes, which are in order of cluster."""
     manifest = store.manifest
-    edges = sum(relation.count for relation in manifest.relations)
-    values = sum(own.count * own.features.width for own in manifest.node_types if own.features)
-    share = min(1, most_nodes / max(store.num_nodes, edges / _EDGES_FOR_A_NODE, values / _FEATURES_FOR_A_NODE))
+    num_edges = sum(relation.count for relation in manifest.relations)
+    num_values = sum(nodes.count * nodes.features.width for nodes in manifest.node_types if nodes.features)
+    size = max(store.num_nodes, num_edges / _EDGES_FOR_A_NODE, num_values / _FEATURES_FOR_A_NODE)
+    share = min(1, max_nodes / size)
     sampler = BlockSampler(EdgeSampler(store, store.ranks.main, data=needs.edge_data), Needs(positions=needs.positions))
     if manifest.graphs:
-        block, nodes = sampler.build_graph_batch(
-            store.graph_spans_by_type(np.arange(max(1, int(share * manifest.graphs.count))))
-        )
+        graph_ids = np.arange(max(1, int(share * manifest.graphs.count)))
+        block, nodes = sampler.build_graph_batch(store.graph_spans_by_type(graph_ids))
         return Excerpt(block, nodes, share == 1)
-    nodes = {own.name: np.arange(min(own.count, max(1, int(share * own.count)))) for own in manifest.node_types}
-    block, relations = sampler.sample_block(nodes, ALL, 0, True)[0], {}
-    for (src_type, name, dst_type), own in block.relations.items():
-        counts: tuple[int, int] = block.num_dst[src_type], block.num_dst[dst_type]
-        inside = torch.nonzero(own.sources < counts[0])[:, 0]
-        data: dict[str, Any] = {key: values[inside] for key, values in own.data.items()}
-        relations[src_type, name, dst_type] = Adjacency.of(own.sources[inside], own.targets[inside], *counts, **data)
+    nodes = {}
+    for node_type in manifest.node_types:
+        nodes[node_type.name] = np.arange(min(node_type.count, max(1, int(share * node_type.count))))
+    block = sampler.sample_block(nodes, ALL, 0, True)[0]
+    return Excerpt(_keep_destinations(block), nodes, share == 1)
+
+
+def _keep_destinations(block: Graph) -> Graph:
+    """Returns the subgraph that a block's destinations induce. They lead its sources."""
+    relations = {}
+    for (src_type, name, dst_type), edges in block.relations.items():
+        num_src = block.num_dst[src_type]
+        num_dst = block.num_dst[dst_type]
+        kept = torch.nonzero(edges.sources < num_src)[:, 0]
+        data: dict[str, Any] = {key: values[kept] for key, values in edges.data.items()}
+        relations[src_type, name, dst_type] = Adjacency.of(
+            edges.sources[kept], edges.targets[kept], num_src, num_dst, **data
+        )
     pos = None if block.pos is None else block.pos[: block.num_dst[block.ntype]]
-    return Excerpt(replace(block, num_src=block.num_dst, relations=relations, pos=pos), nodes, share == 1)
+    return replace(block, num_src=block.num_dst, relations=relations, pos=pos)

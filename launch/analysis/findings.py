@@ -4,64 +4,82 @@ from typing import Any
 
 Rows = list[dict[str, Any]]
 
-_COLLAPSED_ENERGY, _COLLAPSED_RANK = 0.5, 0.2  # as shares of the input's, and of the first layer's
-_LEAST_DEPTH = _LEAST_RANK = 3
-_FAINT, _LOST = 0.01, 0.5  # a share of all the sensitivity; a share of the distances that are read
-_GAP, _LEAST_GROUP = 0.1, 20  # in accuracy; in nodes
+_COLLAPSED_ENERGY = 0.5  # a share of the input's Dirichlet energy
+_COLLAPSED_RANK = 0.2  # a share of the first layer's effective rank
+_MIN_DEPTH = 3
+_MIN_RANK = 3
+_FAINT_SENSITIVITY = 0.01  # a share of all the sensitivity
+_ACCURACY_GAP = 0.1
+_MIN_GROUP_NODES = 20
+_LOW_HOMOPHILY = 0.4
 
 
-def _finding(name: str, found: bool, slot: str, evidence: str, remedy: str) -> dict[str, Any]:
-    return {"name": name, "found": bool(found), "slot": slot, "evidence": evidence, "remedy": remedy if found else None}
+def judge_oversmoothing(layers: Rows) -> dict[str, Any]:
+    """Finds oversmoothing if the states have lost both their energy and their rank before the last layer.
 
-
-def oversmoothing(layers: Rows) -> dict[str, Any]:
-    """Well-parted classes are smooth too, so the states must also have lost their rank, and before the last layer.
-
-    The layers after such a collapse often learn to blow up what is left, so the least values count, and not the last.
+    Well-parted classes are smooth too, so energy alone would not do. The layers after a collapse often learn to blow
+    up what is left, so the least values count, and not the last.
     """
     hidden = layers[1:-1] or layers[1:]
-    energy, rank = (min(row[key] for row in hidden) for key in ("dirichlet_energy", "effective_rank"))
-    start, first = layers[0]["dirichlet_energy"], layers[1]["effective_rank"]
-    collapsed = energy <= _COLLAPSED_ENERGY * start and rank <= max(_COLLAPSED_RANK * first, _LEAST_RANK)
+    energy = min(row["dirichlet_energy"] for row in hidden)
+    rank = min(row["effective_rank"] for row in hidden)
+    input_energy = layers[0]["dirichlet_energy"]
+    first_rank = layers[1]["effective_rank"]
+    has_collapsed = energy <= _COLLAPSED_ENERGY * input_energy and rank <= max(_COLLAPSED_RANK * first_rank, _MIN_RANK)
     evidence = (
-        f"The energy goes from {start:.3g} at the input to {energy:.3g}, "
-        f"and the effective rank from {first:.1f} after the first layer to {rank:.1f}."
+        f"The energy goes from {input_energy:.3g} at the input to {energy:.3g}, "
+        f"and the effective rank from {first_rank:.1f} after the first layer to {rank:.1f}."
     )
     remedy = "Keep each node's first state (ego: initial, as gcnii does) or its own (ego: linear), or use fewer layers."
-    return _finding("oversmoothing", collapsed and len(layers) > _LEAST_DEPTH, "ego", evidence, remedy)
+    return _build_finding("oversmoothing", has_collapsed and len(layers) > _MIN_DEPTH, "ego", evidence, remedy)
 
 
-def oversquashing(distances: Rows) -> dict[str, Any]:
-    """The farther half of what the model reads has next to no say."""
+def judge_oversquashing(distances: Rows) -> dict[str, Any]:
+    """Finds oversquashing if the farther half of what the model reads has next to no influence."""
     farthest = len(distances) - 1
-    near = int(_LOST * farthest)
+    near = int(farthest / 2)
     share = sum(row["share"] for row in distances[near + 1 :])
     evidence = f"Features up to {farthest} hops away are read. Those beyond {near} have {share:.2%} of the sensitivity."
+    if not distances:
+        evidence = "No feature has a say."
     remedy = "If distant nodes matter, add a path to them: a group with propagation: kernelized, or a virtual node."
-    found = farthest >= _LEAST_DEPTH and share < _FAINT
-    return _finding("oversquashing", found, "propagation", evidence if distances else "No feature has a say.", remedy)
+    is_squashed = farthest >= _MIN_DEPTH and share < _FAINT_SENSITIVITY
+    return _build_finding("oversquashing", is_squashed, "propagation", evidence, remedy)
 
 
-def _halves(name: str, groups: Rows, cut: int, slot: str, remedy: str) -> list[dict[str, Any]]:
-    halves = groups[:cut], groups[cut:]
-    counts = [sum(row["nodes"] for row in half) for half in halves]
-    if min(counts) < _LEAST_GROUP:
-        return []
-    low, high = (sum(r["nodes"] * r["accuracy"] for r in half) / n for half, n in zip(halves, counts, strict=True))
-    evidence = (
-        f"Accuracy is {low:.1%} on {counts[0]:,} nodes under {groups[cut]['from']:g}, and {high:.1%} on the rest."
-    )
-    return [_finding(name, high - low > _GAP, slot, evidence, remedy)]
-
-
-def by_degree(groups: Rows) -> list[dict[str, Any]]:
-    """The nodes are halved as evenly as the groups allow."""
+def judge_low_degree(groups: Rows) -> Rows:
+    """Compares the accuracy on nodes of low and of high degree, which are halved as evenly as the groups allow."""
     counts = [row["nodes"] for row in groups]
-    cut = min(range(len(groups) + 1), key=lambda at: abs(sum(counts[:at]) - sum(counts[at:])))
+    cut = min(range(len(groups) + 1), key=lambda cut: abs(sum(counts[:cut]) - sum(counts[cut:])))
     remedy = "Nodes with few neighbours hear too little. Read further (channels: hops, with propagation: polynomial)."
-    return _halves("low degree", groups, cut, "channels", remedy)
+    return _compare_accuracy("low degree", groups[:cut], groups[cut:], "channels", remedy)
 
 
-def by_homophily(groups: Rows) -> list[dict[str, Any]]:
+def judge_heterophily(groups: Rows) -> Rows:
+    """Compares the accuracy on nodes of low and of high local homophily."""
+    cut = sum(row["from"] < _LOW_HOMOPHILY for row in groups)
     remedy = "Unlike neighbours mislead. Let weights be negative (propagation: signed_attention), with ego: linear."
-    return _halves("heterophily", groups, sum(row["from"] < 0.4 for row in groups), "propagation", remedy)
+    return _compare_accuracy("heterophily", groups[:cut], groups[cut:], "propagation", remedy)
+
+
+def _compare_accuracy(name: str, low_groups: Rows, high_groups: Rows, slot: str, remedy: str) -> Rows:
+    """Returns one finding, or none if either side has too few nodes to judge by."""
+    num_low = sum(row["nodes"] for row in low_groups)
+    num_high = sum(row["nodes"] for row in high_groups)
+    if min(num_low, num_high) < _MIN_GROUP_NODES:
+        return []
+    low = sum(row["nodes"] * row["accuracy"] for row in low_groups) / num_low
+    high = sum(row["nodes"] * row["accuracy"] for row in high_groups) / num_high
+    threshold = high_groups[0]["from"]
+    evidence = f"Accuracy is {low:.1%} on {num_low:,} nodes under {threshold:g}, and {high:.1%} on the rest."
+    return [_build_finding(name, high - low > _ACCURACY_GAP, slot, evidence, remedy)]
+
+
+def _build_finding(name: str, applies: bool, slot: str, evidence: str, remedy: str) -> dict[str, Any]:
+    return {
+        "name": name,
+        "found": bool(applies),
+        "slot": slot,
+        "evidence": evidence,
+        "remedy": remedy if applies else None,
+    }

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from launch import console
-from launch.analysis.connectivity import components, spectral_gap
-from launch.analysis.edges import given_relations, in_degrees
-from launch.analysis.homophily import Agreement, feature_homophily
+from launch.analysis.connectivity import estimate_spectral_gap, find_components
+from launch.analysis.edges import count_in_degrees, list_relations
+from launch.analysis.homophily import LabelHomophily, measure_feature_homophily
 from launch.config import Config
 from launch.tasks import TASKS, NodeClassification, TaskConfig, resolve_task
 from launch.tasks.data import build_splits
@@ -30,38 +30,50 @@ _UNKNOWN = dict.fromkeys(
 )
 
 
-def labels_and_splits(graph: ShardedGraph, task_config: TaskConfig, config: Config) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the label and the split of every node of a node task, as a run of this config has them."""
-    task = resolve_task(task_config, graph.manifest)
+def read_labels_and_splits(
+    graph: ShardedGraph, config: TaskConfig, temporal: bool | None, seed: int, memory: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the label and the split of every node of a node task, as a run with these settings has them."""
+    task = resolve_task(config, graph.manifest)
     (table,) = task.tables(graph.manifest)
     nodes = graph.local_nodes(graph.schema(table).name)
-    splits = build_splits(task, graph, config.sampler.temporal, config.seed, config.infer.memory)
+    splits = build_splits(task, graph, temporal, seed, memory)
     return graph.column(table, "label").take(nodes), splits.codes(table, nodes)
 
 
 def profile(config: Config, ranks: Ranks) -> dict[str, Any]:
+    """Returns the figures of a store. Those of homophily are for one node type, and null where they do not apply."""
     graph = ShardedGraph(config.path("store"), ranks, config.verify)
-    manifest, classed = graph.manifest, [own.name for own in graph.manifest.node_types if own.label == "class"]
-    degrees, firsts = np.concatenate([in_degrees(graph, kind) for kind in graph.ntypes]), components(graph)
-    sizes, (median, p90, p99) = np.bincount(firsts), np.quantile(degrees, [0.5, 0.9, 0.99]).tolist()
-    with console.progress() as bars, console.watched(bars, "spectral gap") as tell:
-        gap = spectral_gap(graph, firsts == sizes.argmax(), tell)
-    found = {
+    types_with_classes = [nodes.name for nodes in graph.manifest.node_types if nodes.label == "class"]
+    ntype = getattr(config.task, "node_type", None) or (types_with_classes or graph.ntypes)[0]
+    figures = {**_measure_structure(graph), "node_type": ntype, "labels": config.profile.labels, **_UNKNOWN}
+    if ntype in types_with_classes or ntype not in graph.ntypes:  # The task refuses an unknown type by name.
+        split_keys = config.task.model_dump(include={"split", "fold", "split_by", "split_seed"})
+        task = TASKS.validate(split_keys | {"name": NodeClassification.name, "node_type": ntype})
+        labels, splits = read_labels_and_splits(graph, task, config.sampler.temporal, config.seed, config.infer.memory)
+        if config.profile.labels == "train":
+            labels[splits != SPLITS["train"]] = UNLABELLED
+        figures["labelled_nodes"] = int((labels >= 0).sum())
+        figures |= LabelHomophily.measure(graph, ntype, labels).summarize()
+    if graph.manifest.node_type(ntype).features:
+        figures |= measure_feature_homophily(graph, ntype)
+    return figures
+
+
+def _measure_structure(graph: ShardedGraph) -> dict[str, Any]:
+    """Returns the figures that need neither labels nor features. The spectral gap is the largest component's."""
+    degrees = np.concatenate([count_in_degrees(graph, ntype) for ntype in graph.ntypes])
+    median, p90, p99 = np.quantile(degrees, [0.5, 0.9, 0.99]).tolist()
+    components = find_components(graph)
+    sizes = np.bincount(components)
+    with console.progress() as bars, console.watched(bars, "spectral gap") as report_progress:
+        gap = estimate_spectral_gap(graph, components == sizes.argmax(), report_progress)
+    return {
         "nodes": graph.num_nodes,
-        "edges": sum(manifest.relations[index].count for index in given_relations(graph)),
+        "edges": sum(graph.manifest.relations[index].count for index in list_relations(graph)),
         "degree": {"mean": degrees.mean().item(), "median": median, "p90": p90, "p99": p99, "max": int(degrees.max())},
         "isolated_nodes": int(np.count_nonzero(sizes == 1)),
         "components": int(np.count_nonzero(sizes)),
         "largest_component": int(sizes.max()),
         "spectral_gap": gap,
-        "node_type": (kind := getattr(config.task, "node_type", None) or (classed or graph.ntypes)[0]),
-        "labels": config.profile.labels,
-        **_UNKNOWN,
     }
-    if kind in classed or kind not in graph.ntypes:
-        own = config.task.model_dump(include={"split", "fold", "split_by", "split_seed"})
-        own |= {"name": NodeClassification.name, "node_type": kind}
-        labels, codes = labels_and_splits(graph, TASKS.validate(own), config)
-        labels[(codes != SPLITS["train"]) & (config.profile.labels == "train")] = UNLABELLED
-        found |= {"labelled_nodes": int((labels >= 0).sum()), **Agreement.of(graph, kind, labels).figures()}
-    return found | (feature_homophily(graph, kind) if manifest.node_type(kind).features else {})

@@ -4,15 +4,16 @@ It serves a module that declares nothing about its layers, and any model whose n
 their own. Neither can be run a layer at a time.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from launch.console import ReportProgress
 from launch.inference.layerwise import Runs
-from launch.models.build import Traits, call_model
+from launch.models.build import ModelTraits, call_model
 from sampling.data.chunks import Chunker, estimate_edges_within
 from sampling.data.column import Column
 from sampling.data.coverage import Nodes
@@ -27,10 +28,10 @@ _ROW_BYTES = 4096  # a guess at what the module holds for each row, beside its f
 
 @dataclass
 class BlockwisePass:
-    """Every method is collective."""
+    """Runs a model on full blocks. Every rank must call the same methods."""
 
     module: nn.Module
-    traits: Traits
+    traits: ModelTraits
     graph: ShardedGraph
     features: Mapping[str, Column]
     memory: int
@@ -40,34 +41,36 @@ class BlockwisePass:
     """For each hop, -1 for all of a relation's edges and 0 for none."""
 
     def run(
-        self, watch: Callable[[float], None], runs: Runs | None = None, own_times: bool = False
+        self, report_progress: ReportProgress, runs: Runs | None = None, own_times: bool = False
     ) -> Iterator[tuple[Table, np.ndarray, Tensor]]:
         """Yields what `LayerwisePass.run` does. With `own_times`, each node sees nothing later than its own time."""
         graph = self.graph
         for ntype in self.only or graph.ntypes:
             edge_bytes = self._row_bytes * estimate_edges_within(graph, max(0, sum(self.traits.hops) - 1))
             chunks = Chunker(graph, self.memory).cut(ntype, self._row_bytes, edge_bytes, runs[ntype] if runs else None)
-            for done, chunk in enumerate(chunks, 1):
+            for num_done, chunk in enumerate(chunks, 1):
                 nodes = chunk.nodes(self.only[ntype] if self.only else None)
                 times = None
                 if own_times:
                     times = latest_visible(graph, graph.node_column(ntype, "time").take(nodes), strictly=False)
-                if (outputs := self._compute(ntype, nodes, times)) is not None:
+                outputs = self._compute(ntype, nodes, times)
+                if outputs is not None:
                     yield graph.nodes(ntype), nodes, outputs
-                watch(done / len(chunks))
+                report_progress(num_done / len(chunks))
 
     def compute_as_of(self, ntype: str, nodes: np.ndarray, times: np.ndarray, width: int) -> Tensor:
         """Returns [nodes, width] for any nodes of any host, each of which sees nothing later than its ordered time."""
-        distinct, places = np.unique(np.stack([times, nodes], 1), axis=0, return_inverse=True)
+        distinct, inverse = np.unique(np.stack([times, nodes], 1), axis=0, return_inverse=True)
         node_bytes = self._row_bytes * estimate_edges_within(self.graph, sum(self.traits.hops))
-        size = max(1, Chunker(self.graph, self.memory).budget // node_bytes)
-        chunks = [distinct[start : start + size] for start in range(0, len(distinct), size)]
+        chunk_size = max(1, Chunker(self.graph, self.memory).budget // node_bytes)
+        chunks = [distinct[start : start + chunk_size] for start in range(0, len(distinct), chunk_size)]
         results = [torch.empty(0, width, device=self.device)]
         for chunk in self.graph.ranks.main.pad_to_longest(chunks, distinct[:0]):
             chunk_times, chunk_nodes = np.ascontiguousarray(chunk.T)
-            if (outputs := self._compute(ntype, chunk_nodes, chunk_times)) is not None:
+            outputs = self._compute(ntype, chunk_nodes, chunk_times)
+            if outputs is not None:
                 results.append(outputs.float())
-        return torch.cat(results)[torch.from_numpy(places.ravel())]
+        return torch.cat(results)[torch.from_numpy(inverse.ravel())]
 
     @property
     def _row_bytes(self) -> int:
@@ -76,7 +79,9 @@ class BlockwisePass:
     @torch.no_grad()
     def _compute(self, ntype: str, nodes: np.ndarray, times: np.ndarray | None) -> Tensor | None:
         """Returns None on a rank that has no nodes, and only keeps the others company."""
-        graph, channel, needs = self.graph, self.graph.ranks.main, self.traits.needs
+        graph = self.graph
+        channel = graph.ranks.main
+        needs = self.traits.needs
         sampler = BlockSampler(EdgeSampler(graph, channel, data=needs.edge_data), needs.copied())
         fanouts = fanouts_by_block(self.fanouts, self.traits.hops)
         if times is None:

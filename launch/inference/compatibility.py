@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from launch.errors import ConfigError
-from launch.models.build import features_of, relations_of
+from launch.models.build import get_edge_features, get_node_features
 from launch.runs.checkpoint import Meta
 from launch.tasks import Task
 from partition.store.manifest import Features
@@ -11,7 +11,7 @@ from sampling.data.shards import ShardedGraph
 from sampling.neighbors.needs import Needs
 from sampling.samplers import SAMPLERS
 
-Described = Mapping[str, Features | None]
+FeaturesByTable = Mapping[str, Features | None]
 
 
 def check_store(meta: Meta, task: Task, graph: ShardedGraph, trained_at: str, has_module: bool) -> None:
@@ -33,22 +33,27 @@ def check_store(meta: Meta, task: Task, graph: ShardedGraph, trained_at: str, ha
 
 
 def check_features(meta: Meta, task: Task, graph: ShardedGraph, trained_at: str) -> None:
-    """Compares those of the nodes and the graphs. A lone node type may have any name."""
-    _compare(meta.features, features_of(graph.manifest), len(meta.features) > 1, graph, trained_at)
+    """Refuses features of nodes or graphs that are encoded unlike the run's. A lone node type may have any name."""
+    _compare_features(meta.features, get_node_features(graph.manifest), len(meta.features) > 1, graph, trained_at)
     if task.level == "graph" and graph.manifest.graphs:
-        _compare({"graph": meta.target.features}, {"graph": graph.manifest.graphs.features}, False, graph, trained_at)
+        _compare_features(
+            {"graph": meta.target.features}, {"graph": graph.manifest.graphs.features}, False, graph, trained_at
+        )
 
 
 def check_relations(meta: Meta, graph: ShardedGraph, needs: Needs, typed: bool, trained_at: str) -> None:
     """Only a model that tells relations apart needs them to have the same names."""
-    _compare(meta.relations, relations_of(graph.manifest, needs), typed, graph, trained_at)
+    _compare_features(meta.relations, get_edge_features(graph.manifest, needs), typed, graph, trained_at)
 
 
-def _compare(trained: Described, given: Described, by_name: bool, graph: ShardedGraph, trained_at: str) -> None:
-    root, no_features = graph.store.root, Features(encodings=[])
-    if by_name and list(trained) != list(given):
-        raise ConfigError(f"the run was trained on {', '.join(trained)}, but {root} has {', '.join(given)}")
-    for before, now in zip(trained.values(), given.values(), strict=False):
+def _compare_features(
+    trained: FeaturesByTable, current: FeaturesByTable, by_name: bool, graph: ShardedGraph, trained_at: str
+) -> None:
+    root = graph.store.root
+    no_features = Features(encodings=[])
+    if by_name and list(trained) != list(current):
+        raise ConfigError(f"the run was trained on {', '.join(trained)}, but {root} has {', '.join(current)}")
+    for before, now in zip(trained.values(), current.values(), strict=False):
         if difference := (before or no_features).difference(now or no_features):
             raise ConfigError(
                 f"the features of {root} are not those that the run was trained on: {difference}; "

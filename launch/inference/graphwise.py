@@ -1,12 +1,13 @@
 """Exact inference for a model that takes whole graphs: a batch of a set's graphs at a time, or the one graph."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from launch.console import ReportProgress
 from sampling.data.chunks import Chunk
 from sampling.data.column import Column
 from sampling.data.coverage import Nodes
@@ -20,48 +21,62 @@ from unified import Model
 
 @dataclass
 class GraphwisePass:
+    """Runs a model on whole graphs. Every rank must call `run`."""
+
     model: Model
     needs: Needs
     graph: ShardedGraph
     features: Mapping[str, Column]
-    size: int
-    """How many graphs at a time."""
+    graphs_per_batch: int
     device: torch.device
     only: Nodes | None = None
 
     @torch.no_grad()
     def run(
-        self, watch: Callable[[float], None], runs: list[range] | None = None
+        self, report_progress: ReportProgress, runs: list[range] | None = None
     ) -> Iterator[tuple[Table, np.ndarray, Tensor]]:
-        """Yields rising rows of this host with their embeddings; with pooling, the graphs' too. Collective.
+        """Yields ascending nodes of this host with their embeddings and, if the model pools, its graphs with theirs.
 
         One rank yields all of each of the `runs` of this host's graphs.
         """
-        graph, channel, own = self.graph, self.graph.ranks.main, self._batches(runs)
+        graph = self.graph
+        channel = graph.ranks.main
+        batches = channel.pad_to_longest(self._list_batches(runs), EMPTY)
         sampler = BlockSampler(EdgeSampler(graph, channel, data=self.needs.edge_data), self.needs)
-        turns = channel.pad_to_longest(own, EMPTY)
-        for done, graphs in enumerate(turns, 1):
-            block, nodes = sampler.build_graph_batch(graph.graph_spans_by_type(graphs))
-            rows = {k: graph.fetch(self.features[k], nodes[k], channel)[:].to(self.device) for k in graph.ntypes}
-            if len(graphs):
-                states = self.model.compute_states([block := block.to(self.device)], rows)
-                for kind, found in self.model.node_embeddings(states).items():
-                    kept = graph.host_of(graph.nodes(kind), nodes[kind]) == graph.ranks.host
-                    kept &= self.only is None or isin_sorted(nodes[kind], self.only.get(kind, EMPTY))
-                    yield graph.nodes(kind), nodes[kind][kept], found[torch.from_numpy(kept)]
+        for num_done, graph_ids in enumerate(batches, 1):
+            block, nodes = sampler.build_graph_batch(graph.graph_spans_by_type(graph_ids))
+            features = {
+                ntype: graph.fetch(self.features[ntype], nodes[ntype], channel)[:].to(self.device)
+                for ntype in graph.ntypes
+            }
+            if len(graph_ids):
+                block = block.to(self.device)
+                states = self.model.compute_states([block], features)
+                for ntype, embeddings in self.model.node_embeddings(states).items():
+                    is_wanted = graph.host_of(graph.nodes(ntype), nodes[ntype]) == graph.ranks.host
+                    if self.only is not None:
+                        is_wanted &= isin_sorted(nodes[ntype], self.only.get(ntype, EMPTY))
+                    yield graph.nodes(ntype), nodes[ntype][is_wanted], embeddings[torch.from_numpy(is_wanted)]
                 if self.model.pool is not None:
-                    yield GRAPHS, graphs, self.model.graph_embeddings(block, states)
-            watch(done / len(turns))
+                    yield GRAPHS, graph_ids, self.model.graph_embeddings(block, states)
+            report_progress(num_done / len(batches))
 
-    def _batches(self, runs: list[range] | None) -> list[np.ndarray]:
-        """This rank's. Where the store is one graph, a rank of each host computes it, and keeps the host's nodes."""
-        graph, ranks, wanted = self.graph, self.graph.ranks, None
+    def _list_batches(self, runs: list[range] | None) -> list[np.ndarray]:
+        """Returns this rank's batches of graphs. If the store is one graph, one rank of each host computes it."""
+        graph = self.graph
+        ranks = graph.ranks
         if graph.manifest.graphs is None:
-            return [np.zeros(1, np.int64)] * (ranks.local_rank == 0)
+            return [np.zeros(1, np.int64)] if ranks.local_rank == 0 else []
+        wanted = None
         if self.only is not None:
-            wanted = np.unique(
-                np.concatenate([graph.node_column(k, "graph").take(own) for k, own in self.only.items()])
-            )
-        runs = [range(*graph.manifest.graphs.bounds[p : p + 2]) for p in graph.parts] if runs is None else runs
-        own = [Chunk(run.start, run.stop).nodes(wanted) for run in runs[ranks.local_rank :: ranks.local_size]]
-        return [graphs[first : first + self.size] for graphs in own for first in range(0, len(graphs), self.size)]
+            graph_ids = [graph.node_column(ntype, "graph").take(nodes) for ntype, nodes in self.only.items()]
+            wanted = np.unique(np.concatenate(graph_ids))
+        if runs is None:
+            bounds = graph.manifest.graphs.bounds
+            runs = [range(bounds[part], bounds[part + 1]) for part in graph.parts]
+        size = self.graphs_per_batch
+        batches = []
+        for run in runs[ranks.local_rank :: ranks.local_size]:
+            graphs = Chunk(run.start, run.stop).nodes(wanted)
+            batches += [graphs[start : start + size] for start in range(0, len(graphs), size)]
+        return batches

@@ -1,91 +1,100 @@
 """Applies a run's best weights to a store, and writes Parquet: for every node, for some nodes, or for some pairs."""
 
-import hashlib
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from launch import console, machine
-from launch.config import Config
+from launch.config import Config, InferConfig
 from launch.errors import ConfigError
-from launch.inference.embeddings import Embeddings
-from launch.inference.output import KIND, Output, similarity_of
-from launch.inference.pairs import PairScores
-from launch.inference.requests import numbers_of, read_request
-from launch.inference.timed_nodes import TimedNodes
-from launch.inference.trained import Trained, read_best
+from launch.inference.embeddings import EmbeddingWriter
+from launch.inference.output import KIND, Output, choose_similarity
+from launch.inference.pairs import PairWriter
+from launch.inference.requests import find_nodes, read_request
+from launch.inference.timed_nodes import TimedNodeWriter
+from launch.inference.trained import TrainedModel, read_saved_run
 from launch.runs.checkpoint import Meta
 from launch.runs.folder import RunFolder, describe_differences
 from partition.files.location import Location
 from partition.store.publish import Publication
 from sampling.data.shards import ShardedGraph
 from sampling.distributed.ranks import JobError, Ranks
+from unified import ModelConfig
 
 
 def infer(config: Config, ranks: Ranks, module: nn.Module | None = None) -> dict[str, Any]:
+    """Writes the output, or goes on with an unfinished one, and returns where it is. Every rank must call it."""
     with ranks.fail_together():
         url = config.path("run")
-    run = RunFolder(url, ranks)
-    saved, checkpoint, content = read_best(run)
-    settings = saved.infer = saved.infer.model_copy(
-        update={k: v for k, v in config.infer if k in config.infer.model_fields_set}
-    )
+    run = read_saved_run(RunFolder(url, ranks))
+    overrides = {key: value for key, value in config.infer if key in config.infer.model_fields_set}
+    infer_config = run.config.infer.model_copy(update=overrides)
     with ranks.fail_together():
-        _check_model(config, checkpoint.meta, run)
-        if settings.nodes and settings.pairs:
-            raise ConfigError("give either infer.nodes or infer.pairs, not both")
-        default = run.root / ("scores" if settings.pairs else "selected" if settings.nodes else KIND)
-        root = str(Location.of(settings.output) if settings.output else default)
+        _check_model(config.model, run.checkpoint.meta, run.folder)
+        root = str(_choose_output(infer_config, run.folder))
     root = ranks.main.gather_json(root)[0]
     with ranks.fail_together():
         publication = Publication(Location.of(root), KIND, config.overwrite)
     with machine.set_up_rank(config, ranks) as device:
-        graph = ShardedGraph(config.store or saved.path("store"), ranks, config.verify)
-        before = ranks.main.received
-        trained = Trained(run, checkpoint, saved, graph, device, module, config.sampler.temporal)
-        origin = {"store": graph.manifest.fingerprint, "checkpoint": hashlib.sha256(content).hexdigest()[:32]}
-        work, counts, request = _work(trained)
-        options = settings.model_dump(include={"held_out", "probabilities"}) | {
-            "request": request,
+        graph = ShardedGraph(config.store or run.config.path("store"), ranks, config.verify)
+        received_before = ranks.main.received
+        trained = TrainedModel(run, graph, device, module, infer_config, config.sampler.temporal)
+        writer, counts, request_digest = _build_writer(trained, infer_config)
+        origin = {"store": graph.manifest.fingerprint, "checkpoint": run.digest}
+        options = infer_config.model_dump(include={"held_out", "probabilities"}) | {
+            "request": request_digest,
             "temporal": config.sampler.temporal,
             "holds": next(iter(counts)),
-            "similarity": similarity_of(getattr(trained.task.config, "decoder", None)),
+            "similarity": choose_similarity(getattr(trained.task.config, "decoder", None)),
         }
-        output = Output(publication, ranks, origin | options, work.shards)
-        with output.writing(), console.progress() as bars, console.watched(bars, "embedding") as watch:
-            work.write(output, watch)
-    exchanged = sum(ranks.main.gather_json(ranks.main.received - before))
+        output = Output(publication, ranks, origin | options, writer.shards)
+        with output.writing(), console.progress() as bars, console.watched(bars, "embedding") as report_progress:
+            writer.write(output, report_progress)
+    exchanged = sum(ranks.main.gather_json(ranks.main.received - received_before))
     return {"output": root, **counts, "width": trained.width, "exchanged_bytes": exchanged, **origin}
 
 
-def _check_model(config: Config, meta: Meta, run: RunFolder) -> None:
-    keys = set() if "module" in meta.settings["model"] else config.model.model_fields_set
-    given = {key: value for key, value in config.model.model_dump(include=keys).items() if value is not None}
-    if given.get("pooling") == "none":  # A graph task has filled that in.
-        del given["pooling"]
-    if found := describe_differences(meta.settings, {"model": given}, exactly=False):
-        raise ConfigError(f"the config contradicts the run at {run.root} ({found})")
+def _check_model(config: ModelConfig, meta: Meta, folder: RunFolder) -> None:
+    """Refuses keys of `model` that contradict the run. The same file may serve for training and inference."""
+    keys = set() if "module" in meta.settings["model"] else config.model_fields_set
+    model = {key: value for key, value in config.model_dump(include=keys).items() if value is not None}
+    if model.get("pooling") == "none":  # A graph task has filled that in.
+        del model["pooling"]
+    if contradictions := describe_differences(meta.settings, {"model": model}, exactly=False):
+        raise ConfigError(f"the config contradicts the run at {folder.root} ({contradictions})")
 
 
-def _work(trained: Trained) -> tuple[Embeddings | PairScores | TimedNodes, dict[str, int], str | None]:
-    """What to write, how much that is, and the digest of the user's table."""
-    settings, graph = trained.config.infer, trained.visibility.store
-    if settings.pairs:
+def _choose_output(config: InferConfig, folder: RunFolder) -> Location:
+    if config.nodes and config.pairs:
+        raise ConfigError("give either infer.nodes or infer.pairs, not both")
+    if config.output:
+        return Location.of(config.output)
+    if config.pairs:
+        return folder.root / "scores"
+    return folder.root / ("selected" if config.nodes else KIND)
+
+
+def _build_writer(
+    trained: TrainedModel, config: InferConfig
+) -> tuple[EmbeddingWriter | PairWriter | TimedNodeWriter, dict[str, int], str | None]:
+    """Returns the writer, how many nodes or pairs it writes, and the digest of any table that the user gave."""
+    graph = trained.visibility.store
+    if config.pairs:
         features = trained.meta.target.features if trained.task.level == "edge" else None
-        table, digest = read_request("infer.pairs", settings.pairs, features, graph.manifest, graph.ranks)
-        pairs = PairScores(trained, table, settings.pairs)
-        return pairs, {"pairs": len(table)}, f"{digest} {settings.pairs.src_type} {settings.pairs.dst_type}"
-    if not settings.nodes:
-        return Embeddings(trained, None), {"nodes": graph.num_nodes}, None
-    kind = settings.node_type or (
-        graph.ntypes[0] if len(graph.ntypes) == 1 else getattr(trained.task.config, "node_type", None)
-    )
-    if kind is None or kind not in graph.ntypes:
+        request, digest = read_request("infer.pairs", config.pairs, features, graph.manifest, graph.ranks)
+        digest = f"{digest} {config.pairs.src_type} {config.pairs.dst_type}"
+        return PairWriter(trained, request, config.pairs), {"pairs": len(request)}, digest
+    if not config.nodes:
+        return EmbeddingWriter(trained, None), {"nodes": graph.num_nodes}, None
+    default_type = graph.ntypes[0] if len(graph.ntypes) == 1 else getattr(trained.task.config, "node_type", None)
+    ntype = config.node_type or default_type
+    if ntype is None or ntype not in graph.ntypes:
         raise JobError(f"set infer.node_type to the type of infer.nodes: one of {', '.join(graph.ntypes)}")
-    table, digest = read_request("infer.nodes", settings.nodes, None, graph.manifest, graph.ranks)
-    nodes = numbers_of(graph, kind, table["id"], settings.nodes.path)
-    if "time" in table.column_names and trained.visibility.reads_given_times:
-        return TimedNodes(trained, kind, nodes, table), {"nodes": len(nodes)}, digest
+    request, digest = read_request("infer.nodes", config.nodes, None, graph.manifest, graph.ranks)
+    nodes = find_nodes(graph, ntype, request["id"], config.nodes.path)
+    if "time" in request.column_names and trained.visibility.reads_given_times:
+        return TimedNodeWriter(trained, ntype, nodes, request), {"nodes": len(nodes)}, digest
     nodes = np.unique(nodes)
-    return Embeddings(trained, {kind: graph.local_rows(graph.nodes(kind), nodes)}), {"nodes": len(nodes)}, digest
+    local_nodes = graph.local_rows(graph.nodes(ntype), nodes)
+    return EmbeddingWriter(trained, {ntype: local_nodes}), {"nodes": len(nodes)}, digest

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -20,15 +21,33 @@ log = logging.getLogger(__name__)
 KIND = "embeddings"
 Shard = tuple[str, ...]
 """The stems of the files that are finished together: `<folder>/<number>`."""
-_SHARD_BYTES, _LEAST_ROWS, _SHARDS_A_PART = 1 << 28, 1 << 14, 4
+_MAX_SHARD_BYTES = 1 << 28
+_MIN_SHARD_ROWS = 1 << 14
+_SHARDS_PER_PART = 4
 
 
-def rows_of_a_shard(count: int, parts: int, row_bytes: int) -> int:
-    """Few enough to give a host's ranks some shards each, and to lose little to a kill."""
-    return max(1, min(_SHARD_BYTES // row_bytes, max(_LEAST_ROWS, -(-count // (parts * _SHARDS_A_PART)))))
+def choose_shard_rows(num_rows: int, num_parts: int, row_bytes: int) -> int:
+    """Returns a shard's length: short enough to give a host's ranks some shards each, and to lose little to a kill."""
+    even_share = math.ceil(num_rows / (num_parts * _SHARDS_PER_PART))
+    return max(1, min(_MAX_SHARD_BYTES // row_bytes, max(_MIN_SHARD_ROWS, even_share)))
 
 
-def similarity_of(decoder: str | None) -> str:
+def split_into_shards(folder: str, num_rows: int, num_parts: int, row_bytes: int) -> dict[Shard, range]:
+    """Returns the rows of each shard, for an output that keeps the order of the user's table."""
+    size = choose_shard_rows(num_rows, num_parts, row_bytes)
+    runs = [range(start, min(start + size, num_rows)) for start in range(0, num_rows, size)]
+    return {(f"{folder}/{number:05d}",): run for number, run in enumerate(runs)}
+
+
+def deal_chunks(shards: Mapping[Shard, range], chunk_rows: int, ranks: Ranks) -> list[tuple[Shard, range]]:
+    """Returns this rank's shards in chunks, padded with empty ones to as many as any rank has. All ranks call it."""
+    chunks = []
+    for shard, rows in list(shards.items())[ranks.rank :: ranks.size]:
+        chunks += [(shard, rows[start : start + chunk_rows]) for start in range(0, len(rows), chunk_rows)]
+    return ranks.main.pad_to_longest(chunks, ((), range(0)))
+
+
+def choose_similarity(decoder: str | None) -> str:
     """Returns the metric of nearest neighbours that suits a run with this edge decoder, or with none.
 
     Only `dot` trains a similarity of two embeddings. The other decoders and the label heads have weights of their own,
@@ -38,67 +57,89 @@ def similarity_of(decoder: str | None) -> str:
 
 
 class Output:
+    """The files that a job writes. `origin` is all that decides their content, and tells a resumed job from another."""
+
     def __init__(self, publication: Publication, ranks: Ranks, origin: dict[str, Any], shards: list[Shard]) -> None:
-        """`origin` is all that decides the content, and so tells a resumed job from another."""
-        self._publication, self._ranks, self._origin, self._shards = publication, ranks, origin, shards
+        self._publication = publication
+        self._ranks = ranks
+        self._origin = origin
+        self._shards = shards
         self._build = hashlib.sha256(json.dumps([origin, shards]).encode()).hexdigest()[:12]
-        self._open: tuple[Shard, dict[str, pq.ParquetWriter]] | None = None
-        self._held = ExitStack()
-        self._rows: dict[str, int] = {}
+        self._open_shard: Shard | None = None
+        self._open_files = ExitStack()
+        self._writers: dict[str, pq.ParquetWriter] = {}
         self._sinks: dict[str, ChecksumWriter] = {}
+        self._num_rows: dict[str, int] = {}
         self._written: dict[str, dict[str, int]] = {}
         """The manifest's entry for each file that this rank has finished."""
         self.finished: set[Shard] = set()
-        """By an earlier job."""
+        """The shards that an earlier job has finished."""
 
-    def _name(self, stem: str) -> str:
+    def _name_file(self, stem: str) -> str:
         return f"{stem}-{self._build}.parquet"
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Inside, `write` the shards that are not `finished`. Collective."""
-        publication, ranks = self._publication, self._ranks
-        names, notes = [self._name(stem) for shard in self._shards for stem in shard], []
-        with ExitStack() as held:
+        """Inside, `write` the shards that are not `finished`. At the end they are published. Every rank must enter."""
+        publication = self._publication
+        ranks = self._ranks
+        names = [self._name_file(stem) for shard in self._shards for stem in shard]
+        notes = []
+        with ExitStack() as stack:
             with ranks.fail_together():
-                if ranks.rank == 0 and held.enter_context(publication.writing(names, resumable=True)):
-                    notes = [publication.note_on(self._name(shard[0])) for shard in self._shards]
+                if ranks.rank == 0:
+                    is_resumed = stack.enter_context(publication.writing(names, resumable=True))
+                    if is_resumed:
+                        notes = [publication.note_on(self._name_file(shard[0])) for shard in self._shards]
             with ranks.fail_together():
                 if not publication.is_writing(names):
                     raise ConfigError(
                         f"not every host can see {publication.root}; set infer.output to a shared path or URL"
                     )
             notes = ranks.main.gather_json(notes)[0]
-            if earlier := {shard: note for shard, note in zip(self._shards, notes, strict=False) if note}:
+            earlier = {shard: note for shard, note in zip(self._shards, notes, strict=False) if note}
+            if earlier:
                 log.info(f"Going on with {publication.root}, of which {len(earlier):,} shards are finished")
             self.finished = set(earlier)
-            with self._held:
+            with self._open_files:
                 yield
                 self._finish_shard()
-            entries = [*earlier.values(), *ranks.main.gather_json(self._written)]
-            files = {name: entry for some in entries for name, entry in some.items()}
+            files: dict[str, Any] = {}
+            for entries in [*earlier.values(), *ranks.main.gather_json(self._written)]:
+                files |= entries
             with ranks.fail_together():
                 if ranks.rank == 0:
                     publication.commit({**self._origin, "files": dict(sorted(files.items()))})
 
     def write(self, shard: Shard, stem: str, table: pa.Table) -> None:
-        """A rank writes all of one shard before it begins another."""
-        if self._open and self._open[0] != shard:
+        """Appends rows to one of a shard's files. A rank writes all of one shard before it begins another."""
+        if shard != self._open_shard:
             self._finish_shard()
-        self._open = self._open or (shard, {})
-        if (name := self._name(stem)) not in (writers := self._open[1]):
-            self._sinks[name] = ChecksumWriter(self._held.enter_context(self._publication.staged(name).create()))
-            sink = pa.PythonFile(self._sinks[name], "w")
-            # Embeddings neither compress nor gain from statistics, and trying would take as long as computing them.
-            options = {"compression": "none", "use_dictionary": ["prediction"], "write_statistics": ["id"]}
-            writers[name] = self._held.enter_context(pq.ParquetWriter(sink, table.schema, **options))
-        writers[name].write_table(table)
-        self._rows[name] = self._rows.get(name, 0) + len(table)
+            self._open_shard = shard
+        name = self._name_file(stem)
+        if name not in self._writers:
+            self._open_file(name, table.schema)
+        self._writers[name].write_table(table)
+        self._num_rows[name] += len(table)
+
+    def _open_file(self, name: str, schema: pa.Schema) -> None:
+        stream = self._open_files.enter_context(self._publication.staged(name).create())
+        self._sinks[name] = ChecksumWriter(stream)
+        # Embeddings neither compress nor gain from statistics, and trying would take as long as computing them.
+        options = {"compression": "none", "use_dictionary": ["prediction"], "write_statistics": ["id"]}
+        writer = pq.ParquetWriter(pa.PythonFile(self._sinks[name], "w"), schema, **options)
+        self._writers[name] = self._open_files.enter_context(writer)
+        self._num_rows[name] = 0
 
     def _finish_shard(self) -> None:
-        if self._open:
-            self._held.close()
-            entries = {name: {"rows": rows, "crc32": self._sinks[name].crc32} for name, rows in self._rows.items()}
-            self._publication.note(self._name(self._open[0][0]), entries)
-            self._written |= entries
-            self._open, self._rows, self._sinks = None, {}, {}
+        """Closes the open shard's files, and leaves a note by which a resumed job knows that they are whole."""
+        if self._open_shard is None:
+            return
+        self._open_files.close()
+        entries = {name: {"rows": rows, "crc32": self._sinks[name].crc32} for name, rows in self._num_rows.items()}
+        self._publication.note(self._name_file(self._open_shard[0]), entries)
+        self._written |= entries
+        self._open_shard = None
+        self._writers.clear()
+        self._sinks.clear()
+        self._num_rows.clear()

@@ -1,4 +1,4 @@
-"""The user's list of nodes, or table of pairs, in the store's numbers."""
+"""Reads the user's list of nodes, or table of pairs, and finds its ids in the store. All ranks make each call."""
 
 import hashlib
 
@@ -18,7 +18,7 @@ from sampling.spans import find_segment, offsets_of
 def read_request(
     key: str, config: TableConfig, features: Features | None, manifest: Manifest, ranks: Ranks
 ) -> tuple[pa.Table, str]:
-    """Returns the table that `read_like_store` gives, and a digest of it. Only rank 0 need see the file. Collective."""
+    """Returns the table that `read_like_store` gives, and a digest of it. Only rank 0 need see the file."""
     sink = pa.BufferOutputStream()
     with ranks.fail_together():
         if ranks.rank == 0:
@@ -29,21 +29,33 @@ def read_request(
     return pa.ipc.open_stream(content).read_all(), hashlib.sha256(content).hexdigest()[:32]
 
 
-def numbers_of(graph: ShardedGraph, kind: str, ids: pa.ChunkedArray, source: str) -> np.ndarray:
-    """Each id's node. Any that the store lacks is an error. Collective."""
-    about, parts = graph.manifest.node_type(kind), graph.ranks.local_slice(np.array(graph.parts, np.int64)).tolist()
-    own = [graph.store.table(part, *graph.nodes(kind))["id"] for part in parts]
-    given, found = ids.combine_chunks().dictionary_encode(), np.empty((0, 2), np.int64)
-    if own:
-        common = common_type(own[0].type, given.dictionary.type)
-        places = pc.index_in(pa.chunked_array(own).cast(common), given.dictionary.cast(common)).fill_null(-1).to_numpy()
-        rows, starts = np.flatnonzero(places >= 0), offsets_of(np.array(list(map(len, own))))
-        nodes = rows + (np.take(about.bounds, parts) - starts[:-1])[find_segment(starts, rows)]
-        found = np.stack([places[rows], nodes], 1)
-    numbers = np.full(len(given.dictionary), -1)
-    for places, nodes in (rows.T for rows in graph.ranks.main.gather(found)):
-        numbers[places] = nodes
-    if len(unknown := np.flatnonzero(numbers < 0)):
-        first = ", ".join(f"{name!r:.80}" for name in given.dictionary.take(unknown[:5]).to_pylist())
-        raise JobError(f"{source} has {len(unknown):,} ids that are not among the store's {kind!r} nodes: {first}")
-    return numbers[given.indices.to_numpy()] if len(given) else EMPTY
+def find_nodes(graph: ShardedGraph, ntype: str, ids: pa.ChunkedArray, source: str) -> np.ndarray:
+    """Returns the store's number for each of the user's ids. An id that the store lacks is an error about `source`."""
+    encoded = ids.combine_chunks().dictionary_encode()
+    distinct_ids = encoded.dictionary
+    nodes = np.full(len(distinct_ids), -1)
+    for matches in graph.ranks.main.gather(_match_local_ids(graph, ntype, distinct_ids)):
+        nodes[matches[:, 0]] = matches[:, 1]
+    unknown = np.flatnonzero(nodes < 0)
+    if len(unknown):
+        examples = ", ".join(f"{name!r:.80}" for name in distinct_ids.take(unknown[:5]).to_pylist())
+        raise JobError(f"{source} has {len(unknown):,} ids that are not among the store's {ntype!r} nodes: {examples}")
+    return nodes[encoded.indices.to_numpy()] if len(encoded) else EMPTY
+
+
+def _match_local_ids(graph: ShardedGraph, ntype: str, ids: pa.Array) -> np.ndarray:
+    """Returns [matches, 2]: the position in `ids`, and the node, of each id that is in this rank's share of the parts.
+
+    Only `ids` is hashed, and the store's ids are streamed past it.
+    """
+    parts = graph.ranks.local_slice(np.array(graph.parts, np.int64)).tolist()
+    if not parts:
+        return np.empty((0, 2), np.int64)
+    ids_by_part = [graph.store.table(part, *graph.nodes(ntype))["id"] for part in parts]
+    id_type = common_type(ids_by_part[0].type, ids.type)
+    positions = pc.index_in(pa.chunked_array(ids_by_part).cast(id_type), ids.cast(id_type)).fill_null(-1).to_numpy()
+    rows = np.flatnonzero(positions >= 0)
+    first_rows = offsets_of(np.array(list(map(len, ids_by_part))))
+    first_nodes = np.take(graph.manifest.node_type(ntype).bounds, parts)
+    nodes = rows + (first_nodes - first_rows[:-1])[find_segment(first_rows, rows)]
+    return np.stack([positions[rows], nodes], 1)

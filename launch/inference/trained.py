@@ -3,9 +3,11 @@
 The model sees here what it saw in training: the same relations at each hop, and the same rule of time.
 """
 
+import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,18 +16,19 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from launch.config import Config
+from launch.config import Config, InferConfig
+from launch.console import ReportProgress
 from launch.errors import ConfigError
 from launch.inference.blockwise import BlockwisePass
 from launch.inference.compatibility import check_features, check_relations, check_store
 from launch.inference.graphwise import GraphwisePass
 from launch.inference.layerwise import LayerwisePass
 from launch.inference.visibility import Visibility
-from launch.models.build import Traits, build_model, learnable_kinds, stored_features
+from launch.models.build import ModelTraits, build_model, list_learnable_types, stored_features
 from launch.models.scaling import restore_table_scalers, with_scaled_features
 from launch.runs.checkpoint import Checkpoint
 from launch.runs.folder import BEST, RunFolder
-from launch.runs.learned import load_rows
+from launch.runs.learnable import load_embeddings
 from launch.tasks.base import restore_task
 from sampling.batch import Batch
 from sampling.data.coverage import Nodes
@@ -42,49 +45,67 @@ Chunks = Iterator[tuple[Table, np.ndarray, Tensor]]
 """Rising rows of a table, with an embedding for each."""
 
 
-def read_best(run: RunFolder) -> tuple[Config, Checkpoint, bytes]:
-    """Returns the run's config, its best checkpoint, and that checkpoint's bytes. Collective."""
-    saved, best = run.read_config(), run.read_checkpoint(BEST)
-    if saved is None or best is None:
-        raise JobError(f"there is no trained model at {run.root} ({BEST if saved else 'config.yaml'} is missing)")
-    return saved, *best
+@dataclass(frozen=True)
+class SavedRun:
+    """What a run has left of its best model."""
+
+    folder: RunFolder
+    config: Config
+    checkpoint: Checkpoint
+    digest: str
+    """A hash of the checkpoint's file."""
 
 
-class Trained:
-    """Building it, and every method that embeds, is collective."""
+def read_saved_run(folder: RunFolder) -> SavedRun:
+    """Reads a run's config and its best checkpoint. Every rank must call it."""
+    config = folder.read_config()
+    best = folder.read_checkpoint(BEST)
+    if config is None or best is None:
+        raise JobError(f"there is no trained model at {folder.root} ({BEST if config else 'config.yaml'} is missing)")
+    checkpoint, content = best
+    return SavedRun(folder, config, checkpoint, hashlib.sha256(content).hexdigest()[:32])
+
+
+class TrainedModel:
+    """A run's best model and head, ready to embed a store. Every rank must build it, and call the methods that embed.
+
+    Args:
+        module: The user's own module, if the run trained one. It is given the run's weights.
+        infer_config: The `infer` section. By default, the one that the run saved.
+        temporal: Overrides the run's `sampler.temporal`.
+    """
 
     def __init__(
         self,
-        run: RunFolder,
-        checkpoint: Checkpoint,
-        config: Config,
+        run: SavedRun,
         graph: ShardedGraph,
         device: torch.device,
         module: nn.Module | None = None,
+        infer_config: InferConfig | None = None,
         temporal: bool | None = None,
     ) -> None:
-        """`config` is the run's. A `module` of the user's is given its weights. `temporal` overrides the run's."""
-        self.meta = checkpoint.meta
-        self.config = config
+        self.meta = run.checkpoint.meta
+        self.infer_config = infer_config or run.config.infer
         self.device = device
+        self._graphs_per_batch = run.config.train.batch_size
         self._is_users_module = module is not None
         settings = self.meta.settings
         learnable_width = settings.get("learnable", {}).get("width", 0)
         with graph.ranks.fail_together():
             self.task = restore_task(settings["task"])
-            check_store(self.meta, self.task, graph, config.path("store"), has_module=module is not None)
-            self._load(checkpoint, graph, learnable_width, module)
+            check_store(self.meta, self.task, graph, run.config.path("store"), has_module=module is not None)
+            self._load_weights(run, graph, learnable_width, module)
             self.task.fit_to_store(graph.manifest)
-            name = settings["sampler"]["name"]
-            sampler = SAMPLERS[name](
-                SAMPLERS.narrow(config.sampler, name), self.traits.demands(self.task), graph.manifest
-            )
+            sampler_name = settings["sampler"]["name"]
+            sampler_config = SAMPLERS.narrow(run.config.sampler, sampler_name)
+            sampler = SAMPLERS[sampler_name](sampler_config, self.traits.demands(self.task), graph.manifest)
             self.fanouts = sampler.exact_fanouts()
         self.features = stored_features(graph)
-        self._load_learnable(run, graph, learnable_width)
-        temporal = settings["sampler"].get("temporal") if temporal is None else temporal
+        self._load_learnable(run.folder, graph, learnable_width)
+        if temporal is None:
+            temporal = settings["sampler"].get("temporal")
         is_same_store = graph.manifest.fingerprint == self.meta.store
-        self.visibility = Visibility(graph, self.task, temporal, config.infer, is_same_store)
+        self.visibility = Visibility(graph, self.task, temporal, self.infer_config, is_same_store)
 
     @cached_property
     def graph(self) -> ShardedGraph:
@@ -93,7 +114,7 @@ class Trained:
 
     @cached_property
     def _timed_graph(self) -> ShardedGraph:
-        if self.traits.whole or self.traits.needs.global_support:
+        if self.traits.needs_whole_graphs or self.traits.needs.global_support:
             raise JobError(
                 f"{self.traits.name} reads the whole graph, so it cannot keep to each row's time; "
                 "set sampler.temporal=false if time does not matter"
@@ -105,8 +126,8 @@ class Trained:
         """The map from embeddings to the task's outputs. The outputs of the user's module are its embeddings."""
         return nn.Identity() if self._is_users_module else self.model.get_submodule("readout")
 
-    def embeddings(
-        self, watch: Callable[[float], None], only: Nodes | None, runs: Mapping[Table, list[range]] | None = None
+    def embed(
+        self, report_progress: ReportProgress, only: Nodes | None, runs: Mapping[Table, list[range]] | None = None
     ) -> Chunks:
         """Yields this rank's nodes, and graphs, with their embeddings. One rank has all of each of the `runs`."""
         graph = self.graph
@@ -115,9 +136,9 @@ class Trained:
             wanted = {ntype: graph.local_nodes(ntype) for ntype in graph.ntypes} if only is None else only
             only = {ntype: nodes for ntype, nodes in wanted.items() if ntype not in timed_types}
             timed_pass = self._build_blockwise_pass(self._timed_graph, {ntype: wanted[ntype] for ntype in timed_types})
-            yield from self._finish(timed_pass.run(watch, self._runs_by_type(runs), own_times=True))
+            yield from self._convert_chunks(timed_pass.run(report_progress, self._runs_by_type(runs), own_times=True))
         if only is None or only:
-            yield from self._finish(self._run_timeless_pass(watch, only, runs))
+            yield from self._convert_chunks(self._run_timeless_pass(report_progress, only, runs))
 
     def embed_as_of(self, ntype: str, nodes: np.ndarray, times: np.ndarray) -> Tensor:
         """Returns [nodes, width] for any nodes. Each sees what an example of its time saw in training."""
@@ -130,46 +151,51 @@ class Trained:
     def with_predictions(self, columns: dict[str, Any], outputs: Tensor, batch: Batch) -> pa.Table:
         """Adds the head's columns. The table's metadata names the classes, in the order of the probabilities."""
         predictions = self.head.predictions(outputs, batch.to(self.device))
-        if not self.config.infer.probabilities:
+        if not self.infer_config.probabilities:
             predictions.pop("probabilities", None)
         classes = {"classes": json.dumps(self.meta.target.classes)} if "probabilities" in predictions else None
         return pa.table(columns | predictions, metadata=classes)
 
     def _run_timeless_pass(
-        self, watch: Callable[[float], None], only: Nodes | None, runs: Mapping[Table, list[range]] | None
+        self, report_progress: ReportProgress, only: Nodes | None, runs: Mapping[Table, list[range]] | None
     ) -> Chunks:
-        model, graph, config = self.model, self.graph, self.config
+        model = self.model
+        graph = self.graph
         if not self.traits.is_declared:
-            return self._build_blockwise_pass(graph, only).run(watch, self._runs_by_type(runs))
+            return self._build_blockwise_pass(graph, only).run(report_progress, self._runs_by_type(runs))
         assert isinstance(model, Model)
-        if self.traits.whole:
-            size = config.train.batch_size
+        if self.traits.needs_whole_graphs:
+            size = self._graphs_per_batch
             graphwise = GraphwisePass(model, self.traits.needs, graph, self.features, size, self.device, only)
-            return graphwise.run(watch, runs.get(GRAPHS) if runs else None)
-        layerwise = LayerwisePass(model, graph, self.features, config.infer.memory, self.device, only, self.fanouts)
-        return layerwise.run(watch, self._runs_by_type(runs))
+            return graphwise.run(report_progress, runs.get(GRAPHS) if runs else None)
+        layerwise = LayerwisePass(
+            model, graph, self.features, self.infer_config.memory, self.device, only, self.fanouts
+        )
+        return layerwise.run(report_progress, self._runs_by_type(runs))
 
     def _build_blockwise_pass(self, graph: ShardedGraph, only: Nodes | None) -> BlockwisePass:
-        memory = self.config.infer.memory
+        memory = self.infer_config.memory
         return BlockwisePass(self.model, self.traits, graph, self.features, memory, self.device, only, self.fanouts)
 
     def _runs_by_type(self, runs: Mapping[Table, list[range]] | None) -> dict[str, list[range]] | None:
         return {ntype: runs.get(self.graph.nodes(ntype), []) for ntype in self.graph.ntypes} if runs else None
 
-    def _finish(self, chunks: Chunks) -> Chunks:
+    def _convert_chunks(self, chunks: Chunks) -> Chunks:
         return ((table, rows, self._to_embeddings(values)) for table, rows, values in chunks)
 
     @torch.no_grad()
     def _to_embeddings(self, values: Tensor) -> Tensor:
         """A pass stops before a `Model`'s readout. If that model is the user's module, its outputs are wanted."""
-        return (
-            self.model.get_submodule("readout")(values) if self._is_users_module and self.traits.is_declared else values
-        )
+        if self._is_users_module and self.traits.is_declared:
+            return self.model.get_submodule("readout")(values)
+        return values
 
-    def _load(
-        self, checkpoint: Checkpoint, graph: ShardedGraph, learnable_width: int, module: nn.Module | None
-    ) -> None:
-        meta, manifest, trained_at = self.meta, graph.manifest, self.config.path("store")
+    def _load_weights(self, run: SavedRun, graph: ShardedGraph, learnable_width: int, module: nn.Module | None) -> None:
+        """Builds the model and the head for this store, and gives them the checkpoint's weights."""
+        checkpoint = run.checkpoint
+        meta = checkpoint.meta
+        manifest = graph.manifest
+        trained_at = run.config.path("store")
         check_features(meta, self.task, graph, trained_at)
         if module is None:
             config = ModelConfig.model_validate({k: v for k, v in meta.settings["model"].items() if k != "name"})
@@ -180,7 +206,7 @@ class Trained:
         self.model: nn.Module = module
         self.typed = module.domain.typed if isinstance(module, Model) else True
         """Whether the model tells relations apart."""
-        self.traits = Traits.of(module, self.config.sampler, self.config.model.layers, manifest, self.device)
+        self.traits = ModelTraits.of(module, run.config.sampler, run.config.model.layers, manifest, self.device)
         check_relations(meta, graph, self.traits.needs, self.typed, trained_at)
         self.head = self.task.build_head(meta.target, self.task.readout_width(meta.target) or self.width)
         self.table_scalers = restore_table_scalers(checkpoint.groups.get("scalers", {}))
@@ -193,12 +219,13 @@ class Trained:
                 f"the edge weights or positions of {graph.store.root} are not like those that the run was trained on"
             ) from error
 
-    def _load_learnable(self, run: RunFolder, graph: ShardedGraph, width: int) -> None:
+    def _load_learnable(self, folder: RunFolder, graph: ShardedGraph, width: int) -> None:
         files = self.meta.learnable.get("model", {})
-        for ntype in learnable_kinds(graph.manifest):
-            rows = EmbeddingTable(graph, ntype, width, None)
+        for ntype in list_learnable_types(graph.manifest):
+            table = EmbeddingTable(graph, ntype, width, None)
             count = graph.manifest.node_type(ntype).count
             names = files[ntype] if len(graph.ntypes) > 1 else next(iter(files.values()))
-            if num_new := count - load_rows(run, names, rows, {"embedding": rows.weight}):
+            num_new = count - load_embeddings(folder, names, table, {"embedding": table.weight})
+            if num_new:
                 log.warning(f"{num_new:,} of the {count:,} {ntype!r} ids are new to this run, and start from zeros")
-            self.features[ntype] = rows.column()
+            self.features[ntype] = table.column()

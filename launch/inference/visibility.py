@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class Visibility:
-    """Every method and property is collective."""
+    """Decides what the model sees of a store. Every rank must use the same methods and properties."""
 
     def __init__(
         self, store: ShardedGraph, task: Task, temporal: bool | None, config: InferConfig, is_same_store: bool
@@ -66,10 +66,10 @@ class Visibility:
         if not isinstance(held_out, HeldOutEdges):
             return
         ranks = self.store.ranks
-        mine = np.arange(ranks.rank, len(src), ranks.size)
+        local_pairs = np.arange(ranks.rank, len(src), ranks.size)
         is_asked = False
-        for place, (_, target) in enumerate(self._task.tables(self.store.manifest)):
-            rows = mine[relations[mine] == place]
+        for relation_id, (_, target) in enumerate(self._task.tables(self.store.manifest)):
+            rows = local_pairs[relations[local_pairs] == relation_id]
             is_asked |= bool(held_out.count_between(target, src[rows], dst[rows]).any())
         if ranks.main.any(is_asked):
             log.info(
@@ -79,6 +79,7 @@ class Visibility:
             self._hidden = held_out
 
     def build_view(self, timed: bool) -> ShardedGraph:
+        """Returns the graph that carries messages. In a `timed` one, each node's edges are in order of time."""
         unread = self._task.find_unread_relations(self.store.manifest, bool(self._temporal))
         if self._temporal:
             unread |= find_timeless_copies(self.store)

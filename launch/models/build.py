@@ -18,23 +18,32 @@ from sampling.samplers import SAMPLERS, Demands, SamplerConfig
 from unified import Graph, Model, ModelConfig, Schema, UnifiedLayer, ops
 
 
-def features_of(manifest: Manifest) -> dict[str, Features | None]:
+def get_node_features(manifest: Manifest) -> dict[str, Features | None]:
+    """Returns how each node type's features are encoded, or None for a type that has none."""
     return {nodes.name: nodes.features for nodes in manifest.node_types}
 
 
-def learnable_kinds(manifest: Manifest) -> list[str]:
-    """The types whose nodes get learnable embeddings. In a set of graphs, new graphs would have none."""
+def get_edge_features(manifest: Manifest, needs: Needs) -> dict[str, Features | None]:
+    """Returns how each relation's features are encoded, or None where it has none or the model reads none."""
+    is_read = "feat" in needs.edge_data
+    return {"__".join(relation.key): relation.features if is_read else None for relation in manifest.relations}
+
+
+def list_learnable_types(manifest: Manifest) -> list[str]:
+    """Returns the node types that get learnable embeddings. A set of graphs gets none: new graphs would lack them."""
     return [nodes.name for nodes in manifest.node_types if nodes.features is None and manifest.graphs is None]
 
 
-def input_widths(manifest: Manifest, learnable: int) -> dict[str, int]:
-    bare = 1 if manifest.graphs else learnable
-    return {kind: features.width if features else bare for kind, features in features_of(manifest).items()}
+def input_widths(manifest: Manifest, learnable_width: int) -> dict[str, int]:
+    """Returns the width of each node type's input: its features, its learnable embeddings, or the feature 1."""
+    featureless_width = 1 if manifest.graphs else learnable_width
+    return {nodes.name: nodes.features.width if nodes.features else featureless_width for nodes in manifest.node_types}
 
 
 def stored_features(graph: ShardedGraph) -> dict[str, Column]:
-    """For every type but the learnable ones. In a set of graphs, a node without features has the feature 1."""
-    columns, one = {}, np.ones(1, np.float32)
+    """Returns the inputs of all types but the learnable ones. In a set of graphs, a featureless node's input is 1."""
+    columns = {}
+    one = np.ones(1, np.float32)
     for nodes in graph.manifest.node_types:
         if nodes.features:
             columns[nodes.name] = graph.node_column(nodes.name, "feat")
@@ -44,35 +53,37 @@ def stored_features(graph: ShardedGraph) -> dict[str, Column]:
     return columns
 
 
-def relations_of(manifest: Manifest, needs: Needs) -> dict[str, Features | None]:
-    read = "feat" in needs.edge_data
-    return {"__".join(relation.key): relation.features if read else None for relation in manifest.relations}
-
-
-def schema_of(manifest: Manifest) -> Schema:
-    given = [relation for relation in manifest.relations if relation.name != EXPANDER]
-    widths = {relation.features.width if relation.features else int("weight" in relation.columns) for relation in given}
+def build_schema(manifest: Manifest) -> Schema:
+    """Returns what a layer must know of the store. Edges have a width only if all relations agree on it."""
+    edge_widths = {
+        relation.features.width if relation.features else int("weight" in relation.columns)
+        for relation in manifest.relations
+        if relation.name != EXPANDER
+    }
     return Schema(
         tuple(nodes.name for nodes in manifest.node_types),
         tuple(relation.key for relation in manifest.relations),
-        edge_width=widths.pop() if len(widths) == 1 else 0,
+        edge_width=edge_widths.pop() if len(edge_widths) == 1 else 0,
         dimensions=manifest.node_types[0].dimensions if len(manifest.node_types) == 1 else 0,
     )
 
 
 def choose_model(config: ModelConfig, manifest: Manifest) -> ModelConfig:
     """Returns the model's config as it applies to this store, which may have several node types or relations."""
-    return config.for_schema(schema_of(manifest))
+    return config.for_schema(build_schema(manifest))
 
 
 def call_model(model: Any, blocks: list[Graph], features: Mapping[str, Any], embed: bool = False) -> Any:
     """Calls a model or the user's module. With `embed` it must be a `Model`, which then leaves out its readout."""
-    given = dict(features) if len(features) > 1 else next(iter(features.values()))
-    return model.embed(blocks, given) if embed else model(blocks, given)
+    inputs = dict(features) if len(features) > 1 else next(iter(features.values()))
+    return model.embed(blocks, inputs) if embed else model(blocks, inputs)
 
 
-def build_model(config: ModelConfig, manifest: Manifest, outputs: int | None, learnable: int) -> Model:
-    model = Model(choose_model(config, manifest), input_widths(manifest, learnable), outputs, schema_of(manifest))
+def build_model(config: ModelConfig, manifest: Manifest, num_outputs: int | None, learnable_width: int) -> Model:
+    """Builds the model for a store, or says what the store lacks. With no `num_outputs` it has no readout."""
+    model = Model(
+        choose_model(config, manifest), input_widths(manifest, learnable_width), num_outputs, build_schema(manifest)
+    )
     if "out_edges" in model.needs and model.on_blocks and manifest.directed and not manifest.has_reverses:
         name = config.name or "this model"
         raise ConfigError(f"{name} reads out-edges too; partition this directed graph with data.reverse=true")
@@ -86,8 +97,14 @@ def build_model(config: ModelConfig, manifest: Manifest, outputs: int | None, le
     return model
 
 
-def needs_of(layer: UnifiedLayer | Model, in_place: bool, device: torch.device, global_support: bool = False) -> Needs:
-    """A lifting takes up the edges' features itself."""
+def derive_needs(
+    layer: UnifiedLayer | Model, in_place: bool, device: torch.device, global_support: bool = False
+) -> Needs:
+    """Returns what the blocks must carry for this layer or model.
+
+    With `in_place`, and where the device's kernels can, rows are read from the store and not copied. A domain that
+    lifts the graph always takes the edges' features.
+    """
     return Needs(
         in_place=in_place and ops.reads_in_place(device),
         source_degrees="source_degrees" in layer.needs,
@@ -99,23 +116,24 @@ def needs_of(layer: UnifiedLayer | Model, in_place: bool, device: torch.device, 
 
 
 @dataclass(frozen=True)
-class Traits:
+class ModelTraits:
     """All that the choice of a sampler knows of a model."""
 
     name: str
     hops: list[int]
-    """Of each layer, or each set of towers, from the seeds outwards."""
+    """How many hops each layer, or each set of towers, reads, from the seeds outwards."""
     needs: Needs
-    whole: bool = False
-    """It must be given whole graphs."""
+    needs_whole_graphs: bool = False
+    """Whether it cannot run on sampled blocks."""
     has_hop_features: bool = False
+    """Whether its propagation has no weights, so that it can be applied to the features once, before training."""
     is_declared: bool = False
     """It is a `Model`, whose layers say what they need, and which can therefore be run a layer at a time."""
 
     @classmethod
     def of(
         cls, module: nn.Module, sampler: SamplerConfig, layers: int, manifest: Manifest, device: torch.device
-    ) -> "Traits":
+    ) -> "ModelTraits":
         """`sampler` and `layers` tell the depth of a module that is not a `Model`."""
         if isinstance(module, Model) and type(module).forward is Model.forward:
             return cls.of_model(module, manifest, device)
@@ -128,23 +146,25 @@ class Traits:
         return cls.of_undeclared(sampler, layers, manifest)
 
     @classmethod
-    def of_model(cls, model: Model, manifest: Manifest, device: torch.device) -> "Traits":
-        is_float32 = all(features and features.dtype == "float32" for features in features_of(manifest).values())
+    def of_model(cls, model: Model, manifest: Manifest, device: torch.device) -> "ModelTraits":
+        is_float32 = all(features and features.dtype == "float32" for features in get_node_features(manifest).values())
         return cls(
             name=model.config.name or "this model",
             hops=model.hops[::-1],
-            needs=needs_of(model, model.reads_in_place and is_float32, device, model.global_support),
-            whole=not model.on_blocks or (manifest.graphs is not None and model.global_support),
-            has_hop_features=model.has_hop_features and not learnable_kinds(manifest),
+            needs=derive_needs(model, model.reads_in_place and is_float32, device, model.global_support),
+            needs_whole_graphs=not model.on_blocks or (manifest.graphs is not None and model.global_support),
+            has_hop_features=model.has_hop_features and not list_learnable_types(manifest),
             is_declared=True,
         )
 
     @classmethod
-    def of_undeclared(cls, sampler: SamplerConfig, layers: int, manifest: Manifest) -> "Traits":
+    def of_undeclared(cls, sampler: SamplerConfig, layers: int, manifest: Manifest) -> "ModelTraits":
         """The user's own module declares nothing, and so is given everything. It takes a block for each fanout."""
         if sampler.fanouts and (sampler.name is None or SAMPLERS[sampler.name].has_fanout_per_hop):
             layers = len(sampler.fanouts)
-        needs = Needs(source_degrees=True, positions=schema_of(manifest).dimensions > 0, edge_data=("weight", "feat"))
+        needs = Needs(
+            source_degrees=True, positions=build_schema(manifest).dimensions > 0, edge_data=("weight", "feat")
+        )
         return cls("the module", [1] * layers, needs)
 
     def demands(self, task: Task) -> Demands:
@@ -156,6 +176,6 @@ class Traits:
             needs=self.needs,
             level=task.level,
             removes_examples=task.removes_examples,
-            whole_graphs=self.whole,
+            whole_graphs=self.needs_whole_graphs,
             has_hop_features=self.has_hop_features,
         )

@@ -1,7 +1,7 @@
 """Fits a run's scalers to its training rows, and applies those of edges and graphs to the store as it is read.
 
 The scalers of nodes are part of the model. The features of edges and graphs are read in many places, so they are
-scaled by a view of the store instead.
+scaled by a view of the store instead. Every rank must call a function that is marked as collective.
 """
 
 import hashlib
@@ -36,13 +36,16 @@ def fit_table_scalers(data: TaskData, reads_edge_features: bool) -> nn.ModuleDic
     scalers = nn.ModuleDict()
     for key, tables in _group_tables(data.graph.manifest).items():
         if set(tables) & set(data.tables) or (reads_edge_features and tables != [GRAPHS]):
-            about = [data.graph.schema(table) for table in tables]
-            given = [
-                t for t, own in zip(tables, about, strict=True) if not (isinstance(own, Relation) and own.reverse_of)
-            ]
-            scalers[key] = scaler = Scaler("auto", data.graph.column(tables[0], "feat").shape[0])
-            scaler.fit(partial(_summarize_training_rows, data, given))
+            originals = [table for table in tables if not _is_reverse(data.graph, table)]
+            scaler = Scaler("auto", data.graph.column(tables[0], "feat").shape[0])
+            scaler.fit(partial(_summarize_training_rows, data, originals))
+            scalers[key] = scaler
     return scalers
+
+
+def _is_reverse(graph: ShardedGraph, table: Table) -> bool:
+    schema = graph.schema(table)
+    return isinstance(schema, Relation) and bool(schema.reverse_of)
 
 
 def restore_table_scalers(state: Mapping[str, Tensor]) -> nn.ModuleDict:
@@ -56,7 +59,9 @@ def with_scaled_features(graph: ShardedGraph, scalers: nn.ModuleDict) -> Sharded
     """Returns a view whose edges and graphs have scaled features. It follows any later change of the scalers."""
     columns = {}
     for key, tables in _group_tables(graph.manifest).items():
-        for table in tables if key in scalers else []:
+        if key not in scalers:
+            continue
+        for table in tables:
             columns[table, "feat"] = TransformedColumn(graph.column(table, "feat"), partial(_apply, scalers[key]))
     return graph.with_columns(columns, graph.spans) if columns else graph
 
@@ -74,8 +79,10 @@ def _apply(scaler: nn.Module, rows: np.ndarray) -> np.ndarray:
 def _group_tables(manifest: Manifest) -> dict[str, list[Table]]:
     """Relations with the same feature columns share a scaler, as they may share the weights that read them."""
     tables: list[Table] = [("edges", index) for index in range(len(manifest.relations))]
+    if manifest.graphs:
+        tables.append(GRAPHS)
     groups: dict[str, list[Table]] = {}
-    for table in [*tables, GRAPHS] if manifest.graphs else tables:
+    for table in tables:
         if features := manifest.table(*table).features:
             groups.setdefault(_name_scaler(table[0], features), []).append(table)
     return groups
@@ -87,7 +94,7 @@ def _name_scaler(role: str, features: Features) -> str:
 
 
 def _summarize_training_rows(data: TaskData, tables: list[Table], summarize: Callable[[Tensor], Tensor]) -> Tensor:
-    """This is a `SummarizeAll`. Collective."""
+    """Applies `summarize` to the training rows in chunks, and returns all ranks' summaries, stacked. Collective."""
     graph = data.graph
     width = graph.column(tables[0], "feat").shape[0]
     last_time = _find_last_training_time(data)
@@ -105,8 +112,8 @@ def _find_last_training_time(data: TaskData) -> int:
     if not data.timed:
         return LATEST
     examples, ranks = data.examples["train"], data.graph.ranks
-    mine = ranks.local_slice(examples.index.local_ids)
-    chunks = np.array_split(mine, 1 + len(mine) // _VALUES_AT_ONCE)
+    local_ids = ranks.local_slice(examples.index.local_ids)
+    chunks = np.array_split(local_ids, 1 + len(local_ids) // _VALUES_AT_ONCE)
     times = (ordered_times(data.graph, examples.read("time", chunk)) for chunk in chunks)
     return ranks.main.max(max(int(chunk.max(initial=-LATEST)) for chunk in times))
 
@@ -114,11 +121,11 @@ def _find_last_training_time(data: TaskData) -> int:
 def _list_training_rows(data: TaskData, table: Table, size: int) -> Iterator[np.ndarray]:
     """Yields this rank's share in chunks: the training examples, or the nodes of the training graphs, or all rows."""
     graph, ranks = data.graph, data.graph.ranks
-    members = data.examples["train"].index
-    if table in members.tables:
-        rows = members.by_table(ranks.local_slice(members.local_ids))[members.tables.index(table)]
-    elif members.tables == [GRAPHS] and table[0] == "nodes":
-        rows = expand_spans(graph.graph_node_spans(graph.schema(table).name, ranks.local_slice(members.local_ids)))
+    index = data.examples["train"].index
+    if table in index.tables:
+        rows = index.by_table(ranks.local_slice(index.local_ids))[index.tables.index(table)]
+    elif index.tables == [GRAPHS] and table[0] == "nodes":
+        rows = expand_spans(graph.graph_node_spans(graph.schema(table).name, ranks.local_slice(index.local_ids)))
     else:
         bounds = graph.schema(table).bounds
         runs = [range(bounds[part], bounds[part + 1]) for part in graph.parts]

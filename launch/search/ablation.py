@@ -10,7 +10,7 @@ from typing import Any
 
 from scipy.stats import t as student
 
-from launch.analysis.designs import brief
+from launch.analysis.designs import abbreviate_layer
 from launch.config import Config
 from launch.config.search import SearchConfig
 from launch.errors import ConfigError
@@ -91,7 +91,7 @@ def _list_variants(
     for slot, fillings in (changes or FILLINGS).items():
         for filling in fillings:
             changed_spec = LayerSpec.of(**spec.model_dump() | {slot: resolve(slot, filling)})
-            variant = model | {"layer": brief(changed_spec)}
+            variant = model | {"layer": abbreviate_layer(changed_spec)}
             difference = differences(changed_spec, spec).get(slot)
             if difference and can_build(variant, manifest):
                 variants[slot, difference[0]] = variant

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from optuna import Trial
 
-from launch.analysis.designs import brief
+from launch.analysis.designs import abbreviate_layer
 from launch.config import Config
 from launch.config.settings import merged
 from launch.errors import ConfigError
@@ -86,7 +86,7 @@ class SearchSpace:
         start = str(trial.suggest_categorical("start", self.starts))
         model = dict(self.base["model"]) if start == USERS_MODEL else {"name": start}
         spec = ModelConfig.model_validate(model).spec
-        layer = brief(spec)
+        layer = abbreviate_layer(spec)
         for key in ("dropout", "input_dropout"):
             model[key] = round(trial.suggest_float(key, 0, 0.8, step=0.1), 1)
         changes: list[dict[str, Any]] = [{"hidden": self._suggest_from_grid(trial, "hidden")}]
@@ -108,7 +108,7 @@ class SearchSpace:
             if can_build(model | change, self.manifest):
                 model |= change
         if "layer" in model:
-            model["layer"] = brief(ModelConfig.model_validate(model).spec)
+            model["layer"] = abbreviate_layer(ModelConfig.model_validate(model).spec)
         lr = float(f"{trial.suggest_float('lr', 0.001, 0.05, log=True):.2g}")
         weight_decay = self._suggest_from_grid(trial, "weight_decay")
         return {"model": model, "train": {"lr": lr, "weight_decay": weight_decay}}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from launch.models.build import schema_of
+from launch.models.build import build_schema
 from partition.store.manifest import EXPANDER, Manifest
 
 _HOMOPHILOUS = 0.3  # adjusted homophily
@@ -43,7 +43,7 @@ def suggest_starts(profile: dict[str, Any], manifest: Manifest, is_small: bool) 
 
 
 def _suggest_architectures(profile: dict[str, Any], manifest: Manifest, is_small: bool) -> Iterator[Suggestion]:
-    schema = schema_of(manifest)
+    schema = build_schema(manifest)
     relations = [relation for relation in manifest.relations if relation.name != EXPANDER and not relation.reverse_of]
     if len(schema.node_types) > 1 or len(relations) > 1:
         yield Suggestion("rgcn", "each relation needs a channel and a message of its own")

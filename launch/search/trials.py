@@ -108,7 +108,7 @@ class TrialRunner:
             return is_pruned or is_late
 
         try:
-            result = train(config, get_ranks(), halts=should_stop)
+            result = train(config, get_ranks(), should_stop=should_stop)
         except Stopped:
             raise
         except JobError as error:

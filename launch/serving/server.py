@@ -11,7 +11,7 @@ import uvicorn
 from launch.config import Config
 from launch.config.settings import read_file
 from launch.errors import ConfigError
-from launch.inference.output import similarity_of
+from launch.inference.output import choose_similarity
 from launch.runs.folder import BEST, CONFIG
 from launch.serving.app import build_app
 from launch.serving.connections import TimedConnection
@@ -35,7 +35,7 @@ def _find_output(run: Location) -> Location:
 def _read_similarity(run: Location) -> str:
     """Returns the similarity of the run behind an output of the first release, whose manifest does not name one."""
     saved = read_file(run / CONFIG) if (run / CONFIG).exists() and (run / BEST).exists() else {}
-    return similarity_of(saved.get("task", {}).get("decoder"))
+    return choose_similarity(saved.get("task", {}).get("decoder"))
 
 
 def serve(config: Config) -> None:

@@ -8,7 +8,7 @@ from unified.slots.maps import glorot
 
 
 class Dot(nn.Module):
-    """u . v"""
+    """Scores an edge by the dot product u . v of its ends' embeddings."""
 
     cost = 1
     """The values that it holds for each pair that it scores."""
@@ -18,7 +18,8 @@ class Dot(nn.Module):
     def __init__(self, width: int, target: Target) -> None:
         super().__init__()
 
-    def forward(self, src: Tensor, dst: Tensor, relations: Tensor, own: Tensor | None = None) -> Tensor:
+    def forward(self, src: Tensor, dst: Tensor, relations: Tensor, edge_features: Tensor | None = None) -> Tensor:
+        """Returns [..., outputs] from the ends [..., width], each pair's relation [...] and any features of it."""
         return torch.einsum("...d,...d->...", src, dst)[..., None]
 
 
@@ -29,10 +30,10 @@ class DistMult(Dot):
         super().__init__(width, target)
         self.vectors = nn.Parameter(torch.randn(target.relations, target.width, width))
 
-    def forward(self, src: Tensor, dst: Tensor, relations: Tensor, own: Tensor | None = None) -> Tensor:
+    def forward(self, src: Tensor, dst: Tensor, relations: Tensor, edge_features: Tensor | None = None) -> Tensor:
         # The relation goes with the end that has its shape, so that scoring against negatives is one matrix product.
-        near, far = (src, dst) if src.shape[:-1] == relations.shape else (dst, src)
-        return torch.einsum("...kd,...d->...k", near[..., None, :] * self.vectors[relations], far)
+        scaled_end, other_end = (src, dst) if src.shape[:-1] == relations.shape else (dst, src)
+        return torch.einsum("...kd,...d->...k", scaled_end[..., None, :] * self.vectors[relations], other_end)
 
 
 class MLP(Dot):
@@ -43,13 +44,17 @@ class MLP(Dot):
     def __init__(self, width: int, target: Target) -> None:
         super().__init__(width, target)
         self.ends = nn.ModuleList(glorot(width, width) for _ in range(1 if target.symmetric else 2))
-        self.product, self.out = glorot(width, width), glorot(width, target.width, bias=True)
+        self.product = glorot(width, width)
+        self.out = glorot(width, target.width, bias=True)
         self.own = glorot(target.features.width, width) if target.features else None
-        self.bias, self.cost = nn.Parameter(torch.zeros(target.relations, width)), 4 * width
+        self.bias = nn.Parameter(torch.zeros(target.relations, width))
+        self.cost = 4 * width
 
-    def forward(self, src: Tensor, dst: Tensor, relations: Tensor, own: Tensor | None = None) -> Tensor:
+    def forward(self, src: Tensor, dst: Tensor, relations: Tensor, edge_features: Tensor | None = None) -> Tensor:
         hidden = self.ends[0](src) + self.ends[-1](dst) + self.product(src * dst) + self.bias[relations]
-        return self.out((hidden if self.own is None or own is None else hidden + self.own(own)).relu())
+        if self.own is not None and edge_features is not None:
+            hidden = hidden + self.own(edge_features)
+        return self.out(hidden.relu())
 
 
 DECODERS: dict[str, type[Dot]] = {"dot": Dot, "distmult": DistMult, "mlp": MLP}

@@ -13,23 +13,30 @@ MOST_FEATURES = 512
 
 
 class LeastSquares(nn.Module):
+    """A linear map from a graph's summed features [graphs, features] to its labels, which is fitted and not trained."""
+
     coefficients: Tensor
 
     def __init__(self, features: int, outputs: int) -> None:
         super().__init__()
         self.register_buffer("coefficients", torch.zeros(outputs, features, dtype=torch.float64))
 
-    def summarize(self, sums: Any, values: Tensor) -> Tensor:
-        """For each output, the Gram matrix of [1, sums, value] over the graphs where the value is known."""
-        rows = (torch.cat([torch.ones_like(y), sums, y], 1)[y[:, 0].isfinite()] for y in values.split(1, 1))
-        return torch.stack([own.T @ own for own in rows])
+    def summarize(self, sums: Any, labels: Tensor) -> Tensor:
+        """Returns, for each output, the Gram matrix of [1, sums, label] over the graphs whose label is known."""
+        grams = []
+        for label in labels.split(1, 1):
+            rows = torch.cat([torch.ones_like(label), sums, label], 1)
+            rows = rows[label[:, 0].isfinite()]
+            grams.append(rows.T @ rows)
+        return torch.stack(grams)
 
     def fit(self, grams: Tensor) -> None:
-        """The intercept is left out, since the labels' mean is fitted afterwards."""
-        counts = grams[:, :1, :1].clamp(min=1)
-        centred = (grams - grams[:, :, :1] * grams[:, :1] / counts)[:, 1:, 1:]
-        solved = torch.linalg.lstsq(centred[:, :-1, :-1], centred[:, :-1, -1:], rcond=1e-9, driver="gelsd").solution
-        self.coefficients.copy_(solved[..., 0] * (counts[:, 0] >= _GRAPHS_FOR_EACH_FEATURE * solved.shape[1]))
+        """Solves the normal equations. The intercept is left out, since the labels' mean is fitted afterwards."""
+        num_graphs = grams[:, :1, :1].clamp(min=1)
+        centred = (grams - grams[:, :, :1] * grams[:, :1] / num_graphs)[:, 1:, 1:]
+        solution = torch.linalg.lstsq(centred[:, :-1, :-1], centred[:, :-1, -1:], rcond=1e-9, driver="gelsd").solution
+        has_enough_graphs = num_graphs[:, 0] >= _GRAPHS_FOR_EACH_FEATURE * solution.shape[1]
+        self.coefficients.copy_(torch.where(has_enough_graphs, solution[..., 0], 0))
 
     def forward(self, sums: Tensor) -> Tensor:
         return sums @ self.coefficients.T

@@ -39,6 +39,7 @@ class Objective(nn.Module):
         self.metric = metric
 
     def tally(self, outputs: Tensor, labels: Any) -> Tally:
+        """Returns what these examples add to the loss and the metrics of their split."""
         loss = torch.stack([terms.double().sum() for terms in self.terms(outputs.double(), labels)])
         ranked = self.ranked(outputs, labels) if self.metric in RANKING_METRICS else None
         return Tally(loss, self.count(outputs, labels), ranked)
@@ -64,10 +65,11 @@ class Objective(nn.Module):
         raise NotImplementedError
 
     def metrics(self, tally: Tensor) -> dict[str, float]:
+        """Returns the metrics, from the total of `count` over a split."""
         raise NotImplementedError
 
     def ranked(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """[examples, 2, columns]: whether each is a positive, or -1 if that is unknown; and its score."""
+        """Returns [examples, 2, columns]: whether each is a positive, or -1 if that is unknown; and its score."""
         raise NotImplementedError
 
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
@@ -75,6 +77,7 @@ class Objective(nn.Module):
         raise NotImplementedError
 
     def to_user_labels(self, labels: Tensor) -> pa.Array:
+        """Returns stored labels as the user's table has them."""
         raise NotImplementedError
 
 
@@ -86,20 +89,21 @@ class _Classifying(Objective):
         self.class_weights = class_weights
         self.register_buffer("weights", torch.ones(target.width), persistent=False)
         names = {str(name).lower() if isinstance(name, bool) else str(name): i for i, name in enumerate(target.classes)}
-        for name, weight in class_weights.items() if isinstance(class_weights, dict) else []:
+        named_weights = class_weights if isinstance(class_weights, dict) else {}
+        for name, weight in named_weights.items():
             if name not in names:
                 raise ConfigError(f"task.class_weights names {name!r}, but the classes are {', '.join(names):.500}")
             self.weights[names[name]] = weight
 
     def metrics(self, tally: Tensor) -> dict[str, float]:
-        hits, predicted, actual, right, known = tally
-        scores = 2 * hits / (predicted + actual).clamp(min=1)
-        found = {
-            "accuracy": right.sum() / known.sum(),
-            "micro_f1": 2 * hits.sum() / (predicted + actual).sum().clamp(min=1),
-            "macro_f1": scores.sum() / (predicted + actual).count_nonzero().clamp(min=1),
+        true_positives, predicted, actual, correct, known = tally
+        f1_by_class = 2 * true_positives / (predicted + actual).clamp(min=1)
+        metrics = {
+            "accuracy": correct.sum() / known.sum(),
+            "micro_f1": 2 * true_positives.sum() / (predicted + actual).sum().clamp(min=1),
+            "macro_f1": f1_by_class.sum() / (predicted + actual).count_nonzero().clamp(min=1),
         }
-        return {name: float(found[name]) for name in found if name in ("accuracy", self.metric)}
+        return {name: float(metrics[name]) for name in metrics if name in ("accuracy", self.metric)}
 
 
 class Classes(_Classifying):
@@ -128,9 +132,11 @@ class Classes(_Classifying):
         return weights * nn.functional.cross_entropy(outputs, labels.long(), reduction="none"), weights
 
     def count(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        predicted, labels = outputs.argmax(1).cpu(), labels.cpu()
-        hits, actual = self.summarize(labels[predicted == labels]), self.summarize(labels)
-        return torch.stack([hits, self.summarize(predicted), actual, hits, actual])
+        predicted = outputs.argmax(1).cpu()
+        labels = labels.cpu()
+        true_positives = self.summarize(labels[predicted == labels])
+        actual = self.summarize(labels)
+        return torch.stack([true_positives, self.summarize(predicted), actual, true_positives, actual])
 
     def ranked(self, outputs: Tensor, labels: Tensor) -> Tensor:
         log_odds = outputs[:, self.positive] - outputs[:, 1 - self.positive]
@@ -160,12 +166,16 @@ class Flags(_Classifying):
         return (num_positive / num_negative).log()
 
     def terms(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        known, flags = (labels >= 0).to(outputs), (labels == 1).to(outputs)
-        losses = nn.functional.binary_cross_entropy_with_logits(outputs, flags, known, None, None, "none", self.weights)
+        known = (labels >= 0).to(outputs)
+        flags = (labels == 1).to(outputs)
+        losses = nn.functional.binary_cross_entropy_with_logits(
+            outputs, flags, weight=known, reduction="none", pos_weight=self.weights
+        )
         return losses.sum(1), known.sum(1)
 
     def count(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        known, actual = labels >= 0, labels == 1
+        known = labels >= 0
+        actual = labels == 1
         predicted = (outputs > 0) & known
         counted = [predicted & actual, predicted, actual, (predicted == actual) & known, known]
         return torch.stack(counted).sum(1).double().cpu()
@@ -194,7 +204,7 @@ class Numbers(Objective):
         self.register_buffer("deviation", torch.ones(target.width, dtype=torch.float64))
 
     def numbers(self, labels: Tensor) -> Tensor:
-        """NaN for unknown. A store keeps whole numbers as classes, and vectors of 0 and 1 as flags."""
+        """Returns the labels as floats, NaN where unknown. A store keeps integers as classes, and 0/1 as flags."""
         if labels.dtype == torch.int32:
             labels = torch.tensor(self.target.classes, dtype=torch.float64, device=labels.device)[labels]
         elif labels.dtype == torch.int8:
@@ -219,16 +229,17 @@ class Numbers(Objective):
         values = self.numbers(labels).cpu().numpy()
         return to_arrow(values[:, 0] if self.target.width == 1 else values)
 
-    def _errors(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def _compute_errors(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         values = ((self.numbers(labels) - self.mean) / self.deviation).to(outputs)
-        return (outputs - values.nan_to_num()) * ~values.isnan(), ~values.isnan()
+        known = ~values.isnan()
+        return (outputs - values.nan_to_num()) * known, known
 
     def terms(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        errors, known = self._errors(outputs, labels)
+        errors, known = self._compute_errors(outputs, labels)
         return (errors.abs() if self.metric == "mae" else errors.square()).sum(1), known.sum(1)
 
     def count(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        errors, known = self._errors(outputs.double(), labels)
+        errors, known = self._compute_errors(outputs.double(), labels)
         errors = errors * self.deviation
         return torch.stack([errors.square().sum(), errors.abs().sum(), known.sum()]).cpu()
 

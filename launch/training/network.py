@@ -15,55 +15,63 @@ from sampling.distributed.channel import Channel
 from unified import GlobalReduction, collect_losses
 
 
-def add_learned_rows(
-    batch: Batch, learned: Mapping[str, EmbeddingTable], device: torch.device
+def add_learnable_embeddings(
+    batch: Batch, tables: Mapping[str, EmbeddingTable], device: torch.device
 ) -> tuple[Batch, list[Lookup]]:
-    """The batch on the device, with the learnable embeddings, as they now are, among its features. Collective."""
-    lookups = [rows.look_up(batch.inputs[kind], device) for kind, rows in learned.items()]
+    """Moves the batch to the device, and adds the current learnable embeddings to its features.
+
+    Returns that batch, and each table's look-up, through which its gradients go back. Every rank must call it.
+    """
+    lookups = {ntype: table.look_up(batch.inputs[ntype], device) for ntype, table in tables.items()}
     batch = batch.to(device)
-    found = {kind: own.rows.index_select(0, own.places) for kind, own in zip(learned, lookups, strict=True)}
-    return replace(batch, features=batch.features | found), lookups
+    embeddings = {ntype: lookup.rows.index_select(0, lookup.places) for ntype, lookup in lookups.items()}
+    return replace(batch, features=batch.features | embeddings), list(lookups.values())
 
 
 def encode_batch(model: nn.Module, batch: Batch, channel: Channel) -> Tensor:
-    """A row for each seed, type after type; or for each graph. Collective."""
-    # Whole-graph sums run over the global batch's seeds, which lead the rows of every block.
-    rows = {kind: len(seeds) for kind, seeds in batch.seeds.items()}
-    population = GlobalReduction(rows, channel, numbers=batch.seeds)
-    if batch.seed_rows is not None:
-        population = GlobalReduction(None, channel, apart=True, numbers=batch.inputs)
-    found = call_model(model, [replace(block, population=population) for block in batch.blocks], batch.features)
+    """Runs the model. Returns a row for each seed, type after type, or for each graph. Every rank must call it."""
+    if batch.seed_rows is None:
+        # Whole-graph sums run over the global batch's seeds, which lead the rows of every block.
+        num_seeds = {ntype: len(seeds) for ntype, seeds in batch.seeds.items()}
+        reduction = GlobalReduction(num_seeds, channel, numbers=batch.seeds)
+    else:
+        reduction = GlobalReduction(None, channel, apart=True, numbers=batch.inputs)
+    blocks = [replace(block, population=reduction) for block in batch.blocks]
+    outputs = call_model(model, blocks, batch.features)
     if not batch.seeds:
-        return found.float()
-    block = batch.blocks[-1]
-    found = found if isinstance(found, Mapping) else {next(iter(batch.seeds)): found}
-    for kind in batch.seeds:
-        if kind not in found or found[kind].ndim != 2 or len(found[kind]) != block.num_dst[kind]:
-            raise ConfigError(f"the module must give a row for each {kind!r} destination of the last block")
-    return torch.cat(
-        [found[k] if batch.seed_rows is None else found[k][batch.seed_rows[k]] for k in batch.seeds]
-    ).float()
+        return outputs.float()
+    if not isinstance(outputs, Mapping):
+        outputs = {next(iter(batch.seeds)): outputs}
+    seed_outputs = []
+    for ntype in batch.seeds:
+        rows = outputs.get(ntype)
+        if rows is None or rows.ndim != 2 or len(rows) != blocks[-1].num_dst[ntype]:
+            raise ConfigError(f"the module must give a row for each {ntype!r} destination of the last block")
+        seed_outputs.append(rows if batch.seed_rows is None else rows[batch.seed_rows[ntype]])
+    return torch.cat(seed_outputs).float()
 
 
 def gather_outputs(outputs: Tensor, batch: Batch, channel: Channel) -> Tensor:
-    """In an edge task, the rows of all the ranks."""
+    """Returns the rows of all ranks in an edge task, whose ends may be on any rank, and otherwise this rank's."""
     return outputs if batch.seeds_per_rank is None else channel.concat(outputs, batch.seeds_per_rank)
 
 
 class Network(nn.Module):
-    def __init__(self, model: nn.Module, head: Head, task: Task, channel: Channel, half: bool) -> None:
+    """The one module that DDP wraps: from a batch to its loss."""
+
+    def __init__(self, model: nn.Module, head: Head, task: Task, channel: Channel, in_bfloat16: bool) -> None:
         super().__init__()
         self.model = model
         self.head = head
         self.task = task
         self.channel = channel
-        self.in_half = half
+        self.in_bfloat16 = in_bfloat16
 
     def forward(self, batch: Batch, device: torch.device) -> tuple[Tensor, Tensor | None]:
         """Returns the batch's loss as `Head.loss` does."""
 
         def encode(view: Batch) -> Tensor:
-            with torch.autocast(device.type, torch.bfloat16, enabled=self.in_half):
+            with torch.autocast(device.type, torch.bfloat16, enabled=self.in_bfloat16):
                 outputs = encode_batch(self.model, view, self.channel)
             return gather_outputs(outputs, view, self.channel)
 

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from launch.console import ReportProgress
 from launch.inference.blockwise import BlockwisePass
 from launch.inference.layerwise import LayerwisePass
 from launch.tasks import Tally
 from launch.tasks.scores import compute_metrics
-from launch.training.network import add_learned_rows, encode_batch, gather_outputs
+from launch.training.network import add_learnable_embeddings, encode_batch, gather_outputs
 from launch.training.predictions import PredictionWriter
 from launch.training.trainer import Trainer
 from sampling.batch import Batch
@@ -22,8 +23,6 @@ from sampling.distributed.ranks import JobError
 from sampling.loader import Loader
 from unified import Model
 
-Watch = Callable[[float], None]
-"""It is told what share of the work is done, equally often on every rank."""
 Metrics = dict[str, float]
 NodeOutputs = dict[str, tuple[np.ndarray, np.ndarray]]
 """By type, some rising nodes of this host, and the model's outputs for them."""
@@ -32,7 +31,7 @@ _CHEAP_PASS = 10**7  # edges read
 
 
 class Scorer:
-    """Every method is collective."""
+    """Every method is collective, and reports its progress equally often on every rank."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
@@ -56,20 +55,27 @@ class Scorer:
         edges_in_epoch = (len(data.examples["train"]) + len(data.examples["val"])) * np.cumprod(growth).sum()
         return edges_in_pass <= max(_CHEAP_PASS, edges_in_epoch)
 
-    def validate(self, watch: Watch) -> Metrics:
+    def validate(self, report_progress: ReportProgress) -> Metrics:
         if self.validates_exactly:
-            return self.score(["val"], watch)["val"]
+            return self.score(["val"], report_progress)["val"]
         # These are the same draws every time, so that epochs compare.
-        return self._score_batches("val", self.loaders.build("val", self.ranks.main), self._encode, watch)
+        return self._score_batches("val", self.loaders.build("val", self.ranks.main), self._encode, report_progress)
 
-    def score(self, splits: list[str], watch: Watch, writer: PredictionWriter | None = None) -> dict[str, Metrics]:
+    def score(
+        self, splits: list[str], report_progress: ReportProgress, writer: PredictionWriter | None = None
+    ) -> dict[str, Metrics]:
         """Scores those of the splits that have examples, by exact inference over all neighbours."""
         splits = [split for split in splits if len(self.data.examples[split])]
         if loaders := {split: loader for split in splits if (loader := self._exact_loader(split))}:
-            return {split: self._score_batches(split, loaders[split], self._encode, watch, writer) for split in splits}
-        look_up = partial(self._look_up, self._run_whole_pass(splits, watch) if splits else {})
+            return {
+                split: self._score_batches(split, loaders[split], self._encode, report_progress, writer)
+                for split in splits
+            }
+        look_up = partial(self._look_up, self._run_whole_pass(splits, report_progress) if splits else {})
         return {
-            split: self._score_batches(split, self.loaders.build_planner(split), look_up, lambda _: watch(1), writer)
+            split: self._score_batches(
+                split, self.loaders.build_planner(split), look_up, lambda _: report_progress(1), writer
+            )
             for split in splits
         }
 
@@ -90,7 +96,7 @@ class Scorer:
         split: str,
         loader: Loader,
         compute_outputs: Callable[[Batch], Tensor],
-        watch: Watch,
+        report_progress: ReportProgress,
         writer: PredictionWriter | None = None,
     ) -> Metrics:
         head = self.trainer.network.eval().head
@@ -104,7 +110,7 @@ class Scorer:
                 if add_predictions:
                     add_predictions(batch, outputs, tally)
                 tallies.append(replace(tally, columns={}))
-                watch((step + 1) / loader.steps_per_epoch)
+                report_progress((step + 1) / loader.steps_per_epoch)
         return self._add_up(tallies, split)
 
     def _add_up(self, tallies: list[Tally], split: str) -> Metrics:
@@ -119,7 +125,7 @@ class Scorer:
 
     def _encode(self, batch: Batch) -> Tensor:
         trainer = self.trainer
-        batch, _ = add_learned_rows(batch, trainer.learned, trainer.device)
+        batch, _ = add_learnable_embeddings(batch, trainer.embedding_tables, trainer.device)
         return encode_batch(trainer.model, batch, self.ranks.main)
 
     def _look_up(self, outputs: NodeOutputs, batch: Batch) -> Tensor:
@@ -140,17 +146,20 @@ class Scorer:
         return {graph.schema(tables[0]).name: np.sort(examples)}
 
     @torch.no_grad()
-    def _run_whole_pass(self, splits: list[str], watch: Watch) -> NodeOutputs:
+    def _run_whole_pass(self, splits: list[str], report_progress: ReportProgress) -> NodeOutputs:
         trainer, model, graph = self.trainer, self.trainer.model, self.loaders.graph
         wanted = self._list_wanted_nodes(splits)
-        features = self.loaders.features | {ntype: rows.column() for ntype, rows in trainer.learned.items()}
+        features = self.loaders.features | {ntype: rows.column() for ntype, rows in trainer.embedding_tables.items()}
         arguments = (graph, features, trainer.config.infer.memory, trainer.device, wanted)
         fanouts = self.loaders.sampler.exact_fanouts()
         if trainer.traits.is_declared:
             assert isinstance(model, Model)
-            chunks, readout = LayerwisePass(model, *arguments, fanouts).run(watch), model.readout
+            chunks, readout = LayerwisePass(model, *arguments, fanouts).run(report_progress), model.readout
         else:
-            chunks, readout = BlockwisePass(model, trainer.traits, *arguments, fanouts).run(watch), torch.nn.Identity()
+            chunks, readout = (
+                BlockwisePass(model, trainer.traits, *arguments, fanouts).run(report_progress),
+                torch.nn.Identity(),
+            )
         files = {ntype: HostFile(self.ranks) for ntype in wanted}
         for table, nodes, rows in chunks:
             ntype = graph.schema(table).name

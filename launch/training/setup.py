@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from launch.config import Config
-from launch.models.build import Traits, build_model, choose_model, input_widths
+from launch.models.build import ModelTraits, build_model, choose_model, input_widths
 from launch.models.scaling import fit_node_scalers, fit_table_scalers, with_scaled_features
 from launch.tasks import Task, resolve_task
 from launch.tasks.data import TaskData
@@ -29,7 +29,7 @@ class Setup:
     model: nn.Module
     table_scalers: nn.ModuleDict
     """The scalers of the edges' and the graphs' features."""
-    traits: Traits
+    traits: ModelTraits
     loaders: Loaders
 
     @property
@@ -57,7 +57,7 @@ def set_up(config: Config, graph: ShardedGraph, device: torch.device, module: nn
     for examples in data.examples.values():
         examples.graph = with_scaled_features(examples.graph, table_scalers)
     with graph.ranks.fail_together():
-        traits = Traits.of(module, config.sampler, config.model.layers, manifest, device)
+        traits = ModelTraits.of(module, config.sampler, config.model.layers, manifest, device)
     loaders = _build_loaders(config, data, traits)
     resolved = config.model_copy(update={"task": task.config, "model": model_config, "sampler": loaders.sampler.config})
     setup = Setup(resolved, data, module, table_scalers, traits, loaders)
@@ -70,7 +70,7 @@ def set_up_loaders(config: Config, graph: ShardedGraph) -> Loaders:
     """Returns the loaders alone, for a training loop of the user's own. Collective."""
     with graph.ranks.fail_together():
         task = resolve_task(config.task, graph.manifest)
-    traits = Traits.of_undeclared(config.sampler, config.model.layers, graph.manifest)
+    traits = ModelTraits.of_undeclared(config.sampler, config.model.layers, graph.manifest)
     return _build_loaders(config, _load_task(task, config, graph), traits)
 
 
@@ -82,7 +82,7 @@ def _load_task(task: Task, config: Config, graph: ShardedGraph) -> TaskData:
     return data
 
 
-def _build_loaders(config: Config, data: TaskData, traits: Traits) -> Loaders:
+def _build_loaders(config: Config, data: TaskData, traits: ModelTraits) -> Loaders:
     # Where time cannot matter the key stays unset, so that inference decides anew for another store.
     sampler_config = config.sampler.model_copy(update={"temporal": True}) if data.timed else config.sampler
     with data.graph.ranks.fail_together():
@@ -115,7 +115,7 @@ def _build_scaled_model(config: ModelConfig, data: TaskData, learnable_width: in
 
 
 def _reads_edge_features(model: Model, data: TaskData) -> bool:
-    return "feat" in Traits.of_model(model, data.graph.manifest, torch.device("cpu")).needs.edge_data
+    return "feat" in ModelTraits.of_model(model, data.graph.manifest, torch.device("cpu")).needs.edge_data
 
 
 def _fit_scalers(model: Model, data: TaskData) -> nn.ModuleDict:

@@ -1,4 +1,4 @@
-"""All that a run must keep to go on: weights, optimiser, the best weights so far, and its standing."""
+"""All that a run must keep to go on: weights, optimiser, the best weights so far, and its progress."""
 
 import logging
 from typing import Any
@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from launch.config.credentials import hide_credentials
 from launch.errors import ConfigError
-from launch.models.build import features_of, relations_of
+from launch.models.build import get_edge_features, get_node_features
 from launch.runs.checkpoint import Checkpoint, Meta
 from launch.runs.folder import BEST, LAST, RunFolder, describe_differences
-from launch.runs.learned import load_rows, remove_unlisted, save_rows
+from launch.runs.learnable import load_embeddings, remove_unlisted, save_embeddings
 from launch.training.trainer import Trainer
 from launch.training.warm_start import match_weights
 from sampling.distributed.ranks import JobError
@@ -19,18 +19,19 @@ from sampling.distributed.ranks import JobError
 log = logging.getLogger(__name__)
 
 FREE_KEYS = {"epochs", "max_steps", "patience", "checkpoint_every", "tensorboard"}
-"""Those of `train` that say only when to stop and what to write."""
+"""The keys of `train` that say only when to stop and what to write, and so may change when a run is resumed."""
 
 
-def _settings(trainer: Trainer) -> dict[str, Any]:
-    """The keys that decide the weights."""
+def _record_settings(trainer: Trainer) -> dict[str, Any]:
+    """Returns the keys that decide the weights. A run is resumed only with the same ones."""
     config = trainer.config
-    model = config.model.spelled_out()
+    if trainer.is_users_module:
+        model = {"module": type(trainer.model).__qualname__, "width": trainer.width}
+    else:
+        model = config.model.spelled_out()
     return {
-        "model": {"module": type(trainer.model).__qualname__, "width": trainer.width}
-        if trainer.is_users_module
-        else model,
-        "learnable": {"width": config.learnable_width, "lr": config.learnable.lr} if trainer.learned else {},
+        "model": model,
+        "learnable": {"width": config.learnable_width, "lr": config.learnable.lr} if trainer.embedding_tables else {},
         "sampler": trainer.loaders.sampler.describe(),
         **hide_credentials({"task": config.task.model_dump()}),
         "train": config.train.model_dump(exclude=FREE_KEYS),
@@ -39,56 +40,133 @@ def _settings(trainer: Trainer) -> dict[str, Any]:
 
 
 class TrainingState:
-    """Methods that read or write are collective."""
+    """Keeps the best weights, and saves and restores checkpoints. Every rank must call the same methods."""
 
     def __init__(self, trainer: Trainer, folder: RunFolder) -> None:
-        self.trainer, self.folder, manifest = trainer, folder, trainer.graph.manifest
+        self.trainer = trainer
+        self.folder = folder
+        manifest = trainer.graph.manifest
         self.meta = Meta(
-            settings=_settings(trainer),
+            settings=_record_settings(trainer),
             store=manifest.fingerprint,
-            features=features_of(manifest),
-            relations=relations_of(manifest, trainer.traits.needs),
+            features=get_node_features(manifest),
+            relations=get_edge_features(manifest, trainer.traits.needs),
             target=trainer.data.target,
         )
-        self.standing = self.meta.standing.model_copy()
+        self.progress = self.meta.standing.model_copy()
         self._modules: dict[str, nn.Module] = {
             "model": trainer.model,
             "head": trainer.network.head,
             "scalers": trainer.table_scalers,
         }
-        self._best: dict[str, dict[str, Tensor]] = {}
-        self._best_rows: dict[str, Tensor] = {}
-        self._best_files: dict[str, list[str]] = {}
+        self._best_weights: dict[str, dict[str, Tensor]] = {}
+        self._best_embeddings: dict[str, Tensor] = {}
+        self._best_embedding_files: dict[str, list[str]] = {}
+        """The files that hold `_best_embeddings`, once those have been saved."""
 
     @property
     def has_best(self) -> bool:
-        return self.standing.best_step > 0
+        return self.progress.best_step > 0
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        trainer, run, groups = self.trainer, self.folder.root, checkpoint.groups
+        """Takes up the run's last checkpoint, unless the store or the settings have changed since."""
+        trainer = self.trainer
+        run = self.folder.root
+        groups = checkpoint.groups
         if checkpoint.meta.store != self.meta.store:
             raise JobError(
                 f"the run at {run} was trained on another store than the one now at {trainer.graph.store.root}; "
                 "choose another `run`"
             )
-        if found := describe_differences(checkpoint.meta.settings, self.meta.settings):
-            raise JobError(f"the config contradicts the run at {run} ({found}); choose another `run`")
-        self.standing = checkpoint.meta.standing
-        self._load(groups, f"the run at {run}")
-        self._best = {
+        if contradictions := describe_differences(checkpoint.meta.settings, self.meta.settings):
+            raise JobError(f"the config contradicts the run at {run} ({contradictions}); choose another `run`")
+        self.progress = checkpoint.meta.standing
+        self._load_weights(groups, f"the run at {run}")
+        self._best_weights = {
             "model": groups.get("best", {}),
             "head": groups.get("best_head", {}),
             "scalers": groups.get("scalers", {}),
         }
         trainer.optimizer.load_dense_state(groups.get("optimizer", {}))
-        self._best_files = checkpoint.meta.learnable.get("best", {})
-        for kind, rows in trainer.learned.items():
-            load_rows(self.folder, checkpoint.meta.learnable["model"][kind], rows, trainer.optimizer.rows_of(kind))
+        self._best_embedding_files = checkpoint.meta.learnable.get("best", {})
+        for ntype, table in trainer.embedding_tables.items():
+            load_embeddings(
+                self.folder, checkpoint.meta.learnable["model"][ntype], table, trainer.optimizer.rows_of(ntype)
+            )
             if self.has_best:
-                self._best_rows[kind] = torch.zeros_like(rows.weight)
-                load_rows(self.folder, self._best_files[kind], rows, {"embedding": self._best_rows[kind]})
+                best = torch.zeros_like(table.weight)
+                load_embeddings(self.folder, self._best_embedding_files[ntype], table, {"embedding": best})
+                self._best_embeddings[ntype] = best
 
-    def _load(self, groups: dict[str, dict[str, Tensor]], source: str) -> None:
+    def start_from(self, other: RunFolder, checkpoint: Checkpoint) -> None:
+        """Takes another run's best weights and learnable embeddings, as far as they fit this run."""
+        trainer = self.trainer
+        with trainer.ranks.fail_together():
+            groups = match_weights(trainer, checkpoint, str(other.root))
+        self._load_weights(groups, f"train.init ({other.root})")
+        for ntype, names in checkpoint.meta.learnable.get("model", {}).items():
+            if table := trainer.embedding_tables.get(ntype):
+                load_embeddings(other, names, table, {"embedding": table.weight})
+
+    def update_best(self, metrics: dict[str, float] | None) -> None:
+        """Keeps the current weights if they validate best so far. With nothing to validate on, the latest win."""
+        progress = self.progress
+        task = self.trainer.task
+        score = None
+        if metrics is not None:
+            value = metrics[str(task.config.metric)]
+            score = (-value if task.minimizes else value, -metrics["loss"])
+        if score is None or progress.best_score is None or score > progress.best_score:
+            self._best_weights = {name: _copy_weights(module) for name, module in self._modules.items()}
+            self._best_embeddings = {
+                ntype: table.weight.detach().clone() for ntype, table in self.trainer.embedding_tables.items()
+            }
+            self._best_embedding_files = {}
+            progress.best_step = progress.step
+            progress.best_score = score
+            progress.stale_epochs = 0
+        else:
+            progress.stale_epochs += 1
+        progress.unvalidated = False
+
+    def load_best(self) -> None:
+        """Gives the model, the head and the learnable embeddings their best weights."""
+        self._load_weights(self._best_weights, "the best epoch")
+        for ntype, weight in self._best_embeddings.items():
+            self.trainer.embedding_tables[ntype].weight.data.copy_(weight)
+
+    def save(self) -> None:
+        """Writes the last and the best checkpoint. Each lists its files of embeddings, and so is written after them."""
+        trainer = self.trainer
+        weights = [*trainer.network.parameters(), *(table.weight for table in trainer.embedding_tables.values())]
+        is_finite = all(bool(weight.isfinite().all()) for weight in weights)
+        if trainer.ranks.main.any(not is_finite):
+            raise JobError(f"the weights are not finite after step {self.progress.step}; a lower train.lr may help")
+        embedding_files = {
+            ntype: save_embeddings(self.folder, table, trainer.optimizer.rows_of(ntype))
+            for ntype, table in trainer.embedding_tables.items()
+        }
+        learnable = {"model": embedding_files, "best": self._save_best_embeddings()}
+        groups = {name: module.state_dict() for name, module in self._modules.items()}
+        groups["best"] = self._best_weights.get("model", {})
+        groups["best_head"] = self._best_weights.get("head", {})
+        groups["optimizer"] = trainer.optimizer.dense_state()
+        meta = self.meta.model_copy(update={"standing": self.progress, "learnable": learnable})
+        self._write(LAST, Checkpoint(meta, groups))
+        self.save_best()
+
+    def save_best(self) -> None:
+        """Writes the best checkpoint, and removes the files of embeddings that no checkpoint lists any more."""
+        if self.has_best:
+            at_best = {"step": self.progress.best_step, "stale_epochs": 0, "unvalidated": False}
+            progress = self.progress.model_copy(update=at_best)
+            learnable = {"model": self._save_best_embeddings()}
+            meta = self.meta.model_copy(update={"standing": progress, "learnable": learnable})
+            self._write(BEST, Checkpoint(meta, self._best_weights))
+        if self.trainer.embedding_tables:
+            self.folder.on_first_rank(lambda: remove_unlisted(self.folder))
+
+    def _load_weights(self, groups: dict[str, dict[str, Tensor]], source: str) -> None:
         with self.trainer.ranks.fail_together():
             try:
                 for name, module in self._modules.items():
@@ -98,66 +176,18 @@ class TrainingState:
                     f"the weights of {source} do not fit this model ({str(error).splitlines()[1].strip():.300})"
                 ) from error
 
-    def start_from(self, other: RunFolder, checkpoint: Checkpoint) -> None:
-        """Takes another run's best weights and learnable embeddings, as far as they fit this run."""
-        trainer = self.trainer
-        with trainer.ranks.fail_together():
-            groups = match_weights(trainer, checkpoint, str(other.root))
-        self._load(groups, f"train.init ({other.root})")
-        for ntype, names in checkpoint.meta.learnable.get("model", {}).items():
-            if rows := trainer.learned.get(ntype):
-                load_rows(other, names, rows, {"embedding": rows.weight})
-
-    def consider(self, metrics: dict[str, float] | None) -> None:
-        """Keeps the current weights if they validate best so far. With nothing to validate on, the latest win."""
-        standing, metric = self.standing, str(self.trainer.config.task.metric)
-        sign = -1 if self.trainer.task.minimizes else 1
-        score = None if metrics is None else (sign * metrics[metric], -metrics["loss"])
-        if score is None or standing.best_score is None or score > standing.best_score:
-            self._best = {n: {k: v.clone() for k, v in m.state_dict().items()} for n, m in self._modules.items()}
-            self._best_rows = {kind: rows.weight.detach().clone() for kind, rows in self.trainer.learned.items()}
-            self._best_files = {}
-            standing.best_step, standing.best_score, standing.stale_epochs = standing.step, score, 0
-        else:
-            standing.stale_epochs += 1
-        standing.unvalidated = False
-
-    def take_best(self) -> None:
-        self._load(self._best, "the best epoch")
-        for kind, rows in self._best_rows.items():
-            self.trainer.learned[kind].weight.data.copy_(rows)
-
-    def save(self) -> None:
-        """A checkpoint lists its files of embeddings, and so is written after them."""
-        trainer, groups = self.trainer, {name: module.state_dict() for name, module in self._modules.items()}
-        weights = [*trainer.network.parameters(), *(rows.weight for rows in trainer.learned.values())]
-        if trainer.ranks.main.any(not all(bool(weight.isfinite().all()) for weight in weights)):
-            raise JobError(f"the weights are not finite after step {self.standing.step}; a lower train.lr may help")
-        files = {
-            kind: save_rows(self.folder, own, trainer.optimizer.rows_of(kind)) for kind, own in trainer.learned.items()
-        }
-        groups |= {"best": self._best.get("model", {}), "best_head": self._best.get("head", {})}
-        learnable = {"model": files, "best": self._saved_best_rows()}
-        meta = self.meta.model_copy(update={"standing": self.standing, "learnable": learnable})
-        self._write(LAST, Checkpoint(meta, groups | {"optimizer": trainer.optimizer.dense_state()}))
-        self.save_best()
-
-    def save_best(self) -> None:
-        if self.has_best:
-            standing = self.standing.model_copy(
-                update={"step": self.standing.best_step, "stale_epochs": 0, "unvalidated": False}
-            )
-            meta = self.meta.model_copy(update={"standing": standing, "learnable": {"model": self._saved_best_rows()}})
-            self._write(BEST, Checkpoint(meta, self._best))
-        if self.trainer.learned:
-            self.folder.on_first_rank(lambda: remove_unlisted(self.folder))
-
-    def _saved_best_rows(self) -> dict[str, list[str]]:
-        self._best_files = self._best_files or {
-            kind: save_rows(self.folder, self.trainer.learned[kind], {"embedding": rows})
-            for kind, rows in self._best_rows.items()
-        }
-        return self._best_files
+    def _save_best_embeddings(self) -> dict[str, list[str]]:
+        """Writes the best learnable embeddings, unless that has been done, and returns their files by node type."""
+        if not self._best_embedding_files:
+            self._best_embedding_files = {
+                ntype: save_embeddings(self.folder, self.trainer.embedding_tables[ntype], {"embedding": weight})
+                for ntype, weight in self._best_embeddings.items()
+            }
+        return self._best_embedding_files
 
     def _write(self, name: str, checkpoint: Checkpoint) -> None:
         self.folder.on_first_rank(lambda: (self.folder.root / name).write(checkpoint.encode()))
+
+
+def _copy_weights(module: nn.Module) -> dict[str, Tensor]:
+    return {name: weight.clone() for name, weight in module.state_dict().items()}

@@ -10,6 +10,8 @@ from sampling.distributed.ranks import JobError
 
 
 class Stopped(JobError):
+    """The job was told to stop, and can be resumed."""
+
     status = 128 + signal.SIGTERM
 
 
@@ -17,7 +19,8 @@ class Termination:
     """One rank's signal stops all the ranks at the same point."""
 
     def __init__(self, channel: Channel) -> None:
-        self._channel, self._asked = channel, False
+        self._channel = channel
+        self._has_signal = False
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
@@ -25,13 +28,13 @@ class Termination:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        before = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_asked", True))
+        previous_handler = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_has_signal", True))
         try:
             yield
         finally:
-            signal.signal(signal.SIGTERM, before)
+            signal.signal(signal.SIGTERM, previous_handler)
 
     def check(self) -> None:
-        """Collective."""
-        if self._channel.any(self._asked):
+        """Raises `Stopped` on all ranks if any has had the signal. Every rank must call it."""
+        if self._channel.any(self._has_signal):
             raise Stopped

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from launch.errors import ConfigError
-from launch.models.build import features_of, input_widths
+from launch.models.build import get_node_features, input_widths
 from launch.runs.checkpoint import Checkpoint, Meta
 from launch.training.trainer import Trainer
 from launch.training.transfer import Axis, transfer_weights
@@ -37,7 +37,7 @@ def match_weights(trainer: Trainer, checkpoint: Checkpoint, source: str) -> dict
 
 
 def _check_features(trainer: Trainer, meta: Meta, source: str) -> None:
-    ours = features_of(trainer.graph.manifest)
+    ours = get_node_features(trainer.graph.manifest)
     is_plain = len(ours) == len(meta.features) == 1  # A lone type matches whatever its name.
     theirs = dict(zip(ours, meta.features.values(), strict=True)) if is_plain else meta.features
     if not ours.keys() & theirs.keys():

@@ -13,7 +13,7 @@ from sklearn.metrics import normalized_mutual_info_score
 from torch_geometric.utils import homophily
 
 from launch import tools
-from launch.analysis.edges import edge_runs
+from launch.analysis.edges import stream_edges
 from launch.errors import ConfigError
 from launch.training.job import train
 from partition.build import build_store
@@ -117,7 +117,7 @@ def test_a_graph_in_pieces_with_loops_and_parallel_edges(tmp_path, ranks, direct
     )
     assert (found["largest_component"], found["isolated_nodes"]) == (sizes.max(), (sizes == 1).sum())
     assert (found["degree"]["max"], found["degree"]["mean"]) == (np.bincount(dst).max(), len(dst) / 300)
-    runs = np.concatenate(list(edge_runs(ShardedGraph(str(store), ranks), [0], size=3)), 1)
+    runs = np.concatenate(list(stream_edges(ShardedGraph(str(store), ranks), [0], size=3)), 1)
     assert sorted(zip(*runs.tolist(), strict=True)) == sorted(zip(src.tolist(), dst.tolist(), strict=True))
 
 

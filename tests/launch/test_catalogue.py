@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from launch.inference.job import infer
-from launch.models.build import schema_of
+from launch.models.build import build_schema
 from launch.training.job import train
 from partition.store.reader import Store
 from sampling.distributed.ranks import JobError
@@ -62,7 +62,7 @@ def assert_embeds_as_in_memory(tmp_path, ranks, given, graph, arguments):
         "device=cpu",
     )
     train(settings, ranks)
-    schema = schema_of(Store(settings.store).manifest)
+    schema = build_schema(Store(settings.store).manifest)
     model = Model(settings.model, 5, 3, schema).eval()
     model.load_state_dict(weights(tmp_path / "run"))
     expected = model.double().embed(graph, given.by_type(given.x))

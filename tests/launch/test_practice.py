@@ -63,7 +63,7 @@ def test_learnable_embeddings_train_as_torchs_sparse_embedding_does(tmp_path, ra
     write(tmp_path / "tables", nodes={"id": range(200), "label": np.arange(200) % 3}, edges={"src": src, "dst": dst})
     given = ["model.hidden=8", "model.dropout=0", "train.batch_size=10", "learnable.lr=0.05", "learnable.width=5"]
     ours, theirs = (trainer_for(build(tmp_path / own, dir=str(tmp_path / "tables")), ranks, *given) for own in "ab")
-    first = ours.learned["node"].weight.detach().clone()
+    first = ours.embedding_tables["node"].weight.detach().clone()
     table, touched = nn.Embedding.from_pretrained(first.clone(), freeze=False, sparse=True), set()
     optimizers = torch.optim.SparseAdam(table.parameters(), 0.05), torch.optim.Adam(theirs.model.parameters(), 0.01)
     for step, batch in enumerate(map(ours.loader.batch, range(4))):
@@ -74,7 +74,7 @@ def test_learnable_embeddings_train_as_torchs_sparse_embedding_does(tmp_path, ra
             optimizer.step()
             optimizer.zero_grad()
         touched |= set(batch.inputs["node"])
-    torch.testing.assert_close(ours.learned["node"].weight, table.weight)
+    torch.testing.assert_close(ours.embedding_tables["node"].weight, table.weight)
     assert set((table.weight != first).any(1).nonzero()[:, 0].tolist()) <= touched < set(range(200))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from launch.models.build import schema_of
+from launch.models.build import build_schema
 from sampling.kernels import relabel
 from sampling.neighbors.needs import Needs
 from sampling.samplers import Demands, NeighborSampler, SamplerConfig
@@ -164,7 +164,7 @@ def test_labor_reaches_fewer_nodes_with_as_many_edges(tmp_path, ranks):
 def test_a_relation_absent_from_the_batch_changes_no_row(stores, ranks):
     graph = Sampled(stores("typed"), ranks)
     torch.manual_seed(0)
-    model = Model(ModelConfig(name="hgt", hidden=8), 3, 2, schema_of(graph.graph.manifest)).eval()
+    model = Model(ModelConfig(name="hgt", hidden=8), 3, 2, build_schema(graph.graph.manifest)).eval()
 
     def row(seeds):
         batch = graph.sample(seeds, [-1, -1], node_type="item")

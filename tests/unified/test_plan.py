@@ -78,7 +78,9 @@ def test_on_sampled_blocks(name, stores, ranks):
     settings = f"model.name={name}", "model.hidden=16", "train.batch_size=8", "sampler.name=neighbor"
     trainer = trainer_for(store, ranks, *settings)
     batch, model = trainer.loader.batch(0), trainer.model.eval()
-    learned = {ntype: torch.randn(len(batch.inputs[ntype]), 16, requires_grad=True) for ntype in trainer.learned}
+    learned = {
+        ntype: torch.randn(len(batch.inputs[ntype]), 16, requires_grad=True) for ntype in trainer.embedding_tables
+    }
     assert_planning_changes_nothing(model, lambda: model(batch.blocks, batch.features | learned), *learned.values())
 
 

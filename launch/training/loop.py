@@ -1,0 +1,241 @@
+"""The one training loop: steps, validation, early stopping, checkpoints and resuming."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.progress import Progress
+
+from launch import console
+from launch.config.settings import merged
+from launch.runs.checkpoint import Checkpoint
+from launch.runs.folder import HISTORY, LAST, METRICS, VALIDATION, RunFolder, describe_differences
+from launch.runs.logs import Logs
+from launch.training.predictions import PredictionWriter
+from launch.training.scoring import Metrics, Scorer
+from launch.training.state import FREE_KEYS, TrainingState
+from launch.training.stopping import Stopped, Termination
+from launch.training.trainer import Trainer
+from sampling.distributed.ranks import JobError
+from sampling.loader import prefetch
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_EPOCH_LINES = 5
+_SECONDS_BETWEEN_STEP_LINES = 30
+_STAGES = ("sampling", "exchange", "compute")
+
+ShouldStop = Callable[[int, Metrics | None], bool]
+"""It is called with each step, and any validation after it, and says whether to end there. All ranks must agree."""
+
+
+class TrainingLoop:
+    """Takes a run from its last checkpoint to its final scores. Every rank builds it and calls `run`."""
+
+    def __init__(self, trainer: Trainer, folder: RunFolder, bars: Progress, should_stop: ShouldStop) -> None:
+        self.trainer = trainer
+        self.folder = folder
+        self.bars = bars
+        self.should_stop = should_stop
+        self.ranks = trainer.ranks
+        self.config = trainer.config.train
+        self.state = TrainingState(trainer, folder)
+        self.scorer = Scorer(trainer)
+        self.steps_per_epoch = trainer.loader.steps_per_epoch
+        self.total_steps = trainer.total_steps
+        self.termination = Termination(self.ranks.main)
+        self.logs: Logs | None = None
+        """Only rank 0 has them."""
+        self._is_stopped_by_caller = False
+        self._last_line_time = 0.0
+
+    def run(self, initial: tuple[RunFolder, Checkpoint] | None) -> dict[str, Any]:
+        """Trains, and returns the metrics. A new run starts from the `initial` weights, if there are any."""
+        self._check_hosts_agree()
+        self._begin_or_resume(initial)
+        _describe_run(self.trainer)
+        progress = self.state.progress
+        has_steps_left = self._has_steps_left()
+        self.trainer.prepare(self.total_steps - progress.step if has_steps_left else 0)
+        if has_steps_left or progress.unvalidated:
+            self.folder.on_first_rank((self.folder.root / METRICS).remove)
+            with self.termination.deferred():
+                try:
+                    self._train()
+                except Stopped:
+                    self._save(is_stopping=True)
+                    raise Stopped(
+                        f"stopped by SIGTERM; the same command resumes after step {progress.step:,}"
+                    ) from None
+        return self._score_best()
+
+    def _check_hosts_agree(self) -> None:
+        sections = {
+            "train": self.config.model_dump(include=FREE_KEYS),
+            "sampler": self.trainer.config.sampler.model_dump(),
+        }
+        first, *others = self.ranks.main.gather_json(merged(self.state.meta.settings, sections))
+        for other in others:
+            if contradictions := describe_differences(first, other):
+                raise JobError(f"the hosts were given different configs ({contradictions})")
+
+    def _begin_or_resume(self, initial: tuple[RunFolder, Checkpoint] | None) -> None:
+        """Every refusal comes before the first write."""
+        folder = self.folder
+        if last := folder.read_checkpoint(LAST):
+            self.state.restore(last[0])
+            log.info(f"Resuming {folder.root} after step {self.state.progress.step:,}")
+        else:
+            folder.on_first_rank(folder.check_unused)
+            if initial:
+                self.state.start_from(*initial)
+            self._save()
+
+        def write_config_and_open_logs() -> Logs:
+            paths = {"store": str(self.trainer.graph.store.root), "run": str(folder.root)}
+            folder.write_config(self.trainer.config.model_copy(update=paths))
+            return Logs(folder.root, self.state.progress.step, self.config.tensorboard)
+
+        self.logs = folder.on_first_rank(write_config_and_open_logs)
+
+    def _has_steps_left(self) -> bool:
+        progress = self.state.progress
+        if self._is_stopped_by_caller or progress.step >= self.total_steps:
+            return False
+        return self.config.patience is None or progress.stale_epochs < self.config.patience
+
+    def _train(self) -> None:
+        progress = self.state.progress
+        if progress.unvalidated:
+            self._end_epoch("resumed")
+            self._save()
+        first_step = progress.step
+        seconds_by_stage = dict.fromkeys(_STAGES, 0.0)
+        bar = self.bars.add_task("training", total=self.total_steps, completed=first_step)
+        with prefetch(self.trainer.loader.batch, range(first_step, self.total_steps)) as batches:
+            last_time = time.perf_counter()
+            while self._has_steps_left():
+                record = self.trainer.step(progress.step, next(batches))
+                progress.step += 1
+                progress.unvalidated = progress.step % self.steps_per_epoch == 0
+                now = time.perf_counter()
+                self._record(HISTORY, {"loss": record["loss"], "seconds": now - last_time} | record)
+                last_time = now
+                for stage in _STAGES:
+                    seconds_by_stage[stage] += record[stage]
+                self.bars.update(bar, advance=1, description=f"epoch {self._epoch}, loss {record['loss']:.4f}")
+                self._end_step(record["loss"])
+        self.bars.remove_task(bar)
+        if num_steps := progress.step - first_step:
+            times = [f"{1000 * seconds / num_steps:,.1f} ms of {stage}" for stage, seconds in seconds_by_stage.items()]
+            log.info("A step took " + ", ".join(times))
+        if progress.step < self.total_steps and not self._is_stopped_by_caller:
+            log.info(f"Stopped early at step {progress.step:,}: no better in {progress.stale_epochs} epochs")
+
+    def _end_step(self, loss: float) -> None:
+        """Validates at the end of an epoch, and saves a checkpoint if one is due."""
+        progress = self.state.progress
+        self.termination.check()
+        line = f"step {progress.step:,} of {self.total_steps:,}: loss {loss:.4f}"
+        metrics = None
+        if progress.unvalidated:
+            metrics = self._end_epoch(line)
+        elif self.bars.disable:
+            self._log_line(line, _SECONDS_BETWEEN_STEP_LINES)
+        self._is_stopped_by_caller = self.should_stop(progress.step, metrics)
+        if progress.step % self.config.checkpoint_every == 0 or not self._has_steps_left():
+            self._save()
+
+    @property
+    def _epoch(self) -> int:
+        return math.ceil(self.state.progress.step / self.steps_per_epoch)
+
+    def _end_epoch(self, line: str) -> Metrics | None:
+        """Validates, keeps the weights if they are the best, and returns the metrics if there are any."""
+        metrics = None
+        if len(self.trainer.data.examples["val"]):
+            with self._show_progress("validating") as report_progress:
+                metrics = self.scorer.validate(report_progress)
+            self._record(VALIDATION, {"epoch": self._epoch, **metrics})
+            line += ", validation " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+        self.state.update_best(metrics)
+        self._log_line(line, _SECONDS_BETWEEN_EPOCH_LINES)
+        return metrics
+
+    @contextmanager
+    def _show_progress(self, description: str) -> Iterator[console.ReportProgress]:
+        """Shows a bar that also looks for a SIGTERM, since a validation may outlast the time that one allows."""
+        with console.watched(self.bars, description) as advance_bar:
+
+            def report_progress(share: float) -> None:
+                advance_bar(share)
+                self.termination.check()
+
+            yield report_progress
+
+    def _log_line(self, line: str, min_seconds: float) -> None:
+        """Logs the line, unless the last one is more recent than `min_seconds`."""
+        if time.monotonic() - self._last_line_time > min_seconds:
+            log.info(f"epoch {self._epoch}, {line}")
+            self._last_line_time = time.monotonic()
+
+    def _record(self, name: str, record: dict[str, Any]) -> None:
+        if self.logs:
+            self.logs.add(name, {"step": self.state.progress.step, **record})
+
+    def _save(self, is_stopping: bool = False) -> None:
+        is_last = is_stopping or not self._has_steps_left()
+        self.folder.on_first_rank(lambda: self.logs.flush(is_last) if self.logs else None)
+        self.state.save()
+
+    def _score_best(self) -> dict[str, Any]:
+        """Scores the best weights, and writes them with their predictions and their metrics."""
+        state = self.state
+        scorer = self.scorer
+        trainer = self.trainer
+        root = self.folder.root
+        writer = PredictionWriter(self.folder, trainer.data, trainer.network.head, trainer.config.infer.probabilities)
+        metrics: dict[str, Metrics] | None = None
+        with console.watched(self.bars, "scoring") as report_progress:
+            if state.progress.step % self.steps_per_epoch:
+                # The run ends inside an epoch, so its last weights are validated here. That comes after the last
+                # save, so that a run that is later continued is the same as one never stopped.
+                if scorer.validates_exactly or not (state.has_best and len(trainer.data.examples["val"])):
+                    self.folder.on_first_rank((root / METRICS).remove)
+                    metrics = scorer.score(["val", "test"], report_progress, writer)
+                state.update_best(scorer.validate(report_progress) if metrics is None else metrics.get("val"))
+            state.load_best()
+            if metrics is None or state.progress.best_step < state.progress.step:
+                metrics = scorer.score(["val", "test"], report_progress, writer)
+            baseline = scorer.score_baseline(list(metrics))
+        report = {**metrics, "baseline": baseline} if baseline else metrics
+        state.save_best()
+        self.folder.on_first_rank(lambda: (root / METRICS).write(json.dumps(report, indent=1).encode() + b"\n"))
+        return {"run": str(root), "steps": state.progress.step, "best_step": state.progress.best_step, **report}
+
+
+def _describe_run(trainer: Trainer) -> None:
+    """Logs every choice that was made for the user."""
+    config = trainer.config
+    data = trainer.data
+    task = trainer.task
+    counts = ", ".join(f"{len(examples):,} {split}" for split, examples in data.examples.items())
+    model = type(trainer.model).__name__ if trainer.is_users_module else config.model.name or "as spelled out"
+    log.info(f"Model: {model}; sampler: {config.sampler.name}; {task.name}: {counts}, from {data.splits.describe()}")
+    for note in task.describe_choices(trainer.network.head):
+        log.info(note)
+    if data.timed:
+        log.info("Each example sees only its own past; sampler.temporal=false says that time does not matter")
+    for index in data.timeless_copies:
+        name = trainer.graph.manifest.relations[index].name
+        log.info(f"{name!r} repeats a timed relation without its times, so it is not read")
+    if config.model.scaling == "auto":
+        log.info("Features that are far from unit scale, or have long tails, are scaled")
+    if trainer.embedding_tables:
+        log.info(f"With no features, these have learnable embeddings: {', '.join(trainer.embedding_tables)}")
+    if not len(data.examples["val"]):
+        log.warning("There is nothing to validate on, so the last weights will count as the best")
