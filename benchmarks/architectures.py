@@ -20,7 +20,9 @@ from tests.unified.oracles import MODEL_ORACLES, ORACLES
 from tests.unified.samples import Weights, batched, sample
 from unified import Model, ModelConfig, UnifiedLayer
 
-WIDTH, HEADS, REPEATS = 64, 4, 3
+WIDTH = 64
+HEADS = 4
+REPEATS = 3
 LARGE = 1, 100_000, 1_000_000
 SMALL = {"mpnn": (1024, 25, 50), "dimenet": (256, 20, 60), "graphormer": (1, 512, 4096), "rgat": (1, 10_000, 100_000)}
 """Graphs, and nodes and edges in each, where the oracle or the layer is for small ones."""
@@ -28,20 +30,22 @@ SMALL = {"mpnn": (1024, 25, 50), "dimenet": (256, 20, 60), "graphormer": (1, 512
 
 def graph_for(name: str) -> Any:
     count, nodes, edges = SMALL.get(name, LARGE)
-    loops, width = name not in ("chebnet", "egnn", "dimenet"), WIDTH + 3 * (name == "egnn")
+    loops = name not in ("chebnet", "egnn", "dimenet")
+    width = WIDTH + 3 * (name == "egnn")
     graphs = [sample(name, nodes, edges, width, loops) for _ in range(count)]
-    given = batched(*graphs) if count > 1 else graphs[0]
-    given.pos = None if given.pos is None else given.pos * (0.5 if name == "dimenet" else 1)  # Within its cutoff.
-    order = given.dst.argsort(stable=True)  # The oracles are faster on sorted edges, and ours are sorted.
-    given = replace(
-        given, **{k: v[order] for k in ("src", "dst", "feat", "relation") if (v := getattr(given, k)) is not None}
+    case = batched(*graphs) if count > 1 else graphs[0]
+    case.pos = None if case.pos is None else case.pos * (0.5 if name == "dimenet" else 1)  # Within its cutoff.
+    order = case.dst.argsort(stable=True)  # The oracles are faster on sorted edges, and ours are sorted.
+    case = replace(
+        case, **{k: v[order] for k in ("src", "dst", "feat", "relation") if (v := getattr(case, k)) is not None}
     )
-    return replace(given, **{k: v.float() for k in ("x", "feat", "pos") if (v := getattr(given, k)) is not None})
+    return replace(case, **{k: v.float() for k in ("x", "feat", "pos") if (v := getattr(case, k)) is not None})
 
 
 def contenders(name: str) -> tuple[Callable[[], Tensor], Callable[[], Tensor], list[Tensor]]:
-    given = graph_for(name)
-    graph, x = given.graph(), given.x.requires_grad_()
+    case = graph_for(name)
+    graph = case.graph()
+    x = case.x.requires_grad_()
     module: Any
     if name in ORACLES:
         module = UnifiedLayer(name, x.shape[1], WIDTH, heads=HEADS, schema=graph.schema).eval()
@@ -57,12 +61,12 @@ def contenders(name: str) -> tuple[Callable[[], Tensor], Callable[[], Tensor], l
         if name in MODEL_ORACLES:
             out = module.embed(fresh, x)
             return out.relu().unflatten(1, (2, -1)).mean(1) if name == "arma" else out
-        states = x if given.is_b is None else dict(zip("ab", x.split(list(graph.num_src.values())), strict=True))
+        states = x if case.is_b is None else dict(zip("ab", x.split(list(graph.num_src.values())), strict=True))
         out = module(fresh, states, x.flip(1) if module.reads_initial else None)
-        return out if given.is_b is None else torch.cat(list(out.values()))
+        return out if case.is_b is None else torch.cat(list(out.values()))
 
     def theirs() -> Tensor:
-        return (ORACLES | MODEL_ORACLES)[name](Weights(module, "", WIDTH, HEADS), given)
+        return (ORACLES | MODEL_ORACLES)[name](Weights(module, "", WIDTH, HEADS), case)
 
     return ours, theirs, [x, *(weight for weight in module.parameters() if weight.requires_grad)]
 
@@ -71,14 +75,16 @@ def compare(name: str) -> dict[str, Any]:
     *both, inputs = contenders(name)
     times, results = ([], []), []  # type: ignore[var-annotated]
     for repeat in range(1 + REPEATS):
-        for own, run in zip(times, both, strict=True):
-            start, out = time.perf_counter(), run()
+        for durations, run in zip(times, both, strict=True):
+            start = time.perf_counter()
+            out = run()
             torch.autograd.grad(out, inputs, out.detach(), allow_unused=True)
-            own.append(1000 * (time.perf_counter() - start))
-            results += [out.detach()] * (repeat == 0)
+            durations.append(1000 * (time.perf_counter() - start))
+            if repeat == 0:
+                results.append(out.detach())
     if not (results[0] - results[1]).norm() < 1e-3 * results[1].norm():
         sys.exit(f"{name} differs from its oracle")
-    ours, oracle = (median(own[1:]) for own in times)
+    ours, oracle = (median(durations[1:]) for durations in times)
     print(f"{name}: {oracle / ours:.2f}", file=sys.stderr)
     return {"name": name, "ours_ms": ours, "oracle_ms": oracle, "ratio": oracle / ours}
 

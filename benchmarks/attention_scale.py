@@ -14,13 +14,16 @@ from torch.profiler import ProfilerActivity, profile
 from launch import console, machine
 from unified import FEATURE_MAPS, Graph, LayerSpec, UnifiedLayer
 
-SIZES, WIDTH, ROUNDS = (100_000, 1_000_000), 64, 5
+SIZES = (100_000, 1_000_000)
+WIDTH = 64
+ROUNDS = 5
 
 
 def compare(features: str) -> dict[str, float | str]:
     propagation = {"name": "kernelized", "features": features, "count": 32, "samples": 1}
     spec = LayerSpec.of(channels="heads", propagation=propagation, mix="concat", update="sum")
-    layer, none = UnifiedLayer(spec, WIDTH, WIDTH), torch.arange(0)
+    layer = UnifiedLayer(spec, WIDTH, WIDTH)
+    none = torch.arange(0)
     inputs = {
         count: (Graph.from_edges(none, none, count), torch.randn(count, WIDTH).requires_grad_()) for count in SIZES
     }

@@ -13,14 +13,15 @@ TITLES = {"sampling": "Sampling", "sage": "SAGE step", "gcn": "GCN step", "gat":
 SYSTEMS = {"ours": ("unified-gnn", "#1f6feb"), "graphbolt": ("GraphBolt", "#8c959f"), "dgl": ("DGL", "#57606a")}
 
 if __name__ == "__main__":
-    found = json.loads(Path(sys.argv[1]).read_text())
-    console.report(found, "table")
+    results = json.loads(Path(sys.argv[1]).read_text())
+    console.report(results, "table")
     figure = Figure((7, 4.4), layout="constrained")
-    rows = {key: [name for name in SYSTEMS if name in own["ms"]] for key, own in found.items()}
+    rows = {key: [name for name in SYSTEMS if name in result["ms"]] for key, result in results.items()}
     panels = figure.subplots(len(rows), squeeze=False, height_ratios=list(map(len, rows.values())))[:, 0]
     for axes, (key, names) in zip(panels, rows.items(), strict=True):
-        times, (labels, colors) = [found[key]["ms"][n] for n in names], zip(*(SYSTEMS[n] for n in names), strict=True)
-        notes = [f"{ms:,.0f} ms" + f", {ms / times[0]:.1f} times ours" * (ms is not times[0]) for ms in times]
+        times = [results[key]["ms"][n] for n in names]
+        (labels, colors) = zip(*(SYSTEMS[n] for n in names), strict=True)
+        notes = [f"{times[0]:,.0f} ms", *(f"{ms:,.0f} ms, {ms / times[0]:.1f} times ours" for ms in times[1:])]
         axes.bar_label(axes.barh(labels, times, color=colors), notes, padding=4, fontsize=9)
         axes.set(xlim=(0, 1.45 * max(times)), xticks=[], frame_on=False, yinverted=True)
         axes.set_title(TITLES[key], loc="left", fontsize=10, fontweight="bold", pad=2)

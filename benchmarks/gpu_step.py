@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from benchmarks.peer_model import train_step
 from benchmarks.peers import model_settings
-from benchmarks.rounds import STEPS, each, milliseconds, training
+from benchmarks.rounds import STEPS, milliseconds, time_steps, time_training
 from benchmarks.workload import prepare, trainers
 from launch import console
 from launch.training.trainer import Trainer
@@ -47,22 +47,27 @@ def busy_share(trainer: Trainer) -> float:
     """Over an epoch. Time in which kernels or copies overlap counts once."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         start = time.perf_counter()
-        seconds = training(trainer)(range(trainer.loader.steps_per_epoch))[-1] - start
+        seconds = time_training(trainer)(range(trainer.loader.steps_per_epoch))[-1] - start
     on_device = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    busy, reached = 0.0, 0.0
+    busy = 0.0
+    reached = 0.0
     for first, last in sorted((event.time_range.start, event.time_range.end) for event in on_device):
-        busy, reached = busy + max(0, last - max(first, reached)), max(last, reached)
+        busy = busy + max(0, last - max(first, reached))
+        reached = max(last, reached)
     return busy / 1e6 / seconds
 
 
 def compare(trainer: Trainer) -> dict[str, Any]:
-    device, config, (kind,) = trainer.device, trainer.config, trainer.graph.ntypes
+    device = trainer.device
+    config = trainer.config
+    (ntype,) = trainer.graph.ntypes
     batches = [trainer.loader.batch(step) for step in range(BATCHES)]
     peer = GeometricModel(**model_settings(trainer)).to(device)
-    optimizer, given = torch.optim.Adam(peer.parameters(), config.train.lr), []
+    optimizer = torch.optim.Adam(peer.parameters(), config.train.lr)
+    peer_batches = []
     for batch in batches:
         blocks = [(torch.stack([b.edges.sources, b.edges.targets]), b.edges.num_dst) for b in batch.blocks]
-        given.append((blocks, dense(batch.features[kind]), batch.labels.long().flatten()))  # type: ignore[union-attr]
+        peer_batches.append((blocks, dense(batch.features[ntype]), batch.labels.long().flatten()))  # type: ignore[union-attr]
 
     def ours(step: int) -> None:
         batch = batches[step % BATCHES]  # With bare edges, since a new batch would have nothing derived from them.
@@ -71,20 +76,21 @@ def compare(trainer: Trainer) -> dict[str, Any]:
 
     def theirs(step: int) -> None:
         with torch.autocast(device.type, torch.bfloat16, enabled=config.train.precision == "bfloat16"):
-            train_step(peer, optimizer, *given[step % BATCHES])
+            train_step(peer, optimizer, *peer_batches[step % BATCHES])
 
-    times = milliseconds({"ours": each(ours), "torch_geometric": each(theirs)})
-    training(trainer)(STEPS)
+    times = milliseconds({"ours": time_steps(ours), "torch_geometric": time_steps(theirs)})
+    time_training(trainer)(STEPS)
     busy = {"busy_share": busy_share(trainer)} if device.type == "cuda" else {}
     return {"ms": times, "ratio": times["torch_geometric"] / times["ours"], **busy}
 
 
 if __name__ == "__main__":
-    arguments, found = ["device=cuda", *sys.argv[1:]], {}
+    arguments = ["device=cuda", *sys.argv[1:]]
+    results = {}
     backends: list[ops.Backend] = ["native", "triton"] if prepare(arguments).device == "cuda" else ["native"]
-    with trainers(arguments) as make:
+    with trainers(arguments) as build_trainer:
         for name in ("sage", "gat"):
             for backend in backends:
                 with ops.use_backend(backend):
-                    found[f"{name}.{backend}"] = compare(make(prepare([*arguments, f"model.name={name}"])))
-    console.report(found, prepare(arguments).format)
+                    results[f"{name}.{backend}"] = compare(build_trainer(prepare([*arguments, f"model.name={name}"])))
+    console.report(results, prepare(arguments).format)

@@ -20,17 +20,19 @@ def serve(folder: Path) -> None:
     settings = json.loads((folder / "settings.json").read_text())
     torch.set_num_threads(settings["threads"])
     dgl.utils.set_num_threads(settings["threads"])
-    given = {file.stem: torch.from_numpy(np.load(file)) for file in folder.glob("*.npy")}
-    graph, seeds = gb.fused_csc_sampling_graph(given["offsets"].int(), given["sources"]), given["seeds"].int()
-    features = gb.BasicFeatureStore({("node", None, "feat"): gb.TorchBasedFeature(given["features"])})
+    arrays = {file.stem: torch.from_numpy(np.load(file)) for file in folder.glob("*.npy")}
+    graph = gb.fused_csc_sampling_graph(arrays["offsets"].int(), arrays["sources"])
+    seeds = arrays["seeds"].int()
+    features = gb.BasicFeatureStore({("node", None, "feat"): gb.TorchBasedFeature(arrays["features"])})
     model = PeerModel(**settings["model"])
     optimizer = torch.optim.Adam(model.parameters(), settings["lr"])
     for line in sys.stdin:
         what, first, last = json.loads(line)
-        own = seeds[first:last].flatten()
-        items = gb.ItemSet((own, given["labels"][own]), names=("seed_nodes", "labels"))
+        seed_nodes = seeds[first:last].flatten()
+        items = gb.ItemSet((seed_nodes, arrays["labels"][seed_nodes]), names=("seed_nodes", "labels"))
         pipe = gb.ItemSampler(items, seeds.shape[1]).sample_neighbor(graph, settings["fanouts"])
-        clock, edges = [], []
+        clock = []
+        edges = []
         for batch in pipe.fetch_feature(features, ["feat"]) if what == "step" else pipe:
             if what == "step":
                 train_step(model, optimizer, batch.blocks, batch.node_features["feat"], batch.labels)

@@ -15,11 +15,13 @@ import pyarrow.parquet as pq
 from benchmarks.measure import UGNN, measure
 from launch import console
 
-MEMORY, MODEL = "2GB", ["model.name=sgformer", "model.hidden=64", "model.layers=2"]
+MEMORY = "2GB"
+MODEL = ["model.name=sgformer", "model.hidden=64", "model.layers=2"]
 
 
 def build(nodes: int, folder: Path) -> str:
-    tables, store = folder / "tables", folder / f"store-{nodes}"
+    tables = folder / "tables"
+    store = folder / f"store-{nodes}"
     measure([*UGNN, "generate", f"out={tables}", f"nodes={nodes}", f"edges={10 * nodes}", "features=32"], folder)
     measure([*UGNN, "partition", f"data.dir={tables}", f"store={store}", "partition.method=streaming"], folder)
     shutil.rmtree(tables)
@@ -28,7 +30,8 @@ def build(nodes: int, folder: Path) -> str:
 
 def run(sizes: list[int], folder: Path) -> dict[str, Any]:
     """One model, trained on a small graph, embeds them all. Its first use compiles any kernels that are not cached."""
-    trained, found = f"run={folder / 'run'}", {}
+    trained = f"run={folder / 'run'}"
+    results = {}
     measure([*UGNN, "train", build(20_000, folder), trained, *MODEL, "train.epochs=5"], folder)
     for nodes in sizes:
         output = folder / f"output-{nodes}"
@@ -37,12 +40,12 @@ def run(sizes: list[int], folder: Path) -> dict[str, Any]:
         rows = sum(pq.read_metadata(file).num_rows for file in output.glob("node/*.parquet"))
         if not rows == nodes == json.loads(embedded.output)["nodes"]:
             sys.exit(f"the output has {rows:,} rows for {nodes:,} nodes")
-        found[f"{nodes:,}"] = {
+        results[f"{nodes:,}"] = {
             "seconds": embedded.seconds,
             "peak_gb": embedded.peak_bytes / 1e9,
             "peak_disk_gb": embedded.disk_bytes / 1e9,
         }
-    return found
+    return results
 
 
 if __name__ == "__main__":

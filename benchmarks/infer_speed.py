@@ -20,7 +20,7 @@ from launch.training.trainer import Trainer
 PEER_BATCHES = (4096, 32_768)  # A round for each. Its faster round is set against our slower one.
 
 
-def ours(trainer: Trainer) -> Tensor:
+def infer_with_ours(trainer: Trainer) -> Tensor:
     model: Any = trainer.model
     result = torch.empty(trainer.graph.num_nodes, model.width)
     exact = LayerwisePass(model, trainer.graph, trainer.loaders.features, trainer.config.infer.memory, trainer.device)
@@ -29,10 +29,12 @@ def ours(trainer: Trainer) -> Tensor:
     return result
 
 
-def theirs(peer: Peer, batch_size: int) -> Tensor:
+def infer_with_dgl(peer: Peer, batch_size: int) -> Tensor:
     from dgl.dataloading import MultiLayerFullNeighborSampler
 
-    sampler, h, convs = MultiLayerFullNeighborSampler(1), peer.features, peer.model.convs
+    sampler = MultiLayerFullNeighborSampler(1)
+    h = peer.features
+    convs = peer.model.convs
     for conv in convs:
         result = torch.empty(len(h), peer.model.readout.in_features)
         for seeds in torch.arange(len(h)).split(batch_size):
@@ -45,25 +47,32 @@ def theirs(peer: Peer, batch_size: int) -> Tensor:
 
 @torch.no_grad()
 def compare(trainer: Trainer) -> dict[str, Any]:
-    peer, model = Peer(trainer), trainer.model
+    peer = Peer(trainer)
+    model = trainer.model
     for depth, conv in enumerate(peer.model.convs):
         names = {
             "fc_neigh.weight": "message.0.map.weight",
             "fc_self.weight": "ego.map.weight",
             "fc_self.bias": "update.outer.bias",
         }
-        conv.load_state_dict({own: model.get_parameter(f"stack.{depth}.{name}") for own, name in names.items()})
-    our_seconds, dgl_seconds = [], {}
+        conv.load_state_dict(
+            {dgl_name: model.get_parameter(f"stack.{depth}.{name}") for dgl_name, name in names.items()}
+        )
+    our_seconds = []
+    dgl_seconds = {}
     # The allocator keeps what is freed, so after this neither side pays for the first touch of its pages.
     torch.zeros(4, trainer.graph.num_nodes, trainer.config.model.hidden)
     for batch_size in PEER_BATCHES:
         start = time.perf_counter()
-        found, middle = ours(trainer), time.perf_counter()
-        expected, dgl_seconds[str(batch_size)] = theirs(peer, batch_size), time.perf_counter() - middle
-        our_seconds.append(middle - start)
-        if (difference := float(found.sub_(expected).abs_().max())) > 1e-4:
+        our_rows = infer_with_ours(trainer)
+        our_seconds.append(time.perf_counter() - start)
+        start = time.perf_counter()
+        expected = infer_with_dgl(peer, batch_size)
+        dgl_seconds[str(batch_size)] = time.perf_counter() - start
+        difference = float(our_rows.sub_(expected).abs_().max())
+        if difference > 1e-4:
             sys.exit(f"the two differ by {difference}")
-        del found, expected
+        del our_rows, expected
     return {
         "ours_seconds": our_seconds,
         "dgl_seconds": dgl_seconds,

@@ -28,7 +28,7 @@ class Measured:
     output: str
 
 
-def _held_bytes(process: psutil.Process) -> int:
+def _count_held_bytes(process: psutil.Process) -> int:
     total = 0
     with suppress(psutil.Error, OSError):
         for member in [process, *process.children(recursive=True)]:
@@ -38,14 +38,18 @@ def _held_bytes(process: psutil.Process) -> int:
 
 
 def measure(command: list[str], folder: Path) -> Measured:
-    """`folder` is on the disk that it writes to. It is killed rather than let the machine run out of memory."""
-    peak, disk, before, start = 0, 0, shutil.disk_usage(folder).used, time.perf_counter()
+    """Runs a command that writes to the disk of `folder`, and kills it before the machine runs out of memory."""
+    peak = 0
+    disk = 0
+    disk_before = shutil.disk_usage(folder).used
+    start = time.perf_counter()
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         while True:
             with suppress(subprocess.TimeoutExpired):
                 output = process.communicate(timeout=_INTERVAL)[0]
                 break
-            peak, disk = max(peak, _held_bytes(process)), max(disk, shutil.disk_usage(folder).used - before)
+            peak = max(peak, _count_held_bytes(process))
+            disk = max(disk, shutil.disk_usage(folder).used - disk_before)
             if psutil.virtual_memory().available < _LEAST_FREE_BYTES:
                 process.kill()
     seconds = time.perf_counter() - start
@@ -58,11 +62,16 @@ def folder_bytes(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
-def on_hosts(count: int, arguments: list[str]) -> int:
-    """Runs one rank under each of `count` torchrun agents on loopback, and returns the worst exit status."""
+def free_port() -> int:
+    """Returns a loopback port that nothing is listening on now."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        options = [f"--nnodes={count}", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+        return probe.getsockname()[1]
+
+
+def on_hosts(count: int, arguments: list[str]) -> int:
+    """Runs one rank under each of `count` torchrun agents on loopback, and returns the worst exit status."""
+    options = [f"--nnodes={count}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     env = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
     torchrun = [sys.executable, "-m", "torch.distributed.run", *options]
     agents = [subprocess.Popen([*torchrun, f"--node-rank={host}", *arguments], env=env) for host in range(count)]

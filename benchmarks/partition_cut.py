@@ -20,7 +20,8 @@ from partition.build import build_store
 from partition.config import DataConfig, PartitionConfig
 from partition.store.summary import summarize
 
-PARTS, SEEDS = 8, 3
+PARTS = 8
+SEEDS = 3
 
 
 def library_cuts(folder: Path, scratch: Path) -> list[float]:
@@ -29,13 +30,15 @@ def library_cuts(folder: Path, scratch: Path) -> list[float]:
     pairs = np.concatenate([u << 32 | v, v << 32 | u])
     pairs.sort()
     pairs = pairs[np.diff(pairs, prepend=-1) > 0]
-    stored, pairs = len(pairs), pairs[pairs >> 32 != pairs & 0xFFFFFFFF]
+    stored = len(pairs)
+    pairs = pairs[pairs >> 32 != pairs & 0xFFFFFFFF]
     with (scratch / "graph").open("wb") as file:
         np.array([1 | 2 | 8, count, len(pairs)]).tofile(file)
         (8 * (4 + count) + 4 * np.searchsorted(pairs, np.arange(count + 1) << 32)).tofile(file)
         pairs.astype(np.int32).tofile(file)
     del u, v, pairs
-    graph, cuts = kaminpar.load_graph(str(scratch / "graph"), kaminpar.GraphFileFormat.PARHIP), []
+    graph = kaminpar.load_graph(str(scratch / "graph"), kaminpar.GraphFileFormat.PARHIP)
+    cuts = []
     for seed in range(SEEDS):
         kaminpar.reseed(seed)
         parts = kaminpar.KaMinPar(os.cpu_count() or 1, kaminpar.default_context()).compute_partition(graph, PARTS, 0.03)
@@ -54,15 +57,16 @@ def compare(folder: Path, scratch: Path) -> dict[str, Any]:
         return summarize(build_store(DataConfig(dir=str(folder)), config, str(scratch / "store"), seed, overwrite=True))
 
     library = median(library_cuts(folder, scratch))
-    by_nodes, by_all = [build(seed, balance=["nodes"]) for seed in range(SEEDS)], [build(seed) for seed in range(SEEDS)]
+    by_nodes = [build(seed, balance=["nodes"]) for seed in range(SEEDS)]
+    by_all = [build(seed) for seed in range(SEEDS)]
     return {
         "graph": folder.name,
         "kaminpar": library,
-        "streaming": median(found["edge_cut"] for found in by_nodes),
-        "worst_ratio": max(found["edge_cut"] for found in by_nodes) / library,
-        "uneven": max(unevenness(found, "nodes") for found in by_nodes),
-        "default_cut": median(found["edge_cut"] for found in by_all),
-        "default_uneven": max(unevenness(found, load) for found in by_all for load in found["balance"]),
+        "streaming": median(summary["edge_cut"] for summary in by_nodes),
+        "worst_ratio": max(summary["edge_cut"] for summary in by_nodes) / library,
+        "uneven": max(unevenness(summary, "nodes") for summary in by_nodes),
+        "default_cut": median(summary["edge_cut"] for summary in by_all),
+        "default_uneven": max(unevenness(summary, load) for summary in by_all for load in summary["balance"]),
     }
 
 

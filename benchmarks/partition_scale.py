@@ -19,26 +19,38 @@ from launch import console
 from partition.arrays import to_numpy
 from partition.store.reader import Store
 
-PARTS, MEMORY, FEATURES, STEPS, SAMPLE = 64, "8GB", 16, 100, 10_000
+PARTS = 64
+MEMORY = "8GB"
+FEATURES = 16
+STEPS = 100
+SAMPLE = 10_000
 _DISK_BYTES_PER_EDGE = 68
 
 
 def check(tables: Path, store: Store) -> None:
     """The counts, and the neighbours and features of some nodes and of each part's largest hub, against the tables."""
     store.map(list(range(PARTS)))
-    (nodes,), (relation,) = store.manifest.node_types, store.manifest.relations
+    (nodes,) = store.manifest.node_types
+    (relation,) = store.manifest.relations
     ids = np.concatenate([store.table(part, "nodes")["id"].to_numpy() for part in range(PARTS)])
-    rng, stored, features = np.random.default_rng(0), [], {}
+    rng = np.random.default_rng(0)
+    stored = []
+    features = {}
     for part, (first, base) in enumerate(zip(nodes.bounds, relation.bounds[:-1], strict=False)):
-        offsets, src = store.table(part, "offsets")["offset"].to_numpy() - base, store.table(part, "edges")["src"]
+        offsets = store.table(part, "offsets")["offset"].to_numpy() - base
+        src = store.table(part, "edges")["src"]
         for row in {*rng.integers(len(offsets) - 1, size=SAMPLE // PARTS), np.diff(offsets).argmax()}:
             stored.append(ids[first + row] << 32 | ids[src.to_numpy()[offsets[row] : offsets[row + 1]]])
             features[ids[first + row]] = to_numpy(store.table(part, "nodes")["feat"])[row]
-    chosen, given, rows = np.zeros(nodes.count, bool), [], 0
+    chosen = np.zeros(nodes.count, bool)
+    table_edges = []
+    rows = 0
     chosen[list(features)] = True
     for batch in pq.ParquetFile(tables / "edges.parquet", pre_buffer=False).iter_batches(1 << 22):
-        u, v = batch["src"].to_numpy(), batch["dst"].to_numpy()
-        given += [one[wanted] << 32 | other[wanted] for one, other in ((u, v), (v, u)) for wanted in [chosen[one]]]
+        u = batch["src"].to_numpy()
+        v = batch["dst"].to_numpy()
+        for dst, src in ((u, v), (v, u)):
+            table_edges.append(dst[chosen[dst]] << 32 | src[chosen[dst]])
         rows += len(u)
     for batch in pq.ParquetFile(tables / "nodes.parquet", pre_buffer=False).iter_batches(1 << 20, None, ["id", "feat"]):
         wanted = chosen[batch["id"].to_numpy()]
@@ -47,13 +59,14 @@ def check(tables: Path, store: Store) -> None:
         )
     np.testing.assert_equal(relation.count, 2 * rows)
     np.testing.assert_array_equal(np.sort(ids), np.arange(pq.read_metadata(tables / "nodes.parquet").num_rows))
-    np.testing.assert_array_equal(np.sort(np.concatenate(stored)), np.sort(np.concatenate(given)))
+    np.testing.assert_array_equal(np.sort(np.concatenate(stored)), np.sort(np.concatenate(table_edges)))
 
 
 def run(edges: int, folder: Path) -> dict[str, Any]:
     if (free := shutil.disk_usage(folder).free) < (need := _DISK_BYTES_PER_EDGE * edges):
         sys.exit(f"{edges:,} edges take {need / 1e9:.0f} GB of disk, and {free / 1e9:.0f} GB is free")
-    tables, store = folder / "tables", folder / "store"
+    tables = folder / "tables"
+    store = folder / "store"
     measure(
         [*UGNN, "generate", f"out={tables}", f"nodes={edges // 20}", f"edges={edges}", f"features={FEATURES}"], folder
     )

@@ -32,7 +32,8 @@ def run_dgl(tables: str, out: str, parts: str) -> None:
         batches = pq.ParquetFile(f"{tables}/{table}.parquet").iter_batches(columns=[name])
         return np.concatenate([to_numpy(b[0]) if name != "split" else b[0].to_numpy(False) == "train" for b in batches])
 
-    ends, labels = [column("edges", end) for end in ("src", "dst")], torch.from_numpy(column("nodes", "label"))
+    ends = [column("edges", end) for end in ("src", "dst")]
+    labels = torch.from_numpy(column("nodes", "label"))
     graph = dgl.graph(tuple(torch.from_numpy(np.concatenate(e)) for e in (ends, ends[::-1])), num_nodes=len(labels))
     del ends
     graph.ndata.update(label=labels, feat=torch.from_numpy(column("nodes", "feat")))
@@ -46,13 +47,15 @@ def run_dgl(tables: str, out: str, parts: str) -> None:
 def compare(arguments: list[str]) -> None:
     console.start_logging(True)
     config = prepare(arguments)
-    tables, parts = config.path("out"), config.partition.parts
+    tables = config.path("out")
+    parts = config.partition.parts
     with tempfile.TemporaryDirectory(dir=Path(tables).parent) as name:
         folder = Path(name)
         keys = [f"data.dir={tables}", f"store={folder / 'ours'}", f"partition={{parts: {parts}, memory: {MEMORY}}}"]
         ours = measure([*UGNN, "partition", *keys, "format=json"], folder)
         dgl = measure([sys.executable, "-m", __spec__.name, "dgl", tables, f"{folder}/dgl", str(parts)], folder)
-        sizes, seconds = [folder_bytes(folder / side) for side in ("ours", "dgl")], float(dgl.output.split()[-1])
+        sizes = [folder_bytes(folder / side) for side in ("ours", "dgl")]
+        seconds = float(dgl.output.split()[-1])
     report = {
         "seconds": {"ours": ours.seconds, "dgl": seconds, "ratio": seconds / ours.seconds},
         "peak_gb": {"ours": ours.peak_bytes / 1e9, "dgl": dgl.peak_bytes / 1e9},
@@ -63,4 +66,7 @@ def compare(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    run_dgl(*sys.argv[2:]) if sys.argv[1:2] == ["dgl"] else compare(sys.argv[1:])
+    if sys.argv[1:2] == ["dgl"]:
+        run_dgl(*sys.argv[2:])
+    else:
+        compare(sys.argv[1:])

@@ -38,7 +38,8 @@ class PeerModel(nn.Module):
         }[name]
         self.convs = nn.ModuleList(make(*pair) for pair in pairwise(widths))
         self.function = nn.ELU(inplace=True) if name == "gat" else nn.ReLU(inplace=True)
-        self.dropout, self.readout = nn.Dropout(dropout), nn.Linear(widths[-1], classes)
+        self.dropout = nn.Dropout(dropout)
+        self.readout = nn.Linear(widths[-1], classes)
 
     def forward(self, blocks: list[Any], h: Tensor) -> Tensor:
         for depth, (conv, block) in enumerate(zip(self.convs, blocks, strict=True), 1):

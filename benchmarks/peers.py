@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.peer_model import PeerModel, train_step
-from benchmarks.workload import csc, whole
+from benchmarks.workload import read_column, read_csc
 from launch.training.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
@@ -24,7 +24,9 @@ _ALLOCATOR = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**63 - 1}:g
 
 
 def model_settings(trainer: Trainer) -> dict[str, Any]:
-    model, (features,) = trainer.config.model, trainer.loaders.features.values()
+    """Returns the arguments with which a peer builds the trainer's model."""
+    model = trainer.config.model
+    (features,) = trainer.loaders.features.values()
     return {
         "name": model.name,
         "widths": [features.shape[0], *[model.hidden] * model.layers],
@@ -35,8 +37,8 @@ def model_settings(trainer: Trainer) -> dict[str, Any]:
     }
 
 
-def _column(trainer: Trainer, name: str) -> Tensor:
-    return whole(trainer.graph.node_column(trainer.graph.ntypes[0], name))
+def _read_node_column(trainer: Trainer, name: str) -> Tensor:
+    return read_column(trainer.graph.node_column(trainer.graph.ntypes[0], name))
 
 
 class Peer:
@@ -50,15 +52,16 @@ class Peer:
         import dgl
 
         dgl.utils.set_num_threads(torch.get_num_threads())
-        graph, relations = trainer.graph, {}
+        graph = trainer.graph
+        relations = {}
         for index, relation in enumerate(graph.manifest.relations):
-            offsets, sources = csc(graph, index)
+            offsets, sources = read_csc(graph, index)
             relations[relation.key] = "csc", (offsets, torch.from_numpy(sources.numpy().astype(np.int64)), offsets[:0])
         self.graph = dgl.heterograph(relations, {graph.ntypes[0]: graph.num_nodes}).formats("csc")
-        self.sampler = dgl.dataloading.NeighborSampler(
-            trainer.loader.fanouts[::-1]
-        )  # It lists the outermost hop first.
-        self.features, self.labels = _column(trainer, "feat"), _column(trainer, "label").long()
+        # DGL lists the outermost hop first.
+        self.sampler = dgl.dataloading.NeighborSampler(trainer.loader.fanouts[::-1])
+        self.features = _read_node_column(trainer, "feat")
+        self.labels = _read_node_column(trainer, "label").long()
         self.model = PeerModel(**model_settings(trainer))
         self.optimizer = torch.optim.Adam(self.model.parameters(), trainer.config.train.lr)
 
@@ -72,17 +75,18 @@ class Peer:
 
 @contextmanager
 def graphbolt(trainer: Trainer, seeds: Tensor) -> Iterator[Callable[[str, range], dict[str, Any]]]:
-    """A process that waits to be asked for some steps of "sample" or "step"."""
-    offsets, sources = csc(trainer.graph)
+    """Starts GraphBolt's process, and yields the function that asks it to "sample" or to "step" for some steps."""
+    offsets, sources = read_csc(trainer.graph)
     arrays = {"offsets": offsets, "sources": sources, "seeds": seeds}
-    arrays |= {"features": _column(trainer, "feat"), "labels": _column(trainer, "label").long()}
+    arrays |= {"features": _read_node_column(trainer, "feat"), "labels": _read_node_column(trainer, "label").long()}
     settings = {"threads": torch.get_num_threads(), "lr": trainer.config.train.lr, "model": model_settings(trainer)}
     env = os.environ | {"GLIBC_TUNABLES": _ALLOCATOR, "DGLBACKEND": "pytorch"}
     with tempfile.TemporaryDirectory() as folder:
         for name, values in arrays.items():
             np.save(Path(folder, name), values.numpy())
         Path(folder, "settings.json").write_text(json.dumps(settings | {"fanouts": trainer.loader.fanouts[::-1]}))
-        command, pipe = [str(GRAPHBOLT), "-m", "benchmarks.graphbolt", folder], subprocess.PIPE
+        command = [str(GRAPHBOLT), "-m", "benchmarks.graphbolt", folder]
+        pipe = subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=ROOT, env=env) as process:
 
             def ask(what: str, steps: range) -> dict[str, Any]:

@@ -17,14 +17,16 @@ from benchmarks.workload import trainer_for
 from launch import console
 from unified import Adjacency, ops
 
-REPEATS, HEADS = 15, 4
+REPEATS = 15
+HEADS = 4
 
 
 def compare(edges: Adjacency, width: int, device: torch.device) -> dict[str, Any]:
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, device=device, requires_grad=True)
 
-    x, scores = random(edges.num_src, HEADS, width // HEADS), random(len(edges.sources), HEADS)
+    x = random(edges.num_src, HEADS, width // HEADS)
+    scores = random(len(edges.sources), HEADS)
     cases: dict[str, tuple[Callable[..., Tensor], list[Tensor]]] = {
         "aggregate": (ops.aggregate, [x]),
         "aggregate_weighted": (ops.aggregate, [x, scores]),
@@ -49,6 +51,7 @@ def compare(edges: Adjacency, width: int, device: torch.device) -> dict[str, Any
 
 if __name__ == "__main__":
     with trainer_for(sys.argv[1:]) as trainer:
-        blocks, device = trainer.loader.batch(0).blocks, trainer.device
+        blocks = trainer.loader.batch(0).blocks
+        device = trainer.device
         figures = compare(blocks[len(blocks) // 2].edges.to(device), trainer.config.model.hidden, device)
         console.report(figures, trainer.config.format)

@@ -22,7 +22,8 @@ from partition.external.budget import usable_cores
 from partition.store.publish import MANIFEST
 from sampling.distributed.ranks import get_ranks
 
-CONFIGS, BUILD = Path(__file__).parent.parent / "configs", Path("build/reproduce")
+CONFIGS = Path(__file__).parent.parent / "configs"
+BUILD = Path("build/reproduce")
 _SAMPLED = 2  # points that a sampler may lose to the full graph
 _FRACTIONS = ("mrr", "rmse", "mae")  # The other metrics are shown in percent.
 
@@ -44,18 +45,19 @@ class Row:
         return f"{self.config} {self.variant}".strip()
 
     def settings(self, data: Path, run: int) -> Config:
-        given = [f"config={CONFIGS / self.config}.yaml", *self.arguments.split(), *self.vary.format(run).split()]
-        own = Config.of(read_arguments(given))
-        store = f"store={BUILD / Path(own.path('store'))}"
+        arguments = [f"config={CONFIGS / self.config}.yaml", *self.arguments.split(), *self.vary.format(run).split()]
+        config = Config.of(read_arguments(arguments))
+        store = f"store={BUILD / Path(config.path('store'))}"
         paths = [
-            f"data.dir={data / Path(str(own.data.dir)).name}",
+            f"data.dir={data / Path(str(config.data.dir)).name}",
             store,
             f"run={BUILD / 'runs' / self.name / str(run)}",
         ]
-        return Config.of(read_arguments([*given, *paths, f"seed={run}", "threads=1"]))
+        return Config.of(read_arguments([*arguments, *paths, f"seed={run}", "threads=1"]))
 
 
-_SPLIT, _FOLD = "task.split=split_{}", "task.fold={}"
+_SPLIT = "task.split=split_{}"
+_FOLD = "task.fold={}"
 _SUBGRAPHS = "sampler.subgraph_nodes=1400 train.epochs=100"
 ROWS = [
     Row("cora_gcn", None, "81.5", variant="full", arguments="sampler.name=full"),
@@ -104,26 +106,24 @@ def reproduce(data: Path, rows: list[Row]) -> list[dict[str, Any]]:
         if not Path(first.path("store"), MANIFEST).exists():
             build_store(first.data, first.partition, first.path("store"), first.seed)
     with ProcessPoolExecutor(usable_cores(), multiprocessing.get_context("spawn")) as pool, console.progress() as bars:
-        started = {row: [pool.submit(score, config) for config in own] for row, own in configs.items()}
+        started = {row: [pool.submit(score, config) for config in runs] for row, runs in configs.items()}
         scores = {row: [run.result() for run in started[row]] for row in bars.track(rows, description="training")}
     full = mean(scores.get(ROWS[0]) or [float("nan")])
     report = []
-    for row, own in scores.items():
-        metric, floor = str(configs[row][0].task.metric), row.floor
-        floor = (
-            round(full - _SAMPLED, 1)
-            if row.config == ROWS[0].config and row != ROWS[0] and ROWS[0] in scores
-            else floor
-        )
-        met = floor is None or (mean(own) <= floor if metric in ("rmse", "mae") else mean(own) >= floor)
+    for row, runs in scores.items():
+        metric = str(configs[row][0].task.metric)
+        floor = row.floor
+        if row.config == ROWS[0].config and row != ROWS[0] and ROWS[0] in scores:
+            floor = round(full - _SAMPLED, 1)
+        met = floor is None or (mean(runs) <= floor if metric in ("rmse", "mae") else mean(runs) >= floor)
         digits = 3 if metric in _FRACTIONS else 1
-        found = {
-            "ours": f"{mean(own):.{digits}f} ± {stdev(own):.{digits}f}",
-            "runs": len(own),
+        figures = {
+            "ours": f"{mean(runs):.{digits}f} ± {stdev(runs):.{digits}f}",
+            "runs": len(runs),
             "published": row.published or "-",
         }
         report.append(
-            {"config": row.name, "metric": metric, **found, "floor": str(floor or "-"), "": "" if met else "MISS"}
+            {"config": row.name, "metric": metric, **figures, "floor": str(floor or "-"), "": "" if met else "MISS"}
         )
     return report
 

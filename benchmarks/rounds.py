@@ -1,7 +1,7 @@
 """Times contenders in alternating rounds, so that a machine's changes of speed fall on all alike."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from statistics import median
 from typing import Any
@@ -9,36 +9,36 @@ from typing import Any
 from launch.training.trainer import Trainer
 from sampling.loader import prefetch
 
-ROUNDS, WARM_UP, TIMED = 5, 2, 5
+ROUNDS = 5
+WARM_UP = 2
+TIMED = 5
 STEPS = range(ROUNDS * (WARM_UP + TIMED))
 
 Contender = Callable[[range], list[float]]
 """Does some steps, and gives the clock after each."""
 
 
-def clocked(work: Callable[[range], Iterable[Any]]) -> Contender:
-    return lambda steps: [time.perf_counter() for _ in work(steps)]
+def time_steps(take_step: Callable[[int], Any]) -> Contender:
+    """Returns a contender that calls `take_step` for each step."""
+    return lambda steps: [time.perf_counter() for _ in map(take_step, steps)]
 
 
-def each(step: Callable[[int], Any]) -> Contender:
-    return clocked(lambda steps: map(step, steps))
+def time_training(trainer: Trainer) -> Contender:
+    """Returns a contender that trains, with its loader running ahead as in a job."""
 
-
-def training(trainer: Trainer) -> Contender:
-    def work(steps: range) -> Iterator[Any]:
+    def train(steps: range) -> list[float]:
         # The loader runs on past the round, so that the last timed steps pay for sampling like the others.
         with prefetch(trainer.loader.batch, range(steps.start, steps.stop + len(steps))) as batches:
-            for step in steps:
-                yield trainer.step(step, next(batches))
+            return time_steps(lambda step: trainer.step(step, next(batches)))(steps)
 
-    return clocked(work)
+    return train
 
 
 def milliseconds(contenders: Mapping[str, Contender]) -> dict[str, float]:
-    """Each one's median step."""
+    """Returns each contender's median time for a step, in milliseconds."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for start in STEPS[:: WARM_UP + TIMED]:
         for name, contender in contenders.items():
             clock = contender(STEPS[start : start + WARM_UP + TIMED])
             times[name] += [1000 * (after - before) for before, after in pairwise(clock[WARM_UP - 1 :])]
-    return {name: median(own) for name, own in times.items()}
+    return {name: median(step_times) for name, step_times in times.items()}

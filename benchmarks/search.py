@@ -21,19 +21,22 @@ BUILD = Path("build/search")
 
 
 def compare(data: Path, name: str, arguments: list[str]) -> dict[str, Any]:
-    store, metric = BUILD / name / "store", METRICS[name]
+    store = BUILD / name / "store"
+    metric = METRICS[name]
     if not (store / MANIFEST).exists():
         build_store(DataConfig(dir=str(data / name)), PartitionConfig(), str(store))
     common: dict[str, Any] = {"store": str(store), "task": {"metric": metric}}
-    found = tools.search(*arguments, **common, run=str(BUILD / name))
+    result = tools.search(*arguments, **common, run=str(BUILD / name))
     gcn = train(Config.of(common | {"model": {"name": "gcn"}, "run": str(BUILD / name / "gcn")}), get_ranks())
-    scores = {split: 100 * found["best"][split][metric] for split in ("val", "test")}
-    trials, winner = sum(found["trials"].values()), found["leaderboard"][0]
-    about = {key: winner[key] for key in ("start", "changed", "layers")}
-    return {"data": name, "trials": trials, **about, **scores, "gcn_test": 100 * gcn["test"][metric]}
+    scores = {split: 100 * result["best"][split][metric] for split in ("val", "test")}
+    trials = sum(result["trials"].values())
+    winner = result["leaderboard"][0]
+    choices = {key: winner[key] for key in ("start", "changed", "layers")}
+    return {"data": name, "trials": trials, **choices, **scores, "gcn_test": 100 * gcn["test"][metric]}
 
 
 if __name__ == "__main__":
     console.start_logging(True)
-    names, arguments = ([word for word in sys.argv[2:] if ("=" in word) == own] for own in (False, True))
+    names = [word for word in sys.argv[2:] if "=" not in word]
+    arguments = [word for word in sys.argv[2:] if "=" in word]
     console.report([compare(Path(sys.argv[1]), name, arguments) for name in names or METRICS], "table")

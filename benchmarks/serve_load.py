@@ -25,19 +25,24 @@ from launch import console
 from launch.serving.app import ARROW
 from partition.arrays import to_numpy
 
-NODES, CLIENTS, SECONDS, IDS, QUERIES, MOST_SECONDS = 200_000, 4, 8, 32, 1000, 600
+NODES = 200_000
+CLIENTS = 4
+SECONDS = 8
+IDS = 32
+QUERIES = 1000
+MOST_SECONDS = 600
 
 
 class Client:
     def __init__(self, port: int, vectors: list[np.ndarray], seed: int) -> None:
-        self.connection, self.vectors = http.client.HTTPConnection("127.0.0.1", port), vectors
-        self.rng, self.outputs = np.random.default_rng(seed), dict[str, int]()
+        self.connection = http.client.HTTPConnection("127.0.0.1", port)
+        self.vectors = vectors
+        self.rng = np.random.default_rng(seed)
+        self.outputs = dict[str, int]()
 
     def post(self, path: str, ids: np.ndarray, accept: str = "application/json") -> bytes:
-        body, headers = (
-            json.dumps({"ids": ids.tolist()}).encode(),
-            {"Content-Type": "application/json", "Accept": accept},
-        )
+        body = json.dumps({"ids": ids.tolist()}).encode()
+        headers = {"Content-Type": "application/json", "Accept": accept}
         self.connection.request("POST", path, body, headers)
         if (response := self.connection.getresponse()).status != 200:
             raise RuntimeError(f"{path} failed with {response.status}: {response.read()!r}")
@@ -47,10 +52,12 @@ class Client:
         ids = self.rng.integers(NODES, size=IDS)
         if arrow:
             table = pa.ipc.open_stream(self.post("/embeddings", ids, ARROW)).read_next_batch()
-            version, rows = table.schema.metadata[b"version"].decode(), to_numpy(table["embedding"])
+            version = table.schema.metadata[b"version"].decode()
+            rows = to_numpy(table["embedding"])
         else:
             answer = json.loads(self.post("/embeddings", ids))
-            version, rows = answer["version"], np.array(answer["embedding"], np.float32)
+            version = answer["version"]
+            rows = np.array(answer["embedding"], np.float32)
         if not np.array_equal(rows, self.vectors[self.outputs.setdefault(version, len(self.outputs))][ids]):
             raise RuntimeError(f"an answer of version {version} is not that output's")
 
@@ -77,13 +84,15 @@ def load(clients: list[Client], ask: Callable[[Client], None], done: Callable[[C
 
 
 def recall(client: Client, vectors: np.ndarray) -> float:
-    ids, unit = np.arange(0, NODES, NODES // QUERIES), vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-    found = zip(ids, json.loads(client.post("/neighbors", ids))["neighbors"], strict=True)
-    return float(np.mean([np.isin(near, np.argpartition(-(unit @ unit[i]), 11)[:11]) for i, near in found]))
+    ids = np.arange(0, NODES, NODES // QUERIES)
+    unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    answers = zip(ids, json.loads(client.post("/neighbors", ids))["neighbors"], strict=True)
+    return float(np.mean([np.isin(near, np.argpartition(-(unit @ unit[i]), 11)[:11]) for i, near in answers]))
 
 
 def run(folder: Path) -> dict[str, Any]:
-    store, vectors = f"store={folder / 'store'}", []
+    store = f"store={folder / 'store'}"
+    vectors = []
     measure([*UGNN, "generate", f"out={folder / 'tables'}", f"nodes={NODES}"], folder)
     measure([*UGNN, "partition", f"data.dir={folder / 'tables'}", store], folder)
     for seed in range(2):
@@ -91,13 +100,14 @@ def run(folder: Path) -> dict[str, Any]:
         measure([*UGNN, "infer", f"run={folder / str(seed)}"], folder)
         table = pq.read_table(folder / str(seed) / "embeddings" / "node").sort_by("id")
         vectors.append(to_numpy(table["embedding"].combine_chunks()))
-    serve, env = [*UGNN, "serve", f"run={folder / '0'}", "serve.port=0"], os.environ | {"XDG_CACHE_HOME": str(folder)}
+    serve = [*UGNN, "serve", f"run={folder / '0'}", "serve.port=0"]
+    env = os.environ | {"XDG_CACHE_HOME": str(folder)}
     start = time.perf_counter()
     with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True, env=env) as server:
         try:
             port = next(int(url[1]) for line in server.stderr or [] if (url := re.search(r"http://.*:(\d+)", line)))
-            found: dict[str, Any] = {"first_start_seconds": time.perf_counter() - start}
-            found["recall_at_10"] = recall(Client(port, vectors, 0), vectors[0])
+            results: dict[str, Any] = {"first_start_seconds": time.perf_counter() - start}
+            results["recall_at_10"] = recall(Client(port, vectors, 0), vectors[0])
             asks: dict[str, Callable[[Client], None]] = {
                 "json": partial(Client.embeddings, arrow=False),
                 "arrow": partial(Client.embeddings, arrow=True),
@@ -107,7 +117,7 @@ def run(folder: Path) -> dict[str, Any]:
             def clients() -> list[Client]:
                 return [Client(port, vectors, seed) for seed in range(CLIENTS)]
 
-            found |= {name: load(clients(), ask, lambda _, seconds: seconds > SECONDS) for name, ask in asks.items()}
+            results |= {name: load(clients(), ask, lambda _, seconds: seconds > SECONDS) for name, ask in asks.items()}
             swap = [
                 *UGNN,
                 "infer",
@@ -116,10 +126,10 @@ def run(folder: Path) -> dict[str, Any]:
                 "overwrite=true",
             ]
             with subprocess.Popen(swap, stdout=subprocess.DEVNULL):
-                found["arrow_through_a_swap"] = load(
+                results["arrow_through_a_swap"] = load(
                     clients(), asks["arrow"], lambda client, _: len(client.outputs) > 1
                 )
-            return found
+            return results
         finally:
             server.terminate()
 

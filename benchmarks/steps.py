@@ -1,4 +1,4 @@
-"""Sampling and training steps on the reference workload, beside DGL's and GraphBolt's: `make bench`.
+"""Sampling and training steps on the reference workload, beside DGL's and GraphBolt's: `build_trainer bench`.
 
 Ours is the `Trainer` that launch/train.py builds. All have the same graph, seeds, threads and allocator settings.
 It takes `key=value` overrides, and `model.name` runs one model alone.
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.peers import Peer, graphbolt, model_settings
-from benchmarks.rounds import STEPS, Contender, each, milliseconds, training
+from benchmarks.rounds import STEPS, Contender, milliseconds, time_steps, time_training
 from benchmarks.workload import prepare, trainers, with_relations
 from launch import console
 from launch.config.settings import read_arguments
@@ -25,20 +25,27 @@ RELATION_FANOUTS = "sampler.fanouts=[4,3,1]"  # for each of four, which gives ab
 CHECKED = range(8)
 
 
-def seeds_of(trainer: Trainer) -> Tensor:
-    return torch.from_numpy(np.stack([trainer.loader.plan(step).seeds[trainer.graph.ntypes[0]] for step in STEPS]))
+def collect_seeds(trainer: Trainer) -> Tensor:
+    """Returns [steps, batch size]: the seeds of our batches, for the peers to use too."""
+    ntype = trainer.graph.ntypes[0]
+    return torch.from_numpy(np.stack([trainer.loader.plan(step).seeds[ntype] for step in STEPS]))
 
 
-def check_edges(trainer: Trainer, theirs: list[list[int]], peer: str) -> None:
-    batches = map(trainer.loader.batch, CHECKED)
-    ours = np.sum([[sum(len(e.sources) for e in block.relations.values()) for block in b.blocks] for b in batches], 0)
-    if (abs(ours / np.sum(theirs, 0) - 1) > 0.02).any():
-        sys.exit(f"the samplers do different work: {ours} edges against {peer}'s {np.sum(theirs, 0)}")
+def check_edges(trainer: Trainer, peer_counts: list[list[int]], peer: str) -> None:
+    """Exits unless the peer, with these edges in each block of each batch, samples within 2% of what we do."""
+    our_counts = []
+    for batch in map(trainer.loader.batch, CHECKED):
+        our_counts.append([sum(len(edges.sources) for edges in block.relations.values()) for block in batch.blocks])
+    ours = np.sum(our_counts, 0)
+    theirs = np.sum(peer_counts, 0)
+    if (abs(ours / theirs - 1) > 0.02).any():
+        sys.exit(f"the samplers do different work: {ours} edges against {peer}'s {theirs}")
 
 
-def products(trainer: Trainer, in_torch: bool) -> Contender:
+def time_products(trainer: Trainer, in_torch: bool) -> Contender:
     """A SAGE step's matrix products alone, forwards and backwards, with as many rows as its first batch has."""
-    widths, layers = model_settings(trainer)["widths"], []
+    widths = model_settings(trainer)["widths"]
+    layers = []
     for depth, block in enumerate(trainer.loader.batch(0).blocks):
         x = torch.randn(block.edges.num_dst, 2 * widths[depth], requires_grad=depth > 0)
         weight = torch.randn(widths[depth + 1], x.shape[1], requires_grad=True)
@@ -49,37 +56,45 @@ def products(trainer: Trainer, in_torch: bool) -> Contender:
             out = product.compute_in_torch() if in_torch else affine([product])
             torch.autograd.grad(out, [factor for factor in product if factor.requires_grad], grad)
 
-    return each(step)
+    return time_steps(step)
 
 
 def compare(trainer: Trainer) -> dict[str, Any]:
-    peer, seeds, loader, name = Peer(trainer), seeds_of(trainer), trainer.loader, str(trainer.config.model.name)
+    """Times a step beside DGL's. For SAGE it also times sampling, GraphBolt, and the matrix products alone."""
+    peer = Peer(trainer)
+    seeds = collect_seeds(trainer)
+    loader = trainer.loader
+    name = str(trainer.config.model.name)
     check_edges(trainer, [[block.num_edges() for block in peer.sample(seeds[step])[2]] for step in CHECKED], "DGL")
-    steps = {"ours": training(trainer), "dgl": each(lambda step: peer.step(seeds[step]))}
+    steps = {"ours": time_training(trainer), "dgl": time_steps(lambda step: peer.step(seeds[step]))}
     if name != "sage":
         return {name: with_ratios(milliseconds(steps))}
     relabelling = replace(loader, needs=replace(loader.needs, in_place=False))
     with graphbolt(trainer, seeds) as ask:
         check_edges(trainer, ask("sample", CHECKED)["edges"], "GraphBolt")
         samplers = {
-            "ours": each(lambda step: relabelling.sample(loader.plan(step), step)),
-            "dgl": each(lambda step: peer.sample(seeds[step])),
+            "ours": time_steps(lambda step: relabelling.sample(loader.plan(step), step)),
+            "dgl": time_steps(lambda step: peer.sample(seeds[step])),
             "graphbolt": lambda steps: ask("sample", steps)["clock"],
         }
         steps["graphbolt"] = lambda steps: ask("step", steps)["clock"]
-        steps |= {"our_products": products(trainer, False), "torchs_products": products(trainer, True)}
+        steps |= {"our_products": time_products(trainer, False), "torchs_products": time_products(trainer, True)}
         return {"sampling": with_ratios(milliseconds(samplers)), name: with_ratios(milliseconds(steps))}
 
 
 def with_ratios(times: dict[str, float]) -> dict[str, Any]:
-    return {"ms": times, "over_ours": {name: own / times["ours"] for name, own in times.items() if name != "ours"}}
+    return {"ms": times, "over_ours": {name: ms / times["ours"] for name, ms in times.items() if name != "ours"}}
 
 
 if __name__ == "__main__":
-    arguments, found = sys.argv[1:], dict[str, Any]()
+    arguments = sys.argv[1:]
+    results: dict[str, Any] = {}
     chosen = read_arguments(arguments).get("model", {}).get("name")
-    with trainers(arguments) as make:
+    with trainers(arguments) as build_trainer:
         for name in [chosen] if chosen else MODELS:
-            config = prepare([f"model.name={name}", *[RELATION_FANOUTS] * (name == "rgcn"), *arguments])
-            found |= compare(make(with_relations(config) if name == "rgcn" else config))
-    console.report(found, config.format)
+            if name == "rgcn":
+                config = with_relations(prepare(["model.name=rgcn", RELATION_FANOUTS, *arguments]))
+            else:
+                config = prepare([f"model.name={name}", *arguments])
+            results |= compare(build_trainer(config))
+    console.report(results, config.format)

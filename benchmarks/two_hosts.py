@@ -13,11 +13,13 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.measure import on_hosts
-from benchmarks.rounds import training
+from benchmarks.rounds import time_training
 from benchmarks.workload import prepare, trainer_for
 from launch import console
 
-ROUNDS, WARM_UP, TIMED = 3, 6, 14
+ROUNDS = 3
+WARM_UP = 6
+TIMED = 14
 
 
 def work(file: str, arguments: list[str]) -> None:
@@ -25,7 +27,7 @@ def work(file: str, arguments: list[str]) -> None:
     core = int(Path(file).name) + int(os.environ["GROUP_RANK"])
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[core]])
     with trainer_for(arguments) as trainer:
-        clock = training(trainer)(range(WARM_UP + TIMED + WARM_UP))[WARM_UP - 1 : WARM_UP + TIMED]
+        clock = time_training(trainer)(range(WARM_UP + TIMED + WARM_UP))[WARM_UP - 1 : WARM_UP + TIMED]
         if trainer.ranks.rank == 0:
             seconds = median(after - before for before, after in pairwise(clock))
             Path(file).write_text(str(trainer.config.train.batch_size / seconds))
@@ -48,7 +50,7 @@ def compare(arguments: list[str]) -> None:
         "two_separate_jobs": (2, 1, arguments),
     }
     rounds = [{name: seeds_a_second(*case) for name, case in cases.items()} for _ in range(ROUNDS)]
-    medians = {name: median(own[name] for own in rounds) for name in cases}
+    medians = {name: median(rates[name] for rates in rounds) for name in cases}
     ratios = {name: rate / medians["one_host"] for name, rate in medians.items()}
     console.report({"seeds_a_second": medians, "over_one_host": ratios}, config.format)
 

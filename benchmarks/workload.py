@@ -26,11 +26,12 @@ REFERENCE = Path(__file__).parent.parent / "configs" / "reference.yaml"
 
 
 def prepare(arguments: list[str]) -> Config:
-    """The reference config with any overrides. Its tables and store are built on first use, and kept."""
+    """Returns the reference config with any overrides. Its tables and store are built on first use, and kept."""
     settings = read_arguments([f"config={REFERENCE}", *arguments])
     config = Config.of(settings)
     folder = Path(config.path("out")).parent / "-".join(map(str, [*config.shape.model_dump().values(), config.seed]))
-    tables, store = str(folder / "tables"), str(folder / "store")
+    tables = str(folder / "tables")
+    store = str(folder / "store")
     config = Config.of(merged(settings, {"out": tables, "data": {"dir": tables}, "store": store}))
     if not Path(store, MANIFEST).exists():
         generate(config.shape, tables, config.seed, overwrite=True)
@@ -39,8 +40,9 @@ def prepare(arguments: list[str]) -> Config:
 
 
 def with_relations(config: Config) -> Config:
-    """The same graph with its edges dealt to two relations, and so with four, their reverses included."""
-    tables, store = Path(config.path("out")), Path(config.path("store")).with_name("typed")
+    """Returns a config for the same graph with its edges dealt to two relations: four, with their reverses."""
+    tables = Path(config.path("out"))
+    store = Path(config.path("store")).with_name("typed")
     if not (store / MANIFEST).exists():
         edges = pq.read_table(tables / "edges.parquet")
         with tempfile.TemporaryDirectory(dir=store.parent) as folder:
@@ -53,32 +55,35 @@ def with_relations(config: Config) -> Config:
 
 @contextmanager
 def trainers(arguments: list[str]) -> Iterator[Callable[[Config], Trainer]]:
-    """Each is set up as launch/train.py sets it up, threads and allocator included."""
+    """Yields a function that builds a trainer as `ugnn train` does, with the same threads and allocator."""
     console.start_logging(True)
-    config, ranks = prepare(arguments), Ranks()
-    with machine.set_up_rank(config, ranks) as device:
+    reference = prepare(arguments)
+    ranks = Ranks()
+    with machine.set_up_rank(reference, ranks) as device:
 
-        def make(own: Config) -> Trainer:
-            trainer = Trainer(own, ShardedGraph(own.path("store"), ranks), device)
+        def build_trainer(config: Config) -> Trainer:
+            trainer = Trainer(config, ShardedGraph(config.path("store"), ranks), device)
             trainer.prepare(trainer.total_steps)
             return trainer
 
-        yield make
+        yield build_trainer
     ranks.close()
 
 
 @contextmanager
 def trainer_for(arguments: list[str]) -> Iterator[Trainer]:
-    with trainers(arguments) as make:
-        yield make(prepare(arguments))
+    """Yields the trainer of the reference config with these overrides."""
+    with trainers(arguments) as build_trainer:
+        yield build_trainer(prepare(arguments))
 
 
-def whole(column: Column) -> Tensor:
+def read_column(column: Column) -> Tensor:
+    """Returns all of a column's rows, in memory."""
     return torch.from_numpy(np.concatenate(list(column.pieces.values())))
 
 
-def csc(graph: ShardedGraph, relation: int = 0) -> tuple[Tensor, Tensor]:
-    """Offsets and sources in the store's numbering, so that a peer has the same locality as we do."""
-    return torch.nn.functional.pad(whole(graph.spans[relation])[:, 1], (1, 0)), whole(
-        graph.edge_column(relation, "src")
-    )
+def read_csc(graph: ShardedGraph, relation: int = 0) -> tuple[Tensor, Tensor]:
+    """Returns offsets and sources in the store's numbering, so that a peer has the same locality as we do."""
+    span_stops = read_column(graph.spans[relation])[:, 1]
+    offsets = torch.nn.functional.pad(span_stops, (1, 0))
+    return offsets, read_column(graph.edge_column(relation, "src"))

@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from partition.files.credentials import hide_in_message
+
 # Users' text is never read as markup.
 _errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 _output = Console(markup=False, emoji=False, highlight=False)
@@ -26,7 +28,8 @@ def printable(text: str) -> str:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _errors.print(printable(record.getMessage()), style="yellow" if record.levelno > logging.INFO else None)
+        message = printable(hide_in_message(record.getMessage()))
+        _errors.print(message, style="yellow" if record.levelno > logging.INFO else None)
 
 
 def start_logging(verbose: bool) -> None:
@@ -39,7 +42,7 @@ def start_logging(verbose: bool) -> None:
 
 
 def show_error(error: BaseException | str) -> None:
-    _errors.print(f"error: {printable(str(error))}", style="red")
+    _errors.print(f"error: {printable(hide_in_message(str(error)))}", style="red")
 
 
 def progress() -> Progress:

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ import psutil
 import pyarrow.parquet as pq
 import safetensors.torch
 
+from benchmarks.measure import free_port
 from launch.config import Config
 from launch.config.settings import read_arguments
 from launch.runs.checkpoint import Checkpoint
@@ -33,12 +33,6 @@ def environment(**more):
     """With this environment's programs first, and torchrun on loopback."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     return os.environ | {"PATH": path, "PET_LOCAL_ADDR": "127.0.0.1"} | more
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def start(command, cwd=ROOT, **env):

@@ -5,17 +5,11 @@ from typing import Any
 
 from launch.config.interpolation import KeyPath, map_text, replace_variables, resolve_interpolations
 from launch.errors import ConfigError
-
-HIDDEN = "***"
+from partition.files.credentials import HIDDEN, hide_in_url
 
 _CREDENTIAL_NAME = re.compile(
     r"SECRET|CREDENTIAL|PASS(WORD|WD|PHRASE|$)|_PWD$|TOKEN(_|$)|(API|ACCESS|ACCOUNT|PRIVATE)_?KEY", re.IGNORECASE
 )
-_IN_URLS = [
-    re.compile(r"(://[^/:@\s]*:)(?!\d*/)[^@\s]*(?:@[^/?@\s]*)*(?=@)"),  # user:password@host, but not host:port/a@b
-    re.compile(r"(https?://)[^/:@\s]+(?=@)"),  # token@host
-    re.compile(r"([?&;][\w-]*(?:password|passwd|pwd|secret|token|key|sig|signature|credential)=)[^&;]*", re.IGNORECASE),
-]
 
 _hidden_forms: dict[tuple[str, str], str] = {}
 """For each text that this process has built from a credential: its section and itself, to the text without it."""
@@ -42,14 +36,6 @@ def remember_credentials(settings: dict[str, Any], resolved: dict[str, Any]) -> 
         _hidden_forms[path[0], text] = forms[path]
 
     map_text(resolved, remember)
-
-
-def hide_in_url(text: str) -> str:
-    """Puts `***` in place of a URL's password, and of any token or signature in its query."""
-    if "://" in text:
-        for pattern in _IN_URLS:
-            text = pattern.sub(rf"\1{HIDDEN}", text)
-    return text
 
 
 def hide_credentials(settings: dict[str, Any]) -> dict[str, Any]:

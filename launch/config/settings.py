@@ -13,7 +13,7 @@ import yaml
 from omegaconf import OmegaConf
 from pydantic import ByteSize
 
-from launch.config.credentials import hide_in_url, remember_credentials
+from launch.config.credentials import remember_credentials
 from launch.config.interpolation import (
     KeyPath,
     check_interpolations,
@@ -24,6 +24,7 @@ from launch.config.interpolation import (
 )
 from launch.config.yaml_text import dump_yaml, parse_argument, parse_yaml
 from launch.errors import ConfigError
+from partition.files.credentials import hide_in_url
 from partition.files.location import Location
 from unified.upgrade import upgrade_config
 

@@ -11,12 +11,12 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
-from launch.config.credentials import hide_in_url
 from launch.config.settings import merged
 from launch.search.space import SearchSpace, apply_choices
 from launch.search.workers import build_trial_config
 from launch.training.job import train
 from launch.training.stopping import Stopped
+from partition.files.credentials import hide_in_message
 from partition.mixing import random_key
 from sampling.distributed.ranks import JobError, get_ranks
 
@@ -112,7 +112,7 @@ class TrialRunner:
         except Stopped:
             raise
         except JobError as error:
-            trial.set_user_attr("error", hide_in_url(str(error)))
+            trial.set_user_attr("error", hide_in_message(str(error)))
             shutil.rmtree(run, ignore_errors=True)
             raise _TrialFailed from error
         if is_pruned:

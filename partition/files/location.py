@@ -16,6 +16,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from partition.errors import DataError
+from partition.files.credentials import hide_in_message
 
 _BLOCK_BYTES = 1 << 24  # What a remote file buffers. With S3's 10,000 parts, a file can have 160 GB.
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -59,7 +60,7 @@ class Location:
             location = cls(*fsspec.url_to_fs(os.fspath(url)))
             location.exists()
         except Exception as error:  # Each file system has its own for missing credentials or an unreachable server.
-            raise DataError(f"cannot open {url}: {error}") from error
+            raise DataError(hide_in_message(f"cannot open {url}: {error}")) from error
         return location
 
     def __truediv__(self, name: str) -> "Location":

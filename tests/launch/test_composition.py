@@ -12,6 +12,7 @@ import fsspec
 import pytest
 import yaml
 
+from launch import console
 from launch.api import Job
 from launch.cli.starter import examples, init
 from launch.config import Config
@@ -219,3 +220,11 @@ def test_a_starter_keeps_a_name_that_looks_like_an_interpolation(write):
     write("${x}/edges.csv", "src,dst\n0,1\n1,2\n")
     init(config(r"data.dir=\${x}"))
     assert config("config=ugnn.yaml").store == "stores/${x}"
+
+
+def test_an_error_shows_no_password(capsys):
+    with pytest.raises(DataError, match=re.escape("cannot open nosuchfs://me:***@host/store")) as raised:
+        Location.of("nosuchfs://me:hunter2@host/store")
+    assert "hunter2" not in str(raised.value)
+    console.show_error("nosuchfs://host/a?token=hunter2 is missing")
+    assert capsys.readouterr().err == "error: nosuchfs://host/a?token=*** is missing\n"

@@ -101,3 +101,11 @@ def test_an_ablation_gives_each_effect_with_its_interval(store, ranks, tmp_path)
         "search", f"store={store}", f"run={tmp_path}", "search.mode=ablation", "search.changes.ego=[linear]", ok=False
     )
     assert "is the model's own" in refused.stderr
+
+
+def test_the_journal_holds_no_credential(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "hunter2")
+    output = "infer.output=${oc.env:MY_TOKEN}/embeddings"
+    searched(store, tmp_path, "search.trials=1", "search.workers=1", "train.max_steps=1", output)
+    journal = (tmp_path / "search" / "study.jsonl").read_text()
+    assert "***/embeddings" in journal and "hunter2" not in journal
