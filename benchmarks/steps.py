@@ -25,10 +25,10 @@ RELATION_FANOUTS = "sampler.fanouts=[4,3,1]"  # for each of four, which gives ab
 CHECKED = range(8)
 
 
-def collect_seeds(trainer: Trainer) -> Tensor:
-    """Returns [steps, batch size]: the seeds of our batches, for the peers to use too."""
+def collect_seeds(trainer: Trainer) -> list[Tensor]:
+    """Returns the seeds of each of our batches, for the peers to use too. An epoch's last batch may be short."""
     ntype = trainer.graph.ntypes[0]
-    return torch.from_numpy(np.stack([trainer.loader.plan(step).seeds[ntype] for step in STEPS]))
+    return [torch.from_numpy(trainer.loader.plan(step).seeds[ntype]) for step in STEPS]
 
 
 def check_edges(trainer: Trainer, peer_counts: list[list[int]], peer: str) -> None:
@@ -70,7 +70,9 @@ def compare(trainer: Trainer) -> dict[str, Any]:
     if name != "sage":
         return {name: with_ratios(milliseconds(steps))}
     relabelling = replace(loader, needs=replace(loader.needs, in_place=False))
-    with graphbolt(trainer, seeds) as ask:
+    if len(set(map(len, seeds))) > 1:
+        sys.exit(f"GraphBolt needs {len(STEPS)} batches of one size; raise `nodes`, or lower train.batch_size")
+    with graphbolt(trainer, torch.stack(seeds)) as ask:
         check_edges(trainer, ask("sample", CHECKED)["edges"], "GraphBolt")
         samplers = {
             "ours": time_steps(lambda step: relabelling.sample(loader.plan(step), step)),
