@@ -73,7 +73,7 @@ def test_when_time_is_up_the_trial_so_far_counts(stores, tmp_path, name):
 def test_suggestions_follow_the_profile(store):
     def names(**figures):
         usual = {"labelled_nodes": 10**4, "labelled_edges": 500, "label_informativeness": 0.0, "spectral_gap": 0.3}
-        return {own.name for own in suggest_starts(usual | figures, Store(store).manifest, small=True)}
+        return {own.name for own in suggest_starts(usual | figures, Store(store).manifest, is_small=True)}
 
     alike, unlike = names(adjusted_homophily=0.7), names(adjusted_homophily=0.0)
     assert {"appnp", "gcnii"} <= alike - unlike and "gprgnn" in unlike - alike
