@@ -51,6 +51,8 @@ class Meta(BaseModel):
     relations: dict[str, Features | None]
     """In the order of their weights, each with its features if the model reads them."""
     target: Target
+    split_origin: int | str | None = None
+    """`Manifest.split_origin` of the examples, if the store drew their split."""
     standing: TrainingProgress = TrainingProgress()
     learnable: dict[str, dict[str, list[str]]] = {}
     """For the groups `model` and `best`, and for each type, the files of its learnable embeddings.
@@ -142,6 +144,7 @@ def _from_version_2(raw: dict[str, Any]) -> dict[str, Any]:
         task |= {"split_by": "numbers", "split_seed": raw["settings"]["seed"]}
     else:
         task["split_by"] = "column"
+        raw["split_origin"] = raw["store"]  # It does not say whether the store drew that column, so we assume so.
     return raw | {"version": 3}
 
 

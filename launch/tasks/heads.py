@@ -41,7 +41,7 @@ class Head(nn.Module):
         The step's loss is the first summed over all ranks, divided by the second summed over all ranks. If the first
         is already a share of that loss, the second is None.
         """
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} needs a `loss` or a `tally` to score held-out examples")
 
     def tally(self, outputs: Tensor, batch: Batch) -> Tally:
         """Returns what the batch adds to the metrics. By default the loss is the only one."""

@@ -35,34 +35,45 @@ def inherit_from_checkpoint(config: Config, meta: Meta) -> Config:
 
 def inherit_from_init(config: Config, meta: Meta, manifest: Manifest) -> Config:
     """Returns the config of a new run that starts from this checkpoint's weights."""
-    recorded = meta.settings
-    task_keys = ["split_seed", "split_by"] if _can_repeat_split(config, meta, manifest) else ["split_seed"]
+    split = _choose_same_split(config, meta, manifest)
     sections = {
-        "model": _fill_unset(config.model, recorded["model"], ["scaling"]),
-        "task": _fill_unset(config.task, recorded["task"], task_keys),
+        "model": _fill_unset(config.model, meta.settings["model"], ["scaling"]),
+        "task": _fill_unset(config.task, split, list(split)),
     }
     return config.model_copy(update=sections)
 
 
-def _can_repeat_split(config: Config, meta: Meta, manifest: Manifest) -> bool:
-    """Whether the new run is to make its own split of the same examples, and can do so by the checkpoint's rule."""
+def _choose_same_split(config: Config, meta: Meta, manifest: Manifest) -> dict[str, Any]:
+    """Returns the keys that repeat the checkpoint's split, unless the user has chosen one."""
+    recorded = meta.settings["task"]
+    rule = recorded["split_by"]
+    seed_alone = {"split_seed": recorded.get("split_seed")}
     task = resolve_task(config.task, manifest)
     tables = [manifest.table(*table) for table in task.tables(manifest)]
     has_column = task.config.split is not None or task.config.fold is not None
     if config.task.split_by is not None or (has_column and not tables[0].random_split):
-        return False
-    rule, is_same_store = meta.settings["task"]["split_by"], meta.store == manifest.fingerprint
-    if rule == "numbers" and task.level == "edge" and not is_same_store:
+        return seed_alone
+    if rule == "numbers" and task.level == "edge" and meta.store != manifest.fingerprint:
         raise ConfigError(
             f"train.init: {config.train.init} split its edges in a way that holds only for its own store, so this "
             "run would be tested on edges that it has trained on; give the edges a split column, or accept "
             "inflated scores with task.split_by=ids"
         )
-    if meta.settings["task"]["name"] != task.name:
-        return False
-    if rule == "time":
-        return all("time" in table.columns for table in tables)
-    return has_column if rule == "column" else True
+    if recorded["name"] != task.name or (rule == "time" and any("time" not in table.columns for table in tables)):
+        return seed_alone
+    if rule != "column":
+        return seed_alone | {"split_by": rule}
+    if not has_column or meta.split_origin is None:  # The checkpoint's split was the user's own.
+        return {}
+    if meta.split_origin == manifest.split_origin(tables[0]):
+        return {"split_by": "column"}
+    if isinstance(meta.split_origin, int):
+        return {"split_by": "ids", "split_seed": meta.split_origin}
+    raise ConfigError(
+        f"train.init: this store drew another split than {config.train.init} had, so this run could be tested on "
+        "examples that it has trained on; build the store with data.like=<that run's store>, or set "
+        "task.split_by=column if the two graphs have no examples in common"
+    )
 
 
 def _fill_unset(section: _Section, recorded: dict[str, Any], keys: list[str]) -> _Section:

@@ -52,6 +52,7 @@ class TrainingState:
             features=get_node_features(manifest),
             relations=get_edge_features(manifest, trainer.traits.needs),
             target=trainer.data.target,
+            split_origin=manifest.split_origin(manifest.table(*trainer.data.tables[0])),
         )
         self.progress = self.meta.standing.model_copy()
         self._modules: dict[str, nn.Module] = {

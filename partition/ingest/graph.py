@@ -161,7 +161,10 @@ class GraphReader:
 
     def _add_drawn_split(self, name: str, nodes: Nodes, ids: IdMap, like: Schema | None) -> None:
         earlier_nodes = like if isinstance(like, NodeType) else None
-        codes = draw_split(self.work, ids, nodes.columns["label"], self.seed, self._earlier, earlier_nodes)
+        origin = self._earlier.manifest.split_origin(earlier_nodes) if self._earlier and earlier_nodes else None
+        seed = origin if isinstance(origin, int) else self.seed
+        nodes.description.split_origin = seed if origin is None else origin
+        codes = draw_split(self.work, ids, nodes.columns["label"], seed, self._earlier, earlier_nodes)
         nodes.columns[split_column("split")] = self.work.spill().append(codes)
         nodes.description.columns = list(nodes.columns)
         nodes.description.splits = ["split"]
@@ -169,7 +172,7 @@ class GraphReader:
         by_time = "; since they have times, a run splits them by time instead" if "time" in nodes.columns else ""
         log.info(
             f"{name!r} has no split column: drew a 60/20/20 split of its labels from their ids and the seed "
-            f"{self.seed}{by_time}"
+            f"{seed}{by_time}"
         )
 
     def _append(self, columns: dict[str, Spill], batch: dict[str, np.ndarray]) -> None:

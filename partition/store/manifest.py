@@ -107,6 +107,8 @@ class Schema(BaseModel):
     classes: Vocabulary = []
     splits: list[str] = []
     random_split: bool = False
+    split_origin: int | str | None = optional()
+    """Where a drawn split comes from: the seed of its hash, or the fingerprint of an older store that it copies."""
     folds: list[int] = []
     times: Times | None = optional()
 
@@ -205,6 +207,12 @@ class Manifest(BaseModel):
 
     def node_type(self, name: str) -> NodeType:
         return {node_type.name: node_type for node_type in self.node_types}[name]
+
+    def split_origin(self, table: Schema) -> int | str | None:
+        """Returns a value that two tables share if their drawn splits agree on every id, or None for a given split."""
+        if not table.random_split:
+            return None
+        return self.fingerprint if table.split_origin is None else table.split_origin
 
     def transpose_of(self, index: int) -> int | None:
         """Returns the relation that the store keeps this one's edges in the other way round, if there is one."""

@@ -147,6 +147,27 @@ def test_no_test_node_of_a_grown_graph_was_trained_on(tmp_path, fit):
     assert set(predictions(runs[1])["id"]) - {300} == set(predictions(runs[0])["id"])
 
 
+def test_a_store_that_is_drawn_from_another_seed_is_tested_on_the_same_nodes(tmp_path, tables, fit, ranks):
+    nodes = pq.read_table(tables / "nodes.parquet", columns=["id", "feat", "label"])
+    write(tmp_path / "tables", nodes=nodes, edges=pq.read_table(tables / "edges.parquet"))
+    for seed in (0, 1):
+        Job(f"data.dir={tmp_path / 'tables'}", f"store={tmp_path / str(seed)}", seed=seed, ranks=ranks).partition()
+    first = fit(tmp_path / "0", "train.epochs=1", "first")
+    second = fit(tmp_path / "1", f"train.epochs=1 train.init={first}", "second")
+    afresh = fit(tmp_path / "1", "train.epochs=1", "afresh")
+    assert set(predictions(first)["id"]) == set(predictions(second)["id"]) != set(predictions(afresh)["id"])
+
+
+def test_older_weights_are_not_tested_on_a_split_of_nodes_that_is_drawn_anew(tmp_path, fit):
+    write(
+        tmp_path / "tables",
+        nodes={"id": range(9), "feat": [1.0] * 9, "label": [0, 1, 2] * 3},
+        edges={"src": [0], "dst": [2]},
+    )
+    with pytest.raises(JobError, match=r"drew another split.*data.like"):
+        fit(build(tmp_path), f"train.init={ROOT / 'tests' / 'released' / 'format-1' / 'run'}")
+
+
 def test_weights_whose_split_cannot_be_repeated_are_not_tested_on_another_store(tmp_path, fit):
     old = shutil.copytree(ROOT / "tests" / "released" / "format-2", tmp_path / "old")
     given = f"model.name=gcn model.hidden=4 train.epochs=1 train.init={old / 'run'}"

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from launch.inference.job import infer
+from launch.runs.checkpoint import VERSION
 from launch.training.job import train
 from partition.store.reader import Store
 from tests.jobs import ROOT, config, embeddings, history, losses
@@ -13,10 +14,11 @@ from tests.jobs import ROOT, config, embeddings, history, losses
 TRAINED_WITH = {
     1: "model.name=sign model.hidden=8 train.batch_size=2",
     2: "model.name=gcn model.hidden=4 train.batch_size=20 task.name=link_prediction task.negative_count=4",
+    3: "model.name=gine model.hidden=4 train.batch_size=20",
 }
 
 
-@pytest.mark.parametrize("version", TRAINED_WITH)
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
 def test_a_released_run_embeds_as_it_did_and_goes_on(tmp_path, ranks, version):
     old = shutil.copytree(ROOT / "tests" / "released" / f"format-{version}", tmp_path / "old")
     Store(old / "store").verify()
