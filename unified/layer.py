@@ -98,12 +98,12 @@ class UnifiedLayer(nn.Module):
                 messages = [incoming.message(incoming) for incoming in relations]  # Psi_k(H, E)
                 contributions.append(list(group.propagate(destinations, relations, messages)))  # P_k Psi_k
             ego, before_mix, update = self.fillings_for(destinations.ntype)
-            kept = ego(destinations)  # B(H, H0)
+            ego_term = ego(destinations)  # B(H, H0)
             if before_mix is not None:  # A few updates begin on the separate channels.
-                contributions = before_mix(kept, contributions)
-                kept = None if before_mix.takes_ego else kept
+                contributions = before_mix(ego_term, contributions)
+                ego_term = None if before_mix.takes_ego else ego_term
             mixed = self.mix(contributions, destinations)  # MIX
-            results.append(update(kept, mixed))  # phi
+            results.append(update(ego_term, mixed))  # phi
         return self.next_states(h, all_destinations, results)
 
     def destinations(self, graph: Any, h: Any, h0: Any) -> list[Destinations]:

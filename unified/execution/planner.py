@@ -63,6 +63,6 @@ def _compute(layer: Layer, destinations: Destinations) -> Tensor:
         mixed = layer.mix(contributions, destinations)
         return update(ego(destinations), mixed)
     made = [list(runs) for runs in contributions]
-    kept = ego(destinations)
-    mixed = layer.mix(before_mix(kept, made), destinations)
-    return update(None if before_mix.takes_ego else kept, mixed)
+    ego_term = ego(destinations)
+    mixed = layer.mix(before_mix(ego_term, made), destinations)
+    return update(None if before_mix.takes_ego else ego_term, mixed)

@@ -1,4 +1,9 @@
-"""A group of channels: the K, P and Psi that belong together."""
+"""A group of channels: the K, P and Psi that belong together.
+
+A group's contributions travel in *runs*: tensors [destinations, channels, width] of one or more consecutive channels.
+Most groups give all their channels in one run. A polynomial filter gives each term as a run of its own, so that a sum
+never has to hold them all.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -89,6 +94,8 @@ class Group:
         graphs = destinations.graphs
         propagation = pick(self.propagations, copy)
         src_type = key[0] if self.channels.by_relation else destinations.ntype
+        # A propagation that reads fewer hops than the layer takes only the leading sources. One that reads none, or
+        # whose terms were computed ahead of the layer, takes only the destinations.
         num_src = len(destinations)
         if propagation.hops and propagation not in destinations.graph.terms:
             num_src = graphs[-min(propagation.hops, len(graphs))].num_src[src_type]
