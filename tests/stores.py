@@ -54,7 +54,7 @@ def bare(folder, nodes=300, edges=3000, parts=4):
     return build(folder, parts)
 
 
-def typed(folder, parts=4):
+def typed(folder, parts=4, mirrored=False):
     """Users have features and labels, items have neither, and `rare` has one edge."""
     rng = np.random.default_rng(2)
     group, users, items = _communities(rng, 240, 1500)
@@ -72,6 +72,8 @@ def typed(folder, parts=4):
         edges_user__knows__user={"src": src, "dst": dst},
         edges_item__rare__item={"src": [0], "dst": [1]},
     )
+    if mirrored:
+        write(folder / "tables", edges_item__sold_to__user={"src": pairs[:, 1], "dst": pairs[:, 0]})
     return build(folder, parts)
 
 
@@ -108,6 +110,7 @@ BUILDERS = {
     "timed": lambda folder: plain(folder, timed=True),
     "bare": bare,
     "typed": typed,
+    "mirrored": lambda folder: typed(folder, mirrored=True),
     "graphs": graphs,
     "graphs-multi": lambda folder: graphs(folder, "multi", features=False),
     "graphs-number": lambda folder: graphs(folder, "number"),

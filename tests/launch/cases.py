@@ -38,7 +38,7 @@ CASES = {
     "links-temporal": ("timed", f"{LINKS} model.name=gcn model.layers=1 task.candidates=5"),
     "links-learnable": ("bare", f"{LINKS} {DRAWN} task.negatives=degree task.decoder=mlp train.clip=1"),
     "links-typed": ("typed", f"{LINKS} model.name=rgcn sampler.name=labor task.relations=buys task.negatives=in_batch"),
-    "links-lightgcn": ("typed", f"{LINKS} model.name=lightgcn model.layers=2 task.relations=buys {DRAWN}"),
+    "links-lightgcn": ("mirrored", f"{LINKS} model.name=lightgcn model.layers=2 task.relations=buys {DRAWN}"),
     "links-saint": ("bare", f"{LINKS} sampler.name=saint sampler.subgraph_nodes=60 sampler.coverage=2"),
     "graph-classes": ("graphs", f"{GRAPHS}classification model.name=gine"),
     "graph-batch-norm": ("graphs", f"{GRAPHS}classification model.name=gcnii model.norm=batch model.pooling=max"),

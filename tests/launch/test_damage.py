@@ -85,7 +85,7 @@ def test_every_job_refuses_a_damaged_part_and_writes_nothing(damaged, trained, r
     given = [f"store={damaged}", f"run={run}", *QUICK]
     with pytest.raises(JobError, match=DAMAGED_PART):
         if command == "Job":
-            Job(*given, ranks=ranks)
+            Job(*given, ranks=ranks).loader()
         else:
             module = {"train": "training.job", "infer": "inference.job", **TOOLS}[command]
             getattr(importlib.import_module(f"launch.{module}"), command)(config(*given), ranks)

@@ -10,8 +10,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from launch.inference.job import infer
+from launch.runs import logs
 from launch.runs.folder import HISTORY
-from launch.training import logs
 from launch.training.job import train
 from partition.build import build_store
 from partition.config import DataConfig, PartitionConfig
@@ -121,12 +121,12 @@ def test_partition_train_resume_and_infer(bucket, tables, ranks, tmp_path, monke
 def test_a_long_log_costs_linearly_and_survives_a_kill(bucket, monkeypatch):
     monkeypatch.setattr(logs, "_REWRITE_BYTES", 200)
     root = Location.of(f"{bucket}/run")
-    killed = logs.Logs(root, 0, board=True)
+    killed = logs.Logs(root, 0, tensorboard=True)
     for step in range(1, 1001):
         killed.add(HISTORY, {"step": step, "loss": 1 / step})
         killed.flush()
     assert sum(Strict.uploads) < 8 * sum(map(len, Strict.objects.values()))
     assert (root / HISTORY).read().count(b"\n") < 998
-    logs.Logs(root, 998, board=False)
+    logs.Logs(root, 998, tensorboard=False)
     assert [json.loads(line)["step"] for line in (root / HISTORY).read().splitlines()] == list(range(1, 999))
     assert not [key for key in Strict.objects if "pending" in key]

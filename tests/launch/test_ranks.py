@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from launch.console import flatten
 from launch.inference.job import infer
 from launch.training.job import train
 from tests import jobs
@@ -37,8 +38,12 @@ def many(listed, *common):
 
 def assert_same_run(run, reference, embedded=True):
     assert losses(run) == pytest.approx(losses(reference), abs=1e-4), run.name
-    for split, expected in metrics(reference).items():
-        assert metrics(run)[split] == pytest.approx(expected, abs=1e-4), run.name
+    assert dict(flatten(metrics(run))) == pytest.approx(dict(flatten(metrics(reference))), abs=1e-4), run.name
+    for file in (reference / "predictions").glob("*.parquet"):
+        ours, theirs = (pq.read_table(own / "predictions" / file.name) for own in (run, reference))
+        keys = [name for name in ("id", "src", "dst", "relation", "time") if name in theirs.column_names]
+        ours, theirs = (table.select(keys).sort_by([(key, "ascending") for key in keys]) for table in (ours, theirs))
+        assert ours == theirs, run.name
     for folder in filter(lambda path: path.is_dir(), (reference / "embeddings").iterdir() if embedded else []):
         ours, theirs = (pq.read_table(own / "embeddings" / folder.name).sort_by("id") for own in (run, reference))
         assert ours["id"] == theirs["id"]

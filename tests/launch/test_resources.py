@@ -93,7 +93,7 @@ def test_a_full_disk_is_named(store, run, ranks, tmp_path, capsys, writer):
     [lambda: np.empty(EXABYTE, np.uint8), lambda: torch.empty(EXABYTE // 4), lambda: pa.allocate_buffer(EXABYTE)],
 )
 def test_each_allocators_failure_names_the_keys_of_the_command(allocate, monkeypatch, capsys):
-    monkeypatch.setattr(commands, "build_store", lambda *_: allocate())
+    monkeypatch.setattr("launch.partitioning.build_store", lambda *_, **__: allocate())
     with pytest.raises(SystemExit):
         commands.run_alone("partition", ["store=unused"])
     assert capsys.readouterr().err == "error: out of memory; lower partition.memory or threads\n"

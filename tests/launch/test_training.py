@@ -267,7 +267,7 @@ def test_folds_and_roc_auc(tmp_path, fit, run):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"nodes": {"id": [0, 1], "feat": [1, 2]}}, "has no labels"),
+        ({"nodes": {"id": [0, 1], "feat": [1, 2]}}, "have no labels"),
         ({"nodes": {"id": [0, 1], "feat": [1, 2], "label": [1, 1]}}, "at least two classes"),
         ({"nodes": {"id": [0, 1], "feat": [1, 2], "label": [0, 1], "split": ["test"] * 2}}, "no labelled node"),
         (
@@ -279,7 +279,7 @@ def test_folds_and_roc_auc(tmp_path, fit, run):
 def test_a_store_that_cannot_train_says_why(tmp_path, fit, run, given, message):
     write(tmp_path / "tables", edges={"src": [0], "dst": [1]}, **given)
     with pytest.raises(JobError, match=message):
-        fit(f"store={build(tmp_path)}")
+        fit(f"store={build(tmp_path)}", "task.name=node_classification", "model.name=sage")
     assert not run.exists()
 
 
