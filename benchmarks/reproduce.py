@@ -95,7 +95,9 @@ ROWS = [
 ]
 
 
-def score(config: Config) -> float:
+def score(settings: dict[str, Any]) -> float:
+    """Trains one run in a worker, which is sent plain settings since a config's classes are made at run time."""
+    config = Config.of(settings)
     metric = str(config.task.metric)
     return train(config, get_ranks())["test"][metric] * (1 if metric in _FRACTIONS else 100)
 
@@ -106,7 +108,10 @@ def reproduce(data: Path, rows: list[Row]) -> list[dict[str, Any]]:
         if not Path(first.path("store"), MANIFEST).exists():
             build_store(first.data, first.partition, first.path("store"), first.seed)
     with ProcessPoolExecutor(usable_cores(), multiprocessing.get_context("spawn")) as pool, console.progress() as bars:
-        started = {row: [pool.submit(score, config) for config in runs] for row, runs in configs.items()}
+        started = {
+            row: [pool.submit(score, config.model_dump(exclude_unset=True)) for config in runs]
+            for row, runs in configs.items()
+        }
         scores = {row: [run.result() for run in started[row]] for row in bars.track(rows, description="training")}
     full = mean(scores.get(ROWS[0]) or [float("nan")])
     report = []
