@@ -36,7 +36,7 @@ def test_the_winner_is_chosen_by_validation_alone_and_its_config_trains_it_again
         best["val"]["accuracy"] == max(float(row["val_accuracy"]) for row in rows)
         and sum(found["trials"].values()) == 9
     )
-    assert {key: best[key] for key in ("val", "test")} == metrics(best["run"])
+    assert {key: best[key] for key in ("val", "test", "baseline")} == metrics(best["run"])
     assert all("homophily" in own["reason"] for own in found["suggestions"][:4])
     again = train(config(f"config={best['config']}"), ranks)
     assert (again["val"], again["test"]) == (pytest.approx(best["val"]), pytest.approx(best["test"]))

@@ -81,7 +81,7 @@ def test_all_neighbours_equal_the_whole_graph_formula(tmp_path, ranks, name, in_
 
 
 @pytest.mark.parametrize(
-    "drawing", [{}, {"weighted": True}, {"by_source": True}, {"weighted": True, "by_source": True}], ids=str
+    "sampler_options", [{}, {"weighted": True}, {"by_source": True}, {"weighted": True, "by_source": True}], ids=str
 )
 @pytest.mark.parametrize("propagation", ["adjacency", "mean", "symmetric"])
 def test_sampled_sums_are_unbiased(tmp_path, ranks, propagation, sampler_options):
