@@ -27,7 +27,8 @@ def test_rows_of_data_like_keep_their_split_under_another_seed(tmp_path):
     first = drawn(tmp_path / "first", range(200), seed=1, parts=3)
     fresh = drawn(tmp_path / "fresh", range(50, 300))
     later = drawn(tmp_path / "later", range(50, 300), like=str(tmp_path / "first" / "store"))
-    assert later == {i: first.get(i, fresh[i]) for i in range(50, 300)} != fresh
+    assert all(later[i] == first[i] for i in range(50, 200))
+    assert later == drawn(tmp_path / "same-seed", range(50, 300), seed=1) != fresh  # New rows take its seed too.
 
 
 def test_a_tiny_table_has_a_training_row(tmp_path):
