@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 TORCHRUN := $(BIN)/torchrun --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses=8 --dist=worksteal
 
-.PHONY: demo test test-slow test-exhaustive test-install lint docs bench bench-gpu reproduce
+.PHONY: demo test test-slow test-exhaustive test-install test-catalogue test-oracles lint docs bench bench-gpu reproduce
 
 demo: .venv/.base
 	rm -rf build/demo
@@ -22,7 +22,17 @@ demo: .venv/.base
 	@echo "Embeddings: build/demo/sage/embeddings/node/*.parquet"
 
 test: .venv/.dev
-	$(PYTEST) -m 'not (slow or exhaustive or install)'
+	$(PYTEST) -m 'not (slow or exhaustive or install or catalogue or oracles)'
+
+test-catalogue: .venv/.dev build/oracles/.ready
+	$(PYTEST) -m architecture
+
+test-oracles: .venv/.dev build/oracles/.ready
+	$(PYTEST) -m oracles tests/unified/test_references.py
+
+build/oracles/.ready: tests/oracles.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) --requirement $<
+	touch $@
 
 test-slow test-exhaustive test-install: test-%: .venv/.dev
 	$(PYTEST) -m $*

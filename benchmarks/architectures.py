@@ -16,10 +16,15 @@ import torch
 from torch import Tensor
 
 from launch import console, machine
-from tests.unified.oracles import MODEL_ORACLES, ORACLES
+from tests.unified.references import REFERENCES
 from tests.unified.samples import Weights, batched, sample
 from unified import Model, ModelConfig, UnifiedLayer
 
+ORACLES = {
+    name: reference
+    for name, reference in REFERENCES.items()
+    if reference.is_oracle and reference.package in (None, "dgl")
+}
 WIDTH = 64
 HEADS = 4
 REPEATS = 3
@@ -30,7 +35,7 @@ SMALL = {"mpnn": (1024, 25, 50), "dimenet": (256, 20, 60), "graphormer": (1, 512
 
 def graph_for(name: str) -> Any:
     count, nodes, edges = SMALL.get(name, LARGE)
-    loops = name not in ("chebnet", "egnn", "dimenet")
+    loops = ORACLES[name].loops
     width = WIDTH + 3 * (name == "egnn")
     graphs = [sample(name, nodes, edges, width, loops) for _ in range(count)]
     case = batched(*graphs) if count > 1 else graphs[0]
@@ -47,26 +52,24 @@ def contenders(name: str) -> tuple[Callable[[], Tensor], Callable[[], Tensor], l
     graph = case.graph()
     x = case.x.requires_grad_()
     module: Any
-    if name in ORACLES:
-        module = UnifiedLayer(name, x.shape[1], WIDTH, heads=HEADS, schema=graph.schema).eval()
+    reference = ORACLES[name]
+    config = ModelConfig(**{"name": name, "layers": 2} | reference.settings | {"hidden": WIDTH, "heads": HEADS})
+    if reference.of == "layer":
+        module = UnifiedLayer(config.spec, x.shape[1], WIDTH, heads=HEADS, schema=graph.schema).eval()
     else:
-        slots: Any = {"message": {"name": "directional", "spherical": 3}} if name == "dimenet" else {}
-        config = ModelConfig(name=name, hidden=WIDTH, heads=HEADS, layers=2, layer=slots)
         module = Model(config, WIDTH, None, graph.schema).eval()
-    if name == "unimp":  # The oracle has one map of the edge features.
-        module.propagation[0].edge = module.message[0].edge
+    reference.prepare(module)
 
     def ours() -> Tensor:
         fresh = replace(graph, relations={key: replace(edges) for key, edges in graph.relations.items()})
-        if name in MODEL_ORACLES:
-            out = module.embed(fresh, x)
-            return out.relu().unflatten(1, (2, -1)).mean(1) if name == "arma" else out
+        if reference.of == "model":
+            return reference.finish(module.embed(fresh, x))
         states = x if case.is_b is None else dict(zip("ab", x.split(list(graph.num_src.values())), strict=True))
         out = module(fresh, states, x.flip(1) if module.reads_initial else None)
         return out if case.is_b is None else torch.cat(list(out.values()))
 
     def theirs() -> Tensor:
-        return (ORACLES | MODEL_ORACLES)[name](Weights(module, "", WIDTH, HEADS), case)
+        return reference.compute(Weights(module, "", WIDTH, HEADS), case)
 
     return ours, theirs, [x, *(weight for weight in module.parameters() if weight.requires_grad)]
 
@@ -94,6 +97,6 @@ if __name__ == "__main__":
     machine.keep_freed_memory()
     torch.manual_seed(0)
     torch.zeros(3 * 10**9)  # The allocator keeps it, so that neither side pays for the first touch of its pages.
-    rows = [compare(name) for name in sys.argv[1:] or [*ORACLES, *MODEL_ORACLES]]
+    rows = [compare(name) for name in sys.argv[1:] or ORACLES]
     means = {key: geometric_mean(row[key] for row in rows) for key in ("ours_ms", "oracle_ms", "ratio")}
     console.report([*sorted(rows, key=lambda row: row["ratio"]), {"name": "geometric mean", **means}], "table")

@@ -57,8 +57,10 @@ def describe(name: str) -> dict[str, Any]:
     """Returns an architecture's slots and traits. Where it has stages, a slot lists the fillings of each."""
     entry = architecture(name)
     config = ModelConfig(name=name)
-    about: dict[str, Any] = {"name": name, "family": entry.family, "paper": entry.paper, "departure": entry.departure}
-    specs = [stack.layer for stage in config.all_stages() for stack in stage.stacks()]
+    about: dict[str, Any] = {"name": name, "family": entry.family, "paper": entry.paper}
+    about |= {"fidelity": entry.fidelity, "lacks": entry.lacks, "departure": entry.departure, "suits": entry.suits}
+    about |= {"oracle": entry.oracle or None, "source": entry.source or None}
+    specs = [stack.layer for stack in config.all_stacks()]
     for slot in SLOTS:
         fillings = [spelled(slot, getattr(spec, slot)) for spec in specs]
         about[slot] = fillings[0] if len(set(fillings)) == 1 else "; ".join(fillings)
@@ -132,20 +134,21 @@ def _notes(about: dict[str, Any]) -> str:
     if about["symmetry"]:
         notes.append(f"{about['symmetry']} symmetry")
     notes += [f"needs {need.replace('_', ' ')}" for need in about["needs"] if need != "types"]
-    if stages := ModelConfig(name=about["name"]).stages:
-        notes.append(", then ".join(map(_describe_stage, stages)))
-    notes += [f"`{key}: {_text(value)}`" for key, value in ZOO[about["name"]].defaults.items() if key != "stages"]
+    config = ModelConfig(name=about["name"])
+    if config.stages:
+        notes.append(", then ".join(map(_describe_stage, config.all_stages())))
+    notes += [f"`{key}: {_text(value)}`" for key, value in ZOO[about["name"]].defaults.items()]
     return "; ".join(notes)
 
 
 def _describe_stage(stage: Stage) -> str:
     def describe_stack(stack: LayerStack) -> str:
-        return f"{stack.layers} {'tied ' * stack.tied}layer{'s' * (stack.layers > 1)}"
+        return f"{stack.layers} {'tied ' * stack.tied}layer{'s' * (stack.depth > 1)}"
 
     text = describe_stack(stage)
     if stage.towers:
         text = f"the {stage.join} of towers of {' and '.join(map(describe_stack, stage.towers))}"
-        text += f", {stage.layers} times" * (stage.layers > 1)
+        text += f", {stage.layers} times" * (stage.depth > 1)
     return f"{text} and {stage.pool['name']}" if stage.pool else text
 
 

@@ -36,7 +36,8 @@ class LayerStack(BaseModel, extra="forbid"):
     """The architecture whose layer this is. Its defaults for the keys of `model` are not taken."""
     layer: LayerSpec | None = None
     """The slots. With a name, those to change."""
-    layers: Number = 1
+    layers: Number | None = 1
+    """With None, `model.layers`."""
     tied: bool = False
     """The layers share one set of weights."""
     hidden: Width | None = None
@@ -53,6 +54,12 @@ class LayerStack(BaseModel, extra="forbid"):
         if isinstance(given, dict) and isinstance(given.get("name"), str) and given.get("layer") is None:
             given = given | {"layer": {}}
         return _with_named_slots(given, "a stage's name")
+
+    @property
+    def depth(self) -> int:
+        """Its `layers`, which `ModelConfig.all_stages` has filled in."""
+        assert self.layers is not None
+        return self.layers
 
     def inheriting(self, outer: "LayerStack | ModelConfig") -> Self:
         """Returns a copy whose unset settings are those of `outer`."""
@@ -96,8 +103,17 @@ class Stage(LayerStack):
         return [tower.inheriting(self) for tower in self.towers] if self.towers else [self]
 
     @property
+    def follows_model_layers(self) -> bool:
+        return any(stack.layers is None for stack in (self, *(self.towers or ())))
+
+    @property
     def num_layers(self) -> int:
-        return self.layers * (sum(tower.layers for tower in self.towers) if self.towers else 1)
+        return self.depth * (sum(tower.depth for tower in self.towers) if self.towers else 1)
+
+    def with_depth(self, layers: int) -> Self:
+        """Returns a copy that has this many `layers` wherever that key is None."""
+        towers = self.towers and [tower.model_copy(update={"layers": tower.layers or layers}) for tower in self.towers]
+        return self.model_copy(update={"layers": self.layers or layers, "towers": towers})
 
 
 class ModelConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
@@ -110,11 +126,12 @@ class ModelConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     change."""
     stages: Annotated[list[Stage], Field(min_length=1)] | None = None
     """In place of `model.layer` and `model.layers`, for layers of several kinds, tied weights, towers or pooling. A
-    stage has a `name` or a `layer`, and any of `layers`, `tied` and `pool`; or it has `towers` and `join`."""
+    stage has a `name` or a `layer`, and any of `layers`, `tied` and `pool`; or it has `towers` and `join`. One with
+    `layers: null` has `model.layers` of them."""
     hidden: Width = 64
     """A layer's whole width, across its heads."""
     layers: Number = 2
-    """How many are stacked."""
+    """How many are stacked. An architecture with stages says in the catalogue which of them this is the depth of."""
     heads: Number = 4
     """Of a layer that has any."""
     dropout: Rate = 0.5
@@ -146,6 +163,10 @@ class ModelConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     @model_validator(mode="before")
     @classmethod
     def _take_named_slots(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(given.get("name"), str) and isinstance(given.get("layer"), dict):
+            named = architecture(given["name"])
+            if named.stages and "stages" not in given:  # A record has that key, and may be of one plain stack.
+                return given | {"layer": None, "stages": named.build_stages(given["layer"])}
         return _with_named_slots(given, "model.name")
 
     @model_validator(mode="after")
@@ -156,39 +177,54 @@ class ModelConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
         values = vars(self)
         if self.name is not None or not (self.layer or self.stages):
             named = architecture(self.name or "sage")
-            if self.stages and not named.is_staged:
+            if self.stages and not named.stages:
                 raise LayerError(f"give model.name or model.stages, not both; a stage can be {{name: {named.name}}}")
             values.update({key: value for key, value in named.defaults.items() if key not in self.model_fields_set})
             values["name"] = named.name
-            if named.is_staged and "stages" not in self.model_fields_set:
-                values["stages"] = [Stage.model_validate(stage) for stage in named.defaults["stages"]]
-        if self.stages:
+            if named.stages and not (self.stages or self.layer):
+                values["stages"] = [Stage.model_validate(stage) for stage in named.build_stages({})]
+        if self.stages and not any(stage.follows_model_layers for stage in self.stages):
             count = sum(stage.num_layers for stage in self.stages)
             if "layers" in self.model_fields_set and self.layers != count:
                 raise LayerError(f"model.layers is {self.layers}, but the stages have {count}; set each stage's own")
             values["layers"] = count
         return self
 
+    @classmethod
+    def from_record(cls, recorded: dict[str, Any]) -> Self:
+        """Reads what `spelled_out` gave. A key that did not exist then has its plain default, and not the entry's."""
+        return cls.model_validate({key: field.default for key, field in cls.model_fields.items()} | recorded)
+
     def for_schema(self, schema: Schema) -> "ModelConfig":
         """Returns the config as it applies to a graph. On a typed one the default architecture is R-GCN."""
-        if schema.is_plain or self.layer is not None or self.stages:
-            return self
         given = self.model_dump(exclude_unset=True)
+        if schema.is_plain or given.get("layer") or given.get("stages"):
+            return self
         if given.get("name") is None:
             return ModelConfig.model_validate(given | {"name": "rgcn"})
         if typed_slots := architecture(given["name"]).typed_slots:
+            given.pop("stages", None)
             return ModelConfig.model_validate(given | {"layer": typed_slots})
         return self
 
     def all_stages(self) -> list[Stage]:
         """Returns the stages, with every setting filled in. A model without `stages` has one."""
         stages = self.stages or [Stage(layer=self.layer or layer_of(str(self.name)), layers=self.layers)]
-        return [stage.inheriting(self) for stage in stages]
+        return [stage.inheriting(self).with_depth(self.layers) for stage in stages]
+
+    def all_stacks(self) -> list[LayerStack]:
+        """Returns each stage's stack, or its towers, in order."""
+        return [stack for stage in self.all_stages() for stack in stage.stacks()]
+
+    @property
+    def training_defaults(self) -> dict[str, Any]:
+        """Its architecture's values for keys of the section `train`."""
+        return architecture(self.name).training if self.name else {}
 
     @property
     def spec(self) -> LayerSpec:
         """The model's layer or, if it has stages, the first of them."""
-        layer = self.all_stages()[0].stacks()[0].layer
+        layer = self.all_stacks()[0].layer
         assert layer is not None
         return layer
 

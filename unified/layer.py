@@ -211,7 +211,7 @@ class UnifiedLayer(nn.Module):
     def symmetry(self) -> str | None:
         """The motions of the positions that it respects, or None if it reads none."""
         motions = {filling.symmetry for filling in self._fillings() if "positions" in filling.needs}
-        return max(motions, default=None)  # "translation", the weaker, sorts last.
+        return max(motions, default=None)  # The weakest sorts last.
 
     @cached_property
     def reads_in_place(self) -> bool:

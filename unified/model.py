@@ -21,7 +21,7 @@ from unified.ops.affine import dropout
 from unified.ops.rows import Rows, dense
 from unified.scaling import Scaler
 from unified.slots.domain import Domain
-from unified.slots.filling import Shape, States
+from unified.slots.filling import Filling, Shape, States
 from unified.slots.maps import glorot
 from unified.slots.registry import build
 from unified.slots.update.base import Closing
@@ -311,6 +311,11 @@ class Model(nn.Module):
     def global_support(self) -> bool:
         """Whether a node's result can depend on every other node of its graph."""
         return any(part.global_support for part in (*self.stack, *self.between)) or bool(self.coarsenings)
+
+    @property
+    def equivariant(self) -> bool:
+        """Whether relabelling the nodes only relabels the result."""
+        return all(module.equivariant for module in self.modules() if isinstance(module, Filling))
 
     @property
     def on_blocks(self) -> bool:

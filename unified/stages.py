@@ -74,8 +74,8 @@ class StageLayout:
 
     def _add_stage(self, stage: Stage, ends_model: bool) -> None:
         if stage.towers:
-            for repeat in range(stage.layers):
-                self._add_towers(stage, repeat, ends_model and repeat == stage.layers - 1)
+            for repeat in range(stage.depth):
+                self._add_towers(stage, repeat, ends_model and repeat == stage.depth - 1)
         else:
             for step in self._add_stack(stage, len(self.steps), 0, ends_model):
                 self._place(step)
@@ -86,12 +86,12 @@ class StageLayout:
         """Adds the steps of a stack whose first layer reads the state `source`, and returns them."""
         assert stack.norm is not None and stack.skip is not None
         steps: list[Step] = []
-        for index in range(stack.layers):
+        for index in range(stack.depth):
             if stack.tied and steps:
                 layer = steps[0].layer
                 _check_tied(layer, self._schemas[steps[0].source])
             else:
-                last = ends_model and index == stack.layers - 1
+                last = ends_model and index == stack.depth - 1
                 layer = self._build_layer(stack, source, first_depth + index, last)
             between = Between(layer, stack.norm, stack.skip, self._virtual_node)
             steps.append(Step(layer, between, source, self._initial))
@@ -128,7 +128,7 @@ class StageLayout:
         towers = []
         results = []
         for stack in stage.stacks():
-            towers.append(self._add_stack(stack, source, repeat * stack.layers, ends_model))
+            towers.append(self._add_stack(stack, source, repeat * stack.depth, ends_model))
             results.append(len(self.steps))
         hops = max(sum(step.layer.hops for step in steps) for steps in towers)
         self._place_towers(towers, hops)

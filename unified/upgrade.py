@@ -56,7 +56,7 @@ def upgrade_config(model: Mapping[str, Any]) -> dict[str, Any]:
         before_mix = {"name": "residual_norm"}
         update = {"name": "residual_mlp", "function": "relu", "expansion": 2, "before_mix": before_mix}
         mix = {"name": "concat", "groups": "add"}
-    return {**model, "layer": layer | {"mix": mix, "update": update}}
+    return {"stages": None, **model, "layer": layer | {"mix": mix, "update": update}}
 
 
 def upgrade_checkpoint(

@@ -17,6 +17,7 @@ from launch.inference.top_k import TopKWriter, list_user_types
 from launch.inference.trained import SavedRun, TrainedModel, read_saved_run
 from launch.runs.checkpoint import Meta
 from launch.runs.folder import RunFolder, describe_differences
+from launch.runs.recorded_model import keep_recorded_model
 from launch.tasks import TASKS
 from partition.files.location import Location
 from partition.store.publish import Publication
@@ -96,11 +97,15 @@ def _write_output(
 
 def _check_model(config: ModelConfig, meta: Meta, folder: RunFolder) -> None:
     """Refuses keys of `model` that contradict the run. The same file may serve for training and inference."""
-    keys = set() if "module" in meta.settings["model"] else config.model_fields_set
+    if "module" in meta.settings["model"]:
+        return
+    keys = config.model_fields_set
+    config = keep_recorded_model(config, meta.settings["model"])
+    recorded = {"model": ModelConfig.from_record(meta.settings["model"]).spelled_out()}
     model = {key: value for key, value in config.model_dump(include=keys).items() if value is not None}
     if model.get("pooling") == "none" or meta.tasks:  # A graph task has filled that in.
         model.pop("pooling", None)
-    if contradictions := describe_differences(meta.settings, {"model": model}, exactly=False):
+    if contradictions := describe_differences(recorded, {"model": model}, exactly=False):
         raise ConfigError(f"the config contradicts the run at {folder.root} ({contradictions})")
 
 

@@ -12,19 +12,35 @@ from pydantic import BaseModel
 from launch.config import Config
 from launch.errors import ConfigError
 from launch.runs.checkpoint import Meta
+from launch.runs.recorded_model import keep_recorded_model
 from launch.tasks import resolve_task
 from partition.store.manifest import Manifest
 from sampling.samplers import SamplerConfig
 from unified import ModelConfig
+from unified.zoo.entry import TRAINING_KEYS
 
 _Section = TypeVar("_Section", bound=BaseModel)
-_ARCHITECTURE_KEYS = ("name", "layer", "stages", "hidden", "layers", "heads", "encoder", "norm", "skip", "jumping")
+_ARCHITECTURE_KEYS: tuple[str, ...] = (
+    "name",
+    "layer",
+    "stages",
+    "hidden",
+    "layers",
+    "heads",
+    "encoder",
+    "norm",
+    "skip",
+    "jumping",
+)
+_ARCHITECTURE_KEYS += ("encodings", "rewire", "virtual_node")
 
 
 def inherit_from_checkpoint(config: Config, meta: Meta) -> Config:
     """Returns the config with which to resume from this checkpoint."""
     recorded = meta.settings
     model = _choose_same_architecture(config.model, meta) if config.train.init else config.model
+    model = keep_recorded_model(model, recorded["model"])
+    unset_train_keys = set(TRAINING_KEYS) - config.train.model_fields_set
     is_same_model = "name" not in config.model.model_fields_set or recorded["model"].get("name") == config.model.name
     is_same_task = config.task.name in (None, recorded["task"]["name"])
     sampler_keys = ["temporal", "name"] if is_same_model else ["temporal"]
@@ -33,6 +49,7 @@ def inherit_from_checkpoint(config: Config, meta: Meta) -> Config:
         "model": _fill_unset(model, recorded["model"], ["scaling"]),
         "sampler": _fill_unset(_keep_time_keys(config.sampler, meta), recorded["sampler"], sampler_keys),
         "task": _fill_unset(config.task, recorded["task"], task_keys),
+        "train": config.train.model_copy(update={key: recorded["train"][key] for key in unset_train_keys}),
     }
     return config.model_copy(update=sections)
 
@@ -61,7 +78,8 @@ def _choose_same_architecture(config: ModelConfig, meta: Meta) -> ModelConfig:
     if names_another or "module" in recorded:
         return config
     given = {key: value for key, value in given.items() if key not in ("name", "layer", "stages")}
-    return ModelConfig.model_validate({key: recorded[key] for key in _ARCHITECTURE_KEYS if key in recorded} | given)
+    architecture = ModelConfig.from_record(recorded).model_dump(include=set(_ARCHITECTURE_KEYS))
+    return ModelConfig.model_validate(architecture | given)
 
 
 def _keep_time_keys(sampler: SamplerConfig, meta: Meta) -> SamplerConfig:

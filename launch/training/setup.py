@@ -64,7 +64,8 @@ def set_up_model(config: Config, data: TaskData, device: torch.device, module: n
         config = with_temporal_defaults(config, data)
     with graph.ranks.fail_together():
         model_config = config.model if module is not None else _choose_model(config.model, task, manifest)
-    config = config.model_copy(update={"model": model_config, "train": _with_defaults(config.train, task)})
+    train_config = _with_defaults(config.train, task, model_config if module is None else None)
+    config = config.model_copy(update={"model": model_config, "train": train_config})
     with_features = config.learnable.with_features
     torch.manual_seed(config.seed)
     if module is None:
@@ -110,8 +111,9 @@ def _choose_learnable(config: LearnableConfig, task: Task, manifest: Manifest) -
     return config.model_copy(update={"with_features": task.list_types_to_memorize(manifest) or False})
 
 
-def _with_defaults(config: TrainConfig, task: Task) -> TrainConfig:
-    defaults = task.training_defaults()
+def _with_defaults(config: TrainConfig, task: Task, model: ModelConfig | None) -> TrainConfig:
+    """Fills the keys that the user has not set with the task's values, or else with the architecture's."""
+    defaults = (model.training_defaults if model else {}) | task.training_defaults()
     return config.model_copy(update={key: defaults[key] for key in defaults.keys() - config.model_fields_set})
 
 

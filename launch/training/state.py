@@ -17,6 +17,7 @@ from launch.training.trainer import Learner, Trainer
 from launch.training.warm_start import match_weights
 from sampling.data.label_table import LabelledManifest
 from sampling.distributed.ranks import JobError
+from unified import ModelConfig
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +97,10 @@ class TrainingState:
                 f"the run at {run} was trained on another store than the one now at {trainer.graph.store.root}; "
                 "choose another `run`"
             )
-        if contradictions := describe_differences(checkpoint.meta.settings, self.meta.settings):
+        recorded = checkpoint.meta.settings
+        if "module" not in recorded["model"]:  # Its fillings may have gained options since.
+            recorded = recorded | {"model": ModelConfig.from_record(recorded["model"]).spelled_out()}
+        if contradictions := describe_differences(recorded, self.meta.settings):
             raise JobError(f"the config contradicts the run at {run} ({contradictions}); choose another `run`")
         self.progress = checkpoint.meta.standing
         self._load_weights(groups, f"the run at {run}")

@@ -20,6 +20,7 @@ from partition.build import build_store
 from partition.config import DataConfig, PartitionConfig
 from sampling.data.shards import ShardedGraph
 from sampling.distributed.ranks import JobError
+from tests.architectures import each_architecture
 from tests.graphs import Stored, build, write
 from tests.jobs import config, metrics, ugnn, weights
 from tests.sampling.sampled import matrix
@@ -43,10 +44,10 @@ def test_explain_gives_the_slots_the_reach_and_the_differences():
     assert tools.explain("model.name=cin")["samplers"] == ["full", "graphs"]
 
 
-def test_every_architecture_is_explained():
-    for name, entry in ZOO.items():
-        found = tools.explain(model={"name": name})
-        assert found["families"][0] == entry.family and json.dumps(found, allow_nan=False)
+@each_architecture()
+def test_every_architecture_is_explained(name):
+    found = tools.explain(model={"name": name})
+    assert found["families"][0] == ZOO[name].family and json.dumps(found, allow_nan=False)
 
 
 def test_explain_reads_a_runs_weights_and_its_graph(store, ranks, tmp_path):

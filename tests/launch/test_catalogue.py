@@ -12,11 +12,11 @@ from launch.models.build import build_schema
 from launch.training.job import train
 from partition.store.reader import Store
 from sampling.distributed.ranks import JobError
+from tests.architectures import each_architecture, takes_blocks
 from tests.graphs import Stored, build, write
 from tests.jobs import config, losses, ugnn, weights
 from tests.unified.samples import sample
-from tests.unified.test_properties import SMALL
-from unified import ZOO, Graph, Model
+from unified import Graph, Model
 
 OPERATIONS = [
     ("gcn", ["model.norm=batch", "model.jumping=concat"]),
@@ -74,10 +74,14 @@ def assert_embeds_as_in_memory(tmp_path, ranks, given, graph, arguments):
             assert ("prediction" in table.column_names) == (kind != "b")
 
 
-@pytest.mark.parametrize(
-    ("name", "arguments"), [*((name, []) for name in ZOO if name not in SMALL), *OPERATIONS], ids=str
-)
-def test_jobs_embed_as_one_pass_in_memory_does(tmp_path, ranks, name, arguments):
+@each_architecture(takes_blocks)
+def test_jobs_embed_as_one_pass_in_memory_does(tmp_path, ranks, name):
+    given, store = stored(tmp_path, name)
+    assert_embeds_as_in_memory(tmp_path, ranks, given, given.graph(), [f"store={store}", f"model.name={name}"])
+
+
+@pytest.mark.parametrize(("name", "arguments"), OPERATIONS, ids=str)
+def test_jobs_with_operations_embed_as_one_pass_in_memory_does(tmp_path, ranks, name, arguments):
     given, store = stored(tmp_path, name)
     assert_embeds_as_in_memory(
         tmp_path, ranks, given, given.graph(), [f"store={store}", f"model.name={name}", *arguments]
@@ -107,7 +111,7 @@ def test_what_a_store_cannot_give_a_model_is_named(tmp_path, tables, ranks, name
         train(config(f"store={store}", f"run={tmp_path / 'run'}", f"model.name={name}"), ranks)
 
 
-@pytest.mark.parametrize("name", sorted(SMALL))
+@each_architecture(lambda name: not takes_blocks(name))
 def test_a_set_is_embedded_graph_by_graph(tmp_path, stores, ranks, name):
     store, run = stores("graphs-number"), tmp_path / "run"
     given = f"model.name={name} model.hidden=8 model.heads=2 task.name=graph_regression train.batch_size=7"
@@ -136,7 +140,7 @@ def test_a_set_is_embedded_graph_by_graph(tmp_path, stores, ranks, name):
     assert pq.read_table(run / "embeddings" / "node").num_rows == len(nodes["id"])
 
 
-@pytest.mark.parametrize("name", [name for name in ZOO if name not in SMALL])
+@each_architecture(takes_blocks)
 def test_bfloat16_is_close_to_float32(tmp_path, ranks, name):
     given = f"store={stored(tmp_path, name)[1]} model.name={name} model.hidden=8 model.heads=2 model.dropout=0"
     for precision in ("float32", "bfloat16"):

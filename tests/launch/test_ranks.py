@@ -11,12 +11,11 @@ from launch.console import flatten
 from launch.inference.job import infer
 from launch.training.job import train
 from tests import jobs
+from tests.architectures import NAMES, takes_blocks
 from tests.graphs import awkward_graph, build, snapshot, write
 from tests.jobs import config, history, losses, metrics
 from tests.launch.cases import BASICS, CASES, DRAWN, arguments
 from tests.launch.test_catalogue import stored
-from tests.unified.test_properties import SMALL
-from unified import ZOO
 
 
 def copy_with(store, target, parts):
@@ -126,12 +125,13 @@ def test_a_cache_saves_fetches_within_its_budget(store, tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.architecture
 def test_every_architecture_trains_on_two_ranks(stores, ranks, tmp_path):
     listed = {}
-    for name in ZOO:
+    for name in NAMES:
         # Those for small graphs get one graph a step, so that one rank has none.
         own = [f"store={stores('graphs')}", "task.name=graph_classification", "train.batch_size=1"]
-        own = own if name in SMALL else [f"store={stored(tmp_path / name, name)[1]}", "train.batch_size=8"]
+        own = own if not takes_blocks(name) else [f"store={stored(tmp_path / name, name)[1]}", "train.batch_size=8"]
         listed[name] = [*BASICS, *own, f"model.name={name}", "train.max_steps=2", "train.lr=1e-3"]
     jobs.torchrun(2, *many([[*own, f"run={tmp_path / name / 'two'}"] for name, own in listed.items()], "no-infer"))
     for name, own in listed.items():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.architectures import each_architecture
 from tests.unified.samples import HEADS, WIDTH, model_for, randomized, sample
 from unified import ZOO, Graph, LayerError, LayerSpec, UnifiedLayer
 from unified.analysis import anatomy
@@ -13,15 +14,13 @@ from unified.analysis.kronecker import Reduced, obstacle
 from unified.analysis.response import responses
 from unified.analysis.signals import dirichlet_energy, effective_rank, sensitivity
 
-ON_NODES = sorted(n for n, entry in ZOO.items() if entry.layer.domain["name"] in ("nodes", "typed_nodes", "points"))
-
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("name", ON_NODES)
+@each_architecture(lambda name: ZOO[name].layer.domain["name"] in ("nodes", "typed_nodes", "points"))
 def test_the_jacobian_lies_within_the_declared_support(name):
     given = sample(name, nodes=24, edges=26, width=5)
     layer, graph = randomized(model_for(name, given)).layers[-1], given.graph()
@@ -34,7 +33,7 @@ def test_the_jacobian_lies_within_the_declared_support(name):
     assert depends.fill_diagonal_(False).any() and bool(declared.all()) == layer.global_support
 
 
-@pytest.mark.parametrize("name", sorted(ZOO))
+@each_architecture()
 def test_the_slots_tell_the_catalogues_family(name):
     found = anatomy.families(model_for(name, sample(name)).layers[0])
     # The catalogue files these by their papers, and the equation by their operators.
@@ -90,7 +89,7 @@ def test_the_rank_depends_on_the_graph():
     assert (Reduced(layer, regular).rank, Reduced(layer, sample("gcn").graph()).rank) == (1, 2)
 
 
-@pytest.mark.parametrize("name", ON_NODES)
+@each_architecture(lambda name: ZOO[name].layer.domain["name"] in ("nodes", "typed_nodes", "points"))
 def test_every_layer_is_reduced_to_the_same_result_or_refused(name):
     given = sample(name)
     layer = randomized(model_for(name, given)).layers[-1]

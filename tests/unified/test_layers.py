@@ -7,7 +7,7 @@ from torch.func import functional_call
 from torch_geometric.nn.attention import SGFormerAttention
 
 from tests import dense
-from tests.unified.oracles import projections
+from tests.unified.references.transformer import projections
 from tests.unified.samples import BACKENDS, Weights, needs_dgl
 from unified import ZOO, Graph, LayerSpec, UnifiedLayer, ops
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from tests.architectures import NAMES, takes_blocks
 from tests.jobs import finish, start
 from tests.unified.on_stand_in import VARIANTS, count_pass
-from tests.unified.samples import model_for, sample
-from unified import ZOO, ops
+from unified import ops
 
 pytest.importorskip("triton")
 
@@ -39,9 +39,10 @@ def test_common_layers_never_wait_and_give_no_edge_a_row():
 
 
 @pytest.mark.exhaustive
+@pytest.mark.architecture
 @pytest.mark.parametrize("backend", ["triton", "sparse"])
 def test_no_layer_that_takes_blocks_waits(backend):
-    names = [name for name in ZOO if name not in WAITING and model_for(name, sample(name)).on_blocks]
+    names = [name for name in NAMES if name not in WAITING and takes_blocks(name)]
     assert_no_waits_or_atomics(count_passes(backend, names))
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import unified
+from tests.architectures import each_architecture, takes_blocks
 from tests.sampling.sampled import trainer_for
 from tests.unified.primitives import assert_same
 from tests.unified.samples import model_for, randomized, sample
@@ -59,7 +60,7 @@ def assert_planning_changes_nothing(model, run, *inputs):
         torch.testing.assert_close(ours, plain, rtol=0, atol=1e-4 * float(plain.abs().max()))
 
 
-@pytest.mark.parametrize("name", sorted(ZOO))
+@each_architecture()
 def test_on_a_whole_graph(name):
     given = sample(name, width=3)
     given = replace(
@@ -69,10 +70,7 @@ def test_on_a_whole_graph(name):
     assert_planning_changes_nothing(model, lambda: given.run(model), given.x.requires_grad_())
 
 
-LARGE = sorted(n for n, entry in ZOO.items() if entry.family in ("spatial", "attention", "heterogeneous"))
-
-
-@pytest.mark.parametrize("name", LARGE)
+@each_architecture(lambda name: takes_blocks(name) and ZOO[name].family in ("spatial", "attention", "heterogeneous"))
 def test_on_sampled_blocks(name, stores, ranks):
     store = stores("typed" if ZOO[name].family == "heterogeneous" else "plain")
     settings = f"model.name={name}", "model.hidden=16", "train.batch_size=8", "sampler.name=neighbor"

@@ -7,12 +7,12 @@ import safetensors.torch
 import torch
 from scipy.spatial.transform import Rotation
 
+from tests.architectures import each_architecture, traits
 from tests.unified.samples import batched, model_for, needs_dgl, randomized, sample
 from unified import ZOO, Adjacency, Graph, LayerError, ops
 
-every = pytest.mark.parametrize("name", ZOO)
-SMALL = {"graphormer", "spectral_cnn", "dimenet", *(name for name in ZOO if ZOO[name].family == "higher_order")}
-GEOMETRIC = [name for name in ZOO if ZOO[name].family == "geometric"]
+every = each_architecture()
+every_geometric = each_architecture(lambda name: traits(name)["symmetry"])
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +49,11 @@ def test_training_steps_reach_every_parameter_and_lower_the_loss(name):
 @every
 def test_relabelling_the_nodes_relabels_the_result(name):
     (given, model), order = prepared(name), torch.randperm(14)
-    assert_close(given.relabelled(order).run(model), given.run(model)[order])
+    relabelled, expected = given.relabelled(order).run(model), given.run(model)[order]
+    if model.equivariant:
+        assert_close(relabelled, expected)
+    else:  # No filling may disclaim the property only to escape this test.
+        assert (relabelled - expected).abs().max() > 1e-5
 
 
 @needs_dgl
@@ -68,9 +72,9 @@ def test_backends_agree(name):
 
 @every
 def test_a_graph_does_not_depend_on_its_batch_mates(name):
-    given, model = prepared(
-        name, **({} if name in ("egnn", "painn", "tfn") else {"norm": "graph", "virtual_node": True})
-    )
+    given, model = prepared(name)
+    if model.domain.layout == "scalars":
+        given, model = prepared(name, norm="graph", virtual_node=True)
     mates = sample(name, 3, 4, width=5), sample(name, 30, 60, width=5)
     together = batched(mates[0], given, mates[1]).run(model)
     assert_close(together[3:17], given.run(model))
@@ -113,10 +117,9 @@ def test_blocks_with_all_neighbours_equal_the_whole_graph(name):
     seeds = {
         kind: torch.randperm(len(rows))[: None if model.global_support else 3].tolist() for kind, rows in x.items()
     }
-    blocks, inputs = blocks_around(graph, seeds, sum(layer.blocks for layer in model.layers))
+    blocks, inputs = blocks_around(graph, seeds, model.num_blocks)
     features = {kind: rows[inputs[kind]] for kind, rows in x.items()}
-    assert model.on_blocks == (name not in SMALL)
-    if name in SMALL:
+    if not model.on_blocks:
         with pytest.raises(LayerError, match="takes no sampled blocks"):
             model(blocks, features)
         return
@@ -139,11 +142,11 @@ def test_without_edges_all_is_finite(name, nodes):
     assert all(
         parameter.grad.isfinite().all()
         for parameter in model.parameters()
-        if parameter.requires_grad and name not in SMALL
+        if parameter.requires_grad and model.on_blocks
     )
 
 
-@pytest.mark.parametrize("name", [name for name in ZOO if ZOO[name].family == "heterogeneous"])
+@each_architecture(lambda name: ZOO[name].family == "heterogeneous")
 def test_an_absent_relation_is_an_empty_one(name):
     given, model = prepared(name)
     kept = given.relation != 2
@@ -160,19 +163,16 @@ def test_saving_and_loading_changes_nothing(name):
     assert torch.equal(given.run(fresh), given.run(model))
 
 
-@pytest.mark.parametrize("name", GEOMETRIC)
+@every_geometric
 def test_geometric_models_have_the_symmetry_that_they_declare(name):
     given, model = prepared(name)
     turn, expected = torch.tensor(Rotation.random(random_state=0).as_matrix()), given.run(model)
     assert_close(replace(given, pos=given.pos + torch.randn(3)).run(model), expected)
     assert (replace(given, pos=given.pos * 1.3).run(model) - expected).abs().max() > 1e-3
-    for motion in (turn, -turn):
-        moved = replace(given, pos=given.pos @ motion.T).run(model)
-        assert (
-            torch.allclose(moved, expected, atol=1e-7)
-            == (model.layers[0].symmetry == "euclidean")
-            == (name != "pointnet")
-        )
+    turned, mirrored = (replace(given, pos=given.pos @ motion.T).run(model) for motion in (turn, -turn))
+    symmetry = traits(name)["symmetry"]
+    assert torch.allclose(turned, expected, atol=1e-7) == (symmetry != "translation")
+    assert torch.allclose(mirrored, expected, atol=1e-7) == (symmetry == "euclidean")
 
 
 @pytest.mark.parametrize("name", ["egnn", "painn", "tfn"])
@@ -196,7 +196,7 @@ def test_carried_states_turn_with_the_positions(name):
     assert_close(carried(given.pos @ turn.T), (action if name == "tfn" else turn) @ carried(given.pos))
 
 
-@pytest.mark.parametrize("name", GEOMETRIC)
+@every_geometric
 def test_forces_are_finite_where_nodes_coincide(name):
     given, model = prepared(name)
     given.pos[1] = given.pos[0]

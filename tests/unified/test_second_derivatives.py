@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.autograd import grad, gradcheck, gradgradcheck
 
+from tests.architectures import each_architecture
 from tests.unified.primitives import uneven_edges
 from tests.unified.samples import model_for, needs_dgl, randomized, sample
 from unified import ZOO, LayerError, Score, ops
@@ -96,7 +97,7 @@ def test_the_dense_kernel_is_refused_or_left_out(name, monkeypatch):
         assert all(gradient.abs().max() > 0 for gradient in penalty_gradients(function, inputs))
 
 
-@pytest.mark.parametrize("name", ZOO)
+@each_architecture()
 def test_a_loss_on_gradients_equals_finite_differences(name):
     """On forces for the geometric architectures, and as a penalty on the features' gradient for the others."""
     torch.manual_seed(0)

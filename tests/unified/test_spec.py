@@ -2,6 +2,7 @@ import pytest
 import torch
 from pydantic import ValidationError
 
+from tests.architectures import each_architecture
 from tests.unified.samples import sample
 from unified import ZOO, Graph, LayerError, LayerSpec, Model, ModelConfig, Schema, UnifiedLayer
 
@@ -48,17 +49,27 @@ def test_an_ill_formed_combination_is_refused_with_its_slots(slots, message):
         UnifiedLayer(LayerSpec.of(**{"propagation": "mean"} | slots), 5, 6, schema=Schema(dimensions=3))
 
 
-@pytest.mark.parametrize("name", ZOO)
+@each_architecture()
 def test_an_architecture_is_nothing_but_its_slots(name):
     given = sample(name)
 
     def output(**settings):
         torch.manual_seed(0)
-        model = Model(ModelConfig(**settings, hidden=8), 8, 3, given.graph().schema).double().eval()
+        model = Model(ModelConfig(**settings | {"hidden": 8, "heads": 2}), 8, 3, given.graph().schema).double().eval()
         assert {type(layer) for layer in model.layers} == {UnifiedLayer}
         return given.run(model)
 
-    assert torch.equal(output(name=name), output(layer=ZOO[name].layer.model_dump(), **ZOO[name].defaults))
+    assert torch.equal(output(name=name), output(**ModelConfig(name=name).spelled_out() | {"name": None}))
+
+
+@pytest.mark.architecture
+def test_no_two_names_share_one_assignment():
+    names_by_assignment = {}
+    for name in ZOO:
+        config = ModelConfig(name=name)
+        assignment = str([(stack.layer, stack.tied) for stack in config.all_stacks()])
+        names_by_assignment.setdefault(assignment, []).append(name)
+    assert [names for names in names_by_assignment.values() if len(names) > 1] == []
 
 
 def test_the_initial_state_reaches_every_layer():

@@ -200,13 +200,14 @@ def test_edges_are_dropped_in_training_alone():
 
 
 def test_an_architecture_can_be_stages(monkeypatch):
-    towers = [{"layer": {"propagation": "symmetric"}, "layers": 2}, {"layer": {"propagation": "kernelized"}}]
+    towers = [{"layer": {"propagation": "symmetric"}, "layers": None}, {"layer": {"propagation": "kernelized"}}]
     monkeypatch.setitem(ZOO, "two", entry("transformer", "two", "", stages=[{"towers": towers}]))
     config = ModelConfig(name="two")
     assert [layer.hops for layer in Model(config, 4, 2).layers] == [1, 1, 0]
     assert describe("two")["propagation"] == "symmetric; kernelized" and describe("two")["support"] == "global"
-    with pytest.raises(LayerError, match="two has stages"):
-        UnifiedLayer("two", 4, 4)
+    changed = Model(ModelConfig(name="two", layers=3, layer={"propagation": "mean"}), 4, 2)
+    assert [layer.spec.propagation[0]["name"] for layer in changed.layers] == ["mean"] * 3 + ["kernelized"]
+    assert UnifiedLayer("two", 4, 4).hops == 1
     saved = config.spelled_out()
     monkeypatch.setitem(ZOO, "two", entry("transformer", "two", "", stages=[towers[0]]))
     assert ModelConfig.model_validate(saved).spelled_out() == saved

@@ -40,8 +40,10 @@ class Filling(nn.Module):
     """It sums over the whole graph, through `graph.mean` or `graph.population.total`, or reads all pairs of rows."""
     needs: frozenset[Need] = frozenset()
     """What it reads of the graph, besides the in-edges and their weights."""
-    symmetry: Literal["euclidean", "translation"] = "euclidean"
-    """The motions of positions that it respects. Every filling is equivariant under relabelling."""
+    symmetry: Literal["euclidean", "rotation", "translation"] = "euclidean"
+    """The motions of positions that it respects: all rigid ones, all but reflections, or only translations."""
+    equivariant = True
+    """Relabelling the nodes only relabels its result. It does not read the order of the nodes or of their edges."""
     on_blocks = True
     """It works on sampled blocks, as well as on whole graphs."""
     layouts: frozenset[Layout] = frozenset({"scalars"})

@@ -20,8 +20,5 @@ def architecture(name: str, key: str = "model.name") -> Architecture:
 
 
 def layer_of(name: str, key: str = "model.name") -> LayerSpec:
-    """Returns the one layer that an architecture stacks."""
-    entry = architecture(name, key)
-    if entry.is_staged:
-        raise LayerError(f"{entry.name} has stages and no single layer; to change it, spell them out in model.stages")
-    return entry.layer
+    """Returns the layer that an architecture stacks or, if it has stages, that of its main stack."""
+    return architecture(name, key).layer

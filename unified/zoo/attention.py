@@ -10,6 +10,7 @@ ARCHITECTURES = [
     attention(
         "gat",
         "Velickovic et al., 2018",
+        oracle="torch-geometric GATConv",
         domain="nodes",
         channels="heads",
         propagation="attention",
@@ -22,6 +23,7 @@ ARCHITECTURES = [
     attention(
         "gatv2",
         "Brody, Alon and Yahav, 2022",
+        oracle="torch-geometric GATv2Conv",
         domain="nodes",
         channels="heads",
         propagation="dynamic_attention",
@@ -34,6 +36,7 @@ ARCHITECTURES = [
     attention(
         "agnn",
         "Thekumparampil et al., 2018",
+        oracle="torch-geometric AGNNConv",
         domain="nodes",
         channels="one",
         propagation="cosine_attention",
@@ -46,6 +49,7 @@ ARCHITECTURES = [
     attention(
         "unimp",
         "Shi et al., 2021",
+        oracle="torch-geometric TransformerConv",
         domain="nodes",
         channels="heads",
         propagation="dot_attention",
@@ -58,6 +62,7 @@ ARCHITECTURES = [
     attention(
         "fagcn",
         "Bo et al., 2021",
+        oracle="torch-geometric FAConv",
         domain="nodes",
         channels="one",
         propagation="signed_attention",
@@ -70,6 +75,7 @@ ARCHITECTURES = [
     attention(
         "feast",
         "Verma, Boyer and Verbeek, 2018",
+        oracle="torch-geometric FeaStConv",
         domain="nodes",
         channels="heads",
         propagation="assignment",
@@ -81,6 +87,8 @@ ARCHITECTURES = [
     attention(
         "egat",
         "Kaminski et al., 2022",
+        suits="graphs",
+        oracle="DGL EGATConv",
         domain="nodes",
         channels="heads",
         propagation=of("dynamic_attention", edges=True, self_loops=False, slope=0.01),

@@ -10,6 +10,8 @@ ARCHITECTURES = [
     geometric(
         "schnet",
         "Schuett et al., 2017",
+        suits="graphs",
+        oracle="torch-geometric SchNet",
         domain="points",
         channels="one",
         propagation="cutoff",
@@ -22,6 +24,8 @@ ARCHITECTURES = [
     geometric(
         "egnn",
         "Satorras, Hoogeboom and Welling, 2021",
+        suits="graphs",
+        oracle="DGL EGNNConv",
         domain=of("points", carry="coordinates"),
         channels="one",
         propagation="adjacency",
@@ -35,6 +39,8 @@ ARCHITECTURES = [
     geometric(
         "pointnet",
         "Qi et al., 2017",
+        suits="graphs",
+        oracle="torch-geometric PointNetConv",
         domain="points",
         channels="one",
         propagation=of("max", self_loops=True),
@@ -48,6 +54,8 @@ ARCHITECTURES = [
     geometric(
         "cgcnn",
         "Xie and Grossman, 2018",
+        suits="graphs",
+        oracle="torch-geometric CGConv",
         domain="points",
         channels="one",
         propagation="adjacency",
@@ -61,6 +69,8 @@ ARCHITECTURES = [
     geometric(
         "dimenet",
         "Gasteiger, Gross and Guennemann, 2020",
+        suits="graphs",
+        oracle="torch-geometric DimeNet",
         domain="directed_edges",
         channels="one",
         propagation="adjacency",
@@ -75,6 +85,7 @@ ARCHITECTURES = [
     geometric(
         "painn",
         "Schuett, Unke and Gastegger, 2021",
+        suits="graphs",
         domain=of("points", carry="vectors"),
         channels="one",
         propagation="cutoff",
@@ -87,6 +98,7 @@ ARCHITECTURES = [
     geometric(
         "tfn",
         "Thomas et al., 2018",
+        suits="graphs",
         domain=of("points", carry="tensors"),
         channels="tensor_components",
         propagation="cutoff",

@@ -10,6 +10,7 @@ ARCHITECTURES = [
     heterogeneous(
         "rgcn",
         "Schlichtkrull et al., 2018",
+        oracle="torch-geometric RGCNConv",
         domain=of("typed_nodes", shared=True),
         channels="relations",
         propagation="mean",
@@ -21,6 +22,7 @@ ARCHITECTURES = [
     heterogeneous(
         "rgat",
         "Busbridge et al., 2019",
+        oracle="torch-geometric RGATConv",
         domain=of("typed_nodes", shared=True),
         channels=of("relations", heads=True),
         propagation="typed_attention",
@@ -33,6 +35,7 @@ ARCHITECTURES = [
     heterogeneous(
         "han",
         "Wang et al., 2019",
+        oracle="torch-geometric HANConv",
         domain=of("typed_nodes", shared=True),
         channels=of("relations", heads=True),
         propagation=of("typed_attention", joint=False),
@@ -45,6 +48,7 @@ ARCHITECTURES = [
     heterogeneous(
         "hgt",
         "Hu et al., 2020",
+        oracle="torch-geometric HGTConv",
         domain="typed_nodes",
         channels=of("relations", heads=True),
         propagation="typed_dot_attention",
@@ -57,6 +61,7 @@ ARCHITECTURES = [
     heterogeneous(
         "hetero_sage",
         "Hamilton, Ying and Leskovec, 2017",
+        oracle="torch-geometric HeteroConv",
         domain="typed_nodes",
         channels="relations",
         propagation="mean",

@@ -10,6 +10,7 @@ ARCHITECTURES = [
     higher_order(
         "hgnn",
         "Feng et al., 2019",
+        oracle="torch-geometric HypergraphConv",
         domain="hyperedges",
         channels="one",
         propagation="incidence",
@@ -33,6 +34,7 @@ ARCHITECTURES = [
     higher_order(
         "kgnn",
         "Morris et al., 2019",
+        suits="graphs",
         domain="pairs",
         channels="one",
         propagation="adjacency",
@@ -46,6 +48,7 @@ ARCHITECTURES = [
     higher_order(
         "ppgn",
         "Maron et al., 2019",
+        suits="graphs",
         domain="ordered_pairs",
         channels="one",
         propagation="pair_product",
@@ -59,6 +62,7 @@ ARCHITECTURES = [
     higher_order(
         "esan",
         "Bevilacqua et al., 2022",
+        suits="graphs",
         domain="rooted_subgraphs",
         channels="one",
         propagation=["adjacency", "across_subgraphs", of("across_subgraphs", neighbours=True)],
@@ -73,6 +77,7 @@ ARCHITECTURES = [
     higher_order(
         "sin",
         "Bodnar et al., 2021a",
+        suits="graphs",
         domain="simplices",
         channels=[of("relations", only="boundary"), of("relations", only="upper")],
         propagation="adjacency",
@@ -86,6 +91,7 @@ ARCHITECTURES = [
     higher_order(
         "cin",
         "Bodnar et al., 2021b",
+        suits="graphs",
         domain="cells",
         channels=[of("relations", only="boundary"), of("relations", only="upper")],
         propagation="adjacency",

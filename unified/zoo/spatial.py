@@ -10,6 +10,7 @@ ARCHITECTURES = [
     spatial(
         "gcn",
         "Kipf and Welling, 2017",
+        oracle="torch-geometric GCNConv",
         domain="nodes",
         channels="one",
         propagation="symmetric",
@@ -21,6 +22,7 @@ ARCHITECTURES = [
     spatial(
         "sage",
         "Hamilton, Ying and Leskovec, 2017",
+        oracle="torch-geometric SAGEConv",
         domain="nodes",
         channels="one",
         propagation="mean",
@@ -33,6 +35,7 @@ ARCHITECTURES = [
     spatial(
         "sage_pool",
         "Hamilton, Ying and Leskovec, 2017",
+        oracle="torch-geometric SAGEConv",
         domain="nodes",
         channels="one",
         propagation="max",
@@ -45,6 +48,7 @@ ARCHITECTURES = [
     spatial(
         "gin",
         "Xu et al., 2019",
+        oracle="torch-geometric GINConv",
         domain="nodes",
         channels="one",
         propagation="adjacency",
@@ -57,6 +61,8 @@ ARCHITECTURES = [
     spatial(
         "gine",
         "Hu et al., 2020",
+        suits="graphs",
+        oracle="torch-geometric GINEConv",
         domain="nodes",
         channels="one",
         propagation="adjacency",
@@ -70,6 +76,7 @@ ARCHITECTURES = [
     spatial(
         "graphconv",
         "Morris et al., 2019",
+        oracle="torch-geometric GraphConv",
         domain="nodes",
         channels="one",
         propagation="adjacency",
@@ -81,6 +88,8 @@ ARCHITECTURES = [
     spatial(
         "mpnn",
         "Gilmer et al., 2017",
+        suits="graphs",
+        oracle="torch-geometric NNConv",
         domain="nodes",
         channels="one",
         propagation="adjacency",
@@ -94,6 +103,7 @@ ARCHITECTURES = [
     spatial(
         "ggnn",
         "Li et al., 2016",
+        oracle="torch-geometric GatedGraphConv",
         domain="nodes",
         channels="one",
         propagation="adjacency",
@@ -106,6 +116,8 @@ ARCHITECTURES = [
     spatial(
         "gatedgcn",
         "Bresson and Laurent, 2017",
+        suits="graphs",
+        oracle="torch-geometric ResGatedGraphConv",
         domain="nodes",
         channels="one",
         propagation="adjacency",
@@ -117,6 +129,7 @@ ARCHITECTURES = [
     spatial(
         "edgeconv",
         "Wang et al., 2019",
+        oracle="torch-geometric EdgeConv",
         domain="nodes",
         channels="one",
         propagation="max",
@@ -129,6 +142,7 @@ ARCHITECTURES = [
     spatial(
         "pna",
         "Corso et al., 2020",
+        oracle="torch-geometric PNAConv",
         domain="nodes",
         channels="aggregators",
         propagation="degree_scaled",
@@ -142,6 +156,7 @@ ARCHITECTURES = [
     spatial(
         "gcnii",
         "Chen et al., 2020",
+        oracle="torch-geometric GCN2Conv",
         domain="nodes",
         channels="one",
         propagation=of("symmetric", share=0.9),
@@ -153,6 +168,7 @@ ARCHITECTURES = [
     spatial(
         "deepergcn",
         "Li et al., 2020",
+        oracle="torch-geometric GENConv",
         domain="nodes",
         channels="one",
         propagation="soft_max",
@@ -166,6 +182,7 @@ ARCHITECTURES = [
     spatial(
         "monet",
         "Monti et al., 2017",
+        oracle="torch-geometric GMMConv",
         domain="nodes",
         channels=of("heads", count=3),
         propagation="gaussian",
@@ -178,6 +195,7 @@ ARCHITECTURES = [
     spatial(
         "film",
         "Brockschmidt, 2020",
+        oracle="torch-geometric FiLMConv",
         domain="nodes",
         channels="one",
         propagation="mean",
@@ -190,6 +208,7 @@ ARCHITECTURES = [
     spatial(
         "egc",
         "Tailor et al., 2022",
+        oracle="torch-geometric EGConv",
         domain="nodes",
         channels=of("heads", count=4),
         propagation="symmetric",
@@ -202,6 +221,7 @@ ARCHITECTURES = [
     spatial(
         "dirgnn",
         "Rossi et al., 2023",
+        oracle="torch-geometric DirGNNConv",
         domain="nodes",
         channels="one",
         propagation=[of("mean", share=0.5), of("mean", direction="out", share=0.5)],
@@ -214,6 +234,7 @@ ARCHITECTURES = [
     spatial(
         "mixhop",
         "Abu-El-Haija et al., 2019",
+        oracle="torch-geometric MixHopConv",
         domain="nodes",
         channels=of("hops", degree=2),
         propagation="polynomial",
@@ -226,6 +247,7 @@ ARCHITECTURES = [
     spatial(
         "lightgcn",
         "He et al., 2020",
+        oracle="torch-geometric LGConv",
         domain="nodes",
         channels="one",
         propagation=of("symmetric", self_loops=False),

@@ -10,6 +10,7 @@ ARCHITECTURES = [
     spectral(
         "chebnet",
         "Defferrard, Bresson and Vandergheynst, 2016",
+        oracle="torch-geometric ChebConv",
         domain="nodes",
         channels=of("hops", degree=2),
         propagation=of("polynomial", operator="laplacian", basis="chebyshev"),
@@ -22,6 +23,7 @@ ARCHITECTURES = [
     spectral(
         "sgc",
         "Wu et al., 2019",
+        oracle="torch-geometric SGConv",
         domain="nodes",
         channels=of("hops", degree=2),
         propagation=of("polynomial", coefficients="last"),
@@ -35,6 +37,7 @@ ARCHITECTURES = [
     spectral(
         "ssgc",
         "Zhu and Koniusz, 2021",
+        oracle="torch-geometric SSGConv",
         domain="nodes",
         channels=of("hops", degree=16),
         propagation=of("polynomial", coefficients="mean", alpha=0.05),
@@ -48,6 +51,7 @@ ARCHITECTURES = [
     spectral(
         "appnp",
         "Gasteiger, Bojchevski and Guennemann, 2019",
+        oracle="torch-geometric APPNP",
         domain="nodes",
         channels=of("hops", degree=10),
         propagation=of("polynomial", coefficients="pagerank"),
@@ -61,6 +65,7 @@ ARCHITECTURES = [
     spectral(
         "tagcn",
         "Du et al., 2017",
+        oracle="torch-geometric TAGConv",
         domain="nodes",
         channels=of("hops", degree=2),
         propagation=of("polynomial", operator="normalized"),
@@ -72,6 +77,7 @@ ARCHITECTURES = [
     spectral(
         "arma",
         "Bianchi et al., 2021",
+        oracle="torch-geometric ARMAConv",
         domain="nodes",
         channels=of("heads", count=2),
         propagation=of("symmetric", self_loops=False),

@@ -21,6 +21,7 @@ ARCHITECTURES = [
     transformer(
         "performer",
         "Choromanski et al., 2021",
+        oracle="torch-geometric PerformerAttention",
         domain="nodes",
         channels="heads",
         propagation=of("kernelized", features="positive"),
@@ -32,6 +33,7 @@ ARCHITECTURES = [
     transformer(
         "sgformer",
         "Wu et al., 2023",
+        oracle="torch-geometric SGFormerAttention",
         domain="nodes",
         channels=["heads", "one"],
         propagation=[of("kernelized", features="sgformer", share=0.2), of("symmetric", share=0.8)],
@@ -45,6 +47,7 @@ ARCHITECTURES = [
     transformer(
         "polynormer",
         "Deng, Yue and Zhang, 2024",
+        oracle="torch-geometric PolynormerAttention",
         domain="nodes",
         channels="heads",
         propagation=[of("attention", self_loops=False), of("kernelized", features="sigmoid")],
@@ -86,6 +89,7 @@ ARCHITECTURES = [
     transformer(
         "gps",
         "Rampasek et al., 2022",
+        oracle="torch-geometric GPSConv",
         domain="nodes",
         channels=["one", "heads"],
         propagation=["symmetric", of("kernelized", features="relu")],
@@ -125,6 +129,8 @@ ARCHITECTURES = [
     transformer(
         "graphormer",
         "Ying et al., 2021",
+        suits="graphs",
+        oracle="DGL GraphormerLayer",
         domain="nodes",
         channels="heads",
         propagation="biased_attention",

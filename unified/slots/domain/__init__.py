@@ -1,6 +1,8 @@
 """X: what the rows are."""
 
-from unified.slots.domain import complexes, lifted, nodes
+from unified.slots.discovery import import_modules
 from unified.slots.domain.nodes import Domain
 
-__all__ = ["Domain", "complexes", "lifted", "nodes"]
+import_modules(__name__)
+
+__all__ = ["Domain"]

@@ -1,6 +1,8 @@
 """Psi: what is sent."""
 
-from unified.slots.message import edges, geometric, nodes, typed
+from unified.slots.discovery import import_modules
 from unified.slots.message.base import EdgeMessage, Message
 
-__all__ = ["EdgeMessage", "Message", "edges", "geometric", "nodes", "typed"]
+import_modules(__name__)
+
+__all__ = ["EdgeMessage", "Message"]

@@ -1,18 +1,8 @@
 """P: where information goes."""
 
-from unified.slots.propagation import attention, dense, fixed, higher_order, kernelized, polynomial, pooling, typed
+from unified.slots.discovery import import_modules
 from unified.slots.propagation.base import Local, Propagation, Weights
 
-__all__ = [
-    "Local",
-    "Propagation",
-    "Weights",
-    "attention",
-    "dense",
-    "fixed",
-    "higher_order",
-    "kernelized",
-    "polynomial",
-    "pooling",
-    "typed",
-]
+import_modules(__name__)
+
+__all__ = ["Local", "Propagation", "Weights"]

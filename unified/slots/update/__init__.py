@@ -1,6 +1,8 @@
 """phi: how the ego term and the mixed message become the next state."""
 
-from unified.slots.update import geometric, plain, transformer
+from unified.slots.discovery import import_modules
 from unified.slots.update.base import Update
 
-__all__ = ["Update", "geometric", "plain", "transformer"]
+import_modules(__name__)
+
+__all__ = ["Update"]

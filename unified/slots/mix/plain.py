@@ -1,6 +1,6 @@
-"""MIX: how channels combine."""
+"""The common fillings of the mix slot."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import reduce
 from itertools import chain
 from typing import Literal
@@ -9,42 +9,10 @@ import torch
 from torch import Tensor
 
 from unified.errors import LayerError, WidthError
-from unified.slots.filling import ANY_LAYOUT, Destinations, Filling, Shape
+from unified.slots.filling import ANY_LAYOUT, Destinations, Shape
 from unified.slots.maps import glorot, matrices
-from unified.slots.registry import base_of, filling
-
-Additive = Literal["added", "beside"]
-Groups = Sequence[Iterable[Tensor]]
-"""For each group, its channels' contributions in runs of [rows, channels, width]. They come as they are made."""
-
-
-@base_of("mix")
-class Mix(Filling):
-    """MIX: combines the channels' contributions. It has no residual, and no weight that a channel could carry itself.
-
-    A subclass gives `forward(groups, destinations)`, which returns [destinations, the width that `fit` gave].
-    """
-
-    by_relation = False
-    """It takes each relation's contribution apart. For every other mix they are added."""
-    additive: Additive | None = None
-    """It only adds up its groups, whose own channels are `added` too, or laid `beside` each other."""
-
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.shape = shape
-
-    def shares(self, group: int) -> int:
-        """Returns n, such that each channel of this group should have 1 / n of the layer's width."""
-        return 1
-
-    def fit(self, widths: list[int]) -> int:
-        """Returns the width of the result, given that of each group's messages."""
-        if len(set(widths)) > 1:
-            raise WidthError(
-                f"the message slot gives the widths {sorted(set(widths))}, but the mix slot takes just one"
-            )
-        return widths[0]
+from unified.slots.mix.base import Additive, Groups, Mix
+from unified.slots.registry import filling
 
 
 def _concatenate(pieces: Iterable[Tensor]) -> Tensor:

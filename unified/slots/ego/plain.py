@@ -1,28 +1,12 @@
-"""B: what a row keeps of itself."""
+"""The common fillings of the ego slot."""
 
 import torch
 from torch import Tensor, nn
 
-from unified.slots.filling import ANY_LAYOUT, Destinations, Filling, Shape
+from unified.slots.ego.base import Ego
+from unified.slots.filling import ANY_LAYOUT, Destinations, Shape
 from unified.slots.maps import glorot
-from unified.slots.registry import base_of, filling
-
-
-@base_of("ego")
-class Ego(Filling):
-    """B: what a row keeps of itself.
-
-    A subclass sets `width` and gives `forward(destinations)`, which returns [destinations, width].
-    """
-
-    width: int
-    reads_initial = False
-    """It reads `destinations.h0`."""
-
-    @property
-    def matrix(self) -> Tensor | None:
-        """W, if the ego term is just H W^T. The planner then fuses that product with the others."""
-        return None
+from unified.slots.registry import filling
 
 
 @filling("ego", "none")

@@ -1,32 +1,12 @@
-"""K: what k ranges over."""
+"""The common fillings of the channels slot."""
 
 from typing import Annotated
 
 from pydantic import Field
 
-from unified.graph import RelationKey, Schema
-from unified.slots.filling import ANY_LAYOUT, Filling, Shape
-from unified.slots.registry import Count, base_of, filling
-
-
-@base_of("channels")
-class Channels(Filling):
-    """K: says how many channels a group has, and whether they range over relations. It computes nothing."""
-
-    count = 1
-    linear = True
-    layouts = ANY_LAYOUT
-    even = True
-    """If the mix divides the layer's width among them, it must divide evenly."""
-    by_relation = False
-    """There are `count` channels for each relation."""
-    relation: str | None = None
-    """The name of the only relation that it reads, if it does not read all."""
-
-    def relations(self, schema: Schema) -> list[RelationKey]:
-        """Returns the relations that it reads."""
-        keys = [key for key in schema.relations if self.relation in (None, key[1])]
-        return keys if self.by_relation else keys[:1]
+from unified.slots.channels.base import Channels
+from unified.slots.filling import Shape
+from unified.slots.registry import Count, filling
 
 
 @filling("channels", "one")
