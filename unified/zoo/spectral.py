@@ -176,4 +176,18 @@ ARCHITECTURES = [
         update="activation",
         departure="The splines run over the eigenvalues, not their ranks, so that one filter serves many graphs.",
     ),
+    spectral(
+        "dagnn",
+        "Liu, Gao and Ji, 2020",
+        source="mengliu1998/DeeperGNN",
+        domain="nodes",
+        channels=of("hops", degree=10),
+        propagation="polynomial",
+        message="identity",
+        mix="channel_gate",
+        ego="none",
+        update="sum",
+        defaults={"layers": 1, "encoder": "dense"},
+        departure="The MLP's second map follows the propagation, so the gates read hidden features and not logits.",
+    ),
 ]

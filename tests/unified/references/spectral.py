@@ -115,3 +115,9 @@ def spectral_cnn(p, s):
         sum(response(s, spline) @ s.x @ weight.T for spline, weight in zip(splines, p[SENT].chunk(8), strict=True))
         + p[BIAS]
     ).relu()
+
+
+@transcription()
+def dagnn(p, s):
+    hops = [renormalized(s).matrix_power(k) @ s.x for k in range(11)]
+    return sum((hop @ p["mix.vectors"].T + p["mix.bias"]).sigmoid() * hop for hop in hops)

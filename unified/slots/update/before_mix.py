@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from unified.errors import LayerError, WidthError
 from unified.slots.filling import Filling, Shape
-from unified.slots.maps import Dropout, Function, glorot, perceptron
+from unified.slots.maps import FUNCTIONS, Dropout, Function, glorot, perceptron
 from unified.slots.registry import Count, Registry
 
 Contributions = Sequence[Iterable[Tensor]]
@@ -37,6 +37,18 @@ class BeforeMix(Filling):
 
 
 BEFORE_MIX = Registry("a step before the mix", BeforeMix)
+
+
+@BEFORE_MIX.register("activation")
+class ChannelActivation(BeforeMix):
+    """Each channel C becomes function(C)."""
+
+    def __init__(self, shape: Shape, *, function: Function = "relu") -> None:
+        super().__init__(shape)
+        self.function = FUNCTIONS[function]()
+
+    def forward(self, ego: Tensor | None, contributions: Contributions) -> Contributions:
+        return [[self.function(run) for run in group] for group in contributions]
 
 
 class _Branches(BeforeMix):
