@@ -95,7 +95,7 @@ class Assembly:
                 raise WidthError(
                     f"the domain slot's states, with their {domain.layout}, have width {width}, not {self.shape.state}"
                 )
-        self.shape = replace(self.shape, schema=domain.schema, parts=parts)
+        self.shape = domain.visible_shape(replace(self.shape, schema=domain.schema, parts=parts))
         return domain
 
     def _build_group(self, index: int, domain: Domain, channels: Channels, mix: Mix) -> tuple[nn.Module, nn.Module]:

@@ -74,7 +74,8 @@ class UnifiedLayer(nn.Module):
         shape = Shape(in_width, width, initial_width or in_width, heads, dropout, depth, last, schema)
         for slot, filling in Assembly(self.spec, shape).build_fillings().items():
             setattr(self, slot, filling)
-        self.width: int = pick(self.update, 0).width
+        update = pick(self.update, 0)
+        self.width: int = self.domain.next_width(update.width, update.writes_memory)
 
     @planned
     def forward(self, graph: Any, h: Any, h0: Any = None) -> Any:
@@ -117,7 +118,7 @@ class UnifiedLayer(nn.Module):
                 raise LayerError(f"the states of {ntype!r} have the shape {shape}, not ({num_src}, {self.in_width})")
         if edge_states := {key: values for key, values in states.items() if isinstance(key, tuple)}:
             graphs = [graphs[0].with_edge_features(edge_states)] * len(graphs)
-        return [Destinations(graphs, ntype, states, initial) for ntype in graphs[-1].num_dst]
+        return [self.domain.build_destinations(graphs, ntype, states, initial) for ntype in graphs[-1].num_dst]
 
     def groups(self) -> Iterator[Group]:
         """Yields the groups of channels. Most layers have one."""
@@ -133,6 +134,7 @@ class UnifiedLayer(nn.Module):
 
     def next_states(self, h: Any, all_destinations: Sequence[Destinations], results: Sequence[Tensor]) -> Any:
         """Puts the results in the form of `h`. Edge states that the layer has not updated pass through it."""
+        results = list(map(self.domain.finish, all_destinations, results))
         if not isinstance(h, Mapping):
             return results[0]
         states: dict[Any, Tensor] = {}
@@ -218,4 +220,4 @@ class UnifiedLayer(nn.Module):
         """Whether it only ever sums its sources' rows, so that they need be neither distinct nor copied."""
         reading = [group for group in self.groups() if group.propagation.hops]
         only_sums = all(group.propagation.edgewise and commutes(group.propagation, group.message) for group in reading)
-        return only_sums and "out_edges" not in self.needs
+        return only_sums and "out_edges" not in self.needs and not self.domain.has_memory

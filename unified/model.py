@@ -101,7 +101,8 @@ class Model(nn.Module):
         for ntype, time_width in zip(schema.node_types, self.schema.time_widths, strict=False):
             widths[ntype] += time_width
         widths = self.domain.input_widths({ntype: widths[ntype] + self.encodings.width for ntype in schema.node_types})
-        encoded = config.encoder != "auto" or len(widths) > 1 or _needs_encoder(stages, hidden, schema)
+        encoded = config.encoder != "auto" or len(widths) > 1 or self.domain.has_memory
+        encoded = encoded or _needs_encoder(stages, hidden, schema)
         self.encoders = nn.ModuleList(_Encoder(width, hidden, config) for width in widths.values() if encoded)
 
         initial_width = self.domain.state_width(hidden) if encoded else sum(widths.values())

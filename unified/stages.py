@@ -139,6 +139,8 @@ class StageLayout:
         joining = self.steps[-1]
         if joining.layer.domain.layout != "scalars" and stage.join == "concat":
             raise LayerError(f"`join: concat` cannot join states that hold {joining.layer.domain.layout}; use `sum`")
+        if joining.layer.domain.has_memory and stage.join == "concat":
+            raise LayerError("`join: concat` cannot join states that have a memory; use `sum`")
         for step in self.steps[source:-1]:
             step.inside_tower = True
         joining.joins = results[:-1]
@@ -174,6 +176,8 @@ class StageLayout:
         domain = step.layer.domain
         if domain.lifts or domain.layout != "scalars" or len(domain.schema.node_types) > 1:
             raise LayerError("a stage's `pool` is for the nodes of graphs with one node type, whose states are scalars")
+        if domain.has_memory:
+            raise LayerError("a stage's `pool` cannot pool states that have a memory")
         pool = step.pool = COARSENINGS.build(stage.pool, self.widths[-1])
         self._schemas[-1] = pool.schema_after(self._schemas[-1])
         self._initial = len(self.steps)
@@ -195,7 +199,9 @@ def _check_tied(layer: UnifiedLayer, schema: Schema) -> None:
 
 def _check_same_rows(first: UnifiedLayer, layer: UnifiedLayer) -> None:
     """Domains may differ only if the rows of both are plainly the nodes."""
-    special = any(domain.lifts or domain.layout != "scalars" for domain in (first.domain, layer.domain))
+    special = any(
+        domain.lifts or domain.has_memory or domain.layout != "scalars" for domain in (first.domain, layer.domain)
+    )
     if special and first.spec.domain != layer.spec.domain:
         raise LayerError(
             f"the stages must have the same rows, but their domains are {first.spec.domain} and {layer.spec.domain}"

@@ -248,7 +248,7 @@ class LayerwisePass:
 
         def compute_first(chunk: ChunkInputs) -> Tensor:
             block = replace(chunk.blocks[0], hop_features=hop_features)
-            return first_filter_term(group, block, chunk.destinations["h"])
+            return first_filter_term(group, block, inputs.layer.domain.scalars_of(chunk.destinations["h"]))
 
         def compute_next(chunk: ChunkInputs) -> Tensor:
             rows = chunk.sources[ntype], chunk.destinations.get("before last")

@@ -22,6 +22,7 @@ OPERATIONS = [
     ("gcn", ["model.norm=batch", "model.jumping=concat"]),
     ("sgformer", ["model.norm=graph", "model.virtual_node=true", "model.skip=true"]),
     ("han", ["model.norm=pair", "model.scaling=standardize"]),
+    ("appnp", ["model.layer.domain={name: nodes_with_memory, rows: all}", "model.layers=2", "model.skip=true"]),
 ]
 
 

@@ -108,7 +108,7 @@ _NORMS = {"layer": LayerNorm, "batch": BatchNorm, "graph": GraphNorm, "pair": Pa
 class Between(nn.Module):
     """norm(x) + virtual node(x) + the layer's input, where that has the width of x. Each type has its own modules.
 
-    The virtual node reads x before the norm, which may take the mean away.
+    The virtual node reads x before the norm, which may take the mean away. A memory passes through unchanged.
     """
 
     def __init__(self, layer: Any, norm: Norm, skip: bool, virtual_node: bool) -> None:
@@ -116,12 +116,22 @@ class Between(nn.Module):
         if (norm != "none" or skip or virtual_node) and (layout := layer.domain.layout) != "scalars":
             raise LayerError(f"norms, skips and a virtual node would break the symmetry of states that hold {layout}")
         self.ntypes = layer.domain.schema.node_types
-        self.skip = skip and layer.in_width == layer.width
-        self.norms = nn.ModuleList(_NORMS[norm](layer.width) for _ in self.ntypes if norm != "none")
-        self.virtual = nn.ModuleList(VirtualNode(layer.width) for _ in self.ntypes if virtual_node)
+        self.has_memory = layer.domain.has_memory
+        self.width = layer.domain.width if self.has_memory else layer.width
+        self.skip = skip and (self.has_memory or layer.in_width == layer.width)
+        self.norms = nn.ModuleList(_NORMS[norm](self.width) for _ in self.ntypes if norm != "none")
+        self.virtual = nn.ModuleList(VirtualNode(self.width) for _ in self.ntypes if virtual_node)
         self.global_support = virtual_node or norm in ("graph", "pair")
 
     def forward(self, graph: Graph, before: States, after: dict[str, Tensor]) -> dict[str, Tensor]:
+        if not (self.has_memory and (self.norms or self.virtual or self.skip)):
+            return self._apply_operations(graph, before, after)
+        ntype = graph.ntype
+        scalars, memory = after[ntype].tensor_split([self.width], 1)
+        result = self._apply_operations(graph, {ntype: before[ntype][:][:, : self.width]}, {ntype: scalars})
+        return {ntype: torch.cat([result[ntype], memory], 1)}
+
+    def _apply_operations(self, graph: Graph, before: States, after: dict[str, Tensor]) -> dict[str, Tensor]:
         result = {}
         for ntype, x in after.items():
             index = self.ntypes.index(ntype) if len(self.ntypes) > 1 else 0

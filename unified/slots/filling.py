@@ -101,6 +101,8 @@ class Destinations:
     """H, for the sources of the outermost block."""
     initial: States | None
     new_edge_states: dict[RelationKey, Tensor] = field(default_factory=dict)
+    source_memory: Tensor | None = None
+    """Where the domain has a memory, that of the outermost block's sources, [sources, rows, shape.state]."""
 
     @property
     def graph(self) -> Graph:
@@ -121,6 +123,12 @@ class Destinations:
         if self.initial is None:
             raise LayerError("this layer reads the initial states, and h0 was not given")
         return self.initial[self.ntype][: len(self)]
+
+    @property
+    def memory(self) -> Tensor:
+        """Their memory, [destinations, rows, shape.state]. A filling that reads it requires `memory` of the domain."""
+        assert self.source_memory is not None
+        return self.source_memory[: len(self)]
 
     def add_loss(self, name: str, values: Tensor) -> None:
         """Adds the mean of `values`, of the shape [destinations], to the training loss.
@@ -165,6 +173,12 @@ class IncomingEdges:
     def dst(self) -> Tensor:
         """The destinations' states, [destinations, shape.state]."""
         return self.destinations.h
+
+    @property
+    def src_memory(self) -> Tensor:
+        """The sources' memory, [sources, rows, shape.state]: see `Destinations.memory`."""
+        assert self.destinations.source_memory is not None
+        return self.destinations.source_memory[: len(self.source)]
 
     def at_sources(self, x: Tensor) -> Tensor:
         """Returns, for each edge, its source's row of `x`."""

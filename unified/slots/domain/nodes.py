@@ -7,7 +7,7 @@ from torch import Tensor
 
 from unified.errors import LayerError, TypedGraphError
 from unified.graph import Graph, Schema
-from unified.slots.filling import ANY_LAYOUT, Filling, Layout, Shape, States
+from unified.slots.filling import ANY_LAYOUT, Destinations, Filling, Layout, Shape, States
 from unified.slots.registry import base_of, filling
 from unified.slots.state import StateParts
 
@@ -32,6 +32,8 @@ class Domain(Filling):
     """The layers run on another graph, which `lift` makes."""
     has_edges = True
     """Its rows are joined by edges."""
+    has_memory = False
+    """A state has further scalars after H, which only the fillings that ask for them see."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -73,6 +75,28 @@ class Domain(Filling):
     def start(self, graph: Graph, h: Tensor) -> Tensor:
         """Returns the first state, given its scalars."""
         return h
+
+    def visible_shape(self, shape: Shape) -> Shape:
+        """Returns the sizes that the other slots are built for, which leave out any memory."""
+        return shape
+
+    def next_width(self, width: int, writes_memory: bool) -> int:
+        """Returns the width of the next state with any memory, given that of the update."""
+        return width
+
+    def scalars_of(self, state: Tensor) -> Tensor:
+        """Returns a state without any memory."""
+        return state
+
+    def build_destinations(
+        self, graphs: list[Graph], ntype: str, states: States, initial: States | None
+    ) -> Destinations:
+        """Returns the rows of one type that a layer computes, with any memory set apart from H."""
+        return Destinations(graphs, ntype, states, initial)
+
+    def finish(self, destinations: Destinations, result: Tensor) -> Tensor:
+        """Returns the next state with any memory, given the update's result."""
+        return result
 
     def output_width(self, state: int, width: int) -> int:
         """Returns the width of what `lower` makes of a state of the width `state`, in a layer of this `width`."""

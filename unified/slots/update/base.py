@@ -27,6 +27,8 @@ class Update(Filling):
 
     adds_ego = False
     """It reads the ego term and the mixed message only as their sum."""
+    writes_memory = False
+    """It returns `shape.parts.join(scalars=..., memory=...)`, of which `self.width` counts only the scalars."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
