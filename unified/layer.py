@@ -153,7 +153,8 @@ class UnifiedLayer(nn.Module):
         """Returns the groups that read edges, if all are filters that can be applied to the states once and for all."""
         reading = [group for group in self.groups() if group.propagation.hops]
         for group in reading:
-            if not (isinstance(group.propagation, Polynomial) and commutes(group.propagation, group.message)):
+            propagation = group.propagation
+            if not (isinstance(propagation, Polynomial) and commutes(propagation, group.message)) or propagation.rate:
                 return []
         return reading
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from unified import ops
 from unified.graph.adjacency import Adjacency
-from unified.ops.affine import by_head, linear
+from unified.ops.affine import by_head, dropout, linear
 from unified.ops.rows import Rows, dense
 from unified.ops.score import Score
 from unified.slots.filling import IncomingEdges, Shape, if_any_edge_features
@@ -22,11 +22,15 @@ class Softmax(Weights):
 
     score: Score = Score()  # noqa: RUF009  (immutable)
     rate: float = 0.0
+    """Of the dropout on the weights."""
+    message_rate: float = 0.0
+    """Of the dropout on the messages, which comes after they have been scored."""
 
     def apply(self, edges: Adjacency, values: Tensor | Rows, per_edge: bool = False) -> Tensor:
+        messages = dropout(dense(values), self.message_rate)
         if per_edge:
-            return ops.attend(edges.by_edge, Score(bias=ops.scores(edges, self.score)), dense(values), self.rate)
-        return ops.attend(edges, self.score, dense(values), self.rate)
+            return ops.attend(edges.by_edge, Score(bias=ops.scores(edges, self.score)), messages, self.rate)
+        return ops.attend(edges, self.score, messages, self.rate)
 
 
 class Attending(Local):
@@ -37,6 +41,9 @@ class Attending(Local):
         self_loops: A node also attends to itself, through a loop that is added where it has none.
         dropout: The rate of dropout on the attention weights.
     """
+
+    message_rate = 0.0
+    """The rate of dropout on the messages, once they have been scored. With one, it must not declare `defers`."""
 
     def __init__(self, shape: Shape, self_loops: bool = False, dropout: float = 0.0) -> None:
         super().__init__(shape)
@@ -52,7 +59,8 @@ class Attending(Local):
         raise NotImplementedError
 
     def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
-        return Softmax(score=self.score(incoming, values), rate=self.dropout.p * self.training)
+        score = self.score(incoming, values)
+        return Softmax(score=score, rate=self.dropout.p * self.training, message_rate=self.message_rate * self.training)
 
 
 def additive(src: Tensor, dst: Tensor, slope: float) -> Score:
@@ -68,13 +76,26 @@ def projected(values: Tensor, vectors: Tensor) -> Tensor:
 
 @filling("propagation", "attention")
 class Additive(Attending):
-    """The score is leaky_relu(a_k . m_j + b_k . m_i), where m is the message."""
+    """The score is leaky_relu(a_k . m_j + b_k . m_i), where m is the message.
+
+    Training puts `dropout` on the weights, and `message_dropout` on the messages once they have been scored.
+    """
 
     edgewise = False
     defers = True
 
-    def __init__(self, shape: Shape, *, self_loops: bool = True, slope: float = 0.2, dropout: Rate = 0.0) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        *,
+        self_loops: bool = True,
+        slope: float = 0.2,
+        dropout: Rate = 0.0,
+        message_dropout: Rate = 0.0,
+    ) -> None:
         super().__init__(shape, self_loops, dropout)
+        self.message_rate = message_dropout
+        self.defers = not message_dropout
         self.slope = slope
         self.bipartite = False
         self.src = matrices(shape.channels, shape.message)

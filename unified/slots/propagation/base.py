@@ -1,7 +1,7 @@
 """What an operator is. It is applied to messages, and never built as a matrix."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -99,6 +99,14 @@ class Weights:
         if not self.unbiased:
             return self.edge, self.dst
         return _product(self.edge, edges.edge_inverse_probability), _product(self.dst, edges.inverse_probability)
+
+    def drop_entries(self, edges: Adjacency, rate: float) -> "Weights":
+        """Returns P with dropout on its entries, self-loops included. Degrees stay as they are, so it is unbiased."""
+        if not rate:
+            return self
+        edge = torch.ones(len(edges.sources), device=edges.sources.device) if self.edge is None else self.edge
+        own = None if self.own is None else nn.functional.dropout(self.own, rate)
+        return replace(self, edge=nn.functional.dropout(edge, rate), own=own)
 
     def apply(self, edges: Adjacency, values: Tensor | Rows, per_edge: bool = False) -> Tensor:
         """Returns the weighted sums of `values`, which has a row for each source or, with `per_edge`, each edge."""

@@ -10,7 +10,7 @@ from unified.graph.adjacency import Adjacency
 from unified.slots.filling import ANY_LAYOUT, IncomingEdges, Shape
 from unified.slots.geometry import lengths
 from unified.slots.propagation.base import Local, Propagation, Weights, inverse
-from unified.slots.registry import Length, filling
+from unified.slots.registry import Length, Rate, filling
 
 Direction = Literal["in", "out"]
 
@@ -68,21 +68,26 @@ def normalized(edges: Adjacency, like: Tensor, self_loops: bool) -> Weights:
 
 @filling("propagation", "symmetric")
 class Symmetric(Local):
-    """P = D^-1/2 A D^-1/2, with in-degrees on both sides, after adding the self-loops that are missing."""
+    """P = D^-1/2 A D^-1/2, with in-degrees on both sides, after adding the self-loops that are missing.
+
+    Training puts `dropout` on the entries of P.
+    """
 
     fixed = linear = True
     bipartite = False
     needs = frozenset({"source_degrees"})
 
-    def __init__(self, shape: Shape, *, self_loops: bool = True) -> None:
+    def __init__(self, shape: Shape, *, self_loops: bool = True, dropout: Rate = 0.0) -> None:
         super().__init__(shape)
         self.self_loops = self_loops
+        self.rate = dropout
 
     def support(self, incoming: IncomingEdges) -> Adjacency:
         return incoming.edges.with_loop_slots if self.self_loops and incoming.message.per_edge else incoming.edges
 
     def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
-        return normalized(incoming.edges, values, self.self_loops and not incoming.message.per_edge)
+        weights = normalized(incoming.edges, values, self.self_loops and not incoming.message.per_edge)
+        return weights.drop_entries(incoming.edges, self.rate * self.training)
 
 
 @filling("propagation", "bipartite")

@@ -17,7 +17,7 @@ from unified.slots.filling import IncomingEdges, Shape
 from unified.slots.propagation.base import Propagation
 from unified.slots.propagation.bases import BASES, COEFFICIENT_RULES, Exponent, Teleport
 from unified.slots.propagation.fixed import normalized
-from unified.slots.registry import filling
+from unified.slots.registry import Rate, filling
 
 Operator = Literal["renormalized", "normalized", "laplacian"]
 
@@ -27,7 +27,8 @@ class Polynomial(Propagation):
     """P_k = c_k B_k(M), for a polynomial `basis` B and a rule for the `coefficients` c.
 
     The `operator` M is `renormalized` (A_hat, with self-loops), `normalized` (without them) or `laplacian` (I - L_sym
-    of the symmetrised graph). `alpha`, `a` and `b` go to any basis or rule that takes them.
+    of the symmetrised graph). `alpha`, `a` and `b` go to any basis or rule that takes them. Training puts `dropout` on
+    the entries of M, anew for each hop.
     """
 
     fixed = separate = linear = divisible = True
@@ -44,10 +45,12 @@ class Polynomial(Propagation):
         alpha: Teleport = 0.1,
         a: Exponent = 1.0,
         b: Exponent = 1.0,
+        dropout: Rate = 0.0,
     ) -> None:
         super().__init__(shape)
         self.hops = shape.channels - 1
         self.operator = operator
+        self.rate = dropout
         self.needs = frozenset({"source_degrees", "out_edges"} if operator == "laplacian" else {"source_degrees"})
         family = BASES.build(basis, alpha=alpha, a=a, b=b)
         self.rule = COEFFICIENT_RULES.build(coefficients, self.hops, alpha=alpha, a=a, b=b)
@@ -65,7 +68,8 @@ class Polynomial(Propagation):
     def apply_operator(self, graph: Graph, values: Tensor) -> Tensor:
         """Returns M times the sources' values."""
         edges = graph.symmetrized if self.operator == "laplacian" else graph.edges
-        return normalized(edges, values, self.operator == "renormalized").apply(edges, values)
+        weights = normalized(edges, values, self.operator == "renormalized")
+        return weights.drop_entries(edges, self.rate * self.training).apply(edges, values)
 
     def step(self, k: int, graph: Graph, last: Tensor, before: Tensor | None) -> Tensor:
         """Returns term k for the destinations, from the sources' terms k - 1 (`last`) and k - 2 (`before`)."""
