@@ -104,7 +104,7 @@ class UnifiedLayer(nn.Module):
                 contributions = before_mix(ego_term, contributions)
                 ego_term = None if before_mix.takes_ego else ego_term
             mixed = self.mix(contributions, destinations)  # MIX
-            results.append(update(ego_term, mixed))  # phi
+            results.append(update.apply_at(destinations, ego_term, mixed))  # phi
         return self.next_states(h, all_destinations, results)
 
     def destinations(self, graph: Any, h: Any, h0: Any) -> list[Destinations]:

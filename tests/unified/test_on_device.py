@@ -17,8 +17,10 @@ pytest.importorskip("triton")
 COMMON = ["sage", "gcn", "gat", "rgcn", "hgt", "nodeformer", "sage_pool", "feast", "pointnet", "magnet", *VARIANTS]
 DENSE = [f"dense:{name}" for name in ("sage", "gat", "gatv2", "unimp", "sage_pool")]
 ATOMIC = {"index_add", "index_add_", "scatter_add", "scatter_add_"}
-WAITING = {"h2gcn"}
-"""It lists the nodes at a distance of exactly two, whose number only the device knows."""
+WAITING = {
+    "h2gcn",  # It lists the nodes at a distance of exactly two, whose number only the device knows.
+    "sage_lstm",  # Each step of its LSTM takes the nodes that have neighbours left, which the device must count.
+}
 
 
 def count_passes(backend, names):

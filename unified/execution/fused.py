@@ -66,7 +66,7 @@ def compute_sum_of_products(
     for sums in sums_by_source_type.values():
         terms.add_sums(sums, reads_ego=ego.width > 0)
     if update.closing is None:
-        return update(ego(destinations), affine(terms.products, terms.addends))
+        return update.apply_at(destinations, ego(destinations), affine(terms.products, terms.addends))
     if ego.matrix is not None:
         terms.products.append(Product(destinations.h, ego.matrix))
     elif ego.width:

@@ -61,8 +61,8 @@ def _compute(layer: Layer, destinations: Destinations) -> Tensor:
     contributions = [compute_contributions(group, destinations) for group in groups]
     if before_mix is None:
         mixed = layer.mix(contributions, destinations)
-        return update(ego(destinations), mixed)
+        return update.apply_at(destinations, ego(destinations), mixed)
     made = [list(runs) for runs in contributions]
     ego_term = ego(destinations)
     mixed = layer.mix(before_mix(ego_term, made), destinations)
-    return update(None if before_mix.takes_ego else ego_term, mixed)
+    return update.apply_at(destinations, None if before_mix.takes_ego else ego_term, mixed)

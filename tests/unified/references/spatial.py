@@ -1,11 +1,13 @@
 """The references of the spatial family."""
 
 import math
+from functools import partial
 
 import torch
 import torch_geometric.nn as pyg
 from torch import nn
 from torch.nn.functional import leaky_relu, pad
+from torch_geometric.utils import scatter
 
 from tests.unified.references.common import (
     BIAS,
@@ -198,3 +200,42 @@ def ngcf(p, s):
 @transcription()
 def lr_gccf(p, s):
     return p.linear("update.map", renormalized(s) @ s.x) + p[BIAS]
+
+
+@oracle()
+def sage_lstm(p, s):
+    """One node at a time, since the oracle would go on to read the padding of a short sequence."""
+    lstm = {f"lstm.{name}_l0": weight for name, weight in p.under("propagation.0.cells.0").tensors.items()}
+    aggregation = pyg.aggr.LSTMAggregation(p.width, p.width)
+    sent = p.linear("message.0.map", s.x)
+    keys = sent @ torch.arange(1, p.width + 1).to(sent).square().sin()  # The paper allows any order.
+    rows = []
+    for node in range(len(s)):
+        sources = s.src[s.dst == node]
+        sequence = sent[sources[keys[sources].argsort()]]
+        rows.append(call(aggregation, lstm, sequence, torch.zeros_like(sources)) if len(sources) else 0 * sent[:1])
+    return (p.linear("update.map", torch.cat(rows)) + p.linear("ego.map", s.x) + p[BIAS]).relu()
+
+
+def encoded(p, s):
+    return p.linear("encoders.0.map", s.x) + p["encoders.0.activation.bias"]
+
+
+@oracle(of="model")
+def graph_network(p, s):
+    def update_edges(own, src, dst, edge, u, batch):
+        first = own.linear("message.0.ends.map", torch.cat([dst, src, edge], 1)) + own.linear("message.0.of_graph", u)
+        return own.linear("message.0.rest.1", first.relu()).relu()
+
+    def update_nodes(own, x, index, edge, u, batch):
+        received = scatter(edge, index[1], dim_size=len(x), reduce="mean")
+        return own.mlp("update.of_node", torch.cat([x, received, u[batch]], 1)).relu()
+
+    def update_graph(own, x, index, edge, u, batch):
+        return own.mlp("update.of_graph", torch.cat([u[0], x.mean(0), edge.mean(0)])).relu()[None]
+
+    x, edge, u = encoded(p, s), s.feat, s.x.new_zeros(1, p.width)
+    for own in (p.under("stack.0"), p.under("stack.1")):
+        block = pyg.MetaLayer(*(partial(update, own) for update in (update_edges, update_nodes, update_graph)))
+        x, edge, u = block(x, s.index, edge, u, torch.zeros(len(s), dtype=torch.long))
+    return torch.cat([x, u.expand_as(x)], 1)

@@ -19,7 +19,8 @@ class NodesWithMemory(Domain):
     """Nodes whose state has, beside H, a memory of `rows` vectors as wide as H, which `start` as zeros or as H0.
 
     An update may write the memory. Under any other update it holds the states of the layers before, the latest first,
-    and with `rows: all` it grows to hold them all. Fillings that do not ask for the memory see H alone.
+    and with `rows: all` it grows to hold them all. Fillings that do not ask for the memory see H alone. With
+    `read_out`, the embedding has the memory's first row after H.
     """
 
     linear = False
@@ -27,13 +28,21 @@ class NodesWithMemory(Domain):
     offers = frozenset({"memory"})
 
     def __init__(
-        self, shape: Shape, *, rows: Count | Literal["all"], start: Literal["zeros", "initial"] = "zeros"
+        self,
+        shape: Shape,
+        *,
+        rows: Count | Literal["all"],
+        start: Literal["zeros", "initial"] = "zeros",
+        read_out: bool = False,
     ) -> None:
         super().__init__(shape)
         self.width = shape.width
         self.grows = rows == "all"
         self.rows = shape.depth if isinstance(rows, str) else rows
         self.starts_as_initial = start == "initial"
+        if read_out and self.grows:
+            raise LayerError("the domain slot's `read_out` needs a number of `rows`, not `all`")
+        self.embedding_width = (1 + read_out) * self.width
 
     def state_parts(self, width: int) -> StateParts:
         return StateParts.of({"scalars": (width,), "memory": (self.rows, width)})
@@ -77,7 +86,7 @@ class NodesWithMemory(Domain):
         return torch.cat([result, history[:, : self.rows + self.grows].flatten(1)], 1)
 
     def output_width(self, state: int, width: int) -> int:
-        return self.width
+        return self.embedding_width
 
     def lower(self, graph: Graph, h: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {ntype: self.scalars_of(state) for ntype, state in h.items()}
+        return {ntype: state[:, : self.embedding_width].contiguous() for ntype, state in h.items()}

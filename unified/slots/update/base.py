@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from unified.errors import WidthError
 from unified.ops.affine import ACTIVATIONS, Product, affine, dropout
-from unified.slots.filling import Filling, Shape
+from unified.slots.filling import Destinations, Filling, Shape
 from unified.slots.maps import FUNCTIONS, Dropout, Function
 from unified.slots.registry import base_of
 from unified.slots.update.before_mix import BEFORE_MIX
@@ -36,6 +36,10 @@ class Update(Filling):
 
     def configure(self, shape: Shape, before_mix: Any) -> None:
         """Every update has the option `before_mix`. The layer builds that step, since it runs ahead of this one."""
+
+    def apply_at(self, destinations: Destinations, ego: Tensor | None, mixed: Tensor) -> Tensor:
+        """Calls `forward`. An update that also sums over the destinations' graph gives this method instead."""
+        return self(ego, mixed)
 
     @property
     def closing(self) -> "Closing | None":
