@@ -6,8 +6,10 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 TORCHRUN := $(BIN)/torchrun --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses=8 --dist=worksteal
+# The tests and the demo start hundreds of processes, each of which would otherwise compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-exhaustive test-install test-catalogue test-oracles lint docs bench bench-gpu reproduce
+.PHONY: demo test test-slow test-exhaustive test-install test-catalogue test-oracles lint docs bench bench-gpu reproduce train-catalogue
 
 demo: .venv/.base
 	rm -rf build/demo
@@ -78,6 +80,9 @@ build/ml-100k/ml-100k.inter: | $(BIN)/python
 reproduce: .venv/.dev
 	-$(MAKE) build/ml-100k/ml-100k.inter
 	$(BIN)/python -m benchmarks.reproduce $(DATA)
+
+train-catalogue: .venv/.dev
+	$(BIN)/python -m benchmarks.catalogue $(DATA)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

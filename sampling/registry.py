@@ -59,5 +59,9 @@ class Registry(Generic[_Component]):
         leaves = [config for config in configs if sum(issubclass(other, config) for other in configs) == 1]
         names: Any = Literal[tuple(self._classes)]
         name_field = Field(default=None, description=self._common.model_fields["name"].description)
-        # pydantic lists the fields of the last base first.
-        return create_model(self._common.__name__, __base__=tuple(leaves[::-1]), name=(names | None, name_field))
+        return create_model(
+            self._common.__name__,
+            __base__=tuple(leaves[::-1]),  # pydantic lists the fields of the last base first.
+            __cls_kwargs__={"use_attribute_docstrings": False},  # It has no source, for which pydantic would search.
+            name=(names | None, name_field),
+        )

@@ -228,6 +228,15 @@ class ModelConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
         assert layer is not None
         return layer
 
+    @property
+    def main_spec(self) -> LayerSpec:
+        """The layer whose slots `model.layer` changes: the only one, or that of an architecture's main stack."""
+        stacks = self.all_stacks()
+        position = architecture(self.name).main_position if self.name else 0
+        layer = stacks[min(position, len(stacks) - 1)].layer  # A run may have been trained with fewer stages.
+        assert layer is not None
+        return layer
+
     def spelled_out(self) -> dict[str, Any]:
         """Returns every key, with the slots in full, so that a later change to the catalogue cannot change them."""
         return self.model_dump() | {"layer": None if self.stages else self.spec.model_dump()}

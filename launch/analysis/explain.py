@@ -73,12 +73,12 @@ def explain(config: Config, ranks: Ranks) -> dict[str, Any]:
         **_describe_model(model, name, output_format),
         **_describe_training(model, traits, task, config.sampler, config.train.batch_size, manifest, store),
     }
-    if model.config.stages:  # The slots above are the first layer's.
+    if model.config.stages:  # The slots above are one layer's.
         result["equations"] = [
             {"layer": depth, "equation": anatomy.equation(layer)} for depth, layer in enumerate(model.layers, 1)
         ]
     if options.against is not None:
-        result["differences"] = _compare_slots(model.layers[0], options.against)
+        result["differences"] = _compare_slots(_get_main_layer(model, name), options.against)
     result |= _describe_filters(model)
 
     no_rank_reason = _explain_missing_rank(model, has_store=store is not None)
@@ -117,25 +117,32 @@ def _build_without_store(config: ModelConfig, learnable_width: int, seed: int) -
     raise last_error
 
 
+def _get_main_layer(model: Model, name: str | None) -> UnifiedLayer:
+    """Returns a layer of the named architecture's main stack, or else the first."""
+    main = model.config.model_copy(update={"name": name}).main_spec
+    return next(layer for layer in model.layers if layer.spec == main)
+
+
 def _describe_model(model: Model, name: str | None, format: str) -> dict[str, Any]:
-    """Returns the first layer's slots and equation, and the whole model's reach and size."""
-    layer = model.layers[0]
+    """Returns the main layer's slots and equation, and the whole model's reach and size."""
+    layer = _get_main_layer(model, name)
     slots = anatomy.slots_of(layer.spec)
     if format != "json":
         meanings = anatomy.meanings(layer.spec)
         slots = {slot: f"{slots[slot]}: {meanings[slot]}" for slot in SLOTS}
+    families = [family for own in model.layers for family in anatomy.families(own)]
     named_family = [ZOO[name].family] if name and ZOO[name].layer == layer.spec else []
     return {
         "slots": slots,
         "equation": anatomy.equation(layer),
-        "families": list(dict.fromkeys([*named_family, *anatomy.families(layer)])),
+        "families": list(dict.fromkeys([*named_family, *families])),
         "layers": len(model.layers),
         "hops": layer.hops,
         "model_hops": sum(model.hops),
         "support": "global" if model.global_support else "local",
         "mixes_globally": model.global_support,
         "needs": sorted(model.needs - {"source_degrees", "out_degrees"}),
-        "symmetry": layer.symmetry,
+        "symmetry": max((own.symmetry for own in model.layers if own.symmetry), default=None),
         "parameters": sum(weight.numel() for weight in model.parameters()),
     }
 
@@ -191,7 +198,7 @@ def _estimate_step_cost(model: Model, sampler: Sampler, batch_size: int, manifes
 
 def _compare_slots(layer: UnifiedLayer, against: str | dict[str, Any]) -> dict[str, Any]:
     other = Config.of({"model": {"name": against} if isinstance(against, str) else against}).model
-    differences = anatomy.differences(layer.spec, other.spec)
+    differences = anatomy.differences(layer.spec, other.main_spec)
     return {slot: {"this": ours, "other": theirs} for slot, (ours, theirs) in differences.items()}
 
 

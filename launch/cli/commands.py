@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from launch import console
+from launch.analysis.models import list_models
 from launch.cli.starter import init
 from launch.cli.usage import COMMANDS
 from launch.config import Config
@@ -21,8 +22,6 @@ from launch.tools import TOOLS, tool
 from launch.training.job import train
 from partition.generate import generate
 from sampling.distributed.ranks import USER_ERRORS, JobError, Ranks
-from unified import ZOO
-from unified.catalogue import describe
 
 
 def _generate(config: Config) -> dict[str, Any]:
@@ -44,14 +43,6 @@ def _serve(config: Config) -> None:
     serve(config)
 
 
-def _list_models(config: Config) -> list[dict[str, Any]]:
-    architectures = [describe(name) for name in ZOO]
-    if config.format == "json":
-        return architectures
-    columns = ("name", "family", "paper", "runs_on", "needs")
-    return [{column: architecture[column] for column in columns} for architecture in architectures]
-
-
 def run_alone(command: str, arguments: list[str]) -> None:
     """Runs a command that takes one process, and prints its result."""
     commands: dict[str, Any] = {
@@ -60,7 +51,7 @@ def run_alone(command: str, arguments: list[str]) -> None:
         "partition": partition,
         "inspect": inspect,
         "serve": _serve,
-        "models": _list_models,
+        "models": list_models,
         **{name: partial(tool, name) for name in TOOLS},
     }
     console.start_logging(True)

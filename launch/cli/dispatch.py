@@ -1,9 +1,11 @@
 """The `ugnn` command."""
 
+import gc
 import importlib
 import os
 import sys
 from importlib.metadata import version
+from types import ModuleType
 
 from launch.cli.usage import COMMANDS, help_for, overview
 
@@ -22,9 +24,23 @@ def main(argv: list[str] | None = None) -> None:
     elif wants_help:
         print(help_for(command))
     else:
-        commands = importlib.import_module("launch.cli.commands")  # Late, since it takes seconds to import torch.
+        commands = _import_commands()
         run = commands.run_on_ranks if COMMANDS[command].on_ranks else commands.run_alone
         try:
             run(command, arguments)
         except KeyboardInterrupt:
             os._exit(130)
+
+
+def _import_commands() -> ModuleType:
+    """Imports torch and the jobs, which takes seconds, and so is left until a command is to be run.
+
+    The imports make many objects that live as long as the process. The garbage collector is kept from visiting them,
+    now and later, which saves about a second.
+    """
+    gc.disable()
+    try:
+        return importlib.import_module("launch.cli.commands")
+    finally:
+        gc.freeze()
+        gc.enable()

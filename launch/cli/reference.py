@@ -86,7 +86,7 @@ _SECTIONS = {
     "sampler task": "[Samplers and tasks](tasks.md) explains these.",
     "train": "[Training](training.md) explains these.",
     "infer serve": "[Inference and serving](inference.md) explains these.",
-    "explain profile diagnose designs search": "[Analysis and search](analysis.md) explains these.",
+    "models explain profile diagnose designs search": "[Analysis and search](analysis.md) explains these.",
 }
 
 

@@ -56,7 +56,7 @@ COMMANDS = {
         True,
     ),
     "serve": Command("serve those over HTTP", "run=DIR serve.port=8000", "run infer.output infer.task serve verify"),
-    "models": Command("list the architectures", "", "format"),
+    "models": Command("list the architectures", "models.family=spectral store=DIR", "models store format"),
     "explain": Command(
         "a model's slots, reach and cost",
         "model.name=gat explain.against=gcn",

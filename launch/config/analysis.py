@@ -1,12 +1,22 @@
-"""The sections of a config that `explain`, `profile`, `diagnose` and `designs` read."""
+"""The sections of a config that `models`, `explain`, `profile`, `diagnose` and `designs` read."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from partition.section import Section
+from unified.zoo.entry import Family, Fidelity
 
 _MOST_LISTED = 100_000
+
+
+class ModelsConfig(Section):
+    family: Family | None = None
+    """List only this family."""
+    fidelity: Fidelity | None = None
+    """List only those that have every idea of their paper, or only the others."""
+    large: bool = False
+    """List only those that train on sampled blocks, and so on a graph of any size."""
 
 
 class ExplainConfig(Section):
@@ -35,7 +45,7 @@ class DesignsConfig(Section):
     """What is at hand, if no store says."""
     hops: NonNegativeInt | None = None
     """The most that a layer reads."""
-    symmetry: Literal["euclidean", "translation"] | None = None
+    symmetry: Literal["euclidean", "rotation", "translation"] | None = None
     """Of the positions that it reads."""
     cost: PositiveFloat | None = None
     """The most multiply-adds for a row with ten in-edges."""

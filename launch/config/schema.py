@@ -18,7 +18,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from launch.config.analysis import DesignsConfig, DiagnoseConfig, ExplainConfig, ProfileConfig
+from launch.config.analysis import DesignsConfig, DiagnoseConfig, ExplainConfig, ModelsConfig, ProfileConfig
 from launch.config.plugins import load_plugins
 from launch.config.search import SearchConfig
 from launch.config.serving import ServeConfig
@@ -139,6 +139,7 @@ class Config(GraphShape):
     learnable: LearnableConfig = LearnableConfig()
     infer: InferConfig = InferConfig()
     serve: ServeConfig = ServeConfig()
+    models: ModelsConfig = ModelsConfig()
     explain: ExplainConfig = ExplainConfig()
     profile: ProfileConfig = ProfileConfig()
     diagnose: DiagnoseConfig = DiagnoseConfig()

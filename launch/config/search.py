@@ -20,6 +20,8 @@ class SearchConfig(Section):
     """The budget in trials."""
     workers: int | None = Field(default=None, ge=1, le=1024)
     """Unset, one for each GPU; without any, up to 8 for a small graph or a set, and otherwise 1."""
+    architectures: list[str] | None = None
+    """Names or families, each of whose architectures gets a trial. Unset, trials draw on all that suit the store."""
     seeds: int = Field(default=5, ge=2, le=1000)
     """For each model of an ablation."""
     changes: dict[Slot, list[Any]] | None = None

@@ -87,7 +87,7 @@ class RunFolder:
         """Saves the config without its credentials. Only rank 0 calls it."""
         # Saved, overwrite=true would go on replacing outputs that no one has asked to replace.
         left_out = {"overwrite", "verify", "format", "out", "example"}
-        left_out |= {"explain", "profile", "diagnose", "designs", "search"}
+        left_out |= {"models", "explain", "profile", "diagnose", "designs", "search"}
         settings = hide_credentials(config.model_dump(mode="json", exclude={*left_out, *GraphShape.model_fields}))
         (self.root / CONFIG).write(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
 

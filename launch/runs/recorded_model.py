@@ -5,19 +5,18 @@ from typing import Any
 from unified import ZOO, ModelConfig
 
 
-def keep_recorded_model(config: ModelConfig, recorded: dict[str, Any]) -> ModelConfig:
-    """Returns the run's model, with the keys that the user has set, if `config` names the same architecture.
-
-    Otherwise, or if the user has given slots that the run does not have, `config` is returned as it is.
-    """
+def names_recorded_model(config: ModelConfig, recorded: dict[str, Any]) -> bool:
+    """Tells whether a config names the run's architecture, and changes no slot to one that the run does not have."""
     if config.name not in ZOO or recorded.get("name") != config.name:
-        return config
-    run_model = ModelConfig.from_record(recorded)
+        return False
     changed_slots = _find_changed_slots(config)
-    if changed_slots is None:
-        return config
-    run_layers = [stack.layer.model_dump() for stack in run_model.all_stacks() if stack.layer]
-    if not any(layer | changed_slots == layer for layer in run_layers):
+    run_layers = [stack.layer.model_dump() for stack in ModelConfig.from_record(recorded).all_stacks() if stack.layer]
+    return changed_slots is not None and any(layer | changed_slots == layer for layer in run_layers)
+
+
+def keep_recorded_model(config: ModelConfig, recorded: dict[str, Any]) -> ModelConfig:
+    """Returns the run's model with the keys that the user has set, or `config` if that is another model."""
+    if not names_recorded_model(config, recorded):
         return config
     given = config.model_dump(exclude_unset=True, exclude={"layer", "stages"})
     # A graph task has chosen the pooling and the data the scaling, wherever the user left them to be chosen.

@@ -11,11 +11,12 @@ from typing import Any
 from scipy.stats import t as student
 
 from launch.analysis.designs import abbreviate_layer
+from launch.analysis.models import try_to_build
 from launch.config import Config
 from launch.config.search import SearchConfig
 from launch.errors import ConfigError
 from launch.models.build import choose_model
-from launch.search.space import FILLINGS, can_build
+from launch.search.space import FILLINGS
 from launch.search.workers import OutOfMemory, Workers, build_trial_config, train_trial
 from launch.training.stopping import Stopped
 from partition.files.location import Location
@@ -44,9 +45,12 @@ def ablate(
     seeds = range(base.seed, base.seed + config.seeds)
     model_config = choose_model(base.model, manifest)
     model = dict(settings.get("model", {}))
+    if model.get("stages"):
+        raise ConfigError("an ablation changes one layer's slots, and this model has stages; give it a name or a layer")
+    model.pop("stages", None)
     if model_config.name:
         model["name"] = model_config.name
-    variants = _list_variants(model_config.spec, model, config.changes, manifest)
+    variants = _list_variants(model_config.main_spec, model, config.changes, manifest)
     log.info(f"Training the model and {len(variants)} changes of it, with {len(seeds)} seeds each")
 
     def submit(variant: dict[str, Any]) -> list[Future]:
@@ -100,7 +104,7 @@ def _list_variants(
             changed_spec = LayerSpec.of(**spec.model_dump() | {slot: resolve(slot, filling)})
             variant = model | {"layer": abbreviate_layer(changed_spec)}
             difference = differences(changed_spec, spec).get(slot)
-            if difference and can_build(variant, manifest):
+            if difference and try_to_build(variant, manifest):
                 variants[slot, difference[0]] = variant
             elif changes:
                 reason = "does not go with its other slots or this store" if difference else "is the model's own"

@@ -12,6 +12,7 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
+from launch.analysis.models import try_to_build
 from launch.analysis.profile import profile
 from launch.config import Config
 from launch.config.analysis import ProfileConfig
@@ -21,7 +22,7 @@ from launch.errors import ConfigError
 from launch.runs.folder import describe_differences
 from launch.search.ablation import RESULT, ablate
 from launch.search.leaderboard import BEST_CONFIG, LEADERBOARD, write_results
-from launch.search.space import USERS_MODEL, SearchSpace, can_build
+from launch.search.space import CATALOGUE, USERS_MODEL, SearchSpace, list_suitable_architectures
 from launch.search.suggestions import Suggestion, suggest_starts
 from launch.search.trials import JOURNAL, TRIALS, TrialRunner, open_study, rank_trials
 from launch.search.workers import OutOfMemory, Workers, count_workers, is_small, start_workers
@@ -63,10 +64,6 @@ def search(config: Config, ranks: Ranks) -> dict[str, Any]:
         raise ConfigError(f"a search needs a local folder, and {root} is none; set search.output")
     if config.tasks:
         raise ConfigError("a search takes one `task`, and not `tasks`")
-    if config.model.stages:
-        raise ConfigError(
-            "a search changes one layer's slots, and this model has stages; give it a model.layer instead"
-        )
     graph = ShardedGraph(config.path("store"), ranks, config.verify)
     graph = with_label_table(graph, config.task, config.infer.memory)
     task = resolve_task(config.task, graph.manifest)
@@ -89,10 +86,16 @@ def search(config: Config, ranks: Ranks) -> dict[str, Any]:
         origin = _check_origin(study, settings, graph.manifest.fingerprint, folder)
         space = _build_space(settings, data)
         if "starts" not in study.user_attrs:
+            architectures = list_suitable_architectures(config.search.architectures, graph.manifest, space.is_small)
+            study.set_user_attr("architectures", architectures)
+            for name in architectures if config.search.architectures else []:
+                parameters = {"start": CATALOGUE, "architecture": name}
+                study.enqueue_trial(parameters, {"reason": "search.architectures"}, skip_if_exists=True)
             _enqueue_starts(study, space, profile(config.model_copy(update={"profile": ProfileConfig()}), ranks))
             study.set_user_attr("origin", origin)
         _retry_interrupted(study, folder)
         space.starts = list(dict.fromkeys(start["name"] for start in study.user_attrs["starts"]))
+        space.architectures = study.user_attrs.get("architectures", [])
 
         start_time -= study.user_attrs.get("seconds", 0)  # Earlier launches count against the budget.
         minutes = config.search.minutes or (math.inf if config.search.trials else _DEFAULT_MINUTES)
@@ -141,7 +144,7 @@ def _build_space(settings: dict[str, Any], data: TaskData) -> SearchSpace:
 def _enqueue_starts(study: optuna.Study, space: SearchSpace, graph_profile: dict[str, Any]) -> None:
     """Makes the first trials those of the user's own model, and of the models that the graph's profile suggests."""
     starts = suggest_starts(graph_profile, space.manifest, space.is_small)
-    starts = [start for start in starts if can_build({"name": start.name}, space.manifest)]
+    starts = [start for start in starts if try_to_build({"name": start.name}, space.manifest)]
     if "model" in space.base:
         starts.insert(0, Suggestion(USERS_MODEL, "the config's own model"))
     for start in starts:

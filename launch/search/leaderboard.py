@@ -68,8 +68,8 @@ def _describe_trial(trial: optuna.trial.FrozenTrial, metric: str) -> dict[str, A
     """Returns a trial's row of the leaderboard."""
     settings = trial.user_attrs["settings"]
     model = ModelConfig.model_validate(settings["model"])
-    slots = slots_of(model.spec)
-    start_slots = slots_of(ModelConfig(name=model.name).spec) if model.name else {}
+    slots = slots_of(model.main_spec)
+    start_slots = slots_of(ModelConfig(name=model.name).main_spec) if model.name else {}
     changes = [f"{slot}: {filling}" for slot, filling in slots.items() if filling != start_slots.get(slot)]
     return {
         "trial": trial.number,

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from launch.config import Config
 from launch.errors import ConfigError
 from launch.runs.checkpoint import Meta
-from launch.runs.recorded_model import keep_recorded_model
+from launch.runs.recorded_model import keep_recorded_model, names_recorded_model
 from launch.tasks import resolve_task
 from partition.store.manifest import Manifest
 from sampling.samplers import SamplerConfig
@@ -49,7 +49,7 @@ def inherit_from_checkpoint(config: Config, meta: Meta) -> Config:
         "model": _fill_unset(model, recorded["model"], ["scaling"]),
         "sampler": _fill_unset(_keep_time_keys(config.sampler, meta), recorded["sampler"], sampler_keys),
         "task": _fill_unset(config.task, recorded["task"], task_keys),
-        "train": config.train.model_copy(update={key: recorded["train"][key] for key in unset_train_keys}),
+        "train": config.train.model_copy(update={key: recorded["train"].get(key) for key in unset_train_keys}),
     }
     return config.model_copy(update=sections)
 
@@ -75,7 +75,7 @@ def _choose_same_architecture(config: ModelConfig, meta: Meta) -> ModelConfig:
     recorded = meta.settings["model"]
     given = config.model_dump(exclude_unset=True)
     names_another = given.get("name") not in (None, recorded.get("name")) or given.get("layer") or given.get("stages")
-    if names_another or "module" in recorded:
+    if "module" in recorded or (names_another and not names_recorded_model(config, recorded)):
         return config
     given = {key: value for key, value in given.items() if key not in ("name", "layer", "stages")}
     architecture = ModelConfig.from_record(recorded).model_dump(include=set(_ARCHITECTURE_KEYS))

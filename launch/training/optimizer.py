@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
 from launch.config import TrainConfig
+from launch.training.dense_adam import DenseAdam
 from launch.training.sparse_adam import SparseAdam
 from sampling.data.learnable import EmbeddingTable
 from sampling.distributed.channel import Channel
@@ -30,9 +31,7 @@ class Optimizer:
         self.parameters = list(network.parameters())
         self.trainable = [parameter for parameter in self.parameters if parameter.requires_grad]
         self.tables = learned
-        adam = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
-        # The fused form is one kernel for all the weights, and can skip a step without asking the host.
-        self.dense = adam([{"params": self.parameters}], config.lr, weight_decay=config.weight_decay, fused=True)
+        self.dense = DenseAdam(self.parameters, config.weight_decay, decoupled=config.optimizer == "adamw")
         self.sparse = {ntype: SparseAdam(table) for ntype, table in learned.items()}
         self.sparse_lr = config.lr if sparse_lr is None else sparse_lr
         self._schedule = _build_schedule(config)
@@ -66,32 +65,19 @@ class Optimizer:
             nn.utils.clip_grads_with_norm_(self.parameters, self.config.clip, gradient_norm)
             if self.tables:
                 clip_factor = (self.config.clip / (gradient_norm + _CLIP_EPSILON)).clamp(max=1)
-        self.dense.param_groups[0]["lr"] = self.config.lr * self.lr_factor(step)
-        self.dense.found_inf = is_skipped.float()  # type: ignore[attr-defined]  # as torch's GradScaler sets it
-        self.dense.step()
+        self.dense.step(self.config.lr * self.lr_factor(step), is_skipped)
         for sparse in self.sparse.values():
             sparse.step(step, self.sparse_lr * self.lr_factor(step), clip_factor, is_skipped)
 
     def zero_grad(self) -> None:
-        self.dense.zero_grad()
+        for parameter in self.parameters:
+            parameter.grad = None
         for table in self.tables.values():
             table.gradient = None
 
     def rows_of(self, ntype: str) -> dict[str, Tensor]:
         """Returns this rank's learnable embeddings of a type, and their moments."""
         return {"embedding": self.tables[ntype].weight, **self.sparse[ntype].moments}
-
-    def dense_state(self) -> dict[str, Tensor]:
-        """Returns Adam's state as flat tensors, named `<parameter's position>.<name>`."""
-        moments = self.dense.state_dict()["state"]
-        return {f"{i}.{name}": tensor for i, state in moments.items() for name, tensor in state.items()}
-
-    def load_dense_state(self, tensors: Mapping[str, Tensor]) -> None:
-        state = self.dense.state_dict()
-        for key, tensor in tensors.items():
-            position, _, name = key.partition(".")
-            state["state"].setdefault(int(position), {})[name] = tensor
-        self.dense.load_state_dict(state)
 
 
 def _build_schedule(config: TrainConfig) -> lr_scheduler.LRScheduler | None:

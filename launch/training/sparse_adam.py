@@ -5,10 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from launch.training.dense_adam import BETAS, EPSILON
 from sampling.data.learnable import EmbeddingTable
-
-_BETAS = (0.9, 0.999)
-_EPSILON = 1e-8
 
 
 class SparseAdam:
@@ -34,10 +32,10 @@ class SparseAdam:
         # A row that is listed several times gets the same new values each time.
         rows = gradient.rows
         mean, square = (moment.index_select(0, rows) for moment in self.moments.values())
-        mean.lerp_(grad, (1 - _BETAS[0]) * is_taken)
-        square.lerp_(grad.square_(), (1 - _BETAS[1]) * is_taken)
+        mean.lerp_(grad, (1 - BETAS[0]) * is_taken)
+        square.lerp_(grad.square_(), (1 - BETAS[1]) * is_taken)
         for moment, values in zip(self.moments.values(), (mean, square), strict=True):
             moment.index_copy_(0, rows, values)
-        step_size = lr * math.sqrt(1 - _BETAS[1] ** (step + 1)) / (1 - _BETAS[0] ** (step + 1))
-        change = mean.div_(square.sqrt_().add_(_EPSILON)).mul_(step_size * is_taken)
+        step_size = lr * math.sqrt(1 - BETAS[1] ** (step + 1)) / (1 - BETAS[0] ** (step + 1))
+        change = mean.div_(square.sqrt_().add_(EPSILON)).mul_(step_size * is_taken)
         weight.index_copy_(0, rows, weight.index_select(0, rows).sub_(change))

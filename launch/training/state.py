@@ -109,7 +109,7 @@ class TrainingState:
             "head": groups.get("best_head", {}),
             "scalers": groups.get("scalers", {}),
         }
-        trainer.optimizer.load_dense_state(groups.get("optimizer", {}))
+        trainer.optimizer.dense.load_state(groups.get("optimizer", {}))
         self._best_embedding_files = checkpoint.meta.learnable.get("best", {})
         for ntype, table in trainer.embedding_tables.items():
             load_embeddings(
@@ -181,7 +181,7 @@ class TrainingState:
         groups = {name: module.state_dict() for name, module in self._modules.items()}
         groups["best"] = self._best_weights.get("model", {})
         groups["best_head"] = self._best_weights.get("head", {})
-        groups["optimizer"] = trainer.optimizer.dense_state()
+        groups["optimizer"] = trainer.optimizer.dense.state()
         meta = self.meta.model_copy(update={"standing": self.progress, "learnable": learnable})
         self._write(LAST, Checkpoint(meta, groups))
         self.save_best()

@@ -14,6 +14,7 @@ from torch_geometric.utils import homophily
 
 from launch import tools
 from launch.analysis.edges import stream_edges
+from launch.analysis.models import list_models
 from launch.errors import ConfigError
 from launch.training.job import train
 from partition.build import build_store
@@ -193,3 +194,13 @@ def test_the_report_stands_alone_and_users_text_stays_text(store, ranks, tmp_pat
     assert "oversmoothing" in ugnn("diagnose", f"run={run}").stdout
     with pytest.raises(ConfigError, match="overwrite=true"):
         tools.diagnose(f"run={run}", f"diagnose.output={run / 'metrics.json'}")
+
+
+def test_models_are_filtered_by_family_and_by_what_a_store_can_feed(store, stores):
+    def listed(*arguments):
+        return {row["name"] for row in list_models(config(*arguments))}
+
+    assert listed("models.family=geometric") == {name for name in ZOO if ZOO[name].family == "geometric"}
+    assert "schnet" in listed("models.family=geometric", f"store={stores('graphs')}")
+    assert "schnet" not in listed("models.family=geometric", f"store={store}")
+    assert "spectral_cnn" in listed("models.family=spectral") - listed("models.family=spectral", "models.large=true")

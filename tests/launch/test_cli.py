@@ -80,11 +80,13 @@ def test_help_lists_a_commands_keys_and_imports_nothing_heavy(arguments, shown, 
     assert "launch.cli.usage" in imported and not imported & {"torch", "numpy", "pydantic"}
 
 
-def test_models_lists_names_and_families():
-    listed = {model["name"]: model["family"] for model in json.loads(ugnn("models", "format=json").stdout)}
-    counts = {"spatial": 22, "attention": 8, "spectral": 13, "transformer": 10}
-    assert Counter(listed.values()) == counts | dict.fromkeys(["heterogeneous", "higher_order", "geometric"], 7)
-    assert (listed["gcn"], listed["gat"], listed["sgformer"]) == ("spatial", "attention", "transformer")
+def test_models_lists_over_200_names_in_seven_families():
+    listed = {model["name"]: model for model in json.loads(ugnn("models", "format=json").stdout)}
+    families = Counter(model["family"] for model in listed.values())
+    assert len(listed) >= 200 and len(families) == 7 and min(families.values()) >= 15
+    assert [listed[name]["family"] for name in ("gcn", "gat", "sgformer")] == ["spatial", "attention", "transformer"]
+    assert sum(model["fidelity"] == "exact" for model in listed.values()) >= 170
+    assert all((model["fidelity"] == "variant") == bool(model["lacks"]) for model in listed.values())
 
 
 @pytest.mark.exhaustive

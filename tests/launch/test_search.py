@@ -8,11 +8,14 @@ import psutil
 import pytest
 from scipy import stats
 
+from launch.errors import ConfigError
+from launch.search.space import list_suitable_architectures
 from launch.search.suggestions import suggest_starts
 from launch.training.job import train
 from partition.store.reader import Store
 from tests.jobs import TIMEOUT, UGNN, config, finish, metrics, start, ugnn
 from tests.launch.test_analysis import with_other_labels
+from unified import ZOO
 
 
 def searched(store, run, *arguments):
@@ -58,6 +61,24 @@ def test_a_killed_search_takes_its_workers_along_and_resumes(store, tmp_path):
     assert {own["name"] for own in found["suggestions"]} <= {row["start"] for row in leaderboard(tmp_path)}
     assert [run.name for run in (tmp_path / "search" / "trials").iterdir()] == [str(found["best"]["trial"])]
     assert "train.epochs is 20 there and 5 here" in ugnn("search", *arguments, "train.epochs=5", ok=False).stderr
+
+
+def test_a_search_tries_named_architectures_with_their_own_defaults_and_changes_staged_ones(store, ranks, tmp_path):
+    budget = "search.trials=3", "search.workers=1", "train.epochs=2"
+    searched(store, tmp_path, "model.name=polynormer", "search.architectures=[sgformer,bernnet]", *budget)
+    rows = {row["start"]: row for row in leaderboard(tmp_path)}
+    assert sorted(rows) == ["bernnet", "polynormer", "sgformer"]
+    for name in ("bernnet", "sgformer"):
+        assert float(rows[name]["lr"]) == ZOO[name].training.get("lr", 0.01) and not rows[name]["changed"]
+
+
+def test_a_search_draws_on_what_the_store_can_feed(store):
+    manifest = Store(store).manifest
+    small, large = (set(list_suitable_architectures(None, manifest, is_small)) for is_small in (True, False))
+    assert {"gatv2", "bernnet", "sgformer"} <= large and "spectral_cnn" in small - large and "schnet" not in small
+    assert "gcn" not in list_suitable_architectures(["spectral"], manifest, True)
+    with pytest.raises(ConfigError, match="schnet does not suit"):
+        list_suitable_architectures(["schnet"], manifest, True)
 
 
 @pytest.mark.parametrize("name", ["typed", "graphs-number"])

@@ -7,13 +7,15 @@ from typing import Any, Literal
 from unified.errors import LayerError
 from unified.spec import LayerSpec
 
+Family = Literal["spatial", "attention", "spectral", "transformer", "heterogeneous", "higher_order", "geometric"]
+Fidelity = Literal["exact", "variant"]
 TRAINING_KEYS = ("lr", "weight_decay", "optimizer", "clip", "warmup_steps")
 """The keys of `train` for which an architecture may have defaults. The length of training is not among them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    family: str
+    family: Family
     name: str
     paper: str
     layer: LayerSpec
@@ -38,8 +40,16 @@ class Architecture:
     """As `model.stages` takes them, but that one stack may be marked `main`."""
 
     @property
-    def fidelity(self) -> Literal["exact", "variant"]:
+    def fidelity(self) -> Fidelity:
         return "variant" if self.lacks else "exact"
+
+    @property
+    def main_position(self) -> int:
+        """The place of the main stack among all its stages' stacks and towers."""
+        if self.stages is None:
+            return 0
+        main = _find_main_stack(self.stages)
+        return [stack is main for stack in _list_stacks(self.stages)].index(True)
 
     def build_stages(self, changed_slots: dict[str, Any]) -> list[dict[str, Any]]:
         """Returns its stages as `model.stages` takes them, with these slots changed in the main stack."""
@@ -51,7 +61,7 @@ class Architecture:
         return stages
 
 
-def entry(family: str, name: str, paper: str, **keys: Any) -> Architecture:
+def entry(family: Family, name: str, paper: str, **keys: Any) -> Architecture:
     """Makes an entry from the fields of `Architecture`, with either the seven slots or `stages`.
 
     Each stack of the stages spells out its `layer`. At least one has `layers: None`, and so follows `model.layers`.
@@ -74,6 +84,10 @@ def of(name: str, **options: Any) -> dict[str, Any]:
     return {"name": name, **options}
 
 
+def _list_stacks(stages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [stack for stage in stages for stack in stage.get("towers", [stage])]
+
+
 def _list_deep_stacks(stages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Returns the stacks whose depth follows `model.layers`, by their own `layers` or by their stage's."""
     return [
@@ -85,5 +99,5 @@ def _list_deep_stacks(stages: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _find_main_stack(stages: list[dict[str, Any]]) -> dict[str, Any]:
-    marked = [stack for stage in stages for stack in stage.get("towers", [stage]) if stack.get("main")]
+    marked = [stack for stack in _list_stacks(stages) if stack.get("main")]
     return (marked or _list_deep_stacks(stages))[0]
