@@ -12,7 +12,7 @@ FUNCTIONS = {"none": lambda x: x, "relu": torch.relu, "elu": torch.nn.functional
 def our_products(monkeypatch):
     """They are correct on any processor, and chosen only where they are fast."""
     torch.manual_seed(0)
-    monkeypatch.setattr(module, "_has_wide_registers", lambda: True)
+    monkeypatch.setattr(module, "HAS_AVX2", True)
 
 
 def random(*shape):

@@ -21,7 +21,7 @@ def at_any_size(monkeypatch):
     torch.manual_seed(0)
     for limit in ("_MIN_ROWS", "_MIN_WORK", "_MIN_COLUMNS"):
         monkeypatch.setattr(affine, limit, 1)
-    monkeypatch.setattr(affine, "_has_wide_registers", lambda: True)
+    monkeypatch.setattr(affine, "HAS_AVX2", True)
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Matrix products, their sum with other terms and a bias, an activation and dropout: one pass over memory each way."""
 
 from collections.abc import Sequence
-from functools import cache, reduce
+from functools import reduce
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from unified.ops.compiled import in_parallel
 from unified.ops.cpu import dense
+from unified.ops.cpu.processor import HAS_AVX2
 from unified.ops.switches import planning, refuse_second_derivatives, requested_backend
 
 Activation = Literal["none", "relu", "elu"]
@@ -75,7 +76,7 @@ def affine(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Computes x W^T + bias as torch's `linear` does, whose library leaves AVX-512 unused on AMD's processors."""
+    """Computes x W^T + bias as torch's `linear` does, whose library is slower on AMD's processors."""
     rows = x.flatten(0, -2) if x.ndim > 2 else x
     if x.ndim < 2 or not _is_worth_fusing(Product(rows, weight)):
         return nn.functional.linear(x, weight, bias)
@@ -90,11 +91,6 @@ def by_head(x: Tensor, weights: Tensor) -> Tensor:
 def dropout(x: Tensor, rate: float) -> Tensor:
     """Drops values as torch's `dropout` does in training, which on a CPU takes several times as long."""
     return affine((), [x.flatten(1)], rate=rate).view(x.shape) if rate else x
-
-
-@cache
-def _has_wide_registers() -> bool:
-    return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _can_fuse(*tensors: Tensor | None) -> bool:
@@ -113,7 +109,7 @@ def _is_worth_fusing(product: Product) -> bool:
     if torch.is_autocast_enabled("cpu"):
         return False
     columns_per_head = len(product.weight) // product.x.shape[1:-1].numel()
-    return columns_per_head >= _MIN_COLUMNS and _can_fuse(*product) and _has_wide_registers()
+    return columns_per_head >= _MIN_COLUMNS and _can_fuse(*product) and HAS_AVX2
 
 
 def _pack_panels(weights: Tensor) -> Tensor:

@@ -11,10 +11,11 @@ from partition.mixing import random_bits
 from unified.ops.compiled import pointer, prefetch_row
 from unified.ops.cpu.attention import exp32
 from unified.ops.cpu.lanes import lanes_for, load, splat, store
+from unified.ops.cpu.processor import HAS_AVX512
 
 NONE, RELU, ELU = range(3)
-PANEL = 64
-"""Weights are [panels, depth, PANEL]. Six rows by one panel fill 24 of AVX-512's 32 registers."""
+PANEL = 64 if HAS_AVX512 else 16
+"""Weights are [panels, depth, PANEL]. Six rows by one panel fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16."""
 _ROWS, _DEPTH = 96, 256
 _LANES = lanes_for(np.dtype(np.float32), PANEL)
 
@@ -192,15 +193,11 @@ def backward(
         for p in range(len(products)):
             x, row_bytes, depth, weights, column, columns, x_grad = products[p]
             block_columns = block_address + 4 * column, block.strides[0]
-            _multiply(
-                (x + begin * row_bytes, 4, row_bytes),
-                (*block_columns, 4 * PANEL),
-                (target, 4 * columns),
-                depth,
-                rows,
-                columns,
-                True,
-            )
+            for strip in range(0, depth, _ROWS):  # A strip of x's columns stays in the cache for all the panels.
+                x_transposed = x + begin * row_bytes + 4 * strip, 4, row_bytes
+                weight_grad = target + 4 * strip * columns, 4 * columns
+                strip_width = min(_ROWS, depth - strip)
+                _multiply(x_transposed, (*block_columns, 4 * PANEL), weight_grad, strip_width, rows, columns, True)
             if x_grad:
                 b = weights, 4 * PANEL, 4 * PANEL * columns
                 _multiply((*block_columns, 4), b, (x_grad + begin * row_bytes, row_bytes), rows, columns, depth, False)
