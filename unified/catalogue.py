@@ -17,7 +17,20 @@ from unified.slots.propagation.feature_maps import FEATURE_MAPS
 from unified.slots.registry import FILLINGS, SLOTS, Choice, options_of
 from unified.slots.update.before_mix import BEFORE_MIX
 from unified.zoo import ZOO, architecture
+from unified.zoo.left_out import LEFT_OUT
 
+_OPENING = """# Catalogue
+
+`model.name` takes {count} architectures. [Layers](layers.md) explains them, and [their scores](catalogue_scores.md) show
+what each learns with its defaults. `ugnn models` filters this list, and `make docs` writes this page from the code.
+
+- {num_exact} are *exact*: their layers have every idea of their paper's. Any sentence after that word says which of the
+  paper's forms it is, or how its details differ. A *variant* lacks what its row says. Neither word covers a paper's
+  data, preprocessing or schedule of training.
+- The tests compare each one's outputs and gradients with a reference. That is another library's class with our weights
+  in it, or a *transcription*: the formulas on dense matrices, written by this project apart from its layers, from the
+  code that the row names. A variant's reference leaves out what the variant lacks, so it checks the arithmetic, and is
+  no independent evidence that the variant is its paper."""
 _RELATIONS = (PLAIN, (NODE, EXPANDER, NODE))
 _REGISTRIES = {
     "Polynomial bases": BASES,
@@ -83,20 +96,21 @@ def describe(name: str) -> dict[str, Any]:
 
 def page() -> str:
     """Returns docs/catalogue.md."""
-    parts = [
-        "# Catalogue",
-        "Every architecture that `model.name` takes, and every filling. [Layers](layers.md) explains them. "
-        "`make docs` writes this page from the code.",
-    ]
+    num_exact = sum(entry.fidelity == "exact" for entry in ZOO.values())
+    parts = [_OPENING.format(count=len(ZOO), num_exact=num_exact)]
     for family, entries in groupby(ZOO.values(), lambda entry: entry.family):
         described = [describe(entry.name) for entry in entries]
         slots = [[f"`{about['name']}`", *(about[slot] for slot in SLOTS)] for about in described]
-        notes = [[f"`{about['name']}`", about["paper"], _notes(about), about["departure"]] for about in described]
+        papers = [
+            [f"`{about['name']}`", about["paper"], _describe_fidelity(about), _describe_reference(about), _notes(about)]
+            for about in described
+        ]
         parts += [
             f"## {family}",
+            _table(["", "Paper", "Fidelity", "Tested against", "Notes and defaults"], papers),
             _table(["", *SLOTS], slots),
-            _table(["", "Paper", "Notes", "Departure from it"], notes),
         ]
+    parts += ["## Left out", _table(["", "Why it does not fit"], [[name, reason] for name, reason in LEFT_OUT.items()])]
     for slot in SLOTS:
         parts += [f"## Fillings of {slot}", _table_of_classes(FILLINGS[slot])]
     for title, registry in _REGISTRIES.items():
@@ -123,6 +137,17 @@ def _table_of_classes(classes: dict[str, Any]) -> str:
     return _table(["", "Meaning", "Options (defaults)"], rows)
 
 
+def _describe_fidelity(about: dict[str, Any]) -> str:
+    sentences = [f"{about['fidelity'].capitalize()}.", about["lacks"], about["departure"]]
+    return " ".join(filter(None, sentences))
+
+
+def _describe_reference(about: dict[str, Any]) -> str:
+    if about["oracle"]:
+        return about["oracle"] + (f"; read against {about['source']}" if about["source"] else "")
+    return f"a transcription of {about['source']}" if about["source"] else "a transcription, with no source at hand"
+
+
 def _notes(about: dict[str, Any]) -> str:
     notes = []
     if about["hops"] != 1:
@@ -136,19 +161,22 @@ def _notes(about: dict[str, Any]) -> str:
     notes += [f"needs {need.replace('_', ' ')}" for need in about["needs"] if need != "types"]
     config = ModelConfig(name=about["name"])
     if config.stages:
-        notes.append(", then ".join(map(_describe_stage, config.all_stages())))
-    notes += [f"`{key}: {_text(value)}`" for key, value in ZOO[about["name"]].defaults.items()]
+        notes.append(", then ".join(map(_describe_stage, config.stages)))
+    entry = ZOO[about["name"]]
+    notes += [f"`{key}: {_text(value)}`" for key, value in entry.defaults.items()]
+    notes += [f"`train.{key}: {_text(value)}`" for key, value in entry.training.items()]
     return "; ".join(notes)
 
 
 def _describe_stage(stage: Stage) -> str:
     def describe_stack(stack: LayerStack) -> str:
-        return f"{stack.layers} {'tied ' * stack.tied}layer{'s' * (stack.depth > 1)}"
+        count = "`model.layers`" if stack.layers is None else stack.layers
+        return f"{count} {'tied ' * stack.tied}layer{'s' * (stack.layers != 1)}"
 
     text = describe_stack(stage)
     if stage.towers:
         text = f"the {stage.join} of towers of {' and '.join(map(describe_stack, stage.towers))}"
-        text += f", {stage.layers} times" * (stage.depth > 1)
+        text += f", {stage.layers or '`model.layers`'} times" * (stage.layers != 1)
     return f"{text} and {stage.pool['name']}" if stage.pool else text
 
 
