@@ -15,13 +15,14 @@ import torch
 from partition.mixing import random_key
 from sampling.batch import Batch
 from sampling.data.column import Column
+from sampling.data.known_labels import KNOWN_LABEL, LabelMask, hide_labels
 from sampling.data.learnable import EmbeddingTable
 from sampling.data.shards import ShardedGraph
 from sampling.device.delivery import Delivery
 from sampling.distributed.order import LOADER_THREAD
 from sampling.distributed.ranks import JobError
 from sampling.examples.base import PlanOptions
-from sampling.examples.schedules import DRAWS, PLANS, Schedule
+from sampling.examples.schedules import DRAWS, PLANS, SHOWN_LABELS, Schedule
 from sampling.neighbors.blocks import BlockSampler, Fanout
 from sampling.neighbors.draws import EdgeSampler
 from sampling.neighbors.history import History
@@ -57,6 +58,8 @@ class Loader:
     """For models such as SGC, each propagation's precomputed hop features, which stand in for the edges."""
     embedding_tables: Mapping[str, EmbeddingTable] = field(default_factory=dict)
     """The learnable embeddings, whose look-ups it plans. Their rows change in every step, so it reads none."""
+    shown_label_share: float | None = None
+    """With labels as inputs, the share of them that a training step shows. With None, all the known ones are shown."""
     delivery: Delivery | None = None
     """If it is set, batches come on a GPU."""
     device_store: "DeviceStore | None" = None
@@ -69,7 +72,8 @@ class Loader:
     @property
     def constant(self) -> bool:
         """Whether every step has the same batch, which is then made once."""
-        return self.sampler is not None and self.sampler.constant and not self.schedule.examples.draw_views
+        has_draws = self.schedule.examples.draw_views or self.shown_label_share
+        return self.sampler is not None and self.sampler.constant and not has_draws
 
     def epoch(self, epoch: int = 0) -> Generator[Batch, None, None]:
         """Yields the batches of an epoch, which are prepared ahead if the loader has the background channel."""
@@ -110,6 +114,8 @@ class Loader:
     def plan(self, step: int) -> Batch:
         """Returns a batch that has the step's examples, their labels and their seeds, and no edges yet."""
         host_examples, subgraph = self.schedule.choose(step, self.options.channel)
+        if label_mask := self._draw_label_mask(step):
+            host_examples = host_examples[~label_mask.is_shown(host_examples)]
         key = random_key(self.schedule.seed, PLANS, step)
         options = self.options
         if self.needs.time_inputs:
@@ -120,7 +126,14 @@ class Loader:
             batch.edge_filter = replace(batch.edge_filter, removed=removed)
         batch.has_local_seeds = self.schedule.examples.has_local_seeds
         batch.weights = self.schedule.weights(batch.examples)
+        if label_mask and batch.weights is not None:
+            batch.weights = batch.weights / (1 - label_mask.shown_share)
         return batch
+
+    def _draw_label_mask(self, step: int) -> LabelMask | None:
+        if self.shown_label_share is None:
+            return None
+        return LabelMask(self.shown_label_share, random_key(self.schedule.seed, SHOWN_LABELS, step))
 
     def sample(self, batch: Batch, step: int) -> Batch:
         """Draws the blocks around the batch's seeds, and sets `batch.blocks` and `batch.inputs`."""
@@ -132,7 +145,17 @@ class Loader:
 
     def sample_and_fetch(self, batch: Batch, step: int) -> Batch:
         """Runs the stages sample and fetch, on the GPU as far as it can."""
-        return self.fetch(self._sample_on_device(batch, step) if self.device_store else self.sample(batch, step))
+        batch = self.fetch(self._sample_on_device(batch, step) if self.device_store else self.sample(batch, step))
+        if self.needs.labelled_type is not None:
+            self._attach_known_labels(batch, self.needs.labelled_type, step)
+        return batch
+
+    def _attach_known_labels(self, batch: Batch, ntype: str, step: int) -> None:
+        nodes = batch.inputs[ntype]
+        labels = self.graph.read(self.graph.node_column(ntype, KNOWN_LABEL), nodes, self.options.channel)
+        if label_mask := self._draw_label_mask(step):
+            labels = hide_labels(labels, label_mask.is_shown(nodes))
+        batch.blocks = [replace(batch.blocks[0], known_labels=torch.from_numpy(labels)), *batch.blocks[1:]]
 
     def fetch_nodes(self, nodes: dict[str, np.ndarray]) -> Batch:
         """Returns a batch that has only these nodes of every type as its inputs, and their features."""
@@ -161,7 +184,8 @@ class Loader:
             data=self.needs.edge_data,
             weighted=sampler.config.weighted,
         )
-        return BlockSampler(edge_sampler, self.needs, local_seeds=batch.seeds if batch.has_local_seeds else None)
+        needs = replace(self.needs, labelled_type=None)  # Labels reach a batch only through the step's mask.
+        return BlockSampler(edge_sampler, needs, local_seeds=batch.seeds if batch.has_local_seeds else None)
 
     def fetch(self, batch: Batch) -> Batch:
         """Sets `batch.features` to the features of `batch.inputs`, from whichever hosts have them."""

@@ -138,6 +138,9 @@ class ModelConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     """Between layers."""
     input_dropout: Rate = 0.0
     """On the features."""
+    label_inputs: Rate = 0.0
+    """In node classification, the share of the training labels that each step shows the model as inputs. The step
+    learns to predict the others, and scoring shows them all. It is off with times, several tasks, or any other task."""
     edge_dropout: Rate | None = None
     """The share of a whole graph's edges that each training step leaves out."""
     rewire: Annotated[Any, AfterValidator(REWIRINGS.resolve)] = None

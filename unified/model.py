@@ -15,6 +15,7 @@ from unified.graph import Graph, Schema
 from unified.graph.convert import as_graphs
 from unified.layer import UnifiedLayer
 from unified.operations.encodings import Encodings
+from unified.operations.labels import LabelEmbedding
 from unified.operations.pooling import Pool, combine_states
 from unified.operations.rewiring import REWIRINGS, drop_edges
 from unified.ops.affine import dropout
@@ -97,6 +98,9 @@ class Model(nn.Module):
             widths[ntype] = cast(CategoryEmbeddings, embeddings).out_width
         self.input_widths = dict(widths)
         """By node type, the width of what `prepare_inputs` gives."""
+        self.label_embedding = None
+        if config.label_inputs and (labelled := self.schema.labelled_type) is not None:
+            self.label_embedding = LabelEmbedding(self.schema.num_classes, widths[labelled])
         self.encodings = Encodings(config.encodings, schema)
         for ntype, time_width in zip(schema.node_types, self.schema.time_widths, strict=False):
             widths[ntype] += time_width
@@ -192,9 +196,10 @@ class Model(nn.Module):
 
     def encode(self, graph: Graph, features: States) -> tuple[Graph, States]:
         """Returns the graph that the layers run on, and H0."""
+        x: dict[str, Any] = features if isinstance(features, PreparedInputs) else self.prepare_inputs(features)
+        x = self._add_labels(graph, x)
         if self.rewiring is not None:
             graph = self.rewiring(graph)
-        x: dict[str, Any] = features if isinstance(features, PreparedInputs) else self.prepare_inputs(features)
         if self.schema.time_widths:
             if not graph.time_features:
                 raise LayerError("this model was built for time inputs, and the graph has no `time_features`")
@@ -213,6 +218,14 @@ class Model(nn.Module):
             encoder = self.encoders[ntypes.index(ntype) if len(ntypes) > 1 else 0]
             h0[ntype] = self.domain.start(graph, encoder(dense(rows)))
         return graph, h0
+
+    def _add_labels(self, graph: Graph, x: dict[str, Any]) -> dict[str, Any]:
+        ntype = self.schema.labelled_type
+        if self.label_embedding is None or ntype not in x:
+            return x
+        if graph.known_labels is None:
+            raise LayerError("this model was built for labels as inputs, and the graph has no `known_labels`")
+        return x | {ntype: dense(x[ntype]) + self.label_embedding(graph.known_labels)}
 
     def advance(
         self, depth: int, graphs: Sequence[Graph], h: States, h0: States | None, towers: Sequence[States] = ()
@@ -297,9 +310,8 @@ class Model(nn.Module):
     @property
     def encodes(self) -> bool:
         """Whether H0 is anything but the features as they are stored."""
-        return bool(
-            self.scalers or self.categories or self.encoders or self.config.encodings or self.schema.time_widths
-        )
+        has_more_inputs = self.config.encodings or self.schema.time_widths or self.label_embedding
+        return bool(self.scalers or self.categories or self.encoders or has_more_inputs)
 
     @property
     def reads_in_place(self) -> bool:
@@ -330,6 +342,7 @@ class Model(nn.Module):
     def has_hop_features(self) -> bool:
         """Whether it reads edges only to filter the features, in a way that no training changes."""
         plain = self.on_blocks and not (self.encoders or self.categories or self.config.input_dropout)
+        plain = plain and self.label_embedding is None
         return plain and len(self.layers) == 1 and bool(self.layers[0].hop_filters())
 
 

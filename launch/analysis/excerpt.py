@@ -40,7 +40,8 @@ def load_excerpt(store: ShardedGraph, needs: Needs, max_nodes: int, as_of: int |
     num_values = sum(nodes.count * nodes.features.width for nodes in manifest.node_types if nodes.features)
     size = max(store.num_nodes, num_edges / _EDGES_FOR_A_NODE, num_values / _FEATURES_FOR_A_NODE)
     share = min(1, max_nodes / size)
-    sampler = BlockSampler(EdgeSampler(store, store.ranks.main, data=needs.edge_data), Needs(positions=needs.positions))
+    node_needs = Needs(positions=needs.positions, labelled_type=needs.labelled_type)
+    sampler = BlockSampler(EdgeSampler(store, store.ranks.main, data=needs.edge_data), node_needs)
     if manifest.graphs:
         graph_ids = np.arange(max(1, int(share * manifest.graphs.count)))
         block, nodes = sampler.build_graph_batch(store.graph_spans_by_type(graph_ids))
@@ -53,6 +54,8 @@ def load_excerpt(store: ShardedGraph, needs: Needs, max_nodes: int, as_of: int |
     else:
         times = {ntype: np.full(len(numbers), as_of) for ntype, numbers in nodes.items()}
         (block,), _ = replace(sampler, needs=needs.copied()).sample_temporal_blocks(nodes, times, [ALL], 0)
+    if block.known_labels is not None:
+        block.known_labels = block.known_labels[: block.num_dst[str(needs.labelled_type)]]
     return Excerpt(_keep_destinations(block), nodes, share == 1)
 
 

@@ -14,6 +14,7 @@ from partition.store.manifest import relation_column
 from sampling.cache import cache_remote_rows
 from sampling.data.column import Column
 from sampling.data.coverage import Coverage
+from sampling.data.known_labels import KNOWN_LABEL
 from sampling.data.shards import ShardedGraph
 from sampling.device.full_blocks import FullBlockSampler, InPlaceEdgeSampler
 from sampling.device.pipeline import ChunkPipeline
@@ -110,4 +111,6 @@ def _list_source_columns(graph: ShardedGraph, needs: Needs) -> list[tuple[str, s
                 columns.append((relation.dst_type, relation_column("looped", index)))
     if needs.positions:
         columns.append((graph.ntypes[0], "pos"))
+    if needs.labelled_type is not None:
+        columns.append((needs.labelled_type, KNOWN_LABEL))
     return columns

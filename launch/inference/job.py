@@ -105,6 +105,8 @@ def _check_model(config: ModelConfig, meta: Meta, folder: RunFolder) -> None:
     model = {key: value for key, value in config.model_dump(include=keys).items() if value is not None}
     if model.get("pooling") == "none" or meta.tasks:  # A graph task has filled that in.
         model.pop("pooling", None)
+    if not recorded["model"]["label_inputs"]:  # A task that cannot take them has turned them off.
+        model.pop("label_inputs", None)
     if contradictions := describe_differences(recorded, {"model": model}, exactly=False):
         raise ConfigError(f"the config contradicts the run at {folder.root} ({contradictions})")
 

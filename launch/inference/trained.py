@@ -31,6 +31,7 @@ from launch.runs.folder import BEST, RunFolder
 from launch.runs.learnable import load_embeddings
 from launch.runs.task_weights import select_task
 from launch.tasks.base import restore_task
+from launch.tasks.label_inputs import describe_label_inputs, restore_splits, show_training_labels
 from launch.tasks.label_table import with_label_table
 from partition.config import NodeTableConfig
 from sampling.batch import Batch
@@ -85,7 +86,7 @@ class TrainedModel:
         module: The user's own module, if the run trained one. It is given the run's weights.
         infer_config: The `infer` section. By default, the one that the run saved.
         temporal: Overrides the run's `sampler.temporal`.
-        labels: Overrides the run's `task.labels`, if its earlier rows are inputs.
+        labels: Overrides the run's `task.labels`, if its rows are inputs.
     """
 
     def __init__(
@@ -118,6 +119,8 @@ class TrainedModel:
             sampler = SAMPLERS[sampler_name](sampler_config, self.traits.demands(self.task), graph.manifest)
             self.fanouts = sampler.exact_fanouts()
         graph = self._attach_labels(graph, run, labels)
+        if self.traits.needs.labelled_type is not None:
+            graph = self._show_training_labels(graph, run, labels)
         self.features = stored_features(graph, learnable_width)
         self._load_learnable(run.folder, graph, learnable_width)
         if temporal is None:
@@ -135,6 +138,15 @@ class TrainedModel:
         if get_label_rows(graph.manifest) is None:
             raise JobError("the run was trained on labels with times, and task.labels has none")
         return graph
+
+    def _show_training_labels(self, graph: ShardedGraph, run: SavedRun, labels: NodeTableConfig | None) -> ShardedGraph:
+        """Finds the labels that `model.label_inputs` shows: those of the run's training split, in this store."""
+        memory = self.infer_config.memory
+        if recorded := run.config.task.labels:  # type: ignore[attr-defined]
+            table = recorded.override(labels) if labels else recorded
+            graph = with_label_table(graph, self.task.config.model_copy(update={"labels": table}), memory)
+        splits = restore_splits(graph, self.task, self.meta.target, self.meta.split_origin, memory)
+        return show_training_labels(graph, self.task, self.meta.target, splits, memory)
 
     @property
     def needs_times(self) -> bool:
@@ -262,7 +274,10 @@ class TrainedModel:
         if module is None:
             config = ModelConfig.model_validate({k: v for k, v in meta.settings["model"].items() if k != "name"})
             num_outputs = self.task.readout_width(meta.target)
-            module = build_model(config, manifest, num_outputs, learnable_width, meta.time_inputs, self._with_features)
+            labels = describe_label_inputs(config, self.task, meta.target, manifest)
+            module = build_model(
+                config, manifest, num_outputs, learnable_width, meta.time_inputs, self._with_features, labels
+            )
             self.width: int = module.width
         else:
             self.width = meta.settings["model"]["width"]

@@ -123,10 +123,16 @@ def build_model(
     learnable_width: int,
     time_inputs: TimeInputs | None = None,
     with_features: TypeChoice = False,
+    labels: tuple[str, int] | None = None,
 ) -> Model:
-    """Builds the model for a store, or says what the store lacks. With no `num_outputs` it has no readout."""
+    """Builds the model for a store, or says what the store lacks. With no `num_outputs` it has no readout.
+
+    `labels` has the node type and the number of classes of any labels that are inputs.
+    """
     widths = input_widths(manifest, learnable_width, with_features)
     schema = build_schema(manifest, time_inputs)
+    if labels:
+        schema = replace(schema, labelled_type=labels[0], num_classes=labels[1])
     model = Model(choose_model(config, manifest), widths, num_outputs, schema, build_node_layouts(manifest))
     if "out_edges" in model.needs and model.on_blocks and manifest.directed and not manifest.has_reverses:
         name = config.name or "this model"
@@ -154,6 +160,7 @@ def derive_needs(
         source_degrees="source_degrees" in layer.needs,
         out_degrees="out_degrees" in layer.needs,
         positions="positions" in layer.needs,
+        labelled_type=layer.schema.labelled_type if isinstance(layer, Model) and layer.label_embedding else None,
         global_support=global_support,
         edge_data=("weight", "feat") if "edge_features" in layer.needs or layer.domain.lifts else ("weight",),
     )

@@ -32,7 +32,7 @@ _ARCHITECTURE_KEYS: tuple[str, ...] = (
     "skip",
     "jumping",
 )
-_ARCHITECTURE_KEYS += ("encodings", "rewire", "virtual_node")
+_ARCHITECTURE_KEYS += ("encodings", "rewire", "virtual_node", "label_inputs")
 
 
 def inherit_from_checkpoint(config: Config, meta: Meta) -> Config:

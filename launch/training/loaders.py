@@ -27,7 +27,15 @@ _LINKS_PLANNED_AT_ONCE = 1 << 13  # Each comes with its candidates.
 class Loaders:
     """Building it, and every method, is collective."""
 
-    def __init__(self, data: TaskData, sampler: Sampler, batching: Batching, learnable_width: int) -> None:
+    def __init__(
+        self,
+        data: TaskData,
+        sampler: Sampler,
+        batching: Batching,
+        learnable_width: int,
+        shown_label_share: float | None = None,
+    ) -> None:
+        self.shown_label_share = shown_label_share
         self.data = data
         self.sampler = sampler
         self.batching = batching
@@ -61,6 +69,7 @@ class Loaders:
             self.features,
             self.hop_features,
             embedding_tables=self.embedding_tables,
+            shown_label_share=self.shown_label_share if split == "train" else None,
         )
 
     def build_sampled(self, split: str) -> Loader:

@@ -10,11 +10,13 @@ from torch import nn
 
 from launch.config import Config, TrainConfig
 from launch.config.schema import LearnableConfig
+from launch.errors import ConfigError
 from launch.models.build import ModelTraits, TypeChoice, build_model, choose_model, input_widths
 from launch.models.layouts import build_node_layouts, require_category_embeddings
 from launch.models.scaling import fit_node_scalers, fit_table_scalers, with_scaled_features
 from launch.tasks import Task, resolve_task
 from launch.tasks.data import TaskData
+from launch.tasks.label_inputs import choose_label_inputs, describe_label_inputs, show_training_labels
 from launch.tasks.label_table import with_label_table
 from launch.training.loaders import Loaders
 from launch.training.temporal import choose_time_keys, with_temporal_defaults
@@ -50,6 +52,10 @@ def set_up(config: Config, graph: ShardedGraph, device: torch.device, module: nn
         task = resolve_task(config.task, graph.manifest)
         if module is not None:
             require_category_embeddings(module, graph.manifest)
+            if isinstance(module, Model) and module.label_embedding is not None:
+                raise ConfigError(
+                    "a module of your own is shown no labels; set model.label_inputs in the config instead"
+                )
     if module is None:
         config = config.model_copy(update={"learnable": _choose_learnable(config.learnable, task, graph.manifest)})
     data = load_task(task, config, graph, has_own_module=module is not None)
@@ -64,6 +70,8 @@ def set_up_model(config: Config, data: TaskData, device: torch.device, module: n
         config = with_temporal_defaults(config, data)
     with graph.ranks.fail_together():
         model_config = config.model if module is not None else _choose_model(config.model, task, manifest)
+    if module is None:
+        model_config = choose_label_inputs(model_config, data)
     train_config = _with_defaults(config.train, task, model_config if module is None else None)
     config = config.model_copy(update={"model": model_config, "train": train_config})
     with_features = config.learnable.with_features
@@ -71,6 +79,8 @@ def set_up_model(config: Config, data: TaskData, device: torch.device, module: n
     if module is None:
         module, table_scalers = _build_scaled_model(model_config, data, config.learnable_width, with_features)
         model_config = module.config
+        if model_config.label_inputs:
+            data.messages = show_training_labels(data.messages, task, data.target, data.splits, config.infer.memory)
     else:
         table_scalers = _fit_scalers(module, data) if isinstance(module, Model) else nn.ModuleDict()
     data.messages = with_scaled_features(data.messages, table_scalers)
@@ -139,9 +149,9 @@ def _build_loaders(config: Config, data: TaskData, traits: ModelTraits) -> Loade
     demands = replace(traits.demands(data.task), repeats_nodes=data.target.timed_labels)
     with data.graph.ranks.fail_together():
         sampler: Sampler = choose_sampler(sampler_config, demands, data.graph.manifest)
-    return Loaders(
-        data, sampler, Batching(config.train.batch_size, config.seed, config.infer.memory), config.learnable_width
-    )
+    batching = Batching(config.train.batch_size, config.seed, config.infer.memory)
+    shown_label_share = None if traits.needs.labelled_type is None else config.model.label_inputs
+    return Loaders(data, sampler, batching, config.learnable_width, shown_label_share)
 
 
 def _build_scaled_model(
@@ -155,7 +165,10 @@ def _build_scaled_model(
     with data.graph.ranks.fail_together():
         first_choice = config.model_copy(update={"scaling": config.scaling or "none"})
         num_outputs = data.task.readout_width(data.target)
-        model = build_model(first_choice, manifest, num_outputs, learnable_width, data.time_inputs, with_features)
+        labels = describe_label_inputs(config, data.task, data.target, manifest)
+        model = build_model(
+            first_choice, manifest, num_outputs, learnable_width, data.time_inputs, with_features, labels
+        )
     if config.pooling == "sum":  # Otherwise the first outputs would grow with a graph's size.
         nn.init.zeros_(model.get_parameter("readout.weight"))
     if config.scaling is not None:

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _PROBE = "\0"  # No table has this name.
 _ENDING = ("readout.", "pool.")
+_LABEL_EMBEDDING = "label_embedding.weight"
 _CALIBRATION = "objective.calibration."
 
 
@@ -32,11 +33,20 @@ def match_weights(trainer: Learner, checkpoint: Checkpoint, source: str) -> dict
         head = trainer.network.head.state_dict()
         weights = {name: values for name, values in weights.items() if not name.startswith(_ENDING)}
         weights |= {name: values for name, values in trainer.model.state_dict().items() if name.startswith(_ENDING)}
+    weights = _match_label_embedding(trainer, weights, meta)
     if isinstance(trainer.model, Model) and trainer.model.domain.typed:
         weights = _match_schema(trainer, trainer.model, weights, meta)
     fitted = trainer.table_scalers.state_dict()
     scalers = {name: groups.get("scalers", {}).get(name, values) for name, values in fitted.items()}
     return {"model": weights, "head": head, "scalers": scalers}
+
+
+def _match_label_embedding(trainer: Learner, weights: dict[str, Tensor], meta: Meta) -> dict[str, Tensor]:
+    """The embedding of labels is kept only if both runs have one, of the same classes."""
+    fresh = {name: values for name, values in trainer.model.state_dict().items() if name == _LABEL_EMBEDDING}
+    if fresh and meta.target.classes == trainer.data.target.classes:
+        return fresh | weights
+    return {name: values for name, values in weights.items() if name != _LABEL_EMBEDDING} | fresh
 
 
 def _check_features(trainer: Learner, meta: Meta, source: str) -> None:

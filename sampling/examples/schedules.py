@@ -12,9 +12,9 @@ from sampling.examples.base import Examples
 from sampling.examples.split_index import SplitIndex
 from sampling.neighbors.filters import Subgraph
 
-# Separate streams of randomness: for shuffling, for neighbours, for negatives, for a subgraph's share of examples, and
-# for the corruptions in a batch's views.
-ORDER, DRAWS, PLANS, MASKS, VIEWS = range(5)
+# Separate streams of randomness: for shuffling, for neighbours, for negatives, for a subgraph's share of examples, for
+# the corruptions in a batch's views, and for the labels that a step shows.
+ORDER, DRAWS, PLANS, MASKS, VIEWS, SHOWN_LABELS = range(6)
 
 
 @dataclass

@@ -12,6 +12,7 @@ import torch
 
 from partition.mixing import random_key
 from partition.store.manifest import relation_column
+from sampling.data.known_labels import KNOWN_LABEL
 from sampling.data.shards import EMPTY
 from sampling.data.time_inputs import list_timed_relations
 from sampling.kernels import relabel
@@ -143,6 +144,8 @@ class BlockSampler:
         block = Graph(num_src, num_dst, adjacencies, undirected=graph.manifest.undirected)
         if self.needs.positions:
             block.pos = torch.from_numpy(self._read_column(block.ntype, "pos", sources[block.ntype]))
+        if (labelled := self.needs.labelled_type) is not None:
+            block.known_labels = torch.from_numpy(self._read_column(labelled, KNOWN_LABEL, sources[labelled]))
         return block, sources
 
     def _draw_edges(self, frontier: Frontier, fanout: Fanout, key: int, is_local: bool) -> dict[int, SampledEdges]:

@@ -17,6 +17,8 @@ class Needs:
     """Blocks have the out-degrees of their sources."""
     positions: bool = False
     """Blocks have the coordinates of their nodes."""
+    labelled_type: str | None = None
+    """Blocks have the `known_labels` of their sources of this node type."""
     global_support: bool = False
     """Some layer sums over all the nodes of the graph, and not only along edges."""
     edge_data: tuple[str, ...] = ("weight",)

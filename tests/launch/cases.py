@@ -31,6 +31,8 @@ CASES = {
     "label-table-timeless": ("plain", f"task.labels=TIMELESS_LABELS model.name=gcn {DRAWN}"),
     "edge-history": ("timed", "task.name=edge_classification task.label_delay=2 model.layers=1"),
     "labor": ("plain", f"model.name=gat {DRAWN} sampler.name=labor train.clip=0.1 task.metric=macro_f1"),
+    "label-inputs": ("plain", f"model.name=unimp {DRAWN} infer.memory=2MB"),
+    "label-inputs-typed": ("typed", "model.name=rgcn model.label_inputs=0.5 sampler.name=full"),
     "shadow": ("plain", "model.name=gcn model.layers=3 sampler.name=shadow sampler.fanouts=[3,2]"),
     "cluster": ("plain", "model.name=gcn sampler.name=cluster"),
     "saint-node": ("plain", "model.name=gcn sampler.name=saint sampler.method=node sampler.coverage=3"),

@@ -1,6 +1,8 @@
 """The architectures for large graphs through the jobs: stored, sampled, trained, and embedded layer by layer."""
 
 import json
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -64,6 +66,10 @@ def assert_embeds_as_in_memory(tmp_path, ranks, given, graph, arguments):
     )
     train(settings, ranks)
     schema = build_schema(Store(settings.store).manifest)
+    if settings.model.label_inputs:
+        schema = replace(schema, labelled_type="node", num_classes=3)
+        nodes = pq.read_table(Path(settings.store).parent / "tables" / "nodes.parquet").to_pydict()
+        graph.known_labels = torch.tensor(np.where(np.array(nodes["split"]) == "train", nodes["label"], -1))
     model = Model(settings.model, 5, 3, schema).eval()
     model.load_state_dict(weights(tmp_path / "run"))
     expected = model.double().embed(graph, given.by_type(given.x))

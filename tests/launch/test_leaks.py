@@ -11,9 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 from launch.inference.job import infer
 from launch.training.job import train
+from launch.training.setup import set_up
+from sampling.data.shards import ShardedGraph
 from tests.graphs import build, write
 from tests.jobs import config, metrics
 from tests.shop import build_shop, draw_shop
@@ -178,6 +181,42 @@ def test_what_an_example_must_not_know_changes_no_prediction_for_it(tmp_path, ra
         train(config(*given, *weights, f"store={changed_store}", f"run={folder / 'run'}"), ranks)
         assert_same(scored(run, request), before)
         assert_same(scored(folder / "run", request), before)
+
+
+def with_label_inputs(graph, sampler):
+    return [*arguments(graph, sampler), "model.label_inputs=0.5", "train.lr=0.1"]
+
+
+@pytest.mark.parametrize(("shape", "sampler"), [("plain", "neighbor"), ("typed", "full"), ("timed", "labor")])
+def test_only_training_labels_are_inputs_and_none_is_with_times(tmp_path, ranks, shape, sampler):
+    original, run = RandomGraph(shape, NODE_TASKS[0], 0), tmp_path / "run"
+    request = original.request(original.users["split"] == "test")
+    train(config(*with_label_inputs(original, sampler), f"store={original.build(tmp_path)}", f"run={run}"), ranks)
+    predictions = {}
+    for flipped in ("held out", "train"):
+        changed, folder = RandomGraph(shape, NODE_TASKS[0], 0), tmp_path / flipped
+        changed.users["label"] ^= (changed.users["split"] == "train") == (flipped == "train")
+        predictions[flipped] = inferred(run, changed.build(folder, parts=2), request, folder, ranks)
+    assert_same(predictions["held out"], scored(run, request))
+    moved = [np.abs(np.subtract(values, predictions["train"][key])) for key, values in predictions["held out"].items()]
+    assert (np.max(moved) > 1e-3) != original.timed
+
+
+@pytest.mark.parametrize("sampler", ["neighbor", "shadow", "cluster", "saint", "full"])
+def test_a_step_shows_the_label_of_none_of_its_examples(tmp_path, ranks, sampler):
+    graph = RandomGraph("plain", NODE_TASKS[0], 0)
+    store = ShardedGraph(str(graph.build(tmp_path)), ranks)
+    setup = set_up(config(*with_label_inputs(graph, sampler)), store, torch.device("cpu"))
+    setup.loaders.prepare(3, torch.device("cpu"))
+    masks = set()
+    for batch in map(setup.loaders.train.batch, range(3)):
+        labels = batch.blocks[0].known_labels.numpy()
+        shown = batch.inputs["node"][labels >= 0]
+        assert len(shown) and len(batch.examples) and not np.isin(batch.examples, shown).any()
+        assert np.isin(shown, setup.data.examples["train"].index.local_ids).all()
+        assert np.array_equal(labels[labels >= 0], store.node_column("node", "label").take(shown))
+        masks.add(frozenset(shown))
+    assert len(masks) == 3
 
 
 @pytest.mark.parametrize(

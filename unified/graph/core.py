@@ -39,6 +39,10 @@ class Schema:
     """How many dimensions the nodes' positions have, or 0 if there are none."""
     time_widths: tuple[int, ...] = ()
     """For each node type, the width of `Graph.time_features`, if the graphs have them."""
+    labelled_type: str | None = None
+    """The node type that `Graph.known_labels` is of, if the graphs have those."""
+    num_classes: int = 0
+    """How many classes those labels have."""
 
     @property
     def is_plain(self) -> bool:
@@ -63,6 +67,9 @@ class Graph:
     """The sources' positions."""
     time_features: dict[str, Tensor] = field(default_factory=dict)
     """In the outermost block of a temporal sample, further inputs of the sources, as of their examples' times."""
+    known_labels: Tensor | None = None
+    """In the outermost block, the labels of the sources of `Schema.labelled_type` that the model is shown: [sources],
+    with -1 for the unknown; or for sets of classes [sources, classes], with 1 for yes, -1 for no and 0 for unknown."""
     batch: dict[str, Segments] = field(default_factory=dict)
     """In a batch of small graphs, how each type's rows divide among them."""
     lifted: dict[str, Any] = field(default_factory=dict)
@@ -249,6 +256,7 @@ class Graph:
             relations={key: edges.moved(move) for key, edges in self.relations.items()},
             pos=None if self.pos is None else move(self.pos),
             time_features={ntype: move(rows) for ntype, rows in self.time_features.items()},
+            known_labels=None if self.known_labels is None else move(self.known_labels),
             terms={key: list(map(move, terms)) for key, terms in self.terms.items()},
             batch={ntype: segments.moved(move) for ntype, segments in self.batch.items()},
         )

@@ -57,7 +57,8 @@ ARCHITECTURES = [
         mix="concat",
         ego=of("linear", bias=True),
         update="gated_residual",
-        departure="Labels are not fed in as features. Keys and values each have their own map of the edge features.",
+        defaults={"label_inputs": 0.5},
+        departure="Keys and values each have their own map of the edge features.",
     ),
     attention(
         "fagcn",

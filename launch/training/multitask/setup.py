@@ -12,6 +12,7 @@ from launch.errors import ConfigError
 from launch.models.scaling import fit_table_scalers
 from launch.tasks import TASKS, resolve_task
 from launch.tasks.data import TaskData
+from launch.tasks.label_inputs import without_label_inputs
 from launch.tasks.label_table import with_label_table
 from launch.tasks.sharing import hide_from_all
 from launch.training.setup import Setup, load_task, set_up_model
@@ -42,6 +43,7 @@ def set_up_tasks(
         if not len(data.examples["train"]):
             raise JobError(f"tasks.{name} has nothing to train on, since the other tasks hold all its examples out")
         own = configs[name]
+        own.model = without_label_inputs(own.model)  # The encoder has one set of inputs for all the tasks.
         first = next(iter(setups.values()), None)
         if first:
             own = _with_shared_sections(own, first)
