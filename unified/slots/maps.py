@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from unified.ops.affine import dropout, linear
 
-Function = Literal["relu", "elu", "gelu", "tanh", "silu", "leaky_relu", "softplus", "shifted_softplus", "none"]
+Function = Literal[
+    "relu", "elu", "gelu", "tanh", "sigmoid", "silu", "leaky_relu", "softplus", "shifted_softplus", "none"
+]
 
 
 class _ShiftedSoftplus(nn.Module):
@@ -23,6 +25,7 @@ FUNCTIONS: dict[Function, Callable[[], nn.Module]] = {
     "elu": nn.ELU,
     "gelu": nn.GELU,
     "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
     "silu": nn.SiLU,
     "leaky_relu": lambda: nn.LeakyReLU(0.1),
     "softplus": nn.Softplus,

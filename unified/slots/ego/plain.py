@@ -96,14 +96,14 @@ class SelfLoop(Ego):
 
 @filling("ego", "initial")
 class Initial(Ego):
-    """weight * H0 or, with `transform`, weight * H0 V."""
+    """weight * H0 or, with `transform`, weight * H0 V. With `learn`, the weight is a parameter."""
 
     linear = reads_initial = True
 
-    def __init__(self, shape: Shape, *, weight: float = 1.0, transform: bool = False) -> None:
+    def __init__(self, shape: Shape, *, weight: float = 1.0, transform: bool = False, learn: bool = False) -> None:
         super().__init__()
         self.width = shape.width if transform else shape.initial
-        self.weight = weight
+        self.weight = nn.Parameter(torch.tensor(weight)) if learn else weight
         self.map = glorot(shape.initial, shape.width) if transform else nn.Identity()
 
     def forward(self, destinations: Destinations) -> Tensor:

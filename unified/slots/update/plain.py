@@ -32,15 +32,15 @@ class Sum(Update):
 
 @filling("update", "activation")
 class Activation(Update):
-    """dropout(function(norm(ego + mixed + b))). A model's last layer has neither function nor dropout."""
+    """dropout(function(norm(ego + mixed + b))). A model's last layer has neither function nor dropout, unless `always`."""
 
     adds_ego = True
 
-    def __init__(self, shape: Shape, *, function: Function = "relu", norm: Norm = "none") -> None:
+    def __init__(self, shape: Shape, *, function: Function = "relu", norm: Norm = "none", always: bool = False) -> None:
         require_kept(shape, shape.mixed, "activation", optional=True)
         require_mixed(shape, shape.width, "activation")
         super().__init__(shape)
-        self.outer = Closing(shape.width, function, norm, shape.dropout, shape.last)
+        self.outer = Closing(shape.width, function, norm, shape.dropout, shape.last and not always)
 
     @property
     def closing(self) -> Closing:
@@ -54,12 +54,20 @@ class Activation(Update):
 class Linear(Update):
     """`activation` of ego + W mixed or, with `of_sum`, of W (ego + mixed)."""
 
-    def __init__(self, shape: Shape, *, function: Function = "relu", norm: Norm = "none", of_sum: bool = False) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        *,
+        function: Function = "relu",
+        norm: Norm = "none",
+        of_sum: bool = False,
+        always: bool = False,
+    ) -> None:
         super().__init__(shape)
         require_kept(shape, shape.mixed if of_sum else shape.width, "linear", optional=True)
         self.map = glorot(shape.mixed, shape.width)
         self.adds_ego = of_sum
-        self.outer = Closing(shape.width, function, norm, shape.dropout, shape.last)
+        self.outer = Closing(shape.width, function, norm, shape.dropout, shape.last and not always)
 
     def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
         if self.adds_ego or ego is None:
