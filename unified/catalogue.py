@@ -176,6 +176,9 @@ def _describe_stage(stage: Stage) -> str:
     text = describe_stack(stage)
     if stage.towers:
         text = f"the {stage.join} of towers of {' and '.join(map(describe_stack, stage.towers))}"
+    if stage.cycle:
+        text = f"a cycle of {sum(stack.depth for stack in stage.cycle)} layers"
+    if stage.towers or stage.cycle:
         text += f", {stage.layers or '`model.layers`'} times" * (stage.layers != 1)
     return f"{text} and {stage.pool['name']}" if stage.pool else text
 

@@ -80,18 +80,25 @@ class Tower(LayerStack):
 
 
 class Stage(LayerStack):
-    """A stack of layers, or towers side by side, which pooling may follow. With towers, `layers` repeats them all."""
+    """A stack of layers, towers side by side, or a cycle of stacks, which pooling may follow.
+
+    With towers or a cycle, `layers` repeats them all.
+    """
 
     towers: Annotated[list[Tower], Field(min_length=2)] | None = None
     join: Join = "sum"
     """How the towers' results are joined."""
+    cycle: Annotated[list[LayerStack], Field(min_length=2)] | None = None
+    """Stacks that take turns."""
     pool: Annotated[Any, AfterValidator(COARSENINGS.resolve)] = None
     """The step that makes each graph smaller after this stage: a name, or a mapping of `name` and options."""
 
     @model_validator(mode="after")
     def _check_layer(self) -> Self:
-        if (self.layer is None) == (self.towers is None):
-            raise LayerError("a stage needs a `name` or a `layer`, or else `towers`, and not both")
+        if sum(given is not None for given in (self.layer, self.towers, self.cycle)) != 1:
+            raise LayerError("a stage needs a `name` or a `layer`, or else `towers` or a `cycle`, and only one of them")
+        if self.cycle and (self.tied or any(stack.layer is None or stack.layers is None for stack in self.cycle)):
+            raise LayerError("each stack of a `cycle` needs a `name` or a `layer`, and has its own `layers` and `tied`")
         if self.towers and self.tied:
             raise LayerError("`tied` belongs to a tower, and not to a stage that has towers")
         if not self.towers and self.join != "sum":
@@ -99,8 +106,8 @@ class Stage(LayerStack):
         return self
 
     def stacks(self) -> list[LayerStack]:
-        """Returns its towers, or itself if it has none."""
-        return [tower.inheriting(self) for tower in self.towers] if self.towers else [self]
+        """Returns its towers, or the stacks of its cycle, or itself if it has neither."""
+        return [stack.inheriting(self) for stack in self.towers or self.cycle or ()] or [self]
 
     @property
     def follows_model_layers(self) -> bool:
@@ -108,7 +115,7 @@ class Stage(LayerStack):
 
     @property
     def num_layers(self) -> int:
-        return self.depth * (sum(tower.depth for tower in self.towers) if self.towers else 1)
+        return self.depth * (sum(stack.depth for stack in self.towers or self.cycle or ()) or 1)
 
     def with_depth(self, layers: int) -> Self:
         """Returns a copy that has this many `layers` wherever that key is None."""
@@ -126,8 +133,8 @@ class ModelConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     change."""
     stages: Annotated[list[Stage], Field(min_length=1)] | None = None
     """In place of `model.layer` and `model.layers`, for layers of several kinds, tied weights, towers or pooling. A
-    stage has a `name` or a `layer`, and any of `layers`, `tied` and `pool`; or it has `towers` and `join`. One with
-    `layers: null` has `model.layers` of them."""
+    stage has a `name` or a `layer`, and any of `layers`, `tied` and `pool`; or it has `towers` and `join`, or a
+    `cycle`. One with `layers: null` has `model.layers` of them."""
     hidden: Width = 64
     """A layer's whole width, across its heads."""
     layers: Number = 2

@@ -240,8 +240,12 @@ class Model(nn.Module):
             towers: The destinations' rows of each of the states `step.joins`.
         """
         step = self.steps[depth]
-        nodes, edges = _nodes_and_edges(step.layer(graphs, h, h0))
-        nodes = step.between(graphs[-1], h, nodes)
+        domain = step.layer.domain
+        views, rows = domain.enter_view(graphs, h)
+        initial = domain.enter_view(graphs, h0)[1] if h0 and step.layer.reads_initial else None
+        nodes, edges = _nodes_and_edges(step.layer(views, rows, initial))
+        nodes = step.between(views[-1], rows, nodes)
+        nodes, edges = _nodes_and_edges(domain.leave_view(graphs[-1], h, nodes | edges))
         if not step.joins:
             return nodes | edges
         for ntype, last in nodes.items():
@@ -388,7 +392,7 @@ def _needs_encoder(stages: Sequence[Stage], hidden: int, schema: Schema) -> bool
     except WidthError:
         return True
     first_steps = [step for step in steps if step.source == 0]
-    pairs = zip(stages[0].stacks(), first_steps, strict=True)
+    pairs = zip(stages[0].stacks(), first_steps, strict=False)  # Of a cycle, only the first stack reads H0.
     return any(stack.skip and step.layer.width != other_width for stack, step in pairs)
 
 

@@ -6,7 +6,7 @@ the first step of each tower reads the stage's input, and the last step of the l
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, product
 
 from torch import nn
 
@@ -76,6 +76,12 @@ class StageLayout:
         if stage.towers:
             for repeat in range(stage.depth):
                 self._add_towers(stage, repeat, ends_model and repeat == stage.depth - 1)
+        elif stage.cycle:
+            turns = list(product(range(stage.depth), stage.stacks()))
+            for number, (repeat, stack) in enumerate(turns, 1):
+                is_last = ends_model and number == len(turns)
+                for step in self._add_stack(stack, len(self.steps), repeat * stack.depth, is_last):
+                    self._place(step)
         else:
             for step in self._add_stack(stage, len(self.steps), 0, ends_model):
                 self._place(step)
@@ -202,7 +208,8 @@ def _check_same_rows(first: UnifiedLayer, layer: UnifiedLayer) -> None:
     special = any(
         domain.lifts or domain.has_memory or domain.layout != "scalars" for domain in (first.domain, layer.domain)
     )
-    if special and first.spec.domain != layer.spec.domain:
+    view = dict.fromkeys(first.domain.view_options)
+    if special and first.spec.domain | view != layer.spec.domain | view:
         raise LayerError(
             f"the stages must have the same rows, but their domains are {first.spec.domain} and {layer.spec.domain}"
         )

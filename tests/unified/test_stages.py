@@ -199,6 +199,16 @@ def test_edges_are_dropped_in_training_alone():
     assert model.eval()(given.index, ones).sum() == len(given.src)
 
 
+def test_a_cycle_is_its_stacks_in_turn():
+    given, outputs = sample("gcn"), []
+    for stages in ([{"cycle": ["sage", "gat"], "layers": 2}], ["sage", "gat", "sage", "gat"]):
+        torch.manual_seed(0)
+        model = staged(given, stages)
+        outputs.append(given.run(model))
+        assert model.config.layers == 4
+    assert torch.equal(*outputs)
+
+
 def test_an_architecture_can_be_stages(monkeypatch):
     towers = [{"layer": {"propagation": "symmetric"}, "layers": None}, {"layer": {"propagation": "kernelized"}}]
     monkeypatch.setitem(ZOO, "two", entry("transformer", "two", "", stages=[{"towers": towers}]))
@@ -225,6 +235,7 @@ def test_an_architecture_can_be_stages(monkeypatch):
         ({"stages": [{"towers": ["gcn", {"name": "sage", "hidden": 3}]}]}, r"towers of one width, .* \[64, 3\]"),
         ({"stages": ["gcn", {"name": "sage", "hidden": 3, "layers": 2, "tied": True}]}, "stage 2 of .* from 64 to 3"),
         ({"stages": [{"layer": EDGE_STATES, "layers": 2, "tied": True}]}, "keep the edge states' width"),
+        ({"stages": [{"cycle": ["gcn", {"layers": 2}]}]}, "each stack of a `cycle` needs a `name` or a `layer`"),
         ({"stages": ["gcn", "kgnn"]}, "the stages must have the same rows"),
         ({"stages": [{"name": "painn", "pool": "top_k"}]}, "whose states are scalars"),
         ({"rewire": "nearby"}, "needs a `radius` or `nearest`"),

@@ -85,7 +85,7 @@ def of(name: str, **options: Any) -> dict[str, Any]:
 
 
 def _list_stacks(stages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [stack for stage in stages for stack in stage.get("towers", [stage])]
+    return [stack for stage in stages for stack in stage.get("towers") or stage.get("cycle") or [stage]]
 
 
 def _list_deep_stacks(stages: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -93,7 +93,7 @@ def _list_deep_stacks(stages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [
         stack
         for stage in stages
-        for stack in stage.get("towers", [stage])
+        for stack in _list_stacks([stage])
         if None in (stage.get("layers", 1), stack.get("layers", 1))
     ]
 

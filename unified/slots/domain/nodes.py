@@ -1,5 +1,6 @@
 """Domains whose rows are the graph's own nodes."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -34,6 +35,8 @@ class Domain(Filling):
     """Its rows are joined by edges."""
     has_memory = False
     """A state has further scalars after H, which only the fillings that ask for them see."""
+    view_options: tuple[str, ...] = ()
+    """The options that say which of several kinds of row a layer computes. A model's stages may differ in these."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -75,6 +78,14 @@ class Domain(Filling):
     def start(self, graph: Graph, h: Tensor) -> Tensor:
         """Returns the first state, given its scalars."""
         return h
+
+    def enter_view(self, graphs: Sequence[Graph], h: States) -> tuple[Sequence[Graph], States]:
+        """Returns the graphs and the states that a layer is given, if it computes one of several kinds of row."""
+        return graphs, h
+
+    def leave_view(self, graph: Graph, h: States, computed: States) -> States:
+        """Returns all the next states, given those before the layer and those that it has computed."""
+        return computed
 
     def visible_shape(self, shape: Shape) -> Shape:
         """Returns the sizes that the other slots are built for, which leave out any memory."""
