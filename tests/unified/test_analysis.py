@@ -1,6 +1,7 @@
 """The results of the equation, as tools: support, Kronecker rank and frequency response."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 from tests.architectures import each_architecture
 from tests.unified.samples import HEADS, WIDTH, model_for, randomized, sample
-from unified import ZOO, Graph, LayerError, LayerSpec, UnifiedLayer
+from unified import ZOO, Graph, LayerError, LayerSpec, UnifiedLayer, ops
 from unified.analysis import anatomy
 from unified.analysis.kronecker import Reduced, obstacle
 from unified.analysis.response import responses
@@ -23,21 +24,29 @@ def seeded():
 @each_architecture(lambda name: ZOO[name].layer.domain["name"] in ("nodes", "typed_nodes", "points"))
 def test_the_jacobian_lies_within_the_declared_support(name):
     given = sample(name, nodes=24, edges=26, width=5)
-    layer, graph = randomized(model_for(name, given)).layers[-1], given.graph()
-    x, h0 = torch.randn(2, 24, layer.in_width, dtype=torch.double)
-    h0 = h0[:, :5] if name == "arma" else h0
-    out = given.joined(layer(graph, given.by_type(x.requires_grad_()), given.by_type(h0)))
-    rows = [torch.autograd.grad(row @ torch.randn_like(row), x, retain_graph=True)[0] for row in out]
-    depends, declared = torch.stack(rows).ne(0).any(2), anatomy.support(layer, graph)
-    assert not (depends & ~declared).any()
-    assert depends.fill_diagonal_(False).any() and bool(declared.all()) == layer.global_support
+    model, reads_other_nodes = randomized(model_for(name, given)), []
+    for step in {step.layer: step for step in model.steps}.values():
+        layer, edge_width = step.layer, step.layer.domain.schema.edge_width
+        graph = replace(given, feat=torch.randn(len(given.src), edge_width).double() if edge_width else None).graph()
+        x, h0 = (torch.randn(24, width).double() for width in (layer.in_width, model.widths[step.initial]))
+        out = given.joined(layer(graph, given.by_type(x.requires_grad_()), given.by_type(h0)))
+        if layer.edge_state_width and given.is_b is None:  # An edge's new state counts as its destination's.
+            _, edge_states = layer(graph, {graph.ntype: x}, h0).values()
+            out = torch.cat([out, ops.aggregate(graph.edges.by_edge, edge_states)], 1)
+        gradient = partial(torch.autograd.grad, inputs=x, retain_graph=True, materialize_grads=True)
+        depends = torch.stack([gradient(row @ torch.randn_like(row))[0] for row in out]).ne(0).any(2)
+        declared = anatomy.support(layer, graph)
+        assert not (depends & ~declared).any()
+        assert bool(declared.all()) == layer.global_support
+        reads_other_nodes.append(depends.fill_diagonal_(False).any())
+    assert any(reads_other_nodes)
 
 
 @each_architecture()
 def test_the_slots_tell_the_catalogues_family(name):
     found = anatomy.families(model_for(name, sample(name)).layers[0])
     # The catalogue files these by their papers, and the equation by their operators.
-    assert {"arma": "spatial", "mixhop": "spectral"}.get(name, ZOO[name].family) in found
+    assert {"arma": "spatial", "mixhop": "spectral", "diffusion_conv": "spectral"}.get(name, ZOO[name].family) in found
 
 
 def layer_of(**slots):

@@ -15,7 +15,6 @@ from unified.slots.group import pick
 from unified.slots.propagation import Local, Propagation
 from unified.slots.propagation.dense import Eigenbasis
 from unified.slots.propagation.polynomial import Polynomial
-from unified.slots.propagation.pooling import Pooling
 from unified.slots.registry import FILLINGS, SLOTS
 from unified.slots.update.before_mix import ChannelTransformer
 from unified.spec import LayerSpec
@@ -73,7 +72,7 @@ def families(layer: UnifiedLayer) -> list[str]:
     attends_over_channels = any(isinstance(module, ChannelTransformer) for module in layer.modules())
     lifted = layer.domain.lifts or not layer.domain.on_blocks
     by_name = {
-        "spatial": any(isinstance(p, Pooling) or (p.linear and _walks(p)) for p in operators),
+        "spatial": any(_walks(p) and (p.linear or not (isinstance(p, Local) or p.global_support)) for p in operators),
         "attention": any(isinstance(p, Local) and not p.linear for p in operators),
         "spectral": any(isinstance(p, Polynomial | Eigenbasis) for p in operators),
         "transformer": (reaching and not lifted) or attends_over_channels,

@@ -1,3 +1,6 @@
 """Well-known architectures that the catalogue does not have, because they cannot honestly be put in the equation."""
 
-LEFT_OUT: dict[str, str] = {}
+LEFT_OUT: dict[str, str] = {
+    "linkx": "Its weights have a row for each node of one graph, and a layer's weights never depend on the graph.",
+    "glognn": "It starts from LINKX's weights, which have a row for each node of one graph.",
+}

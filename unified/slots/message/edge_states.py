@@ -5,9 +5,10 @@ from torch import Tensor, nn
 
 from unified import ops
 from unified.errors import LayerError
+from unified.graph.adjacency import Adjacency, expand_runs
 from unified.slots import geometry
 from unified.slots.filling import IncomingEdges, Shape, if_any_edge_features
-from unified.slots.maps import FUNCTIONS, Function, glorot, perceptron
+from unified.slots.maps import FUNCTIONS, Dropout, Function, glorot, perceptron
 from unified.slots.message.base import EdgeMessage
 from unified.slots.message.edges import Ends
 from unified.slots.registry import Count, Length, filling
@@ -88,3 +89,45 @@ class Weave(EdgeMessage):
             of_ends = one_way.relu() + other_way.relu()
             incoming.update_edge_states(self.to_edge(torch.cat([self.of_edge(states), of_ends], 1)))
         return self.to_node(states)[:, None]
+
+
+@filling("message", "non_backtracking")
+class NonBacktracking(EdgeMessage):
+    """m' = dropout(relu(m0 + W (h_j - the m of the edges from i to j))), where h_j is the sum of the m into j.
+
+    The edge's state is [m0, m]. A layer that is the `start` makes it, with m = m0 = relu(W [h_j, e]).
+    """
+
+    def __init__(self, shape: Shape, *, start: bool = False) -> None:
+        super().__init__(shape, tied=True, full=True)
+        width = shape.width
+        self.start = start
+        self.edge_state_width = 2 * width
+        self.needs = if_any_edge_features(shape)
+        if not start and (shape.state, shape.schema.edge_width) != (width, 2 * width):
+            raise LayerError("the message `non_backtracking` follows a stage in which it has `start: true`")
+        self.map = glorot(shape.state + start * shape.schema.edge_width, width)
+        self.dropout = Dropout(shape.dropout)
+
+    def forward(self, incoming: IncomingEdges) -> Tensor:
+        arrived = incoming.at_sources(incoming.src)
+        if self.start:
+            inputs = torch.cat([arrived, incoming.edge_features()], 1) if self.needs else arrived
+            sent = first = self.map(inputs).relu()
+        else:
+            first, last = incoming.edge_features().chunk(2, 1)
+            edges = incoming.edges
+            opposite = edges.cached("opposite_edges", lambda: _find_opposite_edges(edges))
+            returning = ops.aggregate(opposite, last, src_scale=edges.data.get("weight"))
+            sent = self.dropout((first + self.map(arrived - returning)).relu())
+        incoming.update_edge_states(torch.cat([first, sent], 1))
+        return sent[:, None]
+
+
+def _find_opposite_edges(edges: Adjacency) -> Adjacency:
+    """Returns a relation between edges, in which each edge from j to i receives from those from i to j."""
+    pairs, order = (edges.targets * edges.num_src + edges.sources).sort()
+    wanted = edges.sources * edges.num_src + edges.targets
+    starts = torch.searchsorted(pairs, wanted)
+    receiving, places = expand_runs(starts, torch.searchsorted(pairs, wanted, right=True) - starts)
+    return Adjacency.of(order[places], receiving, len(pairs), len(pairs))

@@ -87,20 +87,40 @@ class Gated(EdgeMessage):
 class Pairwise(EdgeMessage):
     """A perceptron with `layers` layers of [h_i, h_j, e], or with `difference` of [h_i, h_j - h_i].
 
-    With `tied`, all channels send one message of the layer's width.
+    With `tied`, all channels send one message of the layer's width. Without `edges`, e is left out.
     """
 
-    def __init__(self, shape: Shape, *, layers: Count = 2, difference: bool = False, tied: bool = False) -> None:
+    def __init__(
+        self, shape: Shape, *, layers: Count = 2, difference: bool = False, tied: bool = False, edges: bool = True
+    ) -> None:
         super().__init__(shape, tied=tied, full=tied)
         width = self.channels * self.width
         self.difference = difference
-        self.needs = if_any_edge_features(shape, not difference)
+        self.needs = if_any_edge_features(shape, edges and not difference)
         self.ends = Ends(shape.state, shape.schema.edge_width * bool(self.needs), width)
         self.rest = nn.Sequential(nn.ReLU(), perceptron(*[width] * layers)) if layers > 1 else nn.Identity()
 
     def forward(self, incoming: IncomingEdges) -> Tensor:
         extra = incoming.edge_features() if self.needs else None
         return self.split(self.rest(self.ends(incoming, extra, self.difference)))
+
+
+@filling("message", "triple_product")
+class TripleProduct(EdgeMessage):
+    """U h_i * V h_j * W e."""
+
+    needs = frozenset({"edge_features"})
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        width = self.channels * self.width
+        self.dst = glorot(shape.state, width)
+        self.src = glorot(shape.state, width)
+        self.edge = glorot(shape.schema.edge_width, width)
+
+    def forward(self, incoming: IncomingEdges) -> Tensor:
+        ends = incoming.at_targets(self.dst(incoming.dst)) * incoming.at_sources(self.src(incoming.src))
+        return self.split(ends * self.edge(incoming.edge_features()))
 
 
 @filling("message", "modulated")

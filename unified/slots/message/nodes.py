@@ -51,9 +51,9 @@ class Linear(Message):
 class Dense(Message):
     """function(H W_k + b_k). With `edges`, the edge's features are mapped and added too, where the graph has any."""
 
-    def __init__(self, shape: Shape, *, function: Function = "relu", edges: bool = False) -> None:
+    def __init__(self, shape: Shape, *, function: Function = "relu", edges: bool = False, bias: bool = True) -> None:
         super().__init__(shape)
-        self.map = Heads(shape.state, self.channels, self.width, bias=True)
+        self.map = Heads(shape.state, self.channels, self.width, bias)
         self.function = FUNCTIONS[function]()
         self.needs = if_any_edge_features(shape, edges)
         self.per_edge = bool(self.needs)

@@ -1,0 +1,1 @@
+"""The references of the spatial family, by the topics of `unified.zoo.spatial`."""

@@ -1,0 +1,106 @@
+"""Other ways to gather the neighbours: by a maximum, an LSTM, statistics, a direction, or routing."""
+
+from functools import partial
+
+from unified.zoo.entry import entry, of
+
+spatial = partial(entry, "spatial")
+
+ARCHITECTURES = [
+    spatial(
+        "sage_pool",
+        "Hamilton, Ying and Leskovec, 2017",
+        oracle="torch-geometric SAGEConv",
+        domain="nodes",
+        channels="one",
+        propagation="max",
+        message="dense",
+        mix="sum",
+        ego="linear",
+        update="linear",
+        departure="States are not scaled to unit length.",
+    ),
+    spatial(
+        "sage_lstm",
+        "Hamilton, Ying and Leskovec, 2017",
+        oracle="torch-geometric LSTMAggregation",
+        domain="nodes",
+        channels="one",
+        propagation="lstm",
+        message="linear",
+        mix="sum",
+        ego="linear",
+        update="linear",
+        departure="The neighbours' order follows a random projection of their messages, which is fixed outside "
+        "training. A linear map comes before the LSTM, and states are not scaled to unit length.",
+    ),
+    spatial(
+        "edgeconv",
+        "Wang et al., 2019",
+        oracle="torch-geometric EdgeConv",
+        domain="nodes",
+        channels="one",
+        propagation="max",
+        message=of("pairwise", difference=True),
+        mix="sum",
+        ego="none",
+        update="activation",
+        lacks="The nearest-neighbour graph that is rebuilt from the states for each layer. It runs on the given edges.",
+    ),
+    spatial(
+        "pna",
+        "Corso et al., 2020",
+        oracle="torch-geometric PNAConv",
+        domain="nodes",
+        channels="aggregators",
+        propagation="degree_scaled",
+        message=of("pairwise", layers=1, tied=True),
+        mix="concat",
+        ego="identity",
+        update=of("mlp", join="concat"),
+        departure="One tower. The mean log degree is the option `delta`, and is not measured; the update's weights "
+        "absorb it.",
+    ),
+    spatial(
+        "dgn",
+        "Beaini et al., 2021",
+        suits="graphs",
+        oracle="DGL DGNConv",
+        domain="nodes",
+        channels="one",
+        propagation=["mean", "along_eigenvector", of("along_eigenvector", derivative=True)],
+        message="identity",
+        mix=of("concat", groups="stack"),
+        ego="identity",
+        update=of("mlp", join="concat"),
+        defaults={"skip": True, "dropout": 0.0},
+        departure="The simple form, along the first eigenvector and with no scalers. Where its eigenvalue repeats, "
+        "the whole eigenspace is read, and not a random vector of it.",
+    ),
+    spatial(
+        "disengcn",
+        "Ma et al., 2019",
+        source="ssu-dmlab/DisenGCN-pytorch",
+        domain="nodes",
+        channels="heads",
+        propagation="routing",
+        message="dense",
+        mix="concat",
+        ego="none",
+        update="activation",
+        departure="Every layer has `model.heads` factors, and ends in a bias.",
+    ),
+    spatial(
+        "gtv",
+        "Hansen and Bianchi, 2023",
+        source="spektral GTVConv",
+        domain="nodes",
+        channels="one",
+        propagation="total_variation",
+        message="linear",
+        mix="sum",
+        ego="none",
+        update=of("activation", function="elu"),
+        departure="This is the paper's layer, and not its loss for clustering.",
+    ),
+]
