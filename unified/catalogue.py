@@ -21,8 +21,8 @@ from unified.zoo.left_out import LEFT_OUT
 
 _OPENING = """# Catalogue
 
-`model.name` takes {count} architectures. [Layers](layers.md) explains them, and [their scores](catalogue_scores.md) show
-what each learns with its defaults. `ugnn models` filters this list, and `make docs` writes this page from the code.
+`model.name` takes {count} architectures. [Layers](layers.md) explains them, and [their scores](catalogue_scores.md)
+show what each learns with its defaults. `ugnn models` filters this list. `make docs` writes this page from the code.
 
 - {num_exact} are *exact*: their layers have every idea of their paper's. Any sentence after that word says which of the
   paper's forms it is, or how its details differ. A *variant* lacks what its row says. Neither word covers a paper's
