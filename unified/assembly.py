@@ -60,6 +60,15 @@ class Assembly:
         fillings["ego"] = self._build_copies("ego", spec.ego, num_types)
         return fillings | self._build_updates(num_types, pick(fillings["ego"], 0).width)
 
+    def check_choices(self, layout: str) -> None:
+        """Checks what the fillings' classes require of each other, and of the states' layout."""
+        for choices in self.spec.by_group():
+            chosen = {slot: (choice["name"], FILLINGS[slot][choice["name"]]) for slot, choice in choices.items()}
+            if before_mix := self._before_mix_class():
+                chosen["step before the mix"] = (self.spec.update["before_mix"]["name"], before_mix)
+            rules.check_requirements(chosen)
+            rules.check_layout(chosen, layout)
+
     def build_one(self, slot: str, choice: Choice, **settled: Any) -> Any:
         """Builds one filling. `settled` has the fields of `Shape` that are particular to it."""
         schema = self.shape.schema
@@ -81,12 +90,7 @@ class Assembly:
 
     def _build_domain(self) -> Domain:
         domain = self.build_one("domain", self.spec.domain)
-        for choices in self.spec.by_group():
-            chosen = {slot: (choice["name"], FILLINGS[slot][choice["name"]]) for slot, choice in choices.items()}
-            if before_mix := self._before_mix_class():
-                chosen["step before the mix"] = (self.spec.update["before_mix"]["name"], before_mix)
-            rules.check_requirements(chosen)
-            rules.check_layout(chosen, domain.layout)
+        self.check_choices(domain.layout)
         parts = StateParts.of({"scalars": (self.shape.state,)})
         if domain.layout != "scalars":
             parts = domain.state_parts(self.shape.width)

@@ -1,7 +1,7 @@
 """A layer's equation, families, support and cost, from what its fillings declare."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -107,17 +107,29 @@ def support(layer: UnifiedLayer, graph: Graph) -> Tensor:
 
 def multiply_adds(slots: Mapping[str, Any], rows: float, sources: float, edges: float) -> float:
     """Estimates the cost of a layer's forward pass, counting each weight once for each row or edge that it meets."""
-
-    def weights(filling: nn.Module) -> int:
-        return sum(weight.numel() for weight in filling.parameters())
-
     by_row = ("before_mix", "mix", "ego", "update")
-    total = rows * sum(weights(pick(slots[slot], 0)) for slot in by_row if slot in slots)
+    total = rows * sum(count_weights(pick(slots[slot], 0)) for slot in by_row if slot in slots)
     for operators, messages in zip(slots["propagation"], slots["message"], strict=True):
-        operator = pick(operators, 0)
-        message = pick(messages, 0)
-        late = commutes(operator, message) or (operator.defers and message.has_matrix) or not operator.hops
-        total += weights(messages) * (edges if message.per_edge else rows if late else sources)
-        total += weights(operators) * (sources if operator.hops else rows)
-        total += edges * message.width * (1 if operator.separate else message.channels) * bool(operator.hops)
+        total += group_multiply_adds(operators, messages, rows, sources, edges)
     return total
+
+
+def count_weights(filling: nn.Module) -> int:
+    return sum(weight.numel() for weight in filling.parameters())
+
+
+def group_multiply_adds(
+    operators: nn.Module,
+    messages: nn.Module,
+    rows: float,
+    sources: float,
+    edges: float,
+    count: Callable[[nn.Module], int] = count_weights,
+) -> float:
+    """Returns the share of `multiply_adds` that one group's propagation and message take."""
+    operator = pick(operators, 0)
+    message = pick(messages, 0)
+    late = commutes(operator, message) or (operator.defers and message.has_matrix) or not operator.hops
+    total = count(messages) * (edges if message.per_edge else rows if late else sources)
+    total += count(operators) * (sources if operator.hops else rows)
+    return total + edges * message.width * (1 if operator.separate else message.channels) * bool(operator.hops)

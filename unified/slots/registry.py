@@ -40,6 +40,10 @@ def base_of(slot: str, **common_options: Any) -> Callable[[_Class], _Class]:
     return register
 
 
+def base_class(slot: str) -> type:
+    return _BASES[slot]
+
+
 def filling(slot: str, name: str) -> Callable[[_Class], _Class]:
     """A class decorator that makes `name` usable in this slot.
 
