@@ -67,7 +67,7 @@ def layer(name, p, x, a, counts=None, last=False):
         attention_matrix(q, k) @ v
         for q, k, v in zip(*(t.split(len(bias), 1) for t in (queries, keys, sent)), strict=True)
     ]
-    total = 0.2 * sum(heads) / len(heads) + 0.8 * _normalized(a, counts) @ x @ p["message.1.map.weight"].T + x + bias
+    total = (sum(heads) / len(heads) + x) / 2 + bias
     return closing(layer_norm(total, bias.shape, p["update.outer.norm.weight"], p["update.outer.norm.bias"]))
 
 
@@ -76,7 +76,15 @@ def model(name, p, x, a, counts=None):
     if "encoders.0.map.weight" in p:
         x = (x @ p["encoders.0.map.weight"].T + p["encoders.0.activation.bias"]).relu()
     depth = len({key.split(".")[1] for key in p if key.startswith("stack.")})
-    for i in range(depth):
-        own = {key.removeprefix(f"stack.{i}."): value for key, value in p.items()}
-        x = layer(name, own, x, a, counts, last=i == depth - 1)
+    layers = [{key.removeprefix(f"stack.{i}."): value for key, value in p.items()} for i in range(depth)]
+    if name == "sgformer":  # One layer of attention, beside a GCN.
+        x = 0.2 * layer(name, layers[0], x, a, counts, last=True) + 0.8 * _stack("gcn", layers[1:], x, a, counts)
+    else:
+        x = _stack(name, layers, x, a, counts)
     return x, x @ p["readout.weight"].T + p["readout.bias"]
+
+
+def _stack(name, layers, x, a, counts):
+    for own in layers:
+        x = layer(name, own, x, a, counts, last=own is layers[-1])
+    return x

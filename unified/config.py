@@ -90,6 +90,8 @@ class Stage(LayerStack):
     """How the towers' results are joined."""
     cycle: Annotated[list[LayerStack], Field(min_length=2)] | None = None
     """Stacks that take turns."""
+    jumping: Literal["last"] | Join = "last"
+    """How the results of a stack's layers make the stage's result."""
     pool: Annotated[Any, AfterValidator(COARSENINGS.resolve)] = None
     """The step that makes each graph smaller after this stage: a name, or a mapping of `name` and options."""
 
@@ -103,6 +105,8 @@ class Stage(LayerStack):
             raise LayerError("`tied` belongs to a tower, and not to a stage that has towers")
         if not self.towers and self.join != "sum":
             raise LayerError("`join` is for a stage that has `towers`")
+        if self.layer is None and self.jumping != "last":
+            raise LayerError("a stage's `jumping` is for a stack of layers, and not for `towers` or a `cycle`")
         return self
 
     def stacks(self) -> list[LayerStack]:
@@ -133,8 +137,8 @@ class ModelConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     change."""
     stages: Annotated[list[Stage], Field(min_length=1)] | None = None
     """In place of `model.layer` and `model.layers`, for layers of several kinds, tied weights, towers or pooling. A
-    stage has a `name` or a `layer`, and any of `layers`, `tied` and `pool`; or it has `towers` and `join`, or a
-    `cycle`. One with `layers: null` has `model.layers` of them."""
+    stage has a `name` or a `layer`, and any of `layers`, `tied`, `jumping` and `pool`; or it has `towers` and `join`,
+    or a `cycle`. One with `layers: null` has `model.layers` of them."""
     hidden: Width = 64
     """A layer's whole width, across its heads."""
     layers: Number = 2

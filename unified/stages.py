@@ -35,7 +35,7 @@ class Step:
     inside_tower: bool = False
     """Its result is one tower's, and so no state of the model as a whole."""
     joins: list[int] = field(default_factory=list)
-    """The numbers of the other towers' results, which are joined with its own."""
+    """The numbers of the states that are joined with its own: other towers' results, or earlier ones of its stage."""
     tower_weights: list[float] = field(default_factory=list)
     """The factor of each of those, and last of its own."""
     join: Join = "sum"
@@ -83,8 +83,14 @@ class StageLayout:
                 for step in self._add_stack(stack, len(self.steps), repeat * stack.depth, is_last):
                     self._place(step)
         else:
-            for step in self._add_stack(stage, len(self.steps), 0, ends_model):
+            steps = self._add_stack(stage, len(self.steps), 0, ends_model)
+            for step in steps:
                 self._place(step)
+            if stage.jumping != "last" and len(steps) > 1:
+                if steps[0].layer.edge_state_width:
+                    raise LayerError("a stage's `jumping` cannot join layers that update edge states")
+                results = [*(step.source for step in steps[1:]), len(self.steps)]
+                self._join(results, [1.0] * len(results), stage.jumping, "jumping", "layers")
         if stage.pool:
             self._add_pool(stage)
 
@@ -138,22 +144,25 @@ class StageLayout:
             results.append(len(self.steps))
         hops = max(sum(step.layer.hops for step in steps) for steps in towers)
         self._place_towers(towers, hops)
-
-        widths = [self.widths[result] for result in results]
-        if stage.join != "concat" and len(set(widths)) > 1:
-            raise WidthError(f"`join: {stage.join}` needs towers of one width, and these have {widths}")
-        joining = self.steps[-1]
-        if joining.layer.domain.layout != "scalars" and stage.join == "concat":
-            raise LayerError(f"`join: concat` cannot join states that hold {joining.layer.domain.layout}; use `sum`")
-        if joining.layer.domain.has_memory and stage.join == "concat":
-            raise LayerError("`join: concat` cannot join states that have a memory; use `sum`")
+        self._join(results, [tower.weight for tower in stage.towers], stage.join, "join", "towers")
         for step in self.steps[source:-1]:
             step.inside_tower = True
-        joining.joins = results[:-1]
-        joining.tower_weights = [tower.weight for tower in stage.towers]
-        joining.join = stage.join
-        self.widths[-1] = sum(widths) if stage.join == "concat" else widths[0]
         self._schemas[-1] = self._schemas[results[0]]  # The first tower's edge states go on.
+
+    def _join(self, results: list[int], weights: list[float], how: Join, key: str, parts: str) -> None:
+        """Makes the latest step join these states, which end with its own. Errors name the `key` and the `parts`."""
+        widths = [self.widths[result] for result in results]
+        if how != "concat" and len(set(widths)) > 1:
+            raise WidthError(f"`{key}: {how}` needs {parts} of one width, and these have {widths}")
+        joining = self.steps[-1]
+        if joining.layer.domain.layout != "scalars" and how == "concat":
+            raise LayerError(f"`{key}: concat` cannot join states that hold {joining.layer.domain.layout}; use `sum`")
+        if joining.layer.domain.has_memory and how == "concat":
+            raise LayerError(f"`{key}: concat` cannot join states that have a memory; use `sum`")
+        joining.joins = results[:-1]
+        joining.tower_weights = weights
+        joining.join = how
+        self.widths[-1] = sum(widths) if how == "concat" else widths[0]
 
     @property
     def num_blocks(self) -> int:

@@ -107,7 +107,7 @@ def test_attention_is_over_all_pairs_in_one_all_reduce_a_layer(tmp_path, trained
     model = Model(ModelConfig(name=name, hidden=8, heads=2), 5, 3).eval()
     model.load_state_dict(jobs.weights(tmp_path / "run"))
     np.testing.assert_allclose(found, model.double().embed(given.graph(), given.x).detach(), atol=1e-4)
-    assert len(reductions) == len(model.layers)
+    assert len(reductions) == sum(layer.global_support for layer in model.layers)
 
 
 FAMILIES = ["pna", "gatv2", "chebnet", "performer", "hgt", "h2gcn"]

@@ -44,7 +44,7 @@ def test_the_jacobian_lies_within_the_declared_support(name):
 
 @each_architecture()
 def test_the_slots_tell_the_catalogues_family(name):
-    found = anatomy.families(model_for(name, sample(name)).layers[0])
+    found = [family for layer in model_for(name, sample(name)).layers for family in anatomy.families(layer)]
     # The catalogue files these by their papers, and the equation by their operators.
     assert {"arma": "spatial", "mixhop": "spectral", "diffusion_conv": "spectral"}.get(name, ZOO[name].family) in found
 

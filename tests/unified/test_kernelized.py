@@ -6,7 +6,9 @@ from itertools import pairwise
 import pytest
 import torch
 
-from unified import FEATURE_MAPS, Graph, LayerSpec, Model, ModelConfig, UnifiedLayer
+from tests.unified.references.transformer.large_graphs import nodeformer_attention
+from tests.unified.samples import HEADS, WIDTH, Weights, randomized, sample
+from unified import FEATURE_MAPS, Graph, LayerError, LayerSpec, Model, ModelConfig, UnifiedLayer, collect_losses
 
 every_map = pytest.mark.parametrize("features", FEATURE_MAPS.classes)
 
@@ -46,7 +48,7 @@ def test_random_features_are_orthogonal_and_follow_the_step():
         for step in steps:
             torch.rand(step + 1)  # Ranks differ in what else they draw.
             model.set_step(step)
-        return model.layers[0].propagation[0].projection
+        return model.layers[-1].propagation[0].projection
 
     products = drawn()[:8] @ drawn()[:8].T
     torch.testing.assert_close(products, products.diag().diag(), atol=1e-5, rtol=0)
@@ -122,3 +124,18 @@ def test_sums_over_two_ranks_equal_those_over_one(features):
         graph = no_edges(len(rows))
         found = layer(replace(graph, population=replace(graph.population, peers=other)), rows)
     torch.testing.assert_close(found, layer(no_edges(30), x)[:10])
+
+
+def test_the_edge_loss_is_the_log_likelihood_of_the_edges_under_the_attention():
+    torch.manual_seed(0)
+    given, layer = sample("nodeformer"), randomized(UnifiedLayer("nodeformer", WIDTH, WIDTH, heads=HEADS)).train()
+    with collect_losses() as losses:
+        layer(given.graph(), given.x)
+    log_attention = torch.stack(nodeformer_attention(Weights(layer), given.x)).log().mean(0)
+    likelihood = (given.matrix() * log_attention).sum(1) / given.matrix().sum(1).clamp(min=1)
+    expected = -layer.propagation[0].edge_loss * likelihood.mean()
+    torch.testing.assert_close(losses.total(), expected.float())
+    key = layer.propagation[0].key.weight
+    torch.testing.assert_close(*(torch.autograd.grad(loss, key) for loss in (losses.total(), expected)))
+    with pytest.raises(LayerError, match="needs a feature map that gives logarithms"):
+        UnifiedLayer(LayerSpec.of(propagation={"name": "kernelized_with_edges", "edge_loss": 1}), 8, 8)

@@ -7,7 +7,7 @@ from torch.func import functional_call
 from torch_geometric.nn.attention import SGFormerAttention
 
 from tests import dense
-from tests.unified.references.transformer import projections
+from tests.unified.references.transformer.large_graphs import projections
 from tests.unified.samples import BACKENDS, Weights, needs_dgl
 from unified import ZOO, Graph, LayerSpec, UnifiedLayer, ops
 
@@ -32,7 +32,8 @@ def make(name, in_width, spec=None):
     in_width = WIDTH if name == "sgformer" else in_width
     layer = UnifiedLayer(spec or ZOO[name].layer, in_width, WIDTH, heads=HEADS)
     for parameter in layer.parameters():
-        nn.init.normal_(parameter, std=0.4)
+        if parameter.requires_grad:
+            nn.init.normal_(parameter, std=0.4)
     return layer, torch.randn(NODES, in_width, requires_grad=True)
 
 
@@ -40,7 +41,7 @@ def assert_same(ours, theirs, layer, x):
     """`theirs` is computed from the layer's own parameters, so the gradients can be compared one for one."""
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
     assert ours.abs().max() > 0.1
-    direction, inputs = torch.randn_like(ours) / 4, [x, *layer.parameters()]
+    direction, inputs = torch.randn_like(ours) / 4, [x, *(p for p in layer.parameters() if p.requires_grad)]
     for mine, other in zip(*(torch.autograd.grad(out, inputs, direction) for out in (ours, theirs)), strict=True):
         torch.testing.assert_close(mine, other, atol=1e-5, rtol=0)
         assert mine.abs().max() > 1e-4

@@ -29,6 +29,7 @@ ON_BLOCKS = {
     ],
     "repeated_towers": [{"towers": [NO_EDGES, {"name": "gcnii", "skip": True}], "join": "mean", "layers": 2}, "sage"],
     "edgeless_towers": ["gcn", {"towers": [NO_EDGES, "performer"]}, "sage"],
+    "jumping": [{"name": "sage", "layers": 3, "jumping": "concat"}, "gcn"],
     "typed": ["rgcn", {"towers": [{"name": "hgt", "layers": 2}, "han"]}],
 }
 

@@ -3,7 +3,6 @@
 Each is called with states [rows, width], their graph and their node type, and sums through `graph.population`.
 """
 
-from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -13,51 +12,16 @@ from unified.errors import LayerError
 from unified.graph import Graph
 from unified.slots.filling import States
 from unified.slots.maps import perceptron
+from unified.slots.norms import BatchNorm
 
 Norm = Literal["none", "layer", "batch", "graph", "pair"]
 
 _EPS = 1e-5
-_MOMENTUM = 0.1
 
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, x: Tensor, graph: Graph, ntype: str) -> Tensor:  # type: ignore[override]
         return super().forward(x)
-
-
-class BatchNorm(nn.Module):
-    """Normalises over the batch of all the ranks. Where that has under two rows, the running statistics serve."""
-
-    mean: Tensor
-    variance: Tensor
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-        self.bias = nn.Parameter(torch.zeros(width))
-        self.register_buffer("mean", torch.zeros(width))
-        self.register_buffer("variance", torch.ones(width))
-
-    def forward(self, x: Tensor, graph: Graph, ntype: str) -> Tensor:
-        mean = self.mean
-        variance = self.variance
-        if self.training:
-            all_ranks = replace(graph.population, apart=False)
-            count, total, squares = all_ranks.total(self, ntype, lambda rows: _power_sums(x[rows].double()))
-            is_enough = count > 1  # It stays on the device, so that the host need not wait for it.
-            count = count.clamp(min=2)
-            batch_mean = total / count
-            batch_variance = (squares / count - batch_mean**2).clamp(min=0)
-            mean = torch.where(is_enough, batch_mean, self.mean)
-            variance = torch.where(is_enough, batch_variance, self.variance)
-            unbiased = torch.where(is_enough, batch_variance * count / (count - 1), self.variance)
-            self.mean.lerp_(mean.detach().to(self.mean), _MOMENTUM)
-            self.variance.lerp_(unbiased.detach().to(self.mean), _MOMENTUM)
-        return torch.addcmul(self.bias, x - mean.to(x), (variance.to(x) + _EPS).rsqrt() * self.weight)
-
-
-def _power_sums(x: Tensor) -> Tensor:
-    return torch.stack([x.new_full(x.shape[1:], len(x)), x.sum(0), (x * x).sum(0)])
 
 
 def _moments(key: Any, graph: Graph, ntype: str, x: Tensor) -> tuple[Tensor, ...]:

@@ -130,6 +130,16 @@ class Destinations:
         assert self.source_memory is not None
         return self.source_memory[: len(self)]
 
+    @property
+    def degrees(self) -> Tensor:
+        """How many in-edges each has in the whole graph, over all relations, before a domain joined all pairs."""
+        if "degrees" in self.graph.lifted:
+            return self.graph.lifted["degrees"]
+        counts = [edges.counts for (_, _, dst_type), edges in self.graph.relations.items() if dst_type == self.ntype]
+        if self.graph.schema.is_plain:  # Any further relation is the first one's reverse, or an expander.
+            return counts[0]
+        return sum(counts, self.h.new_zeros(len(self)))
+
     def add_loss(self, name: str, values: Tensor) -> None:
         """Adds the mean of `values`, of the shape [destinations], to the training loss.
 

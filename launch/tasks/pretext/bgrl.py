@@ -18,8 +18,8 @@ from sampling.batch import Batch
 from sampling.corruptions import drop_edges
 from sampling.loader import Loader
 from unified import Model
-from unified.operations.between import BatchNorm
 from unified.slots.maps import glorot
+from unified.slots.norms import BatchNorm
 
 _EDGES, _FEATURES = range(2)  # streams of randomness
 

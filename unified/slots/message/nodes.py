@@ -8,6 +8,7 @@ from unified.ops.affine import linear
 from unified.slots.filling import ANY_LAYOUT, IncomingEdges, Shape, if_any_edge_features
 from unified.slots.maps import FUNCTIONS, Function, Heads, matrices, perceptron
 from unified.slots.message.base import Message
+from unified.slots.norms import standardize_rows
 from unified.slots.registry import filling
 
 
@@ -49,10 +50,22 @@ class Linear(Message):
 
 @filling("message", "dense")
 class Dense(Message):
-    """function(H W_k + b_k). With `edges`, the edge's features are mapped and added too, where the graph has any."""
+    """function(H W_k + b_k). With `edges`, the edge's features are mapped and added too, where the graph has any.
 
-    def __init__(self, shape: Shape, *, function: Function = "relu", edges: bool = False, bias: bool = True) -> None:
+    With `norm_first`, a layer norm of H stands for H.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        *,
+        function: Function = "relu",
+        edges: bool = False,
+        bias: bool = True,
+        norm_first: bool = False,
+    ) -> None:
         super().__init__(shape)
+        self.norm_first = norm_first
         self.map = Heads(shape.state, self.channels, self.width, bias)
         self.function = FUNCTIONS[function]()
         self.needs = if_any_edge_features(shape, edges)
@@ -61,7 +74,7 @@ class Dense(Message):
             self.edge = Heads(shape.schema.edge_width, self.channels, self.width)
 
     def forward(self, incoming: IncomingEdges) -> Tensor:
-        sent = self.map(incoming.src)
+        sent = self.map(standardize_rows(incoming.src) if self.norm_first else incoming.src)
         return self.function(incoming.at_sources(sent) + self.edge(incoming.edge_features()) if self.per_edge else sent)
 
 

@@ -11,7 +11,7 @@ from unified.graph import EXPANDER
 from unified.graph.adjacency import united
 from unified.ops.affine import by_head
 from unified.ops.score import Score
-from unified.slots.filling import IncomingEdges, Shape
+from unified.slots.filling import IncomingEdges, Shape, if_any_edge_features
 from unified.slots.maps import Heads, matrices
 from unified.slots.propagation.attention import Attending, additive, projected
 from unified.slots.propagation.base import Weights
@@ -111,17 +111,27 @@ class Dot(AcrossRelations):
 
 @filling("propagation", "expander_attention")
 class Expander(AcrossRelations):
-    """The score is q_i . (k_j * e_r) / sqrt(width), over the graph's edges and those of an expander."""
+    """The score is q_i . (k_j * e_r) / sqrt(width), over the graph's edges and those of an expander.
+
+    With `edges`, a linear map of an edge's features is added to e_r, where the graph has any.
+    """
 
     needs = frozenset({EXPANDER})  # type: ignore[arg-type]
 
-    def __init__(self, shape: Shape, *, dropout: Rate = 0.0) -> None:
+    def __init__(self, shape: Shape, *, edges: bool = False, dropout: Rate = 0.0) -> None:
         super().__init__(shape, dropout=dropout)
         size = (shape.channels, shape.message)
         self.query = Heads(shape.state, *size)
         self.key = Heads(shape.state, *size)
         self.embedding = nn.Parameter(torch.ones(len(shape.schema.relations), *size))
+        self.needs |= if_any_edge_features(shape, edges)
+        self.edge = Heads(shape.schema.edge_width, *size) if "edge_features" in self.needs else None
 
     def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
-        query = self.query(incoming.dst) * self.embedding[incoming.relation]
-        return Score(self.key(incoming.src), query / query.shape[2] ** 0.5)
+        key = self.key(incoming.src)
+        query = self.query(incoming.dst)
+        bias = None
+        if self.edge is not None and incoming.key[1] != EXPANDER:
+            scaled_keys = incoming.at_sources(key) * self.edge(incoming.edge_features())
+            bias = ops.edge_dot(incoming.edges.by_edge, scaled_keys, query) / query.shape[2] ** 0.5
+        return Score(key, query * self.embedding[incoming.relation] / query.shape[2] ** 0.5, bias=bias)
