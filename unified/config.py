@@ -172,7 +172,7 @@ class ModelConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     jumping: Jumping = "last"
     """How the states of all layers, and an encoded H0, make the embedding."""
     pooling: Pooling = "none"
-    """One row for each whole graph. For a graph task, `none` is `sum`."""
+    """One row for each whole graph. For a graph task, `none` is the architecture's own readout, usually `sum`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -234,6 +234,11 @@ class ModelConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     def training_defaults(self) -> dict[str, Any]:
         """Its architecture's values for keys of the section `train`."""
         return architecture(self.name).training if self.name else {}
+
+    @property
+    def default_pooling(self) -> str:
+        """What a graph task takes for `pooling`, where that is `none`."""
+        return architecture(self.name).pooling if self.name else "sum"
 
     @property
     def spec(self) -> LayerSpec:

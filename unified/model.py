@@ -128,8 +128,10 @@ class Model(nn.Module):
         outputs = [self.domain.output_width(self.widths[number], hidden) for number in self.kept]
         if config.jumping != "concat" and len(set(outputs)) > 1:
             raise LayerError(f"model.jumping={config.jumping} needs states of one width, and these have {outputs}")
-        if self.coarsenings and config.pooling == "attention" and len(set(outputs)) > 1:
-            raise LayerError(f"model.pooling=attention needs pooled states of one width, and these have {outputs}")
+        if self.coarsenings and config.pooling not in ("none", "sum", "mean", "max") and len(set(outputs)) > 1:
+            raise LayerError(
+                f"model.pooling={config.pooling} needs pooled states of one width, and these have {outputs}"
+            )
         self.width: int = sum(outputs) if config.jumping == "concat" else outputs[0]
         """The width of an embedding."""
         pooled_width = outputs[0] if self.coarsenings else self.width

@@ -97,6 +97,7 @@ def build_schema(manifest: Manifest, time_inputs: TimeInputs | None = None) -> S
         edge_width=edge_widths.pop() if len(edge_widths) == 1 else 0,
         dimensions=manifest.node_types[0].dimensions if len(manifest.node_types) == 1 else 0,
         time_widths=time_widths,
+        edge_recency=time_inputs.edge_recency if time_inputs else None,
     )
 
 
@@ -176,6 +177,8 @@ class ModelTraits:
     needs: Needs
     needs_whole_graphs: bool = False
     """Whether it cannot run on sampled blocks."""
+    updates_edges: bool = False
+    """Its edges have states, which is one reason for that."""
     has_hop_features: bool = False
     """Whether its propagation has no weights, so that it can be applied to the features once, before training."""
     is_declared: bool = False
@@ -204,6 +207,7 @@ class ModelTraits:
             hops=model.hops[::-1],
             needs=derive_needs(model, model.reads_in_place and is_float32, device, model.global_support),
             needs_whole_graphs=not model.on_blocks or (manifest.graphs is not None and model.global_support),
+            updates_edges=any(layer.edge_state_width for layer in model.layers),
             has_hop_features=model.has_hop_features and not list_learnable_types(manifest),
             is_declared=True,
         )
@@ -236,5 +240,6 @@ class ModelTraits:
             level=task.level,
             removes_examples=task.removes_examples,
             whole_graphs=self.needs_whole_graphs,
+            updates_edges=self.updates_edges,
             has_hop_features=self.has_hop_features and not task.corrupts_inputs,
         )

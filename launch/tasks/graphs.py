@@ -39,7 +39,7 @@ class GraphTask(Task):
         return [GRAPHS]
 
     def adapt_model(self, model: ModelConfig, manifest: Manifest) -> ModelConfig:
-        return model.model_copy(update={"pooling": "sum"}) if model.pooling == "none" else model
+        return model.model_copy(update={"pooling": model.default_pooling}) if model.pooling == "none" else model
 
     def build_examples(self, data: TaskData, split: str, members: SplitIndex) -> Examples:
         return GraphExamples(data.graph, members, summed=data.target.summed > 0)

@@ -7,6 +7,8 @@ from partition.store.manifest import Manifest, Vocabulary
 
 AGE_WIDTH = 8
 """An age is given at this many scales."""
+AGE_SCALE_RATIO = 4.0
+"""Each is this many times finer than the one before, and the first than the span."""
 EVENT_LAGS = (1, 2, 4, 16)
 """A summary of some events has the ages of the last, of the last but one, and so on, and that of the first."""
 LABEL_WINDOWS = (1, 4, 16)
@@ -113,6 +115,11 @@ class TimeInputs(BaseModel, frozen=True):
     @property
     def edge_width(self) -> int:
         return self.stored_edge_width + AGE_WIDTH + (self.labels.width if self.labels and self.labels.relations else 0)
+
+    @property
+    def edge_recency(self) -> tuple[int, float]:
+        """`Schema.edge_recency`, for ages in spans. The last scale is the finest, and so the most precise."""
+        return self.stored_edge_width + AGE_WIDTH - 1, float(AGE_SCALE_RATIO**-AGE_WIDTH)
 
     @property
     def pair_width(self) -> int:

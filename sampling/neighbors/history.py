@@ -16,7 +16,7 @@ from numba import carray
 from partition.caching import compiled
 from sampling.data.column import Column
 from sampling.data.shards import EMPTY, LABELS, ShardedGraph
-from sampling.data.time_inputs import AGE_WIDTH, EVENT_LAGS, EVENTS_WIDTH, LABEL_WINDOWS, TimeInputs
+from sampling.data.time_inputs import AGE_SCALE_RATIO, AGE_WIDTH, EVENT_LAGS, EVENTS_WIDTH, LABEL_WINDOWS, TimeInputs
 from sampling.data.times import LATEST, ordered_times, to_real_times
 from sampling.distributed.channel import Channel
 from sampling.distributed.route import Route
@@ -29,7 +29,7 @@ NEVER = -1.5
 """The recency of an event that has not happened. That of one as old as the training period is -1."""
 _FINEST_AGE = 1e-6  # of the span
 _OLDEST_AGE = 7.0  # Its recency is still above `NEVER`.
-_INVERSE_SCALES = 4.0 ** np.arange(1, AGE_WIDTH + 1, dtype=np.float32)
+_INVERSE_SCALES = AGE_SCALE_RATIO ** np.arange(1, AGE_WIDTH + 1, dtype=np.float32)
 _READS_PER_SUMMARY = 16
 _AHEAD = 8  # how many iterations a prefetch comes before its read
 

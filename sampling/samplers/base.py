@@ -36,6 +36,8 @@ class Demands:
     """A step's examples are edges that must leave the step's graph, as in link prediction."""
     whole_graphs: bool = False
     """The model cannot run on sampled blocks."""
+    updates_edges: bool = False
+    """The reason is that its edges have states."""
     has_hop_features: bool = False
     """The model reads edges only to filter the stored features, in a way that no training changes."""
     repeats_nodes: bool = False
@@ -100,6 +102,8 @@ class Sampler:
         config, demands = self.config, self.demands
         if self.needs_graph_set and self.manifest.graphs is None:
             return "the store is not a set of graphs"
+        if demands.updates_edges and demands.level != "graph" and not self.feeds_whole_graphs:
+            return f"{demands.model} passes edge states from layer to layer, and each sampled hop has other edges"
         if demands.needs_whole_graphs and not self.feeds_whole_graphs:
             return f"{demands.task if demands.level == 'graph' else demands.model} works on whole small graphs"
         if not self.draws_neighbors and (config.weighted or config.relation_fanouts):

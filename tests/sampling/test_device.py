@@ -63,8 +63,8 @@ def stores(stores, tmp_path_factory):
 def test_batches_are_those_of_the_cpu(device, stores):
     cases = [
         ("plain", "model.name=gat model.layers=3", "all the edges, and all the features"),
-        ("plain", "model.name=egat sampler.fanouts=[3,0]", "all the edges"),
-        ("plain", "model.name=egat sampler.fanouts=[3,-1]", "all the edges"),
+        ("plain", "model.name=edge_gat sampler.fanouts=[3,0]", "all the edges"),
+        ("plain", "model.name=edge_gat sampler.fanouts=[3,-1]", "all the edges"),
         ("plain", "model.name=fagcn task.name=edge_classification", "all the edges"),
         ("plain", "model.name=fagcn sampler.device_memory=7kB", "more in pinned memory"),
         ("plain", "model.name=fagcn sampler.device_memory=7kB no-pinning", "with 0% more in pinned memory"),
@@ -79,7 +79,7 @@ def test_batches_are_those_of_the_cpu(device, stores):
 SHARED = [
     ("plain", "model.name=gat model.layers=3 sampler.placement=replicated", "all the edges, and all the features"),
     ("plain", "model.name=gcn sampler.placement=edges", "all the edges, and 100% of its share"),
-    ("plain", "model.name=egat model.layers=3 sampler.placement=sharded", "its share of its host's edges"),
+    ("plain", "model.name=edge_gat model.layers=3 sampler.placement=sharded", "its share of its host's edges"),
     ("plain", "sampler.name=labor sampler.placement=replicated sampler.device_memory=5kB", "in pinned memory"),
     ("plain", "sampler.name=labor sampler.placement=sharded sampler.device_memory=5kB no-pinning", "with 0% more"),
     ("awkward", f"model.name=gcn sampler.fanouts=[2,2] sampler.placement=sharded {LINKS}", "its host's edges"),

@@ -71,9 +71,10 @@ def families(layer: UnifiedLayer) -> list[str]:
     reaching = any(p.global_support and not p.linear for p in operators) or "expander" in layer.needs
     attends_over_channels = any(isinstance(module, ChannelTransformer) for module in layer.modules())
     lifted = layer.domain.lifts or not layer.domain.on_blocks
+    offers_attention = any("attention" in getattr(module, "offers", ()) for module in layer.modules())
     by_name = {
         "spatial": any(_walks(p) and (p.linear or not (isinstance(p, Local) or p.global_support)) for p in operators),
-        "attention": any(isinstance(p, Local) and not p.linear for p in operators),
+        "attention": offers_attention or any(isinstance(p, Local) and not p.linear for p in operators),
         "spectral": any(isinstance(p, Polynomial | Eigenbasis) for p in operators),
         "transformer": (reaching and not lifted) or attends_over_channels,
         "heterogeneous": "types" in layer.needs and not lifted,

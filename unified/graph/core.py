@@ -39,6 +39,8 @@ class Schema:
     """How many dimensions the nodes' positions have, or 0 if there are none."""
     time_widths: tuple[int, ...] = ()
     """For each node type, the width of `Graph.time_features`, if the graphs have them."""
+    edge_recency: tuple[int, float] | None = None
+    """If edges have ages, the position of a feature that is 1 / (1 + age / scale), or 0 for no age; and the scale."""
     labelled_type: str | None = None
     """The node type that `Graph.known_labels` is of, if the graphs have those."""
     num_classes: int = 0

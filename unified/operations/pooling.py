@@ -17,7 +17,7 @@ from unified.slots.maps import glorot
 from unified.slots.registry import Count, Registry
 
 Jumping = Literal["last", "concat", "sum", "mean", "max"]
-Pooling = Literal["none", "sum", "mean", "max", "attention"]
+Pooling = Literal["none", "sum", "mean", "max", "attention", "gru_attention"]
 _LossWeight = Annotated[float, Field(ge=0)]
 
 
@@ -40,13 +40,43 @@ class Pool(nn.Module):
         super().__init__()
         self.how = how
         self.score = glorot(width, 1) if how == "attention" else None
+        self.recurrent = GRUAttention(width) if how == "gru_attention" else None
 
     def forward(self, x: Tensor, segments: Segments) -> Tensor:
+        if self.recurrent is not None:
+            return self.recurrent(x, segments)
         if self.how in ("sum", "max"):
             return segments.sum(x) if self.how == "sum" else segments.max(x)
         scores = x.new_zeros(len(x), 1) if self.score is None else self.score(x)
-        weights = (scores - segments.spread(segments.max(scores.detach()))).exp()
-        return segments.sum(weights * x) / segments.sum(weights).clamp(min=1)  # The greatest weight is 1.
+        return _attend_to_nodes(scores, x, segments)
+
+
+def _attend_to_nodes(scores: Tensor, x: Tensor, segments: Segments) -> Tensor:
+    """Returns each graph's mean of `x` under a softmax of its nodes' `scores`, [nodes, 1]."""
+    weights = (scores - segments.spread(segments.max(scores.detach()))).exp()
+    return segments.sum(weights * x) / segments.sum(weights).clamp(min=1)  # The greatest weight is 1.
+
+
+class GRUAttention(nn.Module):
+    """Attentive FP's readout: a graph's state starts as its nodes' sum, and a GRU refines it by attending to them."""
+
+    def __init__(self, width: int, steps: int = 2) -> None:
+        super().__init__()
+        self.steps = steps
+        self.map = glorot(width, width)
+        self.of_node = glorot(width, 1)
+        self.of_graph = glorot(width, 1)
+        self.cell = nn.GRUCell(width, width)
+
+    def forward(self, x: Tensor, segments: Segments) -> Tensor:
+        state = segments.sum(x).relu()
+        messages = self.map(x)
+        node_scores = self.of_node(messages)
+        for _ in range(self.steps):
+            scores = nn.functional.leaky_relu(node_scores + segments.spread(self.of_graph(self.map(state))))
+            context = nn.functional.elu(_attend_to_nodes(scores, messages, segments))
+            state = self.cell(context, state).relu()
+        return state
 
 
 @dataclass

@@ -32,6 +32,8 @@ class Architecture:
     """Whether it is made for the nodes of one graph, or for sets of small graphs."""
     defaults: dict[str, Any] = field(default_factory=dict)
     """Its values for the keys of `model`."""
+    pooling: str = "sum"
+    """Its `model.pooling` in a graph task. That is not among its `defaults`, which also serve tasks on nodes."""
     training: dict[str, Any] = field(default_factory=dict)
     """Its values for some of the `TRAINING_KEYS`."""
     typed_slots: dict[str, Any] = field(default_factory=dict)

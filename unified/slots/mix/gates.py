@@ -21,6 +21,8 @@ class ChannelGate(Mix):
     channels. With `tied` the channels share a and b. With `with_first`, a score also has the term a' . C_0.
     """
 
+    offers = frozenset({"attention"})
+
     def __init__(
         self,
         shape: Shape,

@@ -10,6 +10,7 @@ from unified.graph.adjacency import Adjacency
 from unified.ops.affine import by_head, dropout, linear
 from unified.ops.rows import Rows, dense
 from unified.ops.score import Score
+from unified.slots.edge_inputs import EdgeInputs
 from unified.slots.filling import IncomingEdges, Shape, if_any_edge_features
 from unified.slots.maps import Heads, glorot, matrices
 from unified.slots.propagation.base import Local, Weights, inverse
@@ -175,25 +176,39 @@ class Cosine(Attending):
 
 @filling("propagation", "dot_attention")
 class Dot(Attending):
-    """The score is q_i . k_j / sqrt(width). Edge features, where the graph has them, are added to the keys."""
+    """The score is q_i . k_j / sqrt(width). Edge features, where the graph has them, are added to the keys.
+
+    Where edges have ages, those features also have cos(w age + b) at this many learned `time_frequencies` w.
+    """
 
     defers = True
 
-    def __init__(self, shape: Shape, *, self_loops: bool = False, edges: bool = True, dropout: Rate = 0.0) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        *,
+        self_loops: bool = False,
+        edges: bool = True,
+        dropout: Rate = 0.0,
+        time_frequencies: Count | None = None,
+    ) -> None:
         super().__init__(shape, self_loops, dropout)
         size = (shape.channels, shape.message)
         self.scale = shape.message**-0.5
         self.query = Heads(shape.state, *size, bias=True)
         self.key = Heads(shape.state, *size)
         self.needs = if_any_edge_features(shape, edges)
-        self.edge = Heads(shape.schema.edge_width, *size) if self.needs else None
+        self.edge = None
+        if self.needs:
+            self.edge_inputs = EdgeInputs(shape, time_frequencies or 0)
+            self.edge = Heads(self.edge_inputs.width, *size)
 
     def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
         query = self.query(incoming.dst) * self.scale
         bias = None
         if self.edge is not None:  # The map goes on the queries, so that the edges' rows stay as narrow as they are.
             asked = by_head(query, self.edge.weight.unflatten(0, self.edge.split).mT)
-            bias = ops.edge_dot(incoming.edges.by_edge, incoming.edge_features()[:, None], asked)
+            bias = ops.edge_dot(incoming.edges.by_edge, self.edge_inputs(incoming)[:, None], asked)
         return Score(self.key(incoming.src), query, bias=bias)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from unified.ops.affine import Product, affine, linear
 from unified.slots.filling import ANY_LAYOUT, Shape
-from unified.slots.maps import Function, glorot
+from unified.slots.maps import FUNCTIONS, Function, glorot
 from unified.slots.registry import Count, Length, filling
 from unified.slots.update.base import Closing, Norm, Update, added, between_layers, require_kept, require_mixed
 
@@ -129,18 +129,19 @@ class BiInteraction(Update):
 
 @filling("update", "gru")
 class GRU(Update):
-    """A gated recurrent unit, with the mixed message as its input and the ego term as its state."""
+    """A gated recurrent unit, with the mixed message as its input and the ego term as its state; then `function`."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, *, function: Function = "none") -> None:
         super().__init__(shape)
         require_kept(shape, shape.width, "gru")
         self.cell = nn.GRUCell(shape.mixed, shape.width)
+        self.function = FUNCTIONS[function]()
         self.dropout = between_layers(shape)
 
     def forward(self, ego: Tensor, mixed: Tensor) -> Tensor:
         cell = self.cell
         if not mixed.is_cpu:
-            return self.dropout(cell(mixed, ego))
+            return self.dropout(self.function(cell(mixed, ego)))
         # The same cell on our fused products. Its weights hold the two gates' rows, and then the candidate's.
         input_gates, input_candidate = cell.weight_ih.split(2 * self.width)
         state_gates, state_candidate = cell.weight_hh.split(2 * self.width)
@@ -150,7 +151,7 @@ class GRU(Update):
         reset, keep = gates.sigmoid().chunk(2, 1)
         remembered = reset * linear(ego, state_candidate, state_bias)
         candidate = affine([Product(mixed, input_candidate)], [remembered], input_bias).tanh()
-        return self.dropout(torch.addcmul(candidate, keep, ego - candidate))
+        return self.dropout(self.function(torch.addcmul(candidate, keep, ego - candidate)))
 
 
 @filling("update", "identity_mapping")
