@@ -13,7 +13,7 @@ from unified.graph import Graph
 from unified.layer import UnifiedLayer
 from unified.slots.group import pick
 from unified.slots.propagation import Local, Propagation
-from unified.slots.propagation.dense import Eigenbasis
+from unified.slots.propagation.eigenbasis import Eigenbasis
 from unified.slots.propagation.polynomial import Polynomial
 from unified.slots.registry import FILLINGS, SLOTS
 from unified.slots.update.before_mix import ChannelTransformer

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from unified.layer import UnifiedLayer
 from unified.slots.propagation.fixed import Symmetric
@@ -21,14 +22,15 @@ def responses(layer: UnifiedLayer, frequencies: np.ndarray) -> list[dict[str, An
         if isinstance(operator, Symmetric):
             looped = operator.self_loops
             curves = {"all": spectrum}
-        elif isinstance(operator, Polynomial) and operator.fixed:
+        elif isinstance(operator, Polynomial) and operator.fixed and operator.self_loop in (0, 1):
             terms = [np.zeros_like(spectrum), np.ones_like(spectrum)]
             for of_product, of_last, of_before in operator.recurrence:
                 terms.append((of_product * spectrum + of_last) * terms[-1] + of_before * terms[-2])
-            weighted = [_number(c) * term for c, term in zip(operator.coefficients(), terms[1:], strict=True)]
+            channels = operator.combine(torch.tensor(term, dtype=torch.double)[:, None, None] for term in terms[1:])
+            weighted = [channel.detach().flatten().numpy() for channel in channels]
             tied = group.message.channels == 1 and layer.mix.additive == "added"
             curves = {"all": np.sum(weighted, 0)} if tied else {str(k): term for k, term in enumerate(weighted)}
-            looped = operator.operator == "renormalized"
+            looped = operator.self_loop == 1
         else:
             continue
         share = 1 if operator.coefficient is None else _number(operator.coefficient)

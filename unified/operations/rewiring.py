@@ -14,7 +14,10 @@ from unified.errors import LayerError
 from unified.graph import EXPANDER, Graph, RelationKey, Schema
 from unified.graph.adjacency import Adjacency, offsets_of
 from unified.graph.matrices import adjacency_matrices, inverse_degrees
+from unified.operations.local_diffusion import push_pagerank, spread_heat
 from unified.slots.registry import Count, Length, Registry
+
+Share = Annotated[float, Field(gt=0, le=1)]
 
 
 def _whole(graph: Graph) -> Graph:
@@ -181,7 +184,7 @@ class Nearby(Rewiring):
 class Diffusion(Rewiring):
     """Joins each node to the `top` others by personalised PageRank at the teleport `alpha`, which weighs the edges."""
 
-    def __init__(self, schema: Schema, *, alpha: Annotated[float, Field(gt=0, le=1)] = 0.15, top: Count = 32) -> None:
+    def __init__(self, schema: Schema, *, alpha: Share = 0.15, top: Count = 32) -> None:
         super().__init__(_with_one_relation(schema, "diffusion", edge_width=1))
         self.alpha = alpha
         self.top = top
@@ -190,6 +193,62 @@ class Diffusion(Rewiring):
         key = ("diffusion", self.alpha, self.top)
         relations = graph.edges.cached(key, lambda: diffusion(graph, self.alpha, self.top).relations)
         return replace(graph, relations=relations, undirected=False)
+
+
+class _LocalDiffusion(Rewiring):
+    """A diffusion that is followed outwards from each node, so that no dense matrix is formed."""
+
+    def __init__(self, schema: Schema, name: str, *options: float) -> None:
+        super().__init__(_with_one_relation(schema, name, edge_width=1))
+        self.key = (name, *options)
+
+    def diffuse(self, edges: Adjacency) -> Adjacency:
+        raise NotImplementedError
+
+    def __call__(self, graph: Graph) -> Graph:
+        edges = _whole(graph).edges.cached(self.key, lambda: self.diffuse(graph.edges))
+        return replace(graph, relations={next(iter(graph.relations)): edges}, undirected=False)
+
+
+@REWIRINGS.register("pagerank")
+class PushedPageRank(_LocalDiffusion):
+    """Keeps the `top` entries of each row of alpha (I - (1 - alpha) D^-1 A)^-1 as the weights of a node's in-edges.
+
+    Mass below `epsilon` for each edge of a node is pushed no further, so the time grows linearly with the graph.
+    """
+
+    def __init__(self, schema: Schema, *, alpha: Share = 0.25, top: Count = 32, epsilon: Share = 1e-4) -> None:
+        super().__init__(schema, "pagerank", alpha, top, epsilon)
+        self.alpha = alpha
+        self.top = top
+        self.epsilon = epsilon
+
+    def diffuse(self, edges: Adjacency) -> Adjacency:
+        return push_pagerank(edges, self.alpha, self.top, self.epsilon)
+
+
+@REWIRINGS.register("heat")
+class HeatKernel(_LocalDiffusion):
+    """Keeps the `top` entries of each row of exp(time (A_hat - I)), scaled to sum to 1, as a node's in-edges.
+
+    Mass below `epsilon` for each edge of a node is spread no further, so the time grows linearly with the graph.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        *,
+        time: Annotated[float, Field(gt=0, le=100)] = 5.0,
+        top: Count = 32,
+        epsilon: Share = 1e-4,
+    ) -> None:
+        super().__init__(schema, "heat", time, top, epsilon)
+        self.time = time
+        self.top = top
+        self.epsilon = epsilon
+
+    def diffuse(self, edges: Adjacency) -> Adjacency:
+        return spread_heat(edges, self.time, self.top, self.epsilon)
 
 
 @REWIRINGS.register("meta_paths")

@@ -28,7 +28,7 @@ class Propagation(Filling):
     defers = False
     """Though not fixed, it is `Local` and can find its weights without the messages: see `IncomingEdges.deferred`."""
     mixes_columns = False
-    """A column of its result depends on other columns of the messages."""
+    """A column of its result depends on other columns of the messages, or each column has a P of its own."""
     separate = False
     """`runs` yields each channel by itself."""
     edgewise = False

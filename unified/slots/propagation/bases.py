@@ -1,16 +1,15 @@
 """The polynomial bases and the coefficient rules of the propagation `polynomial`, whose P_k is c_k B_k(M)."""
 
-import math
+from functools import reduce
 from typing import Annotated
 
 import numpy as np
 import torch
-from numpy.polynomial import chebyshev
 from pydantic import Field
 from torch import Tensor
 
-from unified.graph.indexing import upload
-from unified.slots.registry import Registry
+from unified.errors import LayerError
+from unified.slots.registry import Length, Registry
 
 Exponent = Annotated[float, Field(gt=-1)]
 Teleport = Annotated[float, Field(ge=0, le=1)]
@@ -57,6 +56,14 @@ class Power(Basis):
 
     def recurrence(self, k: int) -> tuple[float, float, float]:
         return 1, 0, 0
+
+
+@BASES.register("high_pass")
+class HighPass(Basis):
+    """B_k = (I - M)^k: the powers of the operator's Laplacian."""
+
+    def recurrence(self, k: int) -> tuple[float, float, float]:
+        return -1, 1, 0
 
 
 @BASES.register("chebyshev")
@@ -135,6 +142,76 @@ class Learned(PageRank):
     learned = True
 
 
+@COEFFICIENT_RULES.register("even")
+class Even(CoefficientRule):
+    """The odd terms have the coefficient 0. The others' are learned, and start as alpha (1 - alpha)^k."""
+
+    learned = True
+
+    def __init__(self, degree: int, *, alpha: Teleport = 0.1) -> None:
+        super().__init__(degree)
+        self.alpha = alpha
+
+    def initial_values(self) -> np.ndarray:
+        return self.alpha * (1 - self.alpha) ** np.arange(0, self.degree + 1, 2)
+
+    def coefficients(self, theta: Tensor) -> Tensor:
+        return torch.stack([theta, torch.zeros_like(theta)], 1).flatten()[: self.degree + 1]
+
+
+@COEFFICIENT_RULES.register("free")
+class Free(CoefficientRule):
+    """The coefficients are learned, and start at 1."""
+
+    learned = True
+
+
+@COEFFICIENT_RULES.register("heat")
+class Heat(CoefficientRule):
+    """In the powers of M, the filter is K Euler steps of heat diffusion for a `time` T: (I - T / K (I - M))^K."""
+
+    def __init__(self, degree: int, *, time: Length = 5.0) -> None:
+        super().__init__(degree)
+        if time > degree:
+            raise LayerError(
+                f"the coefficients `heat` are unstable for the time {time}; raise the degree to at least that"
+            )
+        self.step = time / degree
+
+    def initial_values(self) -> np.ndarray:
+        return reduce(np.convolve, [np.array([1 - self.step, self.step])] * self.degree)
+
+
+class _FilteredPageRank(CoefficientRule):
+    """The filter is degree - 1 steps of Z = r M Z + alpha Z0, from Z0 = (p I + q M) H."""
+
+    def __init__(self, degree: int, alpha: float, p: float, q: float, r: float) -> None:
+        super().__init__(degree)
+        k = np.arange(degree)
+        self.values = np.convolve([p, q], r**k * np.where(k < degree - 1, alpha, 1))
+
+    def initial_values(self) -> np.ndarray:
+        return self.values
+
+
+@COEFFICIENT_RULES.register("low_pass_pagerank")
+class LowPassPageRank(_FilteredPageRank):
+    """Iterates towards (F + (1 / alpha - 1) L)^-1 F, for the low-pass F = mu I + (1 - mu) M and L = I - M."""
+
+    def __init__(self, degree: int, *, alpha: Teleport = 0.1, mu: Annotated[float, Field(ge=0.5, le=1)] = 0.9) -> None:
+        scale = 1 + alpha * mu - alpha
+        super().__init__(degree, alpha, mu / scale, (1 - mu) / scale, (1 - 2 * alpha + alpha * mu) / scale)
+
+
+@COEFFICIENT_RULES.register("high_pass_pagerank")
+class HighPassPageRank(_FilteredPageRank):
+    """Iterates towards (F + (1 / alpha - 1) L)^-1 F, for the high-pass F = I + beta L and L = I - M."""
+
+    def __init__(self, degree: int, *, alpha: Teleport = 0.1, beta: Length = 0.5) -> None:
+        scale = 1 + alpha * beta
+        super().__init__(degree, alpha, (1 + beta) / scale, -beta / scale, (scale - alpha) / scale)
+
+
 @COEFFICIENT_RULES.register("product")
 class Product(CoefficientRule):
     """c_k is the product of tanh(theta_0) to tanh(theta_k), for a learned theta."""
@@ -143,42 +220,3 @@ class Product(CoefficientRule):
 
     def coefficients(self, theta: Tensor) -> Tensor:
         return theta.tanh().cumprod(0)
-
-
-class _AtChebyshevNodes(CoefficientRule):
-    """The filter's values at Chebyshev's nodes are linear in relu(theta), and are fitted in Chebyshev's basis."""
-
-    learned = True
-    requires = "chebyshev_terms"
-
-    def __init__(self, degree: int) -> None:
-        super().__init__(degree)
-        k = np.arange(degree + 1)
-        nodes = -np.cos((k + 0.5) * np.pi / (degree + 1))  # rising, as the eigenvalues of L_sym - I do
-        fit = chebyshev.chebvander(nodes, degree).T * np.where(k, 2, 1)[:, None] / (degree + 1)
-        self.to_chebyshev = fit @ self.values_at(nodes)
-
-    def values_at(self, nodes: np.ndarray) -> np.ndarray:
-        """Returns what each parameter adds to the filter's value at each node, [nodes, parameters]."""
-        raise NotImplementedError
-
-    def coefficients(self, theta: Tensor) -> Tensor:
-        return upload(torch.from_numpy(self.to_chebyshev).to(theta.dtype), theta.device) @ theta.relu()
-
-
-@COEFFICIENT_RULES.register("bernstein")
-class Bernstein(_AtChebyshevNodes):
-    """The filter is a sum of Bernstein's polynomials with learned weights that are not negative."""
-
-    def values_at(self, nodes: np.ndarray) -> np.ndarray:
-        k = np.arange(self.degree + 1)
-        half = (nodes[:, None] + 1) / 2
-        return np.array([float(math.comb(self.degree, i)) for i in k]) * half**k * (1 - half) ** (self.degree - k)
-
-
-@COEFFICIENT_RULES.register("interpolated")
-class Interpolated(_AtChebyshevNodes):
-    """The filter's values at Chebyshev's nodes are learned, and are not negative."""
-
-    def values_at(self, nodes: np.ndarray) -> np.ndarray:
-        return np.eye(len(nodes))

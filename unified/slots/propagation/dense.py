@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from unified.graph import Graph
 from unified.graph.adjacency import Adjacency
 from unified.graph.indexing import gather_rows
-from unified.graph.matrices import MAX_NODES, adjacency_matrices, laplacians
+from unified.graph.matrices import MAX_NODES, adjacency_matrices
 from unified.ops.score import Score
 from unified.ops.switches import planning
 from unified.slots.filling import IncomingEdges, Shape
 from unified.slots.propagation.attention import Dot
-from unified.slots.propagation.base import Propagation
 from unified.slots.registry import Count, Rate, filling
 
 
@@ -77,33 +76,3 @@ class Biased(Dot):
             attended = nn.functional.dropout((q @ k.mT + mask).softmax(-1), rate) @ v
             result = result.index_put((rows[real],), attended.transpose(1, 2)[real].to(result.dtype))
         return result
-
-
-@filling("propagation", "eigenbasis")
-class Eigenbasis(Propagation):
-    """P_k = U diag(B_k(lambda)) U^T, for the eigenvectors U of L_sym and evenly spaced cubic B-splines B on [0, 2]."""
-
-    linear = True
-    global_support = True
-    on_blocks = False
-
-    def __init__(self, shape: Shape) -> None:
-        super().__init__(shape)
-        self.count = shape.channels
-
-    def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
-        sizes = incoming.graph.small_graphs(MAX_NODES, "eigenbasis").sizes
-        assert sizes is not None
-        spectra = incoming.edges.cached(
-            "spectra", lambda: [torch.linalg.eigh(block) for block in laplacians(incoming.graph, "eigenbasis")]
-        )
-        results = []
-        for (frequencies, vectors), signal in zip(spectra, values.split(sizes.tolist()), strict=True):
-            # With fewer than four splines the knots stay at 0 and 2.
-            away = (
-                frequencies[:, None] * max(self.count - 3, 1) / 2 + 1 - torch.arange(self.count).to(frequencies)
-            ).abs()
-            response = ((2 - away).relu() ** 3 - 4 * (1 - away).relu() ** 3) / 6
-            filtered = response[..., None] * torch.einsum("nf,nkd->fkd", vectors, signal.double())
-            results.append(torch.einsum("nf,fkd->nkd", vectors, filtered))
-        return torch.cat(results).to(values.dtype)

@@ -1,8 +1,6 @@
 """Polynomial filters. One three-term recurrence gives all K + 1 channels from K sparse products."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 import torch
@@ -11,24 +9,25 @@ from torch import Tensor, nn
 
 from unified.errors import LayerError
 from unified.graph import Graph
-from unified.graph.adjacency import Adjacency, united
-from unified.graph.indexing import sum_by_index
+from unified.graph.adjacency import Adjacency
 from unified.slots.filling import IncomingEdges, Shape
-from unified.slots.propagation.base import Propagation
+from unified.slots.propagation.base import Propagation, Weights, inverse
 from unified.slots.propagation.bases import BASES, COEFFICIENT_RULES, Exponent, Teleport
-from unified.slots.propagation.fixed import normalized
+from unified.slots.propagation.fixed import Direction, normalized
 from unified.slots.registry import Rate, filling
 
-Operator = Literal["renormalized", "normalized", "laplacian"]
+Operator = Literal["renormalized", "normalized", "laplacian", "random_walk"]
+LoopWeight = Annotated[float, Field(ge=0)]
 
 
 @filling("propagation", "polynomial")
 class Polynomial(Propagation):
     """P_k = c_k B_k(M), for a polynomial `basis` B and a rule for the `coefficients` c.
 
-    The `operator` M is `renormalized` (A_hat, with self-loops), `normalized` (without them) or `laplacian` (I - L_sym
-    of the symmetrised graph). `alpha`, `a` and `b` go to any basis or rule that takes them. Training puts `dropout` on
-    the entries of M, anew for each hop.
+    The `operator` M is `renormalized` (A_hat, with self-loops), `normalized` (without them), `laplacian` (I - L_sym of
+    the symmetrised graph) or `random_walk` (D^-1 A, after adding self-loops of the weight `self_loop`). With
+    `direction: out` it is that of the transpose. `alpha`, `a` and `b` go to any basis or rule that takes them. Training
+    puts `dropout` on the entries of M, anew for each hop.
     """
 
     fixed = separate = linear = divisible = True
@@ -46,12 +45,18 @@ class Polynomial(Propagation):
         a: Exponent = 1.0,
         b: Exponent = 1.0,
         dropout: Rate = 0.0,
+        self_loop: LoopWeight = 1.0,
+        direction: Direction = "in",
     ) -> None:
         super().__init__(shape)
         self.hops = shape.channels - 1
         self.operator = operator
         self.rate = dropout
-        self.needs = frozenset({"source_degrees", "out_edges"} if operator == "laplacian" else {"source_degrees"})
+        self.self_loop = self_loop if operator == "random_walk" else float(operator == "renormalized")
+        self.direction = direction
+        self.needs = frozenset(() if operator == "random_walk" else {"source_degrees"})
+        if operator == "laplacian" or direction == "out":
+            self.needs |= {"out_edges"}
         family = BASES.build(basis, alpha=alpha, a=a, b=b)
         self.rule = COEFFICIENT_RULES.build(coefficients, self.hops, alpha=alpha, a=a, b=b)
         if self.rule.requires and self.rule.requires not in family.offers:
@@ -67,8 +72,14 @@ class Polynomial(Propagation):
 
     def apply_operator(self, graph: Graph, values: Tensor) -> Tensor:
         """Returns M times the sources' values."""
-        edges = graph.symmetrized if self.operator == "laplacian" else graph.edges
-        weights = normalized(edges, values, self.operator == "renormalized")
+        if self.operator == "laplacian":
+            edges = graph.symmetrized
+        else:
+            edges = graph.reverse if self.direction == "out" else graph.edges
+        if self.operator == "random_walk":
+            weights = random_walk(edges, values, self.self_loop)
+        else:
+            weights = normalized(edges, values, self.operator == "renormalized")
         return weights.drop_entries(edges, self.rate * self.training).apply(edges, values)
 
     def step(self, k: int, graph: Graph, last: Tensor, before: Tensor | None) -> Tensor:
@@ -95,41 +106,23 @@ class Polynomial(Propagation):
             before, values = values, self.step(k, graph, values, before)
             yield values[:num_dst]
 
-    def runs(self, incoming: IncomingEdges, values: Tensor) -> Iterator[Tensor]:
-        for k, (coefficient, term) in enumerate(zip(self.coefficients(), self.terms(incoming, values), strict=True)):
-            term = term if term.shape[1] == 1 else term[:, k : k + 1]
+    def combine(self, terms: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Yields each channel's contribution, given the terms. It reads no edges."""
+        for k, (coefficient, term) in enumerate(zip(self.coefficients(), terms, strict=True)):
+            term = channel_of(term, k)
             yield term if self.theta is None and coefficient == 1 else coefficient * term
 
-
-@filling("propagation", "magnetic")
-class Magnetic(Polynomial):
-    """Chebyshev's polynomials of L - I, for the magnetic Laplacian of charge q. A message is [real, imaginary]."""
-
-    fixed = False
-    mixes_columns = True
-    requires = {"channels": "polynomial_terms", "message": "complex_values"}
-
-    def __init__(self, shape: Shape, *, q: Annotated[float, Field(ge=0, le=0.5)] = 0.25) -> None:
-        super().__init__(shape, operator="laplacian", basis="chebyshev")
-        self.q = q
-
-    def apply_operator(self, graph: Graph, values: Tensor) -> Tensor:
-        if graph.undirected:
-            return super().apply_operator(graph, values)
-        edges = graph.symmetrized
-        phase = (2 * math.pi * self.q * edges.cached("net", lambda: _net_flow(graph, edges))).to(values.dtype)
-        real, imaginary = values.chunk(2, 2)
-        times_i = torch.cat([-imaginary, real], 2)
-        weights = normalized(edges, values, False)
-        in_phase = replace(weights, edge=edges.data["weight"] * phase.cos()).apply(edges, values)
-        return in_phase + replace(weights, edge=edges.data["weight"] * phase.sin()).apply(edges, times_i)
+    def runs(self, incoming: IncomingEdges, values: Tensor) -> Iterator[Tensor]:
+        return self.combine(self.terms(incoming, values))
 
 
-def _net_flow(graph: Graph, edges: Adjacency) -> Tensor:
-    """Returns A[i, j] - A[j, i] for each edge of the symmetrised graph, as far as the block holds both."""
-    pairs = edges.targets * edges.num_src + edges.sources
-    index = torch.searchsorted(pairs.sort().values, pairs)  # Parallel edges get one number, as from `unique`.
-    both = [graph.edges, graph.reverse]
-    inverse_probability = torch.cat([direction.inverse_probabilities() for direction in both])[united(both)[1]]
-    flow = 2 * edges.data["sign"] * edges.data["weight"].double() / inverse_probability
-    return sum_by_index(flow, index, len(pairs))[index]
+def channel_of(term: Tensor, k: int) -> Tensor:
+    """Returns channel k of [rows, channels, width], or the one that all the channels share."""
+    return term if term.shape[1] == 1 else term[:, k : k + 1]
+
+
+def random_walk(edges: Adjacency, like: Tensor, self_loop: float) -> Weights:
+    """Returns D^-1 A, after adding self-loops of this weight where they are missing."""
+    added = ~edges.looped[: edges.num_dst] * self_loop
+    scale = inverse(edges.in_degree[: edges.num_dst] + added, like)
+    return Weights(edges.data.get("weight"), scale, unbiased=True, own=added * scale if self_loop else None)

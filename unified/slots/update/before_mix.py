@@ -51,6 +51,20 @@ class ChannelActivation(BeforeMix):
         return [[self.function(run) for run in group] for group in contributions]
 
 
+@BEFORE_MIX.register("soft_selection")
+class SoftSelection(BeforeMix):
+    """Each channel C_k becomes softmax(a)_k C_k / |C_k|, for learned a."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.logits = nn.Parameter(torch.zeros(sum(shape.groups)))
+
+    def forward(self, ego: Tensor | None, contributions: Contributions) -> Contributions:
+        groups = [list(group) for group in contributions]
+        shares = iter(self.logits.softmax(0)[:, None].split([run.shape[1] for run in chain(*groups)]))
+        return [[next(shares) * nn.functional.normalize(run, dim=2) for run in group] for group in groups]
+
+
 class _Branches(BeforeMix):
     """A branch is a run of channels that fills the layer's width. Usually that is one group."""
 

@@ -32,7 +32,7 @@ class Sum(Update):
 
 @filling("update", "activation")
 class Activation(Update):
-    """dropout(function(norm(ego + mixed + b))). A model's last layer has neither function nor dropout, unless `always`."""
+    """dropout(function(norm(ego + mixed + b))). Unless `always`, a model's last layer has no function or dropout."""
 
     adds_ego = True
 
