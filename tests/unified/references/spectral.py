@@ -218,7 +218,7 @@ def pan(p, s):
 def fsgnn(p, s):
     p = p.under("stack.0")
     operators = [eye(s), *(a.matrix_power(k) for a in (normalized(s.matrix()), renormalized(s)) for k in (1, 2, 3))]
-    weights = torch.cat([p[f"message.{group}.map.weight"] for group in range(3)]).chunk(7)
+    weights = torch.cat([p[f"message.{group}.map.weight"] for group in range(2)]).chunk(7)
     channels = [operator @ s.x @ weight.T for operator, weight in zip(operators, weights, strict=True)]
     shares = p["before_mix.logits"].softmax(0)
     selected = [

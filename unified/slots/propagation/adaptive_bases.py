@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from unified.graph import Graph
 from unified.graph.segments import Segments
-from unified.slots.filling import IncomingEdges, Shape, at_least_float32
+from unified.slots.filling import IncomingEdges, Shape
 from unified.slots.propagation.polynomial import Polynomial, channel_of
 from unified.slots.registry import filling
 
@@ -81,16 +81,17 @@ class OrthonormalBasis(_FilterByFeature):
     def terms(self, incoming: IncomingEdges, values: Tensor) -> Iterator[Tensor]:
         graph = incoming.graph
         segments = graph.segments(graph.ntype)
-        values = at_least_float32(values)
+        dtype = values.dtype
+        values = values.double()  # In float32, the vectors of a small graph soon cease to be orthogonal.
         length = segments.spread(segments.sum(values.new_ones(len(values), 1, 1))).sqrt()
         basis = [_unit_columns(values, segments, 1e-12)]
-        yield length * basis[-1]
+        yield (length * basis[-1]).to(dtype)
         for _ in range(self.hops):
             vector = self.apply_operator(graph, basis[-1])
             for earlier in reversed(basis):
                 vector = vector - segments.spread(segments.sum(vector * earlier)) * earlier
             basis = [basis[-1], _unit_columns(vector, segments, _EXHAUSTED)]
-            yield length * basis[-1]
+            yield (length * basis[-1]).to(dtype)
 
 
 def _unit_columns(x: Tensor, segments: Segments, least: float) -> Tensor:

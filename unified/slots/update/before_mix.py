@@ -62,7 +62,12 @@ class SoftSelection(BeforeMix):
     def forward(self, ego: Tensor | None, contributions: Contributions) -> Contributions:
         groups = [list(group) for group in contributions]
         shares = iter(self.logits.softmax(0)[:, None].split([run.shape[1] for run in chain(*groups)]))
-        return [[next(shares) * nn.functional.normalize(run, dim=2) for run in group] for group in groups]
+        return [[next(shares) * _to_unit_length(run) for run in group] for group in groups]
+
+
+def _to_unit_length(x: Tensor) -> Tensor:
+    """Unlike `normalize`, it has finite second derivatives at 0, which is what an isolated node receives."""
+    return x * x.square().sum(-1, keepdim=True).clamp(min=1e-12).rsqrt()
 
 
 class _Branches(BeforeMix):
