@@ -46,7 +46,9 @@ def test_the_jacobian_lies_within_the_declared_support(name):
 def test_the_slots_tell_the_catalogues_family(name):
     found = [family for layer in model_for(name, sample(name)).layers for family in anatomy.families(layer)]
     # The catalogue files these by their papers, and the equation by their operators.
-    assert {"arma": "spatial", "mixhop": "spectral", "diffusion_conv": "spectral"}.get(name, ZOO[name].family) in found
+    by_operator = {"arma": "spatial", "mixhop": "spectral", "diffusion_conv": "spectral"}
+    by_operator |= dict.fromkeys(("gdc", "pprgo"), "spatial")  # Their filter is the rewiring, and no slot.
+    assert by_operator.get(name, ZOO[name].family) in found
 
 
 def layer_of(**slots):
