@@ -29,7 +29,14 @@ WIDTH = 64
 HEADS = 4
 REPEATS = 3
 LARGE = 1, 100_000, 1_000_000
-SMALL = {"mpnn": (1024, 25, 50), "dimenet": (256, 20, 60), "graphormer": (1, 512, 4096), "rgat": (1, 10_000, 100_000)}
+SMALL = {
+    "mpnn": (1024, 25, 50),
+    "dimenet": (256, 20, 60),
+    "dimenet_pp": (256, 20, 60),
+    "visnet": (1024, 25, 50),
+    "graphormer": (1, 512, 4096),
+    "rgat": (1, 10_000, 100_000),
+}
 """Graphs, and nodes and edges in each, where the oracle or the layer is for small ones."""
 
 
@@ -39,7 +46,7 @@ def graph_for(name: str) -> Any:
     width = WIDTH + 3 * (name == "egnn")
     graphs = [sample(name, nodes, edges, width, loops) for _ in range(count)]
     case = batched(*graphs) if count > 1 else graphs[0]
-    case.pos = None if case.pos is None else case.pos * (0.5 if name == "dimenet" else 1)  # Within its cutoff.
+    case.pos = None if case.pos is None else case.pos * (0.5 if name.startswith("dimenet") else 1)  # Within its cutoff.
     order = case.dst.argsort(stable=True)  # The oracles are faster on sorted edges, and ours are sorted.
     case = replace(
         case, **{k: v[order] for k in ("src", "dst", "feat", "relation") if (v := getattr(case, k)) is not None}

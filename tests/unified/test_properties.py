@@ -8,7 +8,7 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from tests.architectures import each_architecture, traits
-from tests.unified.samples import batched, model_for, needs_dgl, randomized, sample
+from tests.unified.samples import WIDTH, batched, model_for, needs_dgl, randomized, sample
 from unified import ZOO, Adjacency, Graph, LayerError, ops
 
 every = each_architecture()
@@ -165,7 +165,7 @@ def test_saving_and_loading_changes_nothing(name):
 
 @every_geometric
 def test_geometric_models_have_the_symmetry_that_they_declare(name):
-    given, model = prepared(name)
+    given, model = prepared(name, layers=3)  # Products of tensors take three layers to tell mirror images apart.
     turn, expected = torch.tensor(Rotation.random(random_state=0).as_matrix()), given.run(model)
     assert_close(replace(given, pos=given.pos + torch.randn(3)).run(model), expected)
     assert (replace(given, pos=given.pos * 1.3).run(model) - expected).abs().max() > 1e-3
@@ -175,25 +175,36 @@ def test_geometric_models_have_the_symmetry_that_they_declare(name):
     assert torch.allclose(mirrored, expected, atol=1e-7) == (symmetry == "euclidean")
 
 
-@pytest.mark.parametrize("name", ["egnn", "painn", "tfn"])
+CARRIED_LAYOUTS = {"coordinates", "vectors", "tensors", "parity_tensors", "edge_tensors"}
+
+
+def carries_tensors(name):
+    domain = ZOO[name].layer.domain
+    return domain.get("carry", domain["name"]) in CARRIED_LAYOUTS
+
+
+@each_architecture(carries_tensors)
 def test_carried_states_turn_with_the_positions(name):
     from e3nn import o3
 
-    given, model = prepared(name)
-    turn = torch.tensor(Rotation.random(random_state=0).as_matrix())
-    # The turn's action on the harmonics, fitted from points.
-    points = torch.randn(40, 3).double()
-    action = torch.linalg.lstsq(
-        *(o3.spherical_harmonics([1, 2], p, True) for p in (points, points @ turn.T))
-    ).solution.T
+    given, model = prepared(name, layers=3)  # Some kinds of tensor take that many layers to appear.
+    sign = -1 if traits(name)["symmetry"] == "euclidean" else 1
+    motion = sign * torch.tensor(Rotation.random(random_state=0).as_matrix())
+
+    def action(degrees):
+        """The motion's action on the harmonics, fitted from points."""
+        points = torch.randn(40, 3).double()
+        return torch.linalg.lstsq(*(o3.spherical_harmonics(degrees, p, True) for p in (points, points @ motion.T)))[0].T
 
     def carried(pos):
-        graph, h = model.encode(replace(given, pos=pos).graph(), {"node": given.x})
-        for layer in model.layers:
-            h = layer(graph, h)
-        return h["node"][:, 8:].unflatten(1, (8 if name == "tfn" else 3, -1))
+        state = model.compute_states([replace(given, pos=pos).graph()], {"node": given.x})[-1].h["node"]
+        parts = model.domain.state_parts(WIDTH).split(state)
+        return {key: part if part.ndim == 3 else part[..., None] for key, part in parts.items()}
 
-    assert_close(carried(given.pos @ turn.T), (action if name == "tfn" else turn) @ carried(given.pos))
+    before, after = carried(given.pos), carried(given.pos @ motion.T)
+    for key in before.keys() - {"scalars", "envelope"}:
+        degrees = {1: [0], 3: [1], 5: [2], 9: [0, 1, 2]}[before[key].shape[1]]
+        assert_close(after[key], (sign if key.startswith("pseudo") else 1) * action(degrees) @ before[key])
 
 
 @every_geometric

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -17,12 +17,12 @@ from unified.ops.rows import Rows, dense
 from unified.slots.state import StateParts
 
 Need = Literal["edge_features", "positions", "types", "source_degrees", "out_degrees", "out_edges", "expander"]
-Layout = Literal["scalars", "coordinates", "vectors", "tensors"]
+Layout = Literal["scalars", "coordinates", "vectors", "tensors", "parity_tensors", "edge_tensors"]
 """The part that a state holds after its scalars, which no filling may treat as mere features."""
 States = Mapping[Any, Tensor | Rows]
 """The states of the nodes by node type and, if a layer has updated them, those of the edges by `RelationKey`."""
 
-ANY_LAYOUT: frozenset[Layout] = frozenset({"scalars", "coordinates", "vectors", "tensors"})
+ANY_LAYOUT: frozenset[Layout] = frozenset(get_args(Layout))
 
 
 class Filling(nn.Module):

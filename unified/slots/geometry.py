@@ -1,24 +1,50 @@
 """Functions of distance and angle that geometric fillings expand in. Gradients reach the positions."""
 
 import math
+from dataclasses import dataclass
 from functools import cache
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from unified.errors import LayerError
+from unified.graph import Schema
 from unified.graph.indexing import upload
+
+Radial = Literal["gaussians", "bessel", "smooth_bessel", "exponential"]
+
+
+def require_three_dimensions(schema: Schema, what: str) -> None:
+    if schema.dimensions not in (0, 3):
+        raise LayerError(f"{what} needs positions in 3 dimensions, not {schema.dimensions}")
 
 
 def lengths(vectors: Tensor) -> Tensor:
-    """Returns the vectors' lengths, with a finite gradient at zero."""
-    return torch.linalg.vector_norm(vectors, dim=-1)
+    """Returns the vectors' lengths, with finite derivatives of every order at zero."""
+    squares = vectors.square().sum(-1)
+    return torch.where(squares > 0, torch.where(squares > 0, squares, 1).sqrt(), 0)
+
+
+def feature_lengths(x: Tensor) -> Tensor:
+    """Maps [rows, components, width] to each feature's length, [rows, 1, width], which is never quite zero."""
+    return (x.square().sum(1, keepdim=True) + 1e-8).sqrt()
 
 
 def directions(vectors: Tensor) -> Tensor:
     """Returns unit vectors, and zero where two nodes coincide."""
     length = lengths(vectors)[..., None]
     return vectors / torch.where(length > 0, length, 1)
+
+
+def angles(first: Tensor, second: Tensor) -> Tensor:
+    """Returns the angles, from 0 to pi, between vectors in 3 dimensions. Where either is zero, so is the angle."""
+    first = directions(first)
+    second = directions(second)
+    sines = (torch.linalg.cross(first, second).square().sum(-1) + 1e-14).sqrt()
+    is_undefined = lengths(first) * lengths(second) == 0
+    return torch.atan2(sines, (first * second).sum(-1) + is_undefined)
 
 
 def gaussians(distances: Tensor, count: int, cutoff: float) -> Tensor:
@@ -30,12 +56,64 @@ def gaussians(distances: Tensor, count: int, cutoff: float) -> Tensor:
 def sines(distances: Tensor, count: int, cutoff: float) -> Tensor:
     """Returns [distances, count]: sin(n pi d / cutoff) / d for n = 1, 2 ..."""
     n = torch.arange(1, count + 1, dtype=distances.dtype, device=distances.device)
-    return torch.sinc(n * distances[:, None] / cutoff) * (n * math.pi / cutoff)
+    frequencies = n * (math.pi / cutoff)
+    is_apart = distances[:, None] > 0
+    apart = torch.where(is_apart, distances[:, None], 1)
+    return torch.where(is_apart, (frequencies * apart).sin() / apart, frequencies)
 
 
-def envelope(x: Tensor) -> Tensor:
-    """DimeNet's polynomial of degree 8: 1 at 0, and 0 with two derivatives from 1 on."""
-    return (1 - x**6 * (28 - 48 * x + 21 * x**2)) * (x < 1)
+def envelope(x: Tensor, power: int = 6) -> Tensor:
+    """DimeNet's polynomial of degree `power` + 2: 1 at 0, and 0 with two derivatives from 1 on."""
+    p = power
+    return (1 - x**p * ((p + 1) * (p + 2) / 2 - p * (p + 2) * x + p * (p + 1) / 2 * x**2)) * (x < 1)
+
+
+def cosine_cutoff(distances: Tensor, cutoff: float) -> Tensor:
+    """Returns (cos(pi d / cutoff) + 1) / 2, and 0 beyond the cutoff."""
+    return ((math.pi * (distances / cutoff).clamp(max=1)).cos() + 1) / 2
+
+
+def bessel(distances: Tensor, count: int, cutoff: float) -> Tensor:
+    """Returns [distances, count]: envelope(x) sin(n pi x) / x, where x = d / cutoff."""
+    reach = distances / cutoff
+    return envelope(reach)[:, None] * sines(reach, count, 1)
+
+
+def smooth_bessel(distances: Tensor, count: int, cutoff: float) -> Tensor:
+    """Returns [distances, count]: orthonormal sums of sines that vanish with two derivatives at the cutoff."""
+    waves = sines((distances / cutoff).clamp(max=1), count + 1, 1)
+    functions: list[Tensor] = []
+    remainder = 1.0
+    for n in range(count):
+        pair = (n + 2) * waves[:, n] + (n + 1) * waves[:, n + 1]
+        function = (-1) ** n * math.sqrt(2 / ((n + 1) ** 2 + (n + 2) ** 2)) * pair
+        overlap = (n * (n + 2)) ** 2 / (4 * (n + 1) ** 4 + 1) / remainder
+        remainder = 1 - overlap
+        if functions:
+            function = function + math.sqrt(overlap) * functions[-1]
+        functions.append(function / math.sqrt(remainder))
+    return torch.stack(functions, 1)
+
+
+def exponential(distances: Tensor, count: int, cutoff: float) -> Tensor:
+    """Returns [distances, count]: Gaussians of exp(-5 d / cutoff), times the cosine cutoff."""
+    lowest = math.exp(-5)
+    centres = torch.linspace(lowest, 1, count, dtype=distances.dtype, device=distances.device)
+    gaps = ((-5 / cutoff * distances).exp()[:, None] - centres) * (count / (2 * (1 - lowest)))
+    return cosine_cutoff(distances, cutoff)[:, None] * (-(gaps**2)).exp()
+
+
+@dataclass(frozen=True)
+class RadialBasis:
+    """Maps lengths, [edges], to `count` functions of them, [edges, count]."""
+
+    name: Radial
+    count: int
+    cutoff: float
+
+    def __call__(self, distances: Tensor) -> Tensor:
+        expand = {"gaussians": gaussians, "bessel": bessel, "smooth_bessel": smooth_bessel, "exponential": exponential}
+        return expand[self.name](distances, self.count, self.cutoff)
 
 
 def legendre(cosines: Tensor, count: int) -> Tensor:

@@ -137,26 +137,35 @@ class TypedNodes(Domain):
 
 @filling("domain", "points")
 class Points(Domain):
-    """Nodes with positions. After its scalars a state may `carry` coordinates, vectors, or spherical tensors."""
+    """Nodes with positions. After its scalars a state may `carry` coordinates, vectors, or spherical tensors.
+
+    `tensors` have the degrees 1 and 2. `parity_tensors` adds those of the degrees 0 to 2 with the other parity.
+    """
 
     needs = frozenset({"positions"})
 
     def __init__(
-        self, shape: Shape, *, carry: Literal["nothing", "coordinates", "vectors", "tensors"] = "nothing"
+        self,
+        shape: Shape,
+        *,
+        carry: Literal["nothing", "coordinates", "vectors", "tensors", "parity_tensors"] = "nothing",
     ) -> None:
         super().__init__(shape)
         self.layout = "scalars" if carry == "nothing" else carry
         self.scalars = shape.width
-        if carry == "tensors" and shape.schema.dimensions not in (0, 3):
+        if carry in ("tensors", "parity_tensors") and shape.schema.dimensions not in (0, 3):
             raise LayerError(f"spherical tensors need positions in 3 dimensions, not {shape.schema.dimensions}")
 
     def state_parts(self, width: int) -> StateParts:
         dimensions = self.schema.dimensions
+        tensors: dict[str, tuple[int, ...]] = {"vectors": (3, width), "tensors": (5, width)}
+        mirrored = {"pseudoscalars": (1, width), "pseudovectors": (3, width), "pseudotensors": (5, width)}
         carried: dict[Layout, dict[str, tuple[int, ...]]] = {
             "scalars": {},
             "coordinates": {"coordinates": (dimensions,)},
             "vectors": {"vectors": (dimensions, width)},
-            "tensors": {"vectors": (3, width), "tensors": (5, width)},
+            "tensors": tensors,
+            "parity_tensors": tensors | mirrored,
         }
         return StateParts.of({"scalars": (width,)} | carried[self.layout])
 

@@ -1,16 +1,15 @@
 """Messages that read the nodes' positions."""
 
-import math
-from functools import cache
 from itertools import product
 
 import torch
 from torch import Tensor, nn
 
 from unified.errors import LayerError
-from unified.graph.indexing import upload
 from unified.slots import geometry
 from unified.slots.filling import IncomingEdges, Shape, if_any_edge_features
+from unified.slots.harmonics import as_tensor, clebsch_gordan, spherical_harmonics
+from unified.slots.line_graph import ANGLE, ATOM, BOND, require_rows
 from unified.slots.maps import glorot, perceptron
 from unified.slots.message.base import EdgeMessage
 from unified.slots.message.edges import Ends
@@ -59,16 +58,20 @@ class Crystal(Geometric):
 
 @filling("message", "relative_position")
 class RelativePosition(Geometric):
-    """MLP([h_j, x_j - x_i])."""
+    """MLP([h_j, x_j - x_i]) or, with `offset`, MLP([h_j, x_j - x_i + MLP(h_i)])."""
 
     symmetry = "translation"
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, *, offset: bool = False) -> None:
         super().__init__(shape)
         self.map = perceptron(shape.state + shape.schema.dimensions, shape.width, self.channels * self.width)
+        self.offset = perceptron(shape.state, shape.width, shape.schema.dimensions) if offset else None
 
     def forward(self, incoming: IncomingEdges) -> Tensor:
-        return self.split(self.map(torch.cat([incoming.at_sources(incoming.src), incoming.displacements()], 1)))
+        gaps = incoming.displacements()
+        if self.offset is not None:
+            gaps = gaps + incoming.at_targets(self.offset(incoming.dst))
+        return self.split(self.map(torch.cat([incoming.at_sources(incoming.src), gaps], 1)))
 
 
 @filling("message", "coordinate")
@@ -125,13 +128,6 @@ PATHS = [(i, f, o) for i, f, o in product(range(3), repeat=3) if abs(i - f) <= o
 """The degrees of input, filter and output that couple and keep parity."""
 
 
-@cache
-def _coupling(path: tuple[int, int, int]) -> Tensor:
-    from e3nn import o3
-
-    return o3.wigner_3j(*path, dtype=torch.float64, device="cpu") * math.sqrt(2 * path[2] + 1)
-
-
 @filling("message", "tensor_product")
 class TensorProduct(Geometric):
     """Clebsch-Gordan products of h_j with the edge's spherical harmonics, times MLP(Gaussians of its length)."""
@@ -142,24 +138,18 @@ class TensorProduct(Geometric):
 
     def __init__(self, shape: Shape, *, count: Count = 16, cutoff: Length = 5.0) -> None:
         super().__init__(shape, full=True)
-        try:
-            from e3nn import o3
-        except ImportError as error:
-            raise LayerError("the message `tensor_product` needs e3nn: pip install 'unified-gnn[e3nn]'") from error
-        self.harmonics = o3.spherical_harmonics
         self.basis = (count, cutoff)
         self.filter = perceptron(count, shape.width, len(PATHS) * shape.width, function="silu")
 
     def forward(self, incoming: IncomingEdges) -> Tensor:
         gap = incoming.displacements()
         sizes = [1, 3, 5]
-        harmonics = self.harmonics([0, 1, 2], geometry.directions(gap), False, "component").split(sizes, 1)
+        harmonics = spherical_harmonics(geometry.directions(gap), 2).split(sizes, 1)
         tensors = self.split(incoming.at_sources(incoming.src)).split(sizes, 1)
         weights = self.filter(geometry.gaussians(geometry.lengths(gap), *self.basis)).split(self.width, 1)
         sent = [torch.zeros_like(tensor) for tensor in tensors]
         for (i, f, o), weight in zip(PATHS, weights, strict=True):
-            coupling = upload(_coupling((i, f, o)).to(gap.dtype), gap.device)
-            coupled = torch.einsum("ef,ifo->eoi", harmonics[f], coupling)
+            coupled = torch.einsum("ef,ifo->eoi", harmonics[f], as_tensor(clebsch_gordan(i, f, o), gap))
             sent[o] = sent[o] + weight[:, None] * (coupled @ tensors[i])
         return torch.cat(sent, 1)
 
@@ -174,6 +164,8 @@ class Directional(Geometric):
         self, shape: Shape, *, radial: Count = 6, spherical: Count = 7, bilinear: Count = 8, cutoff: Length = 5.0
     ) -> None:
         super().__init__(shape, tied=True, full=True)
+        if shape.schema.node_types[0] in (ATOM, BOND, ANGLE):  # Otherwise the domain is `directed_edges`.
+            require_rows(shape, "the message `directional`", BOND, "walks")
         if spherical > 12:
             raise LayerError("the message `directional` takes at most 12 spherical degrees")
         width = shape.width

@@ -1,6 +1,5 @@
 """Operators that depend on the graph and its data, and not on the states."""
 
-import math
 from typing import Literal
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 
 from unified.graph.adjacency import Adjacency
 from unified.slots.filling import ANY_LAYOUT, IncomingEdges, Shape
-from unified.slots.geometry import lengths
+from unified.slots.geometry import cosine_cutoff, lengths
 from unified.slots.propagation.base import Local, Propagation, Weights, inverse
 from unified.slots.registry import Length, Rate, filling
 
@@ -137,17 +136,28 @@ class Gaussian(Local):
 
 @filling("propagation", "cutoff")
 class Cutoff(Local):
-    """P[i, j] = (cos(pi d / cutoff) + 1) / 2 for an edge of length d, and 0 beyond the cutoff."""
+    """P[i, j] = (cos(pi d / cutoff) + 1) / 2 for an edge of length d, and 0 beyond the cutoff.
+
+    With `self_loops`, those that are missing are added.
+    """
 
     fixed = linear = True
     bipartite = False
     needs = frozenset({"positions"})
     layouts = ANY_LAYOUT
 
-    def __init__(self, shape: Shape, *, cutoff: Length = 5.0) -> None:
+    def __init__(self, shape: Shape, *, cutoff: Length = 5.0, self_loops: bool = False) -> None:
         super().__init__(shape)
         self.cutoff = cutoff
+        self.self_loops = self_loops
+
+    def support(self, incoming: IncomingEdges) -> Adjacency:
+        return incoming.edges.with_loop_slots if self.self_loops and incoming.message.per_edge else incoming.edges
 
     def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
-        reach = (lengths(incoming.displacements()) / self.cutoff).clamp(max=1)
-        return Weights(((math.pi * reach).cos() + 1) / 2, unbiased=True)
+        edges = incoming.edges
+        fade = cosine_cutoff(lengths(incoming.displacements()), self.cutoff)
+        if "inverse_probability" in edges.data:  # Adding loops has moved the correction for sampling there.
+            fade = fade * edges.data["inverse_probability"]
+        adds_loops = self.self_loops and not incoming.message.per_edge
+        return Weights(fade, unbiased=True, own=~edges.looped[: edges.num_dst] if adds_loops else None)

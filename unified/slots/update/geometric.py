@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from unified.slots.filling import Shape
+from unified.slots.geometry import feature_lengths
 from unified.slots.maps import glorot, matrices, perceptron
 from unified.slots.registry import filling
 from unified.slots.update.base import Update, added, require_kept, require_mixed
@@ -52,7 +53,7 @@ class ScalarVector(Update):
         state = self.parts.split(added(ego, mixed))
         scalars = state["scalars"][:, None]
         u, v = self.mix(state["vectors"]).chunk(2, 2)
-        a, b, c = self.map(torch.cat([scalars, _norms(v)], 2)).chunk(3, 2)
+        a, b, c = self.map(torch.cat([scalars, feature_lengths(v)], 2)).chunk(3, 2)
         return self.parts.join(scalars=scalars + a + b * (u * v).sum(1, keepdim=True), vectors=state["vectors"] + c * u)
 
 
@@ -78,30 +79,30 @@ class TensorGate(Update):
         tensors = state["tensors"] @ self.weight[2]
         return self.parts.join(
             scalars=nn.functional.silu(scalars + self.bias[0]),
-            vectors=vectors * (_norms(vectors) + self.bias[1]).sigmoid(),
-            tensors=tensors * (_norms(tensors) + self.bias[2]).sigmoid(),
+            vectors=vectors * (feature_lengths(vectors) + self.bias[1]).sigmoid(),
+            tensors=tensors * (feature_lengths(tensors) + self.bias[2]).sigmoid(),
         )
-
-
-def _norms(x: Tensor) -> Tensor:
-    """Returns the length of each feature of [rows, components, width], with a finite gradient at zero."""
-    return (x.square().sum(1, keepdim=True) + 1e-8).sqrt()
 
 
 @filling("update", "residual_stack")
 class ResidualStack(Update):
-    """A residual block of silu(W ego + b) + mixed; then silu of one more map, plus ego; then two more blocks."""
+    """A residual block of silu(W ego + b) + mixed; then silu of one more map, plus ego; then two more blocks.
 
-    def __init__(self, shape: Shape) -> None:
+    With `widen`, silu(V mixed) stands for mixed, which may then be narrower.
+    """
+
+    def __init__(self, shape: Shape, *, widen: bool = False) -> None:
         super().__init__(shape)
         width = shape.width
         require_kept(shape, width, "residual_stack")
-        require_mixed(shape, width, "residual_stack")
+        if not widen:
+            require_mixed(shape, width, "residual_stack")
         self.own, self.map = (perceptron(width, width, function="silu", closed=True) for _ in range(2))
         self.blocks = nn.ModuleList(perceptron(width, width, width, function="silu", closed=True) for _ in range(3))
+        self.widen = nn.Sequential(glorot(shape.mixed, width), nn.SiLU()) if widen else nn.Identity()
 
     def forward(self, ego: Tensor, mixed: Tensor) -> Tensor:
-        x = self.own(ego) + mixed
+        x = self.own(ego) + self.widen(mixed)
         x = self.map(x + self.blocks[0](x)) + ego
         x = x + self.blocks[1](x)
         return x + self.blocks[2](x)

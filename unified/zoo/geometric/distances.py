@@ -1,0 +1,37 @@
+"""Models whose messages read only the lengths of edges."""
+
+from unified.zoo.entry import of
+from unified.zoo.geometric.common import SMOOTH, geometric
+
+ARCHITECTURES = [
+    geometric(
+        "schnet",
+        "Schuett et al., 2017",
+        oracle="torch-geometric SchNet",
+        domain="points",
+        channels="one",
+        propagation="cutoff",
+        message="continuous_filter",
+        mix="sum",
+        ego="identity",
+        update=of("mlp", function="shifted_softplus", join="residual"),
+        defaults=SMOOTH,
+        departure="The filters fade to a cutoff, as in the authors' later code.",
+    ),
+    geometric(
+        "cgcnn",
+        "Xie and Grossman, 2018",
+        oracle="torch-geometric CGConv",
+        source="txie-93/cgcnn",
+        domain="points",
+        channels="one",
+        propagation="adjacency",
+        message="crystal",
+        mix="sum",
+        ego="identity",
+        update=of("activation", function="softplus"),
+        defaults=SMOOTH,
+        departure="It has the closing softplus of the authors' code, and not its batch norms. A crystal's periodic "
+        "images must be given as nodes.",
+    ),
+]
