@@ -27,9 +27,9 @@ def lengths(vectors: Tensor) -> Tensor:
     return torch.where(squares > 0, torch.where(squares > 0, squares, 1).sqrt(), 0)
 
 
-def feature_lengths(x: Tensor) -> Tensor:
-    """Maps [rows, components, width] to each feature's length, [rows, 1, width], which is never quite zero."""
-    return (x.square().sum(1, keepdim=True) + 1e-8).sqrt()
+def feature_lengths(x: Tensor, softening: float = 1e-4) -> Tensor:
+    """Maps [rows, components, width] to each feature's length, [rows, 1, width], which is at least `softening`."""
+    return (x.square().sum(1, keepdim=True) + softening**2).sqrt()
 
 
 def directions(vectors: Tensor) -> Tensor:

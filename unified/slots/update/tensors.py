@@ -8,7 +8,7 @@ from unified.slots.filling import Shape
 from unified.slots.geometry import feature_lengths
 from unified.slots.harmonics import Products, multiply_tensors, summed_products
 from unified.slots.maps import FUNCTIONS, glorot, perceptron
-from unified.slots.registry import Count, filling
+from unified.slots.registry import Count, Length, filling
 from unified.slots.symmetric_powers import compute_symmetric_powers, list_paths
 from unified.slots.tensor_maps import (
     TENSOR_LAYOUTS,
@@ -151,12 +151,16 @@ class TensorSquare(TensorUpdate):
 
 @filling("update", "norm_nonlinearity")
 class NormNonlinearity(TensorUpdate):
-    """relu(norm(|t|)) t / |t|, for each kind of tensor t = W [mixed, ego]. The layer norm is over the lengths."""
+    """relu(norm(|t|)) t / |t|, for each kind of tensor t = W [mixed, ego]. The layer norm is over the lengths.
+
+    |t|^2 is raised by the square of `softening`, so that forces stay bounded where a tensor passes through zero.
+    """
 
     requires = {"mix": "tensor_concatenation"}
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, *, softening: Length = 0.01) -> None:
         super().__init__(shape)
+        self.softening = softening
         require_kept(shape, shape.state, "norm_nonlinearity")
         self.map = TensorLinear([shape.mixed // 9 + shape.width] * 3, [shape.width] * 3)
         self.norms = nn.ModuleList(nn.LayerNorm(shape.width) for _ in range(3))
@@ -165,7 +169,7 @@ class NormNonlinearity(TensorUpdate):
         pairs = zip(split_tensors(mixed, mixed.shape[1] // 9), self.split(ego), strict=True)
         results = []
         for tensor, norm in zip(self.map([torch.cat(pair, 2) for pair in pairs]), self.norms, strict=True):
-            lengths = feature_lengths(tensor)
+            lengths = feature_lengths(tensor, self.softening)
             results.append(norm(lengths).relu() * tensor / lengths)
         return join_tensors(results)
 

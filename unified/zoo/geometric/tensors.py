@@ -7,6 +7,7 @@ from unified.zoo.geometric.common import SMOOTH, geometric
 
 _TENSORS = of("points", carry="tensors")
 _WITH_LOOPS = of("cutoff", self_loops=True)
+_MEAN_DEGREE = 16
 _NARROW = SMOOTH | {"hidden": 16}  # A feature has nine components, and a message has many paths for each.
 
 
@@ -42,7 +43,8 @@ ARCHITECTURES = [
         ego="identity",
         update="norm_nonlinearity",
         defaults=_NARROW,
-        departure="The form with linear self-interaction. The radial functions read no edge features.",
+        departure="The form with linear self-interaction. Lengths are softened near zero, and the radial functions "
+        "read no edge features.",
     ),
     geometric(
         "nequip",
@@ -50,13 +52,13 @@ ARCHITECTURES = [
         source="nequip ConvNetLayer",
         domain=of("points", carry="parity_tensors"),
         channels="one",
-        propagation="adjacency",
+        propagation=of("adjacency", share=_MEAN_DEGREE**-0.5),
         message="tensor_paths",
         mix="sum",
         ego=of("by_element", append="gates"),
         update="scalar_gate",
         defaults=_NARROW,
-        departure="The frequencies are fixed, and sums are not divided by a data set's mean degree.",
+        departure="The frequencies are fixed, and sums are scaled for a mean degree of 16, whatever the data's.",
     ),
     geometric(
         "mace",
@@ -64,13 +66,13 @@ ARCHITECTURES = [
         source="mace-torch MACE",
         domain=_TENSORS,
         channels="one",
-        propagation="adjacency",
+        propagation=of("adjacency", share=1 / _MEAN_DEGREE),
         message="tensor_paths",
         mix="sum",
         ego=of("by_element", append="elements"),
         update="symmetric_powers",
         defaults=_NARROW | {"jumping": "concat"},
-        departure="The correlation order is 3. Sums are not divided by a data set's mean degree.",
+        departure="The correlation order is 3. Sums are scaled for a mean degree of 16, whatever the data's.",
     ),
     geometric(
         "so3net",

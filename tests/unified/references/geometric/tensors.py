@@ -28,6 +28,7 @@ from tests.unified.references.registry import transcription
 NATURAL = [(0, 1), (1, -1), (2, 1)]
 BOTH = [*NATURAL, (0, -1), (1, 1), (2, -1)]
 NO_PARITY = [(0, 0), (1, 0), (2, 0)]
+MEAN_DEGREE = 16
 
 
 def coupling(a, b, c):
@@ -98,8 +99,8 @@ def gated(tensors):
     return [silu(scalars), first.sigmoid() * tensors[1], second.sigmoid() * tensors[2]]
 
 
-def convolved(p, s, tensors, radial, irreps, fade=1):
-    filters = p.mlp("message.0.filter", radial, silu) * fade
+def convolved(p, s, tensors, radial, irreps, factor=1):
+    filters = p.mlp("message.0.filter", radial, silu) * factor
     sent = weighted(all_paths(at(s.src, tensors), harmonics(s), irreps), filters)
     return mapped(p, "update.paths.map", [received(s, tensor) for tensor in sent])
 
@@ -128,17 +129,17 @@ def self_connection(p, s, tensors):
 @transcription(loops=False, width=18 * W, std=0.15)
 def nequip(p, s):
     tensors = as_tensors(s.x, BOTH)
-    total = convolved(p, s, mapped(p, "message.0.map", tensors), bessel(distances(s), 8), BOTH)
+    total = convolved(p, s, mapped(p, "message.0.map", tensors), bessel(distances(s), 8), BOTH, MEAN_DEGREE**-0.5)
     total = plus(total, self_connection(p, s, tensors))
     scalars, *gates = silu(total[0]).split(W, 2)
     vectors, rank_two, pseudovectors, pseudotensors = (g * total[k] for g, k in zip(gates, (1, 2, 4, 5), strict=True))
     return as_state([scalars, vectors, rank_two, total[3].tanh(), pseudovectors, pseudotensors])
 
 
-@transcription(loops=False, width=9 * W, std=0.17)
+@transcription(loops=False, width=9 * W, std=0.3)
 def mace(p, s):
     tensors = as_tensors(s.x)
-    a = convolved(p, s, mapped(p, "message.0.map", tensors), bessel(distances(s), 8), NATURAL)
+    a = convolved(p, s, mapped(p, "message.0.map", tensors), bessel(distances(s), 8), NATURAL, 1 / MEAN_DEGREE)
     weights = iter(p.linear("update.by_element", element_of(p, s))[:, None].split(W, 2))
     messages = []
     for degree in range(3):
@@ -197,7 +198,10 @@ def attended(s, scores, values):
     return [received(s, shares[:, None] * tensor) for tensor in values]
 
 
-@transcription(loops=False, width=9 * W, std=0.3)
+UNSOFTENED = {"layer": {"update": {"name": "norm_nonlinearity", "softening": 1e-12}}}
+
+
+@transcription(loops=False, width=9 * W, std=0.3, settings=UNSOFTENED)
 def se3_transformer(p, s):
     tensors = as_tensors(s.x)
     paths = all_paths(at(s.src, tensors), harmonics(s, 4), NO_PARITY)
@@ -213,7 +217,7 @@ def se3_transformer(p, s):
     values = attended(s, scores, kernel(p.under("message.0.kernel.radial")))
     results = []
     for kind, tensor in enumerate(mapped(p, "update.map", beside(values, tensors))):
-        norm = (tensor.square().sum(1, keepdim=True) + 1e-8).sqrt()
+        norm = tensor.norm(dim=1, keepdim=True)
         results.append(p.norm(f"update.norms.{kind}", norm).relu() * tensor / norm)
     return as_state(results)
 
