@@ -15,7 +15,7 @@ from unified.slots.domain import Domain
 from unified.slots.filling import Shape
 from unified.slots.group import Copies, pick
 from unified.slots.mix import Mix
-from unified.slots.registry import FILLINGS, Choice, build
+from unified.slots.registry import FILLINGS, Choice, build, resolve
 from unified.slots.state import StateParts
 from unified.slots.update.before_mix import BEFORE_MIX
 from unified.spec import LayerSpec
@@ -56,6 +56,8 @@ class Assembly:
             self.shape = replace(self.shape, groups=groups)
             mix.shape = replace(mix.shape, groups=groups)
         self.shape = replace(self.shape, mixed=mix.fit(widths))
+        if domain.in_turn:
+            return fillings | self._build_in_turn(domain.relays)
         num_types = 1 if domain.shared else len(domain.schema.node_types)
         fillings["ego"] = self._build_copies("ego", spec.ego, num_types)
         return fillings | self._build_updates(num_types, pick(fillings["ego"], 0).width)
@@ -118,6 +120,20 @@ class Assembly:
         built = {"domain": domain, "channels": channels, "propagation": propagation, "message": message}
         rules.check_group({slot: (choices[slot]["name"], pick(filling, 0)) for slot, filling in built.items()})
         return propagation, message
+
+    def _build_in_turn(self, relays: bool) -> dict[str, nn.Module]:
+        """Returns the egos and updates of two types. The second feeds the first, so it never ends the model."""
+        inner = replace(self, shape=replace(self.shape, last=False))
+        if relays:
+            update = resolve("update", {"name": "sum", "before_mix": self.spec.update["before_mix"]})
+            inner.spec = self.spec.model_copy(update={"ego": resolve("ego", "none"), "update": update})
+        by_type = []
+        for assembly in (self, inner):
+            ego = assembly.build_one("ego", assembly.spec.ego)
+            by_type.append({"ego": ego} | assembly._build_updates(1, ego.width))
+            if (width := by_type[-1]["update"].width) != self.shape.state:
+                raise WidthError(f"the domain slot's states keep the width {self.shape.state}, but one becomes {width}")
+        return {slot: Copies(built[slot] for built in by_type) for slot in by_type[0]}
 
     def _build_updates(self, num_types: int, ego_width: int) -> dict[str, nn.Module]:
         """Returns the update of each node type, and its step before the mix if that takes the ego term."""

@@ -104,13 +104,14 @@ class UnifiedLayer(nn.Module):
                 contributions = before_mix(ego_term, contributions)
                 ego_term = None if before_mix.takes_ego else ego_term
             mixed = self.mix(contributions, destinations)  # MIX
-            results.append(update.apply_at(destinations, ego_term, mixed))  # phi
+            updated = update.apply_at(destinations, ego_term, mixed)  # phi
+            results.append(self.domain.finish(destinations, updated))
         return self.next_states(h, all_destinations, results)
 
     def destinations(self, graph: Any, h: Any, h0: Any) -> list[Destinations]:
         """Checks the arguments of `forward`, and returns the rows to be computed, type by type."""
         graphs = [self.domain(block) for block in self._blocks_of(as_graphs(graph, h))]
-        states = h if isinstance(h, Mapping) else {graphs[0].ntype: h}
+        states = dict(h) if isinstance(h, Mapping) else {graphs[0].ntype: h}
         initial = h0 if h0 is None or isinstance(h0, Mapping) else {graphs[0].ntype: h0}
         for ntype, num_src in graphs[0].num_src.items():
             shape = tuple(states[ntype].shape) if ntype in states else None
@@ -134,7 +135,6 @@ class UnifiedLayer(nn.Module):
 
     def next_states(self, h: Any, all_destinations: Sequence[Destinations], results: Sequence[Tensor]) -> Any:
         """Puts the results in the form of `h`. Edge states that the layer has not updated pass through it."""
-        results = list(map(self.domain.finish, all_destinations, results))
         if not isinstance(h, Mapping):
             return results[0]
         states: dict[Any, Tensor] = {}

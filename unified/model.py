@@ -219,7 +219,7 @@ class Model(nn.Module):
         for ntype, rows in lifted.items():
             encoder = self.encoders[ntypes.index(ntype) if len(ntypes) > 1 else 0]
             h0[ntype] = self.domain.start(graph, encoder(dense(rows)))
-        return graph, h0
+        return graph, self.domain.derive_states(graph, h0)
 
     def _add_labels(self, graph: Graph, x: dict[str, Any]) -> dict[str, Any]:
         ntype = self.schema.labelled_type

@@ -88,7 +88,10 @@ def test_meta_paths_and_given_hyperedges(given):
     assert found[0] == ("a", "aba", "a") and torch.equal(
         matrix(found[1]), (typed.matrix(1) @ typed.matrix(0) > 0).double()[:7, :7]
     )
-    members, model = torch.tensor([[0, 1, 2, 2, 3], [0, 0, 0, 1, 1]]), randomized(model_for("hgnn", given, layers=1))
+    members, model = (
+        torch.tensor([[0, 1, 2, 2, 3], [0, 0, 0, 1, 1]]),
+        randomized(model_for("hyper_conv", given, layers=1)),
+    )
     conv, (layer,) = pyg.HypergraphConv(8, 8).double(), model.layers
     conv.lin.weight, conv.bias = layer.message[0].map.weight, layer.update.outer.bias
     torch.testing.assert_close(

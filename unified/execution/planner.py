@@ -14,6 +14,7 @@ from unified.execution.fused import compute_sum_of_products, is_sum_of_products
 from unified.execution.ordering import compute_contributions
 from unified.graph.convert import as_graphs
 from unified.ops.switches import planning
+from unified.slots.domain import Domain
 from unified.slots.ego import Ego
 from unified.slots.filling import Destinations
 from unified.slots.group import Group
@@ -25,6 +26,7 @@ from unified.slots.update.before_mix import BeforeMix
 class Layer(Protocol):
     """What the planner uses of a `UnifiedLayer`."""
 
+    domain: Domain
     mix: Mix
 
     def destinations(self, graph: Any, h: Any, h0: Any) -> list[Destinations]: ...
@@ -46,7 +48,9 @@ def planned(equation: Callable[..., Any]) -> Callable[..., Any]:
         if not (planning() or graphs[-1].hop_features):
             return equation(layer, graphs, h, h0)
         all_destinations = layer.destinations(graphs, h, h0)
-        results = [_compute(layer, destinations) for destinations in all_destinations]
+        results = [
+            layer.domain.finish(destinations, _compute(layer, destinations)) for destinations in all_destinations
+        ]
         return layer.next_states(h, all_destinations, results)
 
     return forward

@@ -17,8 +17,11 @@ from unified.ops.rows import Rows, dense
 from unified.slots.state import StateParts
 
 Need = Literal["edge_features", "positions", "types", "source_degrees", "out_degrees", "out_edges", "expander"]
-Layout = Literal["scalars", "coordinates", "vectors", "tensors", "parity_tensors", "edge_tensors"]
-"""The part that a state holds after its scalars, which no filling may treat as mere features."""
+Layout = Literal["scalars", "coordinates", "vectors", "tensors", "parity_tensors", "edge_tensors", "cochains"]
+"""The part that a state holds after its scalars, which no filling may treat as mere features.
+
+Cochains are the whole state. They change sign with the orientation of their simplices.
+"""
 States = Mapping[Any, Tensor | Rows]
 """The states of the nodes by node type and, if a layer has updated them, those of the edges by `RelationKey`."""
 

@@ -41,7 +41,8 @@ def check_group(chosen: Chosen) -> None:
     if message.per_edge and not propagation.edgewise:
         reason = "it gives a value for each edge, and that takes one for each node"
         raise _refusal(chosen, "message", "propagation", reason)
-    if channels.by_relation and not (propagation.bipartite and propagation.hops == 1):
+    walks_lifted_rows = domain.lifts and "domain" in propagation.requires
+    if channels.by_relation and not (propagation.bipartite and (propagation.hops == 1 or walks_lifted_rows)):
         raise _refusal(chosen, "propagation", "channels", "it does not work on one relation between two sets of rows")
     if propagation.hops and not (domain.has_edges or "domain" in propagation.requires):
         raise _refusal(chosen, "propagation", "domain", "it follows edges, and these rows have none")

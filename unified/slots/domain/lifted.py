@@ -1,7 +1,8 @@
-"""Domains that lift a whole plain graph to other rows: pairs, rooted subgraphs, directed edges, and hyperedges."""
+"""Domains that lift a whole plain graph to other rows: pairs, rooted subgraphs and directed edges."""
 
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -113,14 +114,25 @@ def _pair_numbers(segments: Segments, i: Tensor, j: Tensor) -> Tensor:
 
 @filling("domain", "ordered_pairs")
 class OrderedPairs(Lifting):
-    """Every (i, j) of a graph, starting from [x_i if i = j, whether i = j, the edges from j to i, their features]."""
+    """Every (i, j) of a graph, starting from [x_i if i = j, whether i = j, the edges from j to i, their features].
+
+    With `features: second` every pair starts from x_j, and with `both` from [x_i, x_j]. Node i gets the state of (i, i)
+    beside the sum of the other (i, j) or, with `average`, that sum over the size of the graph.
+    """
 
     outputs = 2
     has_edges = False
     offers = frozenset({"ordered_pairs"})
 
+    def __init__(
+        self, shape: Shape, *, features: Literal["diagonal", "second", "both"] = "diagonal", average: bool = False
+    ) -> None:
+        super().__init__(shape)
+        self.features = features
+        self.average = average
+
     def input_widths(self, widths: dict[str, int]) -> dict[str, int]:
-        return {NODE: sum(widths.values()) + 2 + self.edge_width}
+        return {NODE: (2 if self.features == "both" else 1) * sum(widths.values()) + 2 + self.edge_width}
 
     def make_rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
         segments = graph.small_graphs(MAX_PAIRED_NODES, "the domain `ordered_pairs`")
@@ -135,10 +147,16 @@ class OrderedPairs(Lifting):
         linked = linked.index_add(0, _pair_numbers(segments, edges.targets, edges.sources), torch.cat(data, 1))
         same = i == j
         rows = _arange(i)
-        start = torch.cat([torch.nn.functional.pad(x[i], (0, 1), value=1) * same[:, None], linked], 1)
-        to_nodes: list[Any] = [(NODE, rows[chosen], i[chosen], None) for chosen in (same, ~same)]
+        ends = [x[i], x[j]] if self.features == "both" else [x[j]]
+        if self.features == "diagonal":
+            ends = [ends[0] * same[:, None]]
+        start = torch.cat([*ends, same[:, None].to(x), linked], 1)
+        shares = 1 / segments.sizes[segments.index[i[~same]]].to(x) if self.average else None
+        to_nodes: list[Any] = [(NODE, rows[same], i[same], None), (NODE, rows[~same], i[~same], shares)]
         none = Adjacency.of(i[:0], i[:0], len(i), len(i))
-        return self.assemble(graph, {NODE: i}, {PLAIN: none}, to_nodes, sizes=segments.sizes.tolist()), {NODE: start}
+        pairs = {"ends": (i, j), "row_of": partial(_pair_numbers, segments), "segments": segments, "edges": edges}
+        lifted = self.assemble(graph, {NODE: i}, {PLAIN: none}, to_nodes, sizes=segments.sizes.tolist(), **pairs)
+        return lifted, {NODE: start}
 
 
 @filling("domain", "pairs")
@@ -177,17 +195,30 @@ class Pairs(Lifting):
 
 @filling("domain", "rooted_subgraphs")
 class RootedSubgraphs(Lifting):
-    """A copy of each node within `radius` of each root, joined as the nodes are, starting from [x, is the root]."""
+    """A copy of each node within `radius` of each root, joined as the nodes are, starting from [x, its `mark`].
+
+    The mark says whether it is the `root`, or is its `distance` from the root as a one-hot vector, or is `none`. A node
+    gets the `mean` of its own subgraph's states, or that of the `root` alone.
+    """
 
     offers = frozenset({"subgraph_copies"})
 
-    def __init__(self, shape: Shape, *, radius: Count = 2) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        *,
+        radius: Count = 2,
+        mark: Literal["root", "distance", "none"] = "root",
+        readout: Literal["mean", "root"] = "mean",
+    ) -> None:
         super().__init__(shape)
         self.radius = radius
+        self.mark_width = {"root": 1, "distance": radius + 1, "none": 0}[mark]
+        self.readout = readout
         self.schema = replace(self.schema, edge_width=self.edge_width)
 
     def input_widths(self, widths: dict[str, int]) -> dict[str, int]:
-        return {NODE: sum(widths.values()) + 1}
+        return {NODE: sum(widths.values()) + self.mark_width}
 
     def make_rows(self, graph: Graph, x: Tensor) -> tuple[Graph, States]:
         edges = graph.edges
@@ -201,8 +232,11 @@ class RootedSubgraphs(Lifting):
             return copy, edge, keys[copy] // count * count + edges.sources[edge]
 
         keys = _arange(x) * (count + 1)  # root * count + node
+        nearer = []
         for _ in range(self.radius):
+            nearer.append(keys)
             keys = torch.cat([keys, in_edges_of(keys)[2]]).unique()
+        distances = torch.stack([~torch.isin(keys, reached) for reached in nearer]).sum(0)
         copy, edge, wanted = in_edges_of(keys)
         roots = keys // count
         nodes = keys % count
@@ -210,9 +244,14 @@ class RootedSubgraphs(Lifting):
         data = {name: values[edge[inside]] for name, values in edges.data.items()}
         links = Adjacency.of(torch.searchsorted(keys, wanted[inside]), copy[inside], len(keys), len(keys), **data)
         copies = Adjacency.of(_arange(keys), nodes, len(keys), len(x))
-        means = (NODE, _arange(keys), roots, 1 / torch.bincount(roots)[roots].to(x))  # A node gets its own subgraph's.
-        lifted = self.assemble(graph, {NODE: roots}, {PLAIN: links}, [means], copies=copies, edges=edges, nodes=nodes)
-        return lifted, {NODE: torch.cat([x[nodes], (roots == nodes)[:, None].to(x)], 1)}
+        root_rows = torch.searchsorted(keys, nearer[0])
+        to_nodes: tuple[str, Tensor, Tensor, Tensor | None] = (NODE, root_rows, _arange(x), None)
+        if self.readout == "mean":
+            to_nodes = (NODE, _arange(keys), roots, 1 / torch.bincount(roots)[roots].to(x))
+        about = {"copies": copies, "edges": edges, "nodes": nodes, "roots": roots, "root_rows": root_rows}
+        marks = distances[:, None] == _arange(x, self.mark_width)
+        lifted = self.assemble(graph, {NODE: roots}, {PLAIN: links}, [to_nodes], **about)
+        return lifted, {NODE: torch.cat([x[nodes], marks.to(x)], 1)}
 
 
 @filling("domain", "directed_edges")
@@ -247,17 +286,3 @@ class DirectedEdges(Lifting):
         links = Adjacency.of(earlier[turning], later[turning], len(j), len(j))
         lifted = self.assemble(graph, {NODE: i}, {PLAIN: links}, [(NODE, _arange(i), i, fade)], gaps=gaps)
         return lifted, {NODE: torch.cat([x[i], x[j], fade[:, None] * geometry.sines(reach, self.radial, 1)], 1)}
-
-
-@filling("domain", "hyperedges")
-class Hyperedges(Domain):
-    """Nodes in hyperedges: those of `with_hyperedges` or, by default, each node together with its neighbours."""
-
-    offers = frozenset({"hyperedges"})
-    lifts = True
-    on_blocks = False
-
-    def lift(self, graph: Graph, x: States) -> tuple[Graph, States]:
-        graph.require_whole("a higher-order domain")
-        members = graph.lifted.get("members") or simple_edges(graph).with_loops
-        return replace(graph, lifted={"by": type(self), "members": members}), x

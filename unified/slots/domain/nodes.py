@@ -31,6 +31,10 @@ class Domain(Filling):
     """Those types share their ego and update."""
     lifts = False
     """The layers run on another graph, which `lift` makes."""
+    in_turn = False
+    """It has two types. A layer updates the second and then, from those new states, the first."""
+    relays = False
+    """That second type has no ego and no update: its state is just the mixed message."""
     has_edges = True
     """Its rows are joined by edges."""
     has_memory = False
@@ -86,6 +90,10 @@ class Domain(Filling):
     def leave_view(self, graph: Graph, h: States, computed: States) -> States:
         """Returns all the next states, given those before the layer and those that it has computed."""
         return computed
+
+    def derive_states(self, graph: Graph, h0: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns H0 of every type, given that of the leading types, which are those that `input_widths` names."""
+        return h0
 
     def visible_shape(self, shape: Shape) -> Shape:
         """Returns the sizes that the other slots are built for, which leave out any memory."""

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from unified.errors import LayerError
 from unified.slots.ego.base import Ego
 from unified.slots.filling import ANY_LAYOUT, Destinations, Shape
 from unified.slots.maps import glorot
@@ -45,9 +46,12 @@ class Linear(Ego):
     """H W."""
 
     linear = True
+    layouts = frozenset({"scalars", "cochains"})
 
     def __init__(self, shape: Shape, *, bias: bool = False) -> None:
         super().__init__()
+        if bias and "cochains" in dict(shape.parts.shapes):
+            raise LayerError("the ego's `bias` would make the domain's cochains depend on their orientation")
         self.width = shape.width
         self.map = glorot(shape.state, shape.width, bias)
         self.linear = not bias

@@ -140,7 +140,7 @@ class Modulated(EdgeMessage):
 
 @filling("message", "coface")
 class Coface(EdgeMessage):
-    """relu(W [h_j, h_c] + b), where c is the cell of the next rank that both ends bound."""
+    """relu(W [h_j, h_c] + b), where c is the coface that both ends bound or, between `lower` cells, their face."""
 
     requires = {"domain": "cofaces", "channels": "relations"}
 
@@ -155,7 +155,6 @@ class Coface(EdgeMessage):
         if "via" not in incoming.edges.data:  # A boundary's coface is the destination itself.
             shared = incoming.at_targets(self.coface(incoming.dst))
         else:
-            shared = self.coface(incoming.destinations.states[self.ntypes[incoming.dst_type + 1]])[
-                incoming.edges.data["via"]
-            ]
+            rank = incoming.dst_type + (-1 if incoming.key[1] == "lower" else 1)
+            shared = self.coface(incoming.destinations.states[self.ntypes[rank]])[incoming.edges.data["via"]]
         return self.split((incoming.at_sources(self.map(incoming.src)) + shared).relu())

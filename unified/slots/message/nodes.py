@@ -32,6 +32,7 @@ class Linear(Message):
     """H W_k. With `tied` the channels share one W, and with `one_for_all_relations` so do the relations."""
 
     linear = has_matrix = True
+    layouts = frozenset({"scalars", "cochains"})
 
     def __init__(self, shape: Shape, *, tied: bool = False, one_for_all_relations: bool = False) -> None:
         super().__init__(shape, tied)

@@ -1,4 +1,4 @@
-"""Operators on structures derived from the edges: rings of neighbours, hyperedges, subgraphs and pairs."""
+"""Operators on structures derived from the edges: rings of neighbours, and products of pairs."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,6 @@ from torch import Tensor
 
 from unified.errors import LayerError
 from unified.graph.adjacency import Adjacency
-from unified.graph.indexing import gather_rows
 from unified.slots.filling import IncomingEdges, Shape
 from unified.slots.maps import perceptron
 from unified.slots.propagation.base import Propagation, Weights, inverse
@@ -54,46 +53,6 @@ class Ring(Propagation):
             return Adjacency.of(pairs % max(count, 1), pairs // max(count, 1), count, inner.num_dst)
 
         return _mean(inner.cached(("ring", self.hops, outer), build), values)
-
-
-@filling("propagation", "incidence")
-class Incidence(Propagation):
-    """Each hyperedge takes the mean of its nodes, and each node the mean or, without `average`, the sum of those."""
-
-    fixed = linear = True
-    hops = 2
-    requires = {"domain": "hyperedges"}
-
-    def __init__(self, shape: Shape, *, average: bool = True) -> None:
-        super().__init__(shape)
-        self.average = average
-
-    def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
-        members = incoming.graph.lifted["members"]
-        of_hyperedges = _mean(members, values)
-        return (
-            _mean(members.transposed, of_hyperedges)
-            if self.average
-            else Weights().apply(members.transposed, of_hyperedges)
-        )
-
-
-@filling("propagation", "across_subgraphs")
-class AcrossSubgraphs(Propagation):
-    """Each copy of a node gets the mean of that node's copies or, with `neighbours`, the sum of its neighbours'."""
-
-    fixed = linear = True
-    requires = {"domain": "subgraph_copies"}
-
-    def __init__(self, shape: Shape, *, neighbours: bool = False) -> None:
-        super().__init__(shape)
-        self.neighbours = neighbours
-
-    def propagate(self, incoming: IncomingEdges, values: Tensor) -> Tensor:
-        lifted = incoming.graph.lifted
-        means = _mean(lifted["copies"], values)
-        means = Weights(lifted["edges"].data.get("weight")).apply(lifted["edges"], means) if self.neighbours else means
-        return gather_rows(means, lifted["nodes"])
 
 
 @filling("propagation", "pair_product")

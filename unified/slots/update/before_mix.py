@@ -104,16 +104,22 @@ def _require_ego(shape: Shape, name: str, optional: bool) -> None:
 
 @BEFORE_MIX.register("mlp")
 class BranchMLP(_Branches):
-    """Each branch C becomes MLP(ego + C), with an MLP of its own that ends in `function`."""
+    """Each branch C becomes MLP(ego + C), with an MLP of its own that ends in `function` if it is `closed`.
 
-    def __init__(self, shape: Shape, *, function: Function = "relu") -> None:
+    With `eps`, each branch is a GIN: it learns an eps of its own, and reads (1 + eps) ego + C.
+    """
+
+    def __init__(self, shape: Shape, *, function: Function = "relu", closed: bool = True, eps: bool = False) -> None:
         super().__init__(shape)
-        _require_ego(shape, "mlp", optional=True)
+        _require_ego(shape, "mlp", optional=not eps)
         widths = [shape.width] * 3
-        self.maps = nn.ModuleList(perceptron(*widths, function=function, closed=True) for _ in range(self.count))
+        self.maps = nn.ModuleList(perceptron(*widths, function=function, closed=closed) for _ in range(self.count))
+        self.eps = nn.Parameter(torch.zeros(self.count)) if eps else None
 
     def forward(self, ego: Tensor | None, contributions: Contributions) -> Contributions:
         inputs = [branch if ego is None else ego + branch for branch in self.branches(contributions)]
+        if self.eps is not None:
+            inputs = [x + eps * ego for x, eps in zip(inputs, self.eps, strict=True)]
         return [[mlp(x)[:, None]] for mlp, x in zip(self.maps, inputs, strict=True)]
 
 

@@ -1,0 +1,1 @@
+"""The references of the higher-order family."""
