@@ -169,7 +169,7 @@ ARCHITECTURES = [
         message="mlp",
         mix="sum",
         ego="none",
-        update="mlp",
+        update=of("mlp", norm="layer"),
         defaults={"encoder": "linear", "layers": 1},
         departure="A linear map first takes the features to the hidden width. Sets are averaged, and not summed.",
     ),

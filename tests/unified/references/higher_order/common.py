@@ -20,9 +20,11 @@ def encode(p, x, number=0):
     return p.linear(f"encoders.{number}.map", x) + p[f"encoders.{number}.activation.bias"]
 
 
-def update_mlp(p, x):
+def update_mlp(p, x, norm=False):
     """The two linear maps of the update `mlp`, without the closing activation."""
-    return p.linear("second", (p.linear("first", x) + p["inner.bias"]).relu()) + p["outer.bias"]
+    hidden = p.linear("first", x) + p["inner.bias"]
+    hidden = p.norm("inner.norm", hidden) if norm else hidden
+    return p.linear("second", hidden.relu()) + p["outer.bias"]
 
 
 def softmax_within(mask, scores):

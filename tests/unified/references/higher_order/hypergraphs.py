@@ -149,12 +149,14 @@ def hypergat(p, s):
     return x
 
 
-@transcription(of="model", settings=LINEAR_ENCODER, std=0.6)
+@transcription(of="model", settings=LINEAR_ENCODER, std=0.8)
 def alldeepsets(p, s):
     h, x = incidence(s, self_loops=True), encode(p, s.x)
     for own, close in layers(p):
-        edges = update_mlp(own.under("update.1"), by_rows(h.T) @ own.mlp("message.0.0.map", x).relu()).relu()
-        x = close(update_mlp(own.under("update.0"), by_rows(h) @ own.mlp("message.0.1.map", edges).relu()))
+        gathered = by_rows(h.T) @ own.mlp("message.0.0.map", x).relu()
+        edges = update_mlp(own.under("update.1"), gathered, norm=True).relu()
+        gathered = by_rows(h) @ own.mlp("message.0.1.map", edges).relu()
+        x = close(update_mlp(own.under("update.0"), gathered, norm=True))
     return x
 
 
@@ -170,7 +172,7 @@ def pool_by_attention(own, relation, sets, x):
     return update.norm("outer.norm", y + update.mlp("feed", y) + update["outer.bias"])
 
 
-@transcription(of="model", settings=LINEAR_ENCODER, std=0.6)
+@transcription(of="model", settings=LINEAR_ENCODER, std=1.0)
 def allset_transformer(p, s):
     h, x = incidence(s, self_loops=True), encode(p, s.x)
     for own, close in layers(p):
