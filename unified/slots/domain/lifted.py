@@ -163,8 +163,13 @@ class OrderedPairs(Lifting):
 class Pairs(Lifting):
     """Every {u, v} of a graph, starting from [x_u + x_v, x_u * x_v, whether they are joined].
 
-    {u, v} and {u, w} are neighbours where v and w are.
+    {u, v} and {u, w} are neighbours where v and w are. A node gets half the sum of its pairs' states or, with
+    `average`, that over the size of the graph.
     """
+
+    def __init__(self, shape: Shape, *, average: bool = False) -> None:
+        super().__init__(shape)
+        self.average = average
 
     def input_widths(self, widths: dict[str, int]) -> dict[str, int]:
         return {NODE: 2 * sum(widths.values()) + 1}
@@ -188,7 +193,8 @@ class Pairs(Lifting):
         v = j[i < j]
         links = Adjacency.of(row(i[pair], other), row(i[pair], j[pair]), len(u), len(u))
         joined = x.new_zeros(len(u), 1).index_fill(0, row(edges.sources, edges.targets), 1)
-        halves = (NODE, _arange(u).repeat(2), torch.cat([u, v]), x.new_full((2 * len(u),), 0.5))
+        shares = 0.5 / segments.sizes[segments.index[u]].to(x) if self.average else x.new_full((len(u),), 0.5)
+        halves = (NODE, _arange(u).repeat(2), torch.cat([u, v]), shares.repeat(2))
         features = torch.cat([x[u] + x[v], x[u] * x[v], joined], 1)
         return self.assemble(graph, {NODE: u}, {PLAIN: links}, [halves]), {NODE: features}
 

@@ -6,12 +6,13 @@ from unified.zoo.entry import entry, of
 
 higher_order = partial(entry, "higher_order", suits="graphs")
 
+# Every entry averages a node's pairs. A plain sum grows with the square of a graph's size, and trains badly.
 ARCHITECTURES = [
     higher_order(
         "kgnn",
         "Morris et al., 2019",
         source="chrsmrrs/k-gnn",
-        domain="pairs",
+        domain=of("pairs", average=True),
         channels="one",
         propagation="adjacency",
         message="linear",
@@ -25,7 +26,7 @@ ARCHITECTURES = [
         "ppgn",
         "Maron et al., 2019b",
         source="hadarser/ProvablyPowerfulGraphNetworks_torch",
-        domain="ordered_pairs",
+        domain=of("ordered_pairs", average=True),
         channels="one",
         propagation="pair_product",
         message="mlp",
@@ -33,8 +34,8 @@ ARCHITECTURES = [
         ego="linear",
         update=of("linear", function="none"),
         # Each block squares the size of the states, so a norm follows it.
-        defaults={"dropout": 0.0, "layers": 3, "norm": "layer"},
-        departure="The diagonal and the other pairs are summed, and their maxima are not taken.",
+        defaults={"dropout": 0.0, "hidden": 32, "layers": 3, "norm": "layer"},
+        departure="The diagonal and the rows' means are summed, and their maxima are not taken.",
     ),
     higher_order(
         "ign",

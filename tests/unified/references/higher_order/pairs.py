@@ -20,7 +20,7 @@ def kgnn(p, s):
     ).double()
     for own, close in layers(p):
         x = close(x @ own[OWN].T + a @ x @ own[SENT].T + own[BIAS])
-    return torch.tensor([[node in pair for pair in pairs] for node in range(len(s))]).double() @ x / 2
+    return torch.tensor([[node in pair for pair in pairs] for node in range(len(s))]).double() @ x / (2 * len(s))
 
 
 def start_pairs(s, *features):
@@ -29,8 +29,8 @@ def start_pairs(s, *features):
     return torch.cat([*features, eye(s)[..., None], s.matrix()[..., None], data], 2)
 
 
-def read_out(x, divisor=1):
-    return torch.cat([x.diagonal().T, (x.sum(1) - x.diagonal().T) / divisor], 1)
+def read_out(x):
+    return torch.cat([x.diagonal().T, (x.sum(1) - x.diagonal().T) / len(x)], 1)
 
 
 @transcription(of="model", settings={"norm": "none"})
@@ -69,7 +69,7 @@ def ign(p, s):
             "kijc,kdc->ijd", torch.einsum("kabij,abc->kijc", basis, x), own[SENT].unflatten(0, (15, -1))
         )
         x = close(mapped + eye(s)[..., None] * own["ego.bias"] + own[BIAS])
-    return read_out(x, len(s))
+    return read_out(x)
 
 
 def gin_branches(own, s, x, *further):
@@ -83,7 +83,7 @@ def delta_lgnn(p, s):
     x = encode(p, start_pairs(s, s.x[:, None], s.x)).relu()
     for own, close in layers(p):
         x = close(update_mlp(own.under("update"), torch.cat(gin_branches(own, s, x), 2).relu()))
-    return read_out(x, len(s))
+    return read_out(x)
 
 
 @transcription(of="model", settings={"norm": "none"})
@@ -91,4 +91,4 @@ def sswl(p, s):
     x = encode(p, start_pairs(s, s.x)).relu()
     for own, close in layers(p):
         x = close(sum(gin_branches(own, s, x, x.diagonal().T)) + own[BIAS])
-    return read_out(x, len(s))
+    return read_out(x)
