@@ -78,7 +78,7 @@ ARCHITECTURES = [
         mix="concat",
         ego=of("linear", bias=True),
         update="gated_residual",
-        defaults={"label_inputs": 0.5},
+        defaults={"label_inputs": 0.5, "input_dropout": 0.5, "encoder": "linear"},
         departure="Keys and values each have their own map of the edge features. The last layer concatenates its "
         "heads too.",
     ),
@@ -214,6 +214,7 @@ ARCHITECTURES = [
         mix="concat",
         ego="identity",
         update=of("mlp", join="concat"),
+        defaults={"input_dropout": 0.5, "encoder": "linear"},
         typed_slots={"domain": "typed_nodes", "channels": of("relations", heads=True)},
         departure="Every hop is seen as of the example's time, and not of the edge that led to it. Keys and values "
         "learn their own frequencies in each layer. Without times it is plain attention.",
@@ -228,7 +229,8 @@ ARCHITECTURES = [
         mix="sum",
         ego="with_memory",
         update=of("lstm", function="tanh", recurrent=False),
-        defaults={"encoder": "linear"},
+        defaults={"input_dropout": 0.6, "encoder": "linear"},
+        training={"lr": 0.005},
         departure="It is not the paper's lazy form. The gates have biases.",
     ),
     attention(
@@ -259,6 +261,21 @@ ARCHITECTURES = [
         "the layers after that one. The encoder has relu, and messages have no bias.",
     ),
     attention(
+        "magna",
+        "Wang et al., 2021",
+        source="xjtuwgt/GNN-MAGNA",
+        domain="nodes",
+        channels="heads",
+        propagation="attention_diffusion",
+        message=of("dense", function="none", norm_first=True),
+        mix="concat",
+        ego="identity",
+        update=of("feed_forward", norm_first=True),
+        defaults={"layers": 1, "input_dropout": 0.5, "encoder": "linear"},
+        departure="It is the form for graphs with one relation, where one map gives the scores and the messages. A "
+        "layer norm ends the model.",
+    ),
+    attention(
         "grand",
         "Chamberlain et al., 2021",
         source="twitter-research/graph-neural-pde",
@@ -287,7 +304,7 @@ ARCHITECTURES = [
         mix="sum",
         ego="identity",
         update="decayed_residual",
-        defaults={"encoder": "dense"},
+        defaults={"input_dropout": 0.6, "dropout": 0.7, "encoder": "dense"},
         departure="Every layer reads the encoded features or their running sum, and a linear readout follows the last.",
     ),
     attention(
@@ -299,9 +316,9 @@ ARCHITECTURES = [
         propagation="polynomial",
         message="linear",
         mix=of("channel_gate", gate="softmax", function="leaky_relu", with_first=True, bias=False),
-        ego="linear",
+        ego=of("linear", dropout=True),
         update=of("mlp", before_mix="channel_mlp"),
-        defaults={"layers": 1},
+        defaults={"layers": 1, "dropout": 0.85},  # With less, the residual learns a small training set by heart.
         departure="It is the model without the training scheme SLE. It has one head and no batch norm.",
     ),
     attention(
@@ -312,7 +329,7 @@ ARCHITECTURES = [
         propagation="polynomial",
         message="linear",
         mix="recursive_attention",
-        ego="linear",
+        ego="none",
         update=of("mlp", before_mix="channel_mlp"),
         defaults={"layers": 1},
         lacks="A second branch that attends over propagated labels, and initial residuals within a deep MLP.",

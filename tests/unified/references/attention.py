@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 import torch_geometric.nn as pyg
-from torch.nn.functional import elu, leaky_relu, softplus
+from torch.nn.functional import elu, layer_norm, leaky_relu, softplus
 
 from tests.unified.references.common import (
     BIAS,
@@ -273,6 +273,19 @@ def geniepath(p, s):
     return h
 
 
+@transcription()
+def magna(p, s):
+    diffused = []
+    for k, start in enumerate(heads(p, "message.0.map", layer_norm(s.x, [p.width]))):
+        attention = softmax_on(with_loops(s), additive_scores(p, k, start.tanh()))
+        z = start
+        for _ in range(3):
+            z = 0.85 * attention @ z + 0.15 * start
+        diffused.append(z)
+    h = s.x + p.linear("update.out", torch.cat(diffused, 1))
+    return h + p.mlp("update.feed", p.norm("update.norms.0", h))
+
+
 @transcription(of="model", settings={"layers": 3})
 def grand(p, s):
     x = encoded(p, s)
@@ -334,7 +347,7 @@ def sagn(p, s):
     hops = encode_hops(p, s, 4)
     vector = torch.cat([p["mix.first_vectors"][0], p["mix.vectors"][0]])
     scores = [leaky_relu(torch.cat([hops[0], hop], 1) @ vector, 0.1) for hop in hops]
-    return closed_mlp(p, weighted_sum(scores, hops) + s.x @ p[OWN].T)
+    return closed_mlp(p, s.x @ p[OWN].T + weighted_sum(scores, hops))
 
 
 @transcription()
@@ -344,4 +357,4 @@ def gamlp(p, s):
     for k, hop in enumerate(hops):
         earlier = weighted_sum(scores, hops[:k]) if k else hop
         scores.append(p.linear("mix.score", torch.cat([earlier, hop], 1))[:, 0].sigmoid())
-    return closed_mlp(p, weighted_sum(scores, hops) + s.x @ p[OWN].T)
+    return closed_mlp(p, weighted_sum(scores, hops))

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from unified.errors import LayerError
 from unified.slots.ego.base import Ego
 from unified.slots.filling import ANY_LAYOUT, Destinations, Shape
-from unified.slots.maps import glorot
+from unified.slots.maps import Dropout, glorot
 from unified.slots.registry import filling
 
 
@@ -43,25 +43,26 @@ class Identity(Ego):
 
 @filling("ego", "linear")
 class Linear(Ego):
-    """H W."""
+    """H W. With `dropout`, training first puts `model.dropout` on H."""
 
     linear = True
     layouts = frozenset({"scalars", "cochains"})
 
-    def __init__(self, shape: Shape, *, bias: bool = False) -> None:
+    def __init__(self, shape: Shape, *, bias: bool = False, dropout: bool = False) -> None:
         super().__init__()
         if bias and "cochains" in dict(shape.parts.shapes):
             raise LayerError("the ego's `bias` would make the domain's cochains depend on their orientation")
         self.width = shape.width
         self.map = glorot(shape.state, shape.width, bias)
+        self.dropout = Dropout(shape.dropout if dropout else 0.0)
         self.linear = not bias
 
     @property
     def matrix(self) -> Tensor | None:
-        return self.map.weight if self.linear else None
+        return self.map.weight if self.linear and not self.dropout.p else None
 
     def forward(self, destinations: Destinations) -> Tensor:
-        return self.map(destinations.h)
+        return self.map(self.dropout(destinations.h))
 
 
 @filling("ego", "scaled")
