@@ -9,6 +9,7 @@ BASICS = [
     "model.hidden=8",
     "model.heads=2",
     "model.dropout=0",
+    "model.input_dropout=0",
     "train.max_steps=20",
     "train.batch_size=50",
 ]
@@ -27,6 +28,7 @@ CASES = {
     "focal": ("plain", f"model.name=gcn {DRAWN} task.focal_gamma=2 task.metric=brier"),
     "temporal": ("timed", f"model.name=gcn {DRAWN}"),
     "temporal-draws": ("timed", f"model.name=gcn {DRAWN} sampler.recent=false sampler.time_inputs=false"),
+    "time-encoding": ("timed", f"model.name=tgat {DRAWN}"),
     "label-table": ("timed", f"task.labels=TIMED_LABELS task.label_delay=3 {DRAWN} infer.memory=2MB"),
     "label-table-timeless": ("plain", f"task.labels=TIMELESS_LABELS model.name=gcn {DRAWN}"),
     "edge-history": ("timed", "task.name=edge_classification task.label_delay=2 model.layers=1"),

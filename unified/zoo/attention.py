@@ -318,7 +318,7 @@ ARCHITECTURES = [
         mix=of("channel_gate", gate="softmax", function="leaky_relu", with_first=True, bias=False),
         ego=of("linear", dropout=True),
         update=of("mlp", before_mix="channel_mlp"),
-        defaults={"layers": 1, "dropout": 0.85},  # With less, the residual learns a small training set by heart.
+        defaults={"layers": 1, "dropout": 0.7},  # With less, the residual learns a small training set by heart.
         departure="It is the model without the training scheme SLE. It has one head and no batch norm.",
     ),
     attention(
