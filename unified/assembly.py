@@ -32,6 +32,8 @@ class Assembly:
         domain = self._build_domain()
         channels = [self.build_one("channels", choices["channels"]) for choices in spec.by_group()]
         self.shape = replace(self.shape, groups=tuple(group.count for group in channels))
+        if any(group.paths for group in channels):
+            self.shape = replace(self.shape, views=self._count_views(channels))
         propagations = nn.ModuleList()
         messages = nn.ModuleList()
         fillings: dict[str, nn.Module] = {
@@ -81,10 +83,19 @@ class Assembly:
 
     def _build_copies(self, slot: str, choice: Choice, count: int, **settled: Any) -> Any:
         """Builds `count` of a filling, unless that is 1 or the filling tells relations apart itself."""
-        first = self.build_one(slot, choice, **settled)
+
+        def build_copy(copy: int) -> Any:
+            numbered = {"copy": copy} if self.shape.views and count > 1 else {}
+            return self.build_one(slot, choice, **settled, **numbered)
+
+        first = build_copy(0)
         if count <= 1 or getattr(first, "relational", False):
             return first
-        return Copies([first, *(self.build_one(slot, choice, **settled) for _ in range(count - 1))])
+        return Copies([first, *map(build_copy, range(1, count))])
+
+    def _count_views(self, groups: list[Channels]) -> tuple[int, ...]:
+        schema = self.shape.schema
+        return tuple(sum(group.count_views(schema, ntype) for group in groups) for ntype in schema.node_types)
 
     def _before_mix_class(self) -> Any:
         choice = self.spec.update["before_mix"]
@@ -113,9 +124,12 @@ class Assembly:
             raise LayerError(f"the width {width} (model.hidden) does not divide among {shares} channels (model.heads)")
         copies = len(channels.relations(domain.schema))
         share = -(-width // shares)
-        message = self._build_copies("message", choices["message"], copies, channels=channels.count, message=share)
+        settled: dict[str, Any] = {"channels": channels.count}
+        if channels.paths:
+            settled |= {"paths": channels.paths, "views": self._count_views([channels])}
+        message = self._build_copies("message", choices["message"], copies, **settled, message=share)
         propagation = self._build_copies(
-            "propagation", choices["propagation"], copies, channels=channels.count, message=pick(message, 0).width
+            "propagation", choices["propagation"], copies, **settled, message=pick(message, 0).width
         )
         built = {"domain": domain, "channels": channels, "propagation": propagation, "message": message}
         rules.check_group({slot: (choices[slot]["name"], pick(filling, 0)) for slot, filling in built.items()})

@@ -119,7 +119,10 @@ class UnifiedLayer(nn.Module):
                 raise LayerError(f"the states of {ntype!r} have the shape {shape}, not ({num_src}, {self.in_width})")
         if edge_states := {key: values for key, values in states.items() if isinstance(key, tuple)}:
             graphs = [graphs[0].with_edge_features(edge_states)] * len(graphs)
-        return [self.domain.build_destinations(graphs, ntype, states, initial) for ntype in graphs[-1].num_dst]
+        by_type = [self.domain.build_destinations(graphs, ntype, states, initial) for ntype in graphs[-1].num_dst]
+        for destinations in by_type[1:]:
+            destinations.shared = by_type[0].shared
+        return by_type
 
     def groups(self) -> Iterator[Group]:
         """Yields the groups of channels. Most layers have one."""
@@ -143,6 +146,12 @@ class UnifiedLayer(nn.Module):
             states[destinations.ntype] = result
             edge_states |= destinations.new_edge_states
         return states | edge_states
+
+    def follow(self, earlier: "UnifiedLayer") -> None:
+        """Tells each filling its counterpart in the layer before, which has the same slots."""
+        for filling, counterpart in list(zip(self._fillings(), earlier._fillings(), strict=False)):
+            if type(filling) is type(counterpart):
+                filling.follow(counterpart)
 
     def filters(self) -> list[Group]:
         """Returns the groups whose several hops can be applied one at a time, ahead of the layer: see `Graph.terms`."""

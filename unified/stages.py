@@ -105,6 +105,8 @@ class StageLayout:
             else:
                 last = ends_model and index == stack.depth - 1
                 layer = self._build_layer(stack, source, first_depth + index, last)
+                if steps:
+                    layer.follow(steps[-1].layer)
             between = Between(layer, stack.norm, stack.skip, self._virtual_node)
             steps.append(Step(layer, between, source, self._initial))
             self.steps.append(steps[-1])

@@ -1,9 +1,9 @@
 """Exact inference: each layer runs over all the nodes that are needed, with all their neighbours, before the next.
 
-A polynomial filter takes one more pass for each hop, and a sum over the whole graph one more to gather it.
+A polynomial filter or a path takes one more pass for each hop, and a sum over the whole graph one more to gather it.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -26,8 +26,11 @@ from sampling.neighbors.draws import ALL
 from sampling.neighbors.needs import Needs
 from unified import GlobalReduction, Model, UnifiedLayer
 from unified.execution.ordering import first_filter_term
+from unified.graph import RelationKey
 from unified.graph.reduction import Pending
-from unified.slots.group import Group
+from unified.slots.filling import Destinations
+from unified.slots.group import Group, pick
+from unified.slots.propagation.stepwise import Stepwise
 
 States = dict[str, State]
 """One state of every node, by type."""
@@ -36,6 +39,7 @@ Runs = Mapping[str, list[range]]
 _Results = Iterator[tuple[np.ndarray, Tensor | None]]
 
 _FEATURE_MAP_BYTES = 6144  # a node's random features, with their temporaries, at the default sizes
+_WALK_TEMPORARIES = 8  # how many rows of float64 an edge has at once, in a sum over walks
 
 
 @dataclass
@@ -54,6 +58,8 @@ class _LayerInputs:
     needs: Needs
     filter_terms: dict[Any, list[State]] = field(default_factory=dict)
     """For each polynomial filter, its term for each hop."""
+    path_terms: dict[Any, list[States]] = field(default_factory=dict)
+    """For each `Stepwise` propagation, the terms that it makes its result of."""
     totals: dict[Any, Tensor] = field(default_factory=dict)
     """The sums over the whole graph that are known so far."""
 
@@ -61,7 +67,22 @@ class _LayerInputs:
     def hops(self) -> int:
         """How many hops the layer still has to read. A filter whose terms are ready reads none."""
         propagations = [group.propagation for group in self.layer.groups()]
-        return max(0 if propagation in self.filter_terms else propagation.hops for propagation in propagations)
+        ready = self.filter_terms.keys() | self.path_terms.keys()
+        return max(0 if propagation in ready else propagation.hops for propagation in propagations)
+
+    def terms_of(self, ntype: str) -> dict[Any, list[State]]:
+        """Returns, by propagation, the terms that are ready for the nodes of one type."""
+        by_path = self.path_terms.items()
+        return self.filter_terms | {key: [term[ntype] for term in terms if ntype in term] for key, terms in by_path}
+
+    @property
+    def walk_edge_bytes(self) -> int:
+        """What an edge costs, if the layer's two hops can be taken a piece at a time. Otherwise 0."""
+        groups = [group for group in self.layer.groups() if group.propagation.hops]
+        if self.hops != 2 or not all(group.propagation.sums_walks for group in groups):
+            return 0
+        columns = sum(group.channels.count * (group.message.width + 2) for group in groups)
+        return 256 + 8 * self.layer.in_width + 8 * _WALK_TEMPORARIES * columns
 
     @property
     def can_split_hubs(self) -> bool:
@@ -149,6 +170,10 @@ class LayerwisePass:
         """Computes the terms of the layer's filters, and brings the states that it reads along edges within reach."""
         for group in inputs.layer.filters():
             inputs.filter_terms[group.propagation] = self._compute_filter_terms(inputs, group)
+        for group in inputs.layer.groups():
+            if isinstance(group.propagation, Stepwise):
+                for copy in range(len(group.channels.paths)):
+                    inputs.path_terms[pick(group.propagations, copy)] = self._compute_path_terms(inputs, group, copy)
         if inputs.hops:
             level = inputs.level + inputs.hops - 1
             inputs.h = {ntype: self.keeper.prepare_sources(state, ntype, level) for ntype, state in inputs.h.items()}
@@ -204,10 +229,11 @@ class LayerwisePass:
         destinations: dict[Any, State] = {("tower", number): tower[ntype] for number, tower in enumerate(inputs.towers)}
         if inputs.layer.reads_initial:
             destinations["initial"] = inputs.h0[ntype]
-        for propagation, terms in inputs.filter_terms.items():
+        for propagation, terms in inputs.terms_of(ntype).items():
             destinations |= {(propagation, hop): term for hop, term in enumerate(terms)}
         fanouts = self.fanouts[inputs.level : inputs.level + hops]
-        return ChunkReads(ntype, inputs.needs, fanouts, inputs.h, destinations, inputs.can_split_hubs)
+        walk_edge_bytes = inputs.walk_edge_bytes if hops else 0
+        return ChunkReads(ntype, inputs.needs, fanouts, inputs.h, destinations, inputs.can_split_hubs, walk_edge_bytes)
 
     def _apply_layer(self, inputs: _LayerInputs, reads: ChunkReads, chunk: ChunkInputs) -> Tensor:
         """Returns the new states of a chunk's nodes."""
@@ -215,7 +241,7 @@ class LayerwisePass:
         rows = chunk.destinations
         terms = {
             propagation: [rows[propagation, hop] for hop in range(len(states))]
-            for propagation, states in inputs.filter_terms.items()
+            for propagation, states in inputs.terms_of(ntype).items()
         }
         h0 = {ntype: rows["initial"]} if inputs.layer.reads_initial else None
         towers = [{ntype: rows["tower", number]} for number in range(len(inputs.towers))]
@@ -267,6 +293,36 @@ class LayerwisePass:
             terms.append(self._compute_state(reads, level, chunks, compute_next, on_host=hop_features))
             del sources, reads  # This frees their copies of the rows before the next are made.
         return terms
+
+    def _compute_path_terms(self, inputs: _LayerInputs, group: Group, copy: int) -> list[States]:
+        """Returns the terms that a `Stepwise` propagation keeps. Each takes a pass over one hop for each type."""
+        propagation = pick(group.propagations, copy)
+        row_bytes = 4 * max(inputs.layer.in_width, group.channels.count * (group.message.width + 1))
+
+        def compute_term(k: int, ntype: str, chunk: ChunkInputs) -> Tensor:
+            block = replace(chunk.blocks[0], terms={propagation: []})
+            incoming = group.along_path(Destinations([block], ntype, {ntype: chunk.destinations["h"]}, None), copy)
+            return propagation.step(k, incoming, chunk.sources) if k else propagation.start(incoming.message(incoming))
+
+        terms: list[States] = []
+        for k in range(propagation.steps + 1):
+            level = inputs.level + propagation.steps - k
+            last = terms[-1] if terms else {}
+            sources = {ntype: self.keeper.prepare_sources(state, ntype, level) for ntype, state in last.items()}
+            fanouts = [self._narrow_fanout(self.fanouts[level], propagation.relations_at(k))] if k else []
+            term = {}
+            for ntype in propagation.types_at(k):
+                reads = ChunkReads(ntype, inputs.needs, fanouts, sources, {"h": inputs.h[ntype]})
+                chunks = self.keeper.cut(ntype, 8 * row_bytes, 128 + 2 * row_bytes if k else 0)
+                term[ntype] = self._compute_state(reads, level, chunks, partial(compute_term, k, ntype))
+            terms = [*terms, term] if propagation.keeps_every_term and k > 1 else [term]
+        return terms
+
+    def _narrow_fanout(self, fanout: Fanout, relations: Collection[RelationKey]) -> Fanout:
+        """Returns a fanout that reads no other relations than these."""
+        stored = self.graph.manifest.relations
+        counts = [fanout] * len(stored) if isinstance(fanout, int) else fanout
+        return tuple(count if relation.key in relations else 0 for relation, count in zip(stored, counts, strict=True))
 
     def _gather_totals(self, inputs: _LayerInputs, ntype: str) -> None:
         """Finds the layer's sums over the whole graph, with one pass and one all-reduce for each.
@@ -320,6 +376,9 @@ class LayerwisePass:
         node_bytes = (4 + 2 * layer.hops) * state_bytes + 8 * message_bytes + 16 * layer.width
         if layer.global_support:
             node_bytes += 4 * message_bytes + _FEATURE_MAP_BYTES
+        node_bytes += 4 * message_bytes * sum(len(group.channels.paths) for group in layer.groups())
+        if hops and inputs.walk_edge_bytes:
+            return self.keeper.cut(ntype, node_bytes, inputs.walk_edge_bytes, 2, runs)
         if not hops:
             return self.keeper.cut(ntype, node_bytes, runs=runs)
         edge_bytes = 96

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from launch.inference.budget import PassBudget
-from launch.inference.halo import HaloCache
+from launch.inference.halo import HaloCache, Sources
+from launch.inference.walks import WalkCutter
 from sampling.data.chunks import Chunk
 from sampling.data.column import Column
 from sampling.data.coverage import Coverage
@@ -28,11 +29,14 @@ from sampling.neighbors.blocks import Fanout
 from sampling.neighbors.filters import EdgeFilter
 from sampling.neighbors.needs import Needs
 from unified import Graph
+from unified.execution.chunked import reduce_over_edge_chunks
 
 State = Column | ShardedRows
 """A row for each node of one type."""
 _Result = TypeVar("_Result")
 
+MIN_PIECE_EDGES = 256
+"""The pieces of two hops multiply, so none is made smaller than this, whatever the budget."""
 _ADDRESS_BYTES = 16  # a row's node and its address, while the host gathers it
 
 
@@ -50,6 +54,8 @@ class ChunkReads:
     """Under any keys, the states that are read at the chunk's own nodes."""
     can_split_hubs: bool = True
     """Whether a node's in-edges may be taken a piece at a time."""
+    walk_edge_bytes: int = 0
+    """If the walks of two hops may be taken a piece at a time, what each edge of a piece costs."""
     follows_shards: bool = True
     """Whether each rank's chunks lie in its own shards, as they do unless the cut was given `runs`."""
 
@@ -149,6 +155,11 @@ class StateKeeper:
         states = [*reads.sources.values(), *reads.destinations.values()]
         asks_other_gpus = channel.size > 1 and any(isinstance(state, ShardedRows) for state in states)
         asks_other_hosts = len(reads.fanouts) > 1 and self._graph.is_multi_host
+        if reads.walk_edge_bytes:
+            for chunk in chunks:
+                nodes = chunk.nodes(wanted)
+                yield nodes, self._run_over_walks(reads, nodes, asks_other_gpus or asks_other_hosts, compute)
+            return
         splits_hubs = reads.can_split_hubs and len(reads.fanouts) == 1
         is_hub = [splits_hubs and chunk.piece > 0 and len(chunk.nodes(wanted)) > 0 for chunk in chunks]
         has_rounds = [False] * len(chunks)
@@ -212,6 +223,25 @@ class StateKeeper:
             self._receive(source_reads, self._load(source_reads, EMPTY))
         return result
 
+    def _run_over_walks(
+        self, reads: ChunkReads, nodes: np.ndarray, is_collective: bool, compute: Callable[[ChunkInputs], _Result]
+    ) -> _Result | None:
+        """Computes a chunk from pieces of its two hops. If reading is collective, all ranks take as many pieces."""
+        if not (len(nodes) or is_collective):
+            return None
+        cutter = WalkCutter(self._halo.graph, reads.ntype, nodes, reads.fanouts, reads.needs)
+        max_edges = max(MIN_PIECE_EDGES, self._budget.count_nodes(reads.walk_edge_bytes, reach=2))
+        pieces = cutter.list_pieces(max_edges, is_collective)
+
+        def compute_piece(index: int) -> _Result:
+            blocks, sources = cutter.build_blocks(pieces[index])
+            loaded = self._read_states(reads, nodes, self._pipeline.move_blocks(blocks), sources)
+            return compute(self._receive(reads, loaded))
+
+        repeating = {index for index, piece in enumerate(pieces) if piece.outer[0]}
+        result = reduce_over_edge_chunks(len(pieces), compute_piece, repeating) if pieces[1:] else compute_piece(0)
+        return result if len(nodes) else None
+
     def _load(self, reads: ChunkReads, nodes: np.ndarray, edge_filter: EdgeFilter | None = None) -> ChunkInputs:
         """Builds a chunk's blocks, and reads the host's states. In place of the GPUs' rows, it has requests for them.
 
@@ -222,6 +252,10 @@ class StateKeeper:
         blocks, sources = halo.build_blocks(
             reads.ntype, nodes, reads.fanouts, reads.needs, self._pipeline, has_host_state, edge_filter
         )
+        return self._read_states(reads, nodes, blocks, sources)
+
+    def _read_states(self, reads: ChunkReads, nodes: np.ndarray, blocks: list[Graph], sources: Sources) -> ChunkInputs:
+        halo = self._halo
         graph = halo.graph if len(reads.fanouts) > 1 else halo.local_graph
         has_own_nodes = reads.follows_shards or all(len(host) == 1 for host in graph.ranks.hosts)
         source_rows: dict[str, Any] = {}

@@ -67,8 +67,9 @@ def assert_embeds_as_in_memory(tmp_path, ranks, given, graph, arguments):
     train(settings, ranks)
     schema = build_schema(Store(settings.store).manifest)
     if settings.model.label_inputs:
-        schema = replace(schema, labelled_type="node", num_classes=3)
-        nodes = pq.read_table(Path(settings.store).parent / "tables" / "nodes.parquet").to_pydict()
+        ntype, table = ("node", "nodes") if given.is_b is None else ("a", "nodes_a")
+        schema = replace(schema, labelled_type=ntype, num_classes=3)
+        nodes = pq.read_table(Path(settings.store).parent / "tables" / f"{table}.parquet").to_pydict()
         graph.known_labels = torch.tensor(np.where(np.array(nodes["split"]) == "train", nodes["label"], -1))
     model = Model(settings.model, 5, 3, schema).eval()
     model.load_state_dict(weights(tmp_path / "run"))

@@ -39,6 +39,8 @@ def list_families(hub, stores):
         {"store": hub, "model": {"name": "chebnet", "layers": 1}, **few_edges, "runs": True},
         {"store": hub, "model": {"name": "sgformer"}, "gpu": ROOMY},
         {"store": hub, "model": {"name": "h2gcn", "layers": 1}, "gpu": ROOMY},
+        {"store": hub, "model": {"name": "han"}, "gpu": ROOMY, "memory": 600_000},
+        {"store": hub, "model": {"name": "gtn"}, **few_edges},
         {"store": hub, "model": {"name": "gcn"}, "gpu": ROOMY, "only": [3, 200]},
         {"store": hub, "model": {"name": "gcn"}, "gpu": ROOMY, "method": "blockwise"},
         {"store": str(stores("graphs")), "model": {"name": "gine"}, "gpu": ROOMY, "method": "graphwise"},

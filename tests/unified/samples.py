@@ -71,7 +71,10 @@ class Sample:
     def graph(self):
         if self.is_b is not None:
             counts = {kind: len(rows) for kind, rows in self.by_type(self.x).items()}
-            relations = {k: Adjacency.of(*ends, counts[k[0]], counts[k[2]]) for k, ends in self.typed_edges.items()}
+            relations = {}
+            for r, (key, ends) in enumerate(self.typed_edges.items()):
+                feat = None if self.feat is None else self.feat[self.relation == r]
+                relations[key] = Adjacency.of(*ends, counts[key[0]], counts[key[2]], feat=feat)
             return Graph.of(counts, relations, batch=None if self.batch is None else self.by_type(self.batch))
         graph = Graph.from_edges(self.src, self.dst, len(self), feat=self.feat, pos=self.pos, batch=self.batch)
         if self.expander is not None:

@@ -20,6 +20,7 @@ ATOMIC = {"index_add", "index_add_", "scatter_add", "scatter_add_"}
 WAITING = {
     "h2gcn",  # It lists the nodes at a distance of exactly two, whose number only the device knows.
     "sage_lstm",  # Each step of its LSTM takes the nodes that have neighbours left, which the device must count.
+    "hetgnn",  # Likewise.
 }
 
 

@@ -15,8 +15,8 @@ from unified import ZOO, ModelConfig, UnifiedLayer, ops
 VARIANTS = [
     ("rgcn", {"message": {"name": "relation_linear", "bases": 3}}),
     ("rgcn", {"message": {"name": "relation_linear", "blocks": 2}}),
-    ("compgcn", {"message": {"name": "composition", "operation": "subtract"}}),
-    ("compgcn", {"message": {"name": "composition", "operation": "correlate"}}),
+    ("compgcn", {"message": {"name": "composition", "operation": "subtract", "carry": True}}),
+    ("compgcn", {"message": {"name": "composition", "operation": "correlate", "carry": True}}),
 ]
 
 
@@ -90,4 +90,4 @@ def test_an_architecture_equals_an_oracle_that_is_installed_apart(name, backend)
 
 @pytest.mark.parametrize(("name", "slots"), VARIANTS, ids=str)
 def test_another_form_of_an_architecture_equals_its_reference(name, slots, backend):
-    assert_equals(name, replace(REFERENCES[name], settings={"layer": slots}))
+    assert_equals(name, replace(REFERENCES[name], settings=REFERENCES[name].settings | {"layer": slots}))

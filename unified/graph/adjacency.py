@@ -84,6 +84,16 @@ class Adjacency:
             data={name: gather_rows(values, order) for name, values in data.items()},
         )
 
+    @classmethod
+    def of_loops(cls, num_src: int, num_dst: int, feature_width: int, device: torch.device) -> "Adjacency":
+        """Builds a self-loop with zero features for each destination. Of a hub's pieces, only the first has it."""
+        piece = current_piece()
+        num_edges = num_dst if piece is None or piece.index == 0 else 0
+        offsets = torch.arange(num_dst + 1, device=device).clamp(max=num_edges)
+        ones = torch.ones(num_dst, device=device)
+        data = {"feat": ones.new_zeros(num_edges, feature_width)} if feature_width else {}
+        return cls(offsets, offsets[:num_edges], num_src, ones, ones.bool(), data=data, totals=ones)
+
     @property
     def num_dst(self) -> int:
         return len(self.offsets) - 1

@@ -28,6 +28,8 @@ class Piece:
     totals: list[Tensor]
     """The known totals of the layer's reductions, in the order in which the layer reaches them."""
     reached: int = 0
+    repeats_inner_edges: bool = False
+    """Of a piece of two hops: an earlier one had the same inner block, with other edges behind it."""
 
     def total(self, compute: Callable[[], Tensor], merge: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         if self.reached == len(self.totals):
@@ -54,7 +56,7 @@ def current_piece() -> Piece | None:
 
 
 @contextmanager
-def seeing_only(piece: Piece) -> Iterator[None]:
+def seeing_only(piece: Piece | None) -> Iterator[None]:
     token = _current.set(piece)
     try:
         yield

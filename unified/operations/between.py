@@ -90,10 +90,9 @@ class Between(nn.Module):
     def forward(self, graph: Graph, before: States, after: dict[str, Tensor]) -> dict[str, Tensor]:
         if not (self.has_memory and (self.norms or self.virtual or self.skip)):
             return self._apply_operations(graph, before, after)
-        ntype = graph.ntype
-        scalars, memory = after[ntype].tensor_split([self.width], 1)
-        result = self._apply_operations(graph, {ntype: before[ntype][:][:, : self.width]}, {ntype: scalars})
-        return {ntype: torch.cat([result[ntype], memory], 1)}
+        inputs = {ntype: before[ntype][:][:, : self.width] for ntype in after}
+        result = self._apply_operations(graph, inputs, {ntype: x[:, : self.width] for ntype, x in after.items()})
+        return {ntype: torch.cat([result[ntype], x[:, self.width :]], 1) for ntype, x in after.items()}
 
     def _apply_operations(self, graph: Graph, before: States, after: dict[str, Tensor]) -> dict[str, Tensor]:
         result = {}

@@ -14,6 +14,7 @@ from unified.errors import LayerError
 from unified.graph import EXPANDER, Graph, RelationKey, Schema
 from unified.graph.adjacency import Adjacency, offsets_of
 from unified.graph.matrices import adjacency_matrices, inverse_degrees
+from unified.graph.paths import find_relation
 from unified.operations.local_diffusion import push_pagerank, spread_heat
 from unified.slots.registry import Count, Length, Registry
 
@@ -261,17 +262,11 @@ class MetaPaths(Rewiring):
 
     def __init__(self, schema: Schema, *, paths: Annotated[dict[str, list[str]], Field(min_length=1)]) -> None:
         # In the order of their names, which a saved config keeps whatever order its keys were given in.
-        self.paths = {name: [_find_relation(step, schema) for step in paths[name]] for name in sorted(paths)}
+        self.paths = {
+            name: [find_relation(step, schema, "model.rewire") for step in paths[name]] for name in sorted(paths)
+        }
         keys = tuple(_key_of_path(name, path, schema.relations) for name, path in self.paths.items())
         super().__init__(replace(schema, relations=keys, edge_width=0))
 
     def __call__(self, graph: Graph) -> Graph:
         return meta_paths(graph, self.paths)
-
-
-def _find_relation(name: str, schema: Schema) -> RelationKey:
-    matches = [key for key in schema.relations if name in (key[1], "__".join(key))]
-    if len(matches) != 1:
-        known = ", ".join("__".join(key) for key in schema.relations)
-        raise LayerError(f"model.rewire: {name!r} names {len(matches)} of the graph's relations, which are {known}")
-    return matches[0]

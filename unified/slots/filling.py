@@ -1,7 +1,7 @@
 """What every filling declares, what it is built from, and what it is called with."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, get_args
 
@@ -13,6 +13,7 @@ from unified.errors import LayerError
 from unified.graph import Graph, RelationKey, Schema
 from unified.graph.adjacency import Adjacency
 from unified.graph.losses import add_loss
+from unified.graph.paths import Path
 from unified.ops.rows import Rows, dense
 from unified.slots.state import StateParts
 
@@ -58,6 +59,9 @@ class Filling(nn.Module):
     edge_state_width = 0
     """The width of what it gives to `IncomingEdges.update_edge_states`, or 0 if it never calls that."""
 
+    def follow(self, earlier: Any) -> None:
+        """Is told its counterpart in the layer before, if that is of the same stack and has other weights."""
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -91,6 +95,12 @@ class Shape:
     """The width of the mix's result."""
     kept: int = 0
     """The width of the ego term, or 0 if there is none."""
+    paths: tuple[Path, ...] = ()
+    """Those that this filling's group ranges over. They are given to a propagation and a message."""
+    views: tuple[int, ...] = ()
+    """In a layer that has paths, how many contributions reach each node type, for a mix that takes them apart."""
+    copy: int | None = None
+    """In such a layer, which path or node type this filling serves, if each has its own."""
 
 
 @dataclass(eq=False)
@@ -104,6 +114,8 @@ class Destinations:
     """H, for the sources of the outermost block."""
     initial: States | None
     new_edge_states: dict[RelationKey, Tensor] = field(default_factory=dict)
+    shared: dict[Any, Any] = field(default_factory=dict)
+    """What a filling keeps for the other node types of the same call of the layer."""
     source_memory: Tensor | None = None
     """Where the domain has a memory, that of the outermost block's sources, [sources, rows, shape.state]."""
 
@@ -172,6 +184,10 @@ class IncomingEdges:
     """This and the two before it are positions in the schema's `relations` and `node_types`."""
     deferred: Tensor | None = None
     """If set, the propagation is given the states for messages, and this, the message's matrix, is applied after it."""
+    path: Path = ()
+    """If the channels range over paths, the one whose last step these edges are. `relation` is then its number."""
+    position: int = 0
+    """How many steps along that path the sources lie."""
 
     @property
     def graph(self) -> Graph:
@@ -192,6 +208,14 @@ class IncomingEdges:
         """The sources' memory, [sources, rows, shape.state]: see `Destinations.memory`."""
         assert self.destinations.source_memory is not None
         return self.destinations.source_memory[: len(self.source)]
+
+    def send_from(self, h: Tensor, position: int = 0) -> Tensor:
+        """Returns the messages of other nodes than the sources, which have these states and this place on the path."""
+        return self.message(replace(self, source=h, position=position))
+
+    def send_from_destinations(self) -> Tensor:
+        """Returns the messages that the destinations would send along this relation."""
+        return self.message(replace(self, source=self.dst, src_type=self.dst_type))
 
     def at_sources(self, x: Tensor) -> Tensor:
         """Returns, for each edge, its source's row of `x`."""

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from unified.errors import LayerError
 from unified.graph import Schema
+from unified.graph.paths import ANY_RELATION
 from unified.slots.channels import Channels
 from unified.slots.filling import Destinations, IncomingEdges
 from unified.slots.message import Message
@@ -58,11 +59,33 @@ class Group:
         for key in graph.relations:
             if key not in self.schema.relations:
                 raise LayerError(f"the layer was built without the relation {key}; pass the graph's `schema`")
+        if self.channels.paths:
+            ends = (destinations.ntype, ANY_RELATION[2])
+            paths = enumerate(self.channels.paths)
+            return [self.along_path(destinations, copy) for copy, path in paths if path[-1][2] in ends]
         return [
             self._incoming(destinations, key, copy)
             for copy, key in enumerate(self.channels.relations(self.schema))
             if key[2] == destinations.ntype and key[0] in graph.num_src
         ]
+
+    def along_path(self, destinations: Destinations, copy: int) -> IncomingEdges:
+        """Returns the last edges of one of the channels' paths, with the states at its start for their sources."""
+        path = self.channels.paths[copy]
+        propagation = pick(self.propagations, copy)
+        graph = destinations.graph
+        src_type = path[0][0] or destinations.ntype
+        if propagation in graph.terms:  # Its steps were taken ahead of the layer.
+            src_type = destinations.ntype
+            source = destinations.h
+        else:
+            source = destinations.states[src_type][: destinations.graphs[-propagation.hops].num_src[src_type]]
+        edges = graph.edges if path[-1] == ANY_RELATION else graph.relation(path[-1])
+        incoming = IncomingEdges(destinations, path[-1], edges, source, pick(self.messages, copy), propagation)
+        types = self.schema.node_types
+        return replace(
+            incoming, path=path, relation=copy, src_type=types.index(src_type), dst_type=types.index(destinations.ntype)
+        )
 
     def propagate(
         self, destinations: Destinations, relations: Sequence[IncomingEdges], messages: Sequence[Tensor]
@@ -105,6 +128,7 @@ class Group:
         incoming = IncomingEdges(destinations, key, edges, source, pick(self.messages, copy), propagation)
         if self.channels.by_relation:
             incoming.relation = self.schema.relations.index(key)
+        if self.channels.by_relation or len(self.schema.node_types) > 1:
             incoming.src_type = self.schema.node_types.index(src_type)
             incoming.dst_type = self.schema.node_types.index(destinations.ntype)
         return replace(incoming, edges=propagation.support(incoming))

@@ -42,7 +42,9 @@ def check_group(chosen: Chosen) -> None:
         reason = "it gives a value for each edge, and that takes one for each node"
         raise _refusal(chosen, "message", "propagation", reason)
     walks_lifted_rows = domain.lifts and "domain" in propagation.requires
-    if channels.by_relation and not (propagation.bipartite and (propagation.hops == 1 or walks_lifted_rows)):
+    if channels.paths:
+        _check_paths(chosen)
+    elif channels.by_relation and not (propagation.bipartite and (propagation.hops == 1 or walks_lifted_rows)):
         raise _refusal(chosen, "propagation", "channels", "it does not work on one relation between two sets of rows")
     if propagation.hops and not (domain.has_edges or "domain" in propagation.requires):
         raise _refusal(chosen, "propagation", "domain", "it follows edges, and these rows have none")
@@ -58,6 +60,18 @@ def check_group(chosen: Chosen) -> None:
     if channels.relation is not None and channels.relation not in names:
         reason = f"it has no relation {channels.relation!r}, only {', '.join(names)}"
         raise _refusal(chosen, "channels", "domain", reason)
+
+
+def _check_paths(chosen: Chosen) -> None:
+    """Checks the fillings beside channels that range over paths."""
+    domain = chosen["domain"][1]
+    propagation = chosen["propagation"][1]
+    if not propagation.follows_paths:
+        raise _refusal(chosen, "propagation", "channels", "it does not follow a chain of relations")
+    if domain.lifts or domain.has_memory or domain.self_loops:
+        raise _refusal(chosen, "channels", "domain", "paths run over the graph's own nodes and edges, with no memory")
+    if chosen["message"][1].reads_position and not propagation.reads_positions:
+        raise _refusal(chosen, "message", "propagation", "it is for every node of a walk, and that takes the first's")
 
 
 def check_needs(slot: str, name: str, needs: frozenset[str], schema: Schema) -> None:

@@ -46,7 +46,7 @@ class Relations(Channels):
     """One channel for each relation into a row's type, or with `heads`, `model.heads`. `only` names one relation."""
 
     by_relation = True
-    offers = frozenset({"relations"})
+    offers = frozenset({"relations", "views"})
 
     def __init__(self, shape: Shape, *, heads: bool = False, only: str | None = None) -> None:
         super().__init__()

@@ -1,6 +1,7 @@
 """Domains whose rows are the graph's own nodes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -8,9 +9,12 @@ from torch import Tensor
 
 from unified.errors import LayerError, TypedGraphError
 from unified.graph import Graph, Schema
+from unified.graph.adjacency import Adjacency
 from unified.slots.filling import ANY_LAYOUT, Destinations, Filling, Layout, Shape, States
 from unified.slots.registry import base_of, filling
 from unified.slots.state import StateParts
+
+SELF_LOOP = "(self)"
 
 
 @base_of("domain")
@@ -37,6 +41,8 @@ class Domain(Filling):
     """That second type has no ego and no update: its state is just the mixed message."""
     has_edges = True
     """Its rows are joined by edges."""
+    self_loops = False
+    """It adds a relation from each row to itself."""
     has_memory = False
     """A state has further scalars after H, which only the fillings that ask for them see."""
     view_options: tuple[str, ...] = ()
@@ -133,14 +139,31 @@ class Nodes(Domain):
 
 @filling("domain", "typed_nodes")
 class TypedNodes(Domain):
-    """The nodes of any types. Each type has its own ego and update, unless they are `shared`."""
+    """The nodes of any types. Each type has its own ego and update, unless they are `shared`.
+
+    With `self_loops`, each type has one more relation, which joins each of its nodes to itself.
+    """
 
     typed = True
     needs = frozenset({"types"})
 
-    def __init__(self, shape: Shape, *, shared: bool = False) -> None:
+    def __init__(self, shape: Shape, *, shared: bool = False, self_loops: bool = False) -> None:
         super().__init__(shape)
         self.shared = shared
+        self.self_loops = self_loops
+        if self_loops:
+            loops = tuple((ntype, SELF_LOOP, ntype) for ntype in self.schema.node_types)
+            self.schema = replace(self.schema, relations=self.schema.relations + loops)
+
+    def forward(self, graph: Graph) -> Graph:
+        if not self.self_loops:
+            return graph
+        device = graph.edges.offsets.device
+        loops = {
+            (ntype, SELF_LOOP, ntype): Adjacency.of_loops(graph.num_src[ntype], count, self.schema.edge_width, device)
+            for ntype, count in graph.num_dst.items()
+        }
+        return replace(graph, relations=graph.relations | loops)
 
 
 @filling("domain", "points")

@@ -22,6 +22,8 @@ class Message(Filling):
     """One of it serves all relations. Otherwise each relation has its own."""
     has_matrix = False
     """It is just H W^T, for the W that `matrix` gives."""
+    reads_position = False
+    """Every node of a walk sends one, which depends on its `incoming.position` along the path."""
 
     def __init__(self, shape: Shape, tied: bool = False, full: bool = False) -> None:
         super().__init__()

@@ -53,6 +53,8 @@ class RelationLinear(Typed):
 class TypeLinear(Typed):
     """H W_t + b_t for the source's type t and then, with `by_relation`, a matrix for each relation and head."""
 
+    requires = {}
+
     def __init__(self, shape: Shape, *, by_relation: bool = False) -> None:
         super().__init__(shape)
         size = self.channels, self.width
@@ -66,10 +68,18 @@ class TypeLinear(Typed):
 
 @filling("message", "composition")
 class Composition(Typed):
-    """W f(h_j, z_r), for the relation's embedding z_r, with one W for given relations and one for their reverses."""
+    """W f(h_j, z_r), for the relation's embedding z_r, with one W for given relations and one for their reverses.
 
-    def __init__(self, shape: Shape, *, operation: Literal["multiply", "subtract", "correlate"] = "multiply") -> None:
+    Each layer has its own z or, with `carry`, a linear map of the z of the layer before.
+    """
+
+    def __init__(
+        self, shape: Shape, *, operation: Literal["multiply", "subtract", "correlate"] = "multiply", carry: bool = False
+    ) -> None:
         super().__init__(shape)
+        self.carry = carry
+        self.state_width = shape.state
+        self.earlier: list[Composition] = []  # In a list, so that its weights do not count as this layer's too.
         self.operation = operation
         self.linear = operation != "subtract"
         reverse = [name.startswith(REVERSE) for _, name, _ in shape.schema.relations]
@@ -77,8 +87,20 @@ class Composition(Typed):
         self.maps = nn.ModuleList(Heads(shape.state, self.channels, self.width) for _ in set(reverse))
         self.embedding = nn.Parameter(torch.randn(len(reverse), shape.state))
 
+    def follow(self, earlier: "Composition") -> None:
+        if self.carry:
+            del self.embedding
+            self.earlier = [earlier]
+            self.relation_map = matrices(self.state_width, earlier.state_width)
+
+    def embed_relation(self, relation: int) -> Tensor:
+        """Returns z_r."""
+        if self.earlier:
+            return self.relation_map @ self.earlier[0].embed_relation(relation)
+        return self.embedding[relation]
+
     def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
-        z = self.embedding[incoming.relation]
+        z = self.embed_relation(incoming.relation)
         if self.operation == "correlate":  # Circular, as a product with the Hankel matrix of z.
             h = h @ torch.cat([z, z[:-1]]).unfold(0, len(z), 1)
         else:

@@ -93,10 +93,10 @@ class Gate(Mix):
 
 @filling("mix", "semantic_attention")
 class SemanticAttention(Mix):
-    """Weighs each relation's relu(C) by a softmax of q . mean of tanh(W relu(C) + b) over the whole graph."""
+    """Weighs each relation's or path's relu(C) by a softmax of q . mean of tanh(W relu(C) + b) over the whole graph."""
 
     by_relation = global_support = True
-    requires = {"channels": "relations"}
+    requires = {"channels": "views"}
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)

@@ -39,6 +39,12 @@ class Propagation(Filling):
     """It reduces over in-edges only through the primitives, so that inference can take a hub's a piece at a time."""
     relational = False
     """One of it serves all relations, through `across`. Otherwise each relation has its own."""
+    follows_paths = False
+    """It goes along `incoming.path`, through a block for each step."""
+    reads_positions = False
+    """It asks for the messages of the nodes inside a walk too."""
+    sums_walks = False
+    """It reduces over two-step walks only through `Piece.total`, so that inference can take them a piece at a time."""
     coefficient: float | Tensor | None
 
     def __init__(self, shape: Shape) -> None:

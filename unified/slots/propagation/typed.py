@@ -1,7 +1,6 @@
 """Attention that knows of node types and relations."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -27,19 +26,23 @@ class AcrossRelations(Attending):
     def across(self, relations: Sequence[IncomingEdges], values: Sequence[Tensor]) -> list[Tensor]:
         if not self.joint:
             return list(map(self.propagate, relations, values))
-        edges, order = united([incoming.edges for incoming in relations])
-        places = _place_rows(torch.arange(len(order), device=order.device), order)
-        scores = [
-            ops.scores(incoming.edges, self.score(incoming, sent))
-            for incoming, sent in zip(relations, values, strict=True)
-        ]
-        shares = ops.edge_softmax(edges, _place_rows(torch.cat(scores), places))
-        shares = self.dropout(_place_rows(shares, order))
+        shares = self.dropout(self.find_shares(relations, values))
         runs = shares.split([len(incoming.edges.sources) for incoming in relations])
         return [
             Weights(run).apply(incoming.edges, sent, incoming.message.per_edge)
             for run, incoming, sent in zip(runs, relations, values, strict=True)
         ]
+
+    def find_shares(self, relations: Sequence[IncomingEdges], values: Sequence[Tensor]) -> Tensor:
+        """Returns the attention weights of one relation's edges after another's, [edges, heads]."""
+        return self.softmax_jointly(relations, list(map(self.score, relations, values)))
+
+    def softmax_jointly(self, relations: Sequence[IncomingEdges], scores: Sequence[Score]) -> Tensor:
+        """Returns such weights, given each relation's scores."""
+        edges, order = united([incoming.edges for incoming in relations])
+        places = _place_rows(torch.arange(len(order), device=order.device), order)
+        logits = [ops.scores(incoming.edges, score) for incoming, score in zip(relations, scores, strict=True)]
+        return _place_rows(ops.edge_softmax(edges, _place_rows(torch.cat(logits), places)), order)
 
 
 def _place_rows(rows: Tensor, places: Tensor) -> Tensor:
@@ -51,7 +54,8 @@ def _place_rows(rows: Tensor, places: Tensor) -> Tensor:
 class Additive(AcrossRelations):
     """The score is leaky_relu(a . m_j + b . m_i + c . W e_r), where e_r has `relation_width` and may be left out.
 
-    With `joint`, the relations share a and b, and one softmax. Without, each has its own.
+    With `joint`, the relations share one softmax, and a and b unless those are `by_relation`. Without, each has
+    its own.
     """
 
     edgewise = False
@@ -61,6 +65,7 @@ class Additive(AcrossRelations):
         shape: Shape,
         *,
         joint: bool = True,
+        by_relation: bool = False,
         relation_width: Count | None = None,
         slope: float = 0.2,
         dropout: Rate = 0.0,
@@ -69,20 +74,24 @@ class Additive(AcrossRelations):
         relations = len(shape.schema.relations)
         self.joint = joint
         self.slope = slope
-        self.src, self.dst = (matrices(1 if joint else relations, shape.channels, shape.message) for _ in range(2))
+        self.shares_vectors = joint and not by_relation
+        num_sets = 1 if self.shares_vectors else relations
+        self.src, self.dst = (matrices(num_sets, shape.channels, shape.message) for _ in range(2))
         self.embedding = None if relation_width is None else matrices(relations, relation_width)
         if relation_width is not None:
             self.edge = Heads(relation_width, shape.channels, relation_width)
             self.vectors = matrices(shape.channels, relation_width)
 
     def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
-        index = 0 if self.joint else incoming.relation
-        dst = projected(
-            incoming.message(replace(incoming, source=incoming.dst, src_type=incoming.dst_type)), self.dst[index]
-        )
-        if self.embedding is not None:
-            dst = dst + (self.edge(self.embedding[incoming.relation]) * self.vectors).sum(1)
-        return additive(projected(values, self.src[index]), dst, self.slope)
+        src = projected(values, self.src[0 if self.shares_vectors else incoming.relation])
+        return additive(src, self.score_destinations(incoming, incoming.send_from_destinations()), self.slope)
+
+    def score_destinations(self, incoming: IncomingEdges, own: Tensor) -> Tensor:
+        """Returns b . m_i + c . W e_r, given the destinations' own messages."""
+        dst = projected(own, self.dst[0 if self.shares_vectors else incoming.relation])
+        if self.embedding is None:
+            return dst
+        return dst + (self.edge(self.embedding[incoming.relation]) * self.vectors).sum(1)
 
 
 @filling("propagation", "typed_dot_attention")

@@ -113,18 +113,25 @@ class MLP(Update):
 
 @filling("update", "bi_interaction")
 class BiInteraction(Update):
-    """dropout(leaky_relu(W1 (ego + mixed) + W2 (ego * mixed))), with a slope of 0.2. The last layer has no dropout."""
+    """dropout(leaky_relu(W1 (ego + mixed) + W2 (ego * mixed))), with a slope of 0.2. The last layer has no dropout.
 
-    def __init__(self, shape: Shape) -> None:
+    With `apart`, each of the two terms has its own leaky_relu.
+    """
+
+    def __init__(self, shape: Shape, *, apart: bool = False) -> None:
         super().__init__(shape)
         require_kept(shape, shape.mixed, "bi_interaction")
+        self.apart = apart
         self.of_sum = glorot(shape.mixed, shape.width)
         self.of_product = glorot(shape.mixed, shape.width)
         self.dropout = between_layers(shape)
 
     def forward(self, ego: Tensor, mixed: Tensor) -> Tensor:
-        total = affine([Product(ego + mixed, self.of_sum.weight), Product(ego * mixed, self.of_product.weight)])
-        return self.dropout(nn.functional.leaky_relu(total, 0.2))
+        products = [Product(ego + mixed, self.of_sum.weight), Product(ego * mixed, self.of_product.weight)]
+        if not self.apart:
+            return self.dropout(nn.functional.leaky_relu(affine(products), 0.2))
+        of_sum, of_product = (nn.functional.leaky_relu(affine([product]), 0.2) for product in products)
+        return self.dropout(of_sum + of_product)
 
 
 @filling("update", "gru")

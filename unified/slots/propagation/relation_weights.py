@@ -1,0 +1,62 @@
+"""Sums in which all the edges of a relation have one weight."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from unified.graph.paths import number_undirected
+from unified.slots.filling import IncomingEdges, Shape
+from unified.slots.propagation.base import Propagation, Weights, inverse
+from unified.slots.registry import Length, filling
+
+
+@filling("propagation", "relation_weighted")
+class RelationWeighted(Propagation):
+    """P = w_r A_r for each relation r. With `normalize`, a row is divided by its sum of |w_r| A_r over all r.
+
+    The `weights` w start as 1. They stay `ones`, or are `scale` times a parameter, which is `free` or is `rectified` by
+    leaky_relu. A larger scale makes them learn faster. With `undirected`, a relation shares w with its reverse.
+    """
+
+    linear = relational = edgewise = bipartite = divisible = True
+    requires = {"channels": "relations"}
+
+    def __init__(
+        self,
+        shape: Shape,
+        *,
+        weights: Literal["ones", "free", "rectified"] = "free",
+        normalize: bool = True,
+        scale: Length = 1.0,
+        undirected: bool = False,
+    ) -> None:
+        super().__init__(shape)
+        relations = shape.schema.relations
+        self.numbers = number_undirected(relations) if undirected else list(range(len(relations)))
+        self.slope = 0.01 if weights == "rectified" else 1.0
+        self.normalize = normalize
+        self.scale = scale
+        count = len(set(self.numbers))
+        self.weight = None if weights == "ones" else nn.Parameter(torch.full((count, shape.channels), 1 / scale))
+
+    def across(self, relations: Sequence[IncomingEdges], values: Sequence[Tensor]) -> list[Tensor]:
+        num_dst = relations[0].edges.num_dst
+        factors = [self._weigh_relation(incoming.relation, values[0]) for incoming in relations]
+        if self.normalize:
+            pairs = zip(relations, factors, strict=True)
+            degrees = torch.stack([incoming.edges.in_degree[:num_dst, None] * w.abs() for incoming, w in pairs]).sum(0)
+            factors = [w * inverse(degrees, values[0]) for w in factors]
+        results = []
+        for incoming, sent, factor in zip(relations, values, factors, strict=True):
+            edges = incoming.edges
+            total = Weights(edges.data.get("weight"), unbiased=True).apply(edges, sent, incoming.message.per_edge)
+            results.append((factor[..., None] * total).to(sent.dtype))
+        return results
+
+    def _weigh_relation(self, relation: int, like: Tensor) -> Tensor:
+        """Returns w_r, [channels or 1]."""
+        if self.weight is None:
+            return like.new_ones(1)
+        return nn.functional.leaky_relu(self.scale * self.weight[self.numbers[relation]], self.slope)
