@@ -24,6 +24,7 @@ from unified.slots.propagation import Local, Propagation, Weights
 from unified.slots.propagation.attention import Attending
 from unified.slots.propagation.bases import BASES, COEFFICIENT_RULES, Basis, CoefficientRule
 from unified.slots.propagation.feature_maps import FEATURE_MAPS, FeatureMap
+from unified.slots.propagation.pair_terms import PAIR_TERMS, PairTerm
 from unified.slots.registry import filling
 from unified.slots.state import StateParts
 from unified.slots.update import Update
@@ -37,6 +38,7 @@ __all__ = [
     "COARSENINGS",
     "COEFFICIENT_RULES",
     "FEATURE_MAPS",
+    "PAIR_TERMS",
     "REWIRINGS",
     "ZOO",
     "Adjacency",
@@ -63,6 +65,7 @@ __all__ = [
     "Mix",
     "Model",
     "ModelConfig",
+    "PairTerm",
     "Propagation",
     "Rewiring",
     "Schema",

@@ -14,6 +14,7 @@ from unified.operations.pooling import COARSENINGS
 from unified.operations.rewiring import REWIRINGS
 from unified.slots.propagation.bases import BASES, COEFFICIENT_RULES
 from unified.slots.propagation.feature_maps import FEATURE_MAPS
+from unified.slots.propagation.pair_terms import PAIR_TERMS
 from unified.slots.registry import FILLINGS, SLOTS, Choice, options_of
 from unified.slots.update.before_mix import BEFORE_MIX
 from unified.zoo import ZOO, architecture
@@ -36,6 +37,7 @@ _REGISTRIES = {
     "Polynomial bases": BASES,
     "Coefficient rules": COEFFICIENT_RULES,
     "Kernel feature maps": FEATURE_MAPS,
+    "Terms for pairs of nodes": PAIR_TERMS,
     "Steps before the mix": BEFORE_MIX,
     "Pooling between stages": COARSENINGS,
     "Rewirings": REWIRINGS,
@@ -63,6 +65,8 @@ def _spell(choice: Choice, fields: dict[str, Any]) -> str:
 def _text(value: Any) -> str:
     if isinstance(value, dict) and "name" in value:
         return _spell(value, {})
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_text, value))}]"
     return {True: "true", False: "false", None: "null"}[value] if isinstance(value, bool | None) else str(value)
 
 

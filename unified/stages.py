@@ -112,7 +112,9 @@ class StageLayout:
             self.steps.append(steps[-1])
             self.widths.append(layer.width)
             schema = self._schemas[source]
-            self._schemas.append(replace(schema, edge_width=layer.edge_state_width or schema.edge_width))
+            if layer.edge_state_width:
+                schema = replace(schema, edge_width=layer.edge_state_width, has_edge_states=True)
+            self._schemas.append(schema)
             source = len(self.steps)
         return steps
 

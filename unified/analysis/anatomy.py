@@ -16,7 +16,6 @@ from unified.slots.propagation import Local, Propagation
 from unified.slots.propagation.eigenbasis import Eigenbasis
 from unified.slots.propagation.polynomial import Polynomial
 from unified.slots.registry import FILLINGS, SLOTS
-from unified.slots.update.before_mix import ChannelTransformer
 from unified.spec import LayerSpec
 
 
@@ -69,14 +68,14 @@ def families(layer: UnifiedLayer) -> list[str]:
     """Returns the families that the layer belongs to, by which slots it specialises. They overlap."""
     operators = [group.propagation for group in layer.groups()]
     reaching = any(p.global_support and not p.linear for p in operators) or "expander" in layer.needs
-    attends_over_channels = any(isinstance(module, ChannelTransformer) for module in layer.modules())
-    lifted = layer.domain.lifts or not layer.domain.on_blocks
+    offers_transformer = any("transformer_attention" in getattr(module, "offers", ()) for module in layer.modules())
+    lifted = (layer.domain.lifts or not layer.domain.on_blocks) and "tokens" not in layer.domain.offers
     offers_attention = any("attention" in getattr(module, "offers", ()) for module in layer.modules())
     by_name = {
         "spatial": any(_walks(p) and (p.linear or not (isinstance(p, Local) or p.global_support)) for p in operators),
         "attention": offers_attention or any(isinstance(p, Local) and not p.linear for p in operators),
         "spectral": any(isinstance(p, Polynomial | Eigenbasis) for p in operators),
-        "transformer": (reaching and not lifted) or attends_over_channels,
+        "transformer": (reaching and not lifted) or offers_transformer,
         "heterogeneous": "types" in layer.needs and not lifted,
         "higher_order": lifted,
         "geometric": layer.symmetry is not None,

@@ -45,6 +45,8 @@ class Schema:
     """The node type that `Graph.known_labels` is of, if the graphs have those."""
     num_classes: int = 0
     """How many classes those labels have."""
+    has_edge_states: bool = False
+    """An earlier layer has given the edges states, and `edge_width` is theirs."""
 
     @property
     def is_plain(self) -> bool:

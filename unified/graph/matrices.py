@@ -35,3 +35,23 @@ def laplacians(graph: Graph, what: str) -> Iterator[Tensor]:
     for matrix in adjacency_matrices(graph, graph.symmetrized, what):
         scale = inverse_degrees(matrix, 0.5)
         yield torch.diag(torch.ones_like(scale)) - scale[:, None] * matrix * scale
+
+
+def compute_lowest_eigenpairs(graph: Graph, count: int, what: str) -> tuple[Tensor, Tensor]:
+    """Returns the lowest eigenvalues of each node's L_sym, and its entries in their eigenvectors, as [nodes, count].
+
+    A graph that has too few gets zeros. Each eigenvector's sign makes the sum of its cubes positive. Where that sum is
+    zero, or eigenvalues repeat, the choice is arbitrary, and depends on the nodes' order.
+    """
+
+    def decompose() -> tuple[Tensor, Tensor]:
+        by_graph = []
+        for matrix in laplacians(graph, what):
+            values, vectors = torch.linalg.eigh(matrix)
+            vectors = vectors[:, :count] * torch.where((vectors[:, :count] ** 3).sum(0) < 0, -1, 1)
+            both = torch.stack([values[:count].expand_as(vectors), vectors])
+            by_graph.append(torch.nn.functional.pad(both, (0, count - vectors.shape[1])))
+        values, vectors = torch.cat(by_graph, 1)
+        return values, vectors
+
+    return graph.edges.cached(("lowest eigenpairs", count), decompose)

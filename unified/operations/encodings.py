@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from unified.errors import LayerError
 from unified.graph import Graph, Schema
-from unified.graph.matrices import adjacency_matrices, inverse_degrees, laplacians
+from unified.graph.matrices import adjacency_matrices, compute_lowest_eigenpairs, inverse_degrees
 from unified.ops.rows import Rows, dense
 
 Encoding = Literal["degree", "random_walk", "laplacian"]
@@ -42,13 +42,7 @@ def laplacian(graph: Graph, size: int = _SIZES["laplacian"]) -> Tensor:
     Each one's sign makes the sum of its cubes positive. Where that sum is zero, or eigenvalues repeat, the choice is
     arbitrary, and the encoding depends on the nodes' order.
     """
-    by_graph = []
-    for matrix in laplacians(graph, "the Laplacian encoding"):
-        vectors = torch.linalg.eigh(matrix).eigenvectors[:, 1 : size + 1]
-        by_graph.append(
-            nn.functional.pad(vectors * torch.where((vectors**3).sum(0) < 0, -1, 1), (0, size - vectors.shape[1]))
-        )
-    return torch.cat(by_graph)
+    return compute_lowest_eigenpairs(graph, size + 1, "the Laplacian encoding")[1][:, 1:]
 
 
 class Encodings(nn.Module):

@@ -22,10 +22,10 @@ class BatchNorm(nn.Module):
     mean: Tensor
     variance: Tensor
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, affine: bool = True) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-        self.bias = nn.Parameter(torch.zeros(width))
+        self.weight = nn.Parameter(torch.ones(width), requires_grad=affine)
+        self.bias = nn.Parameter(torch.zeros(width), requires_grad=affine)
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("variance", torch.ones(width))
 
@@ -45,6 +45,10 @@ class BatchNorm(nn.Module):
             self.mean.lerp_(mean.detach().to(self.mean), _MOMENTUM)
             self.variance.lerp_(unbiased.detach().to(self.mean), _MOMENTUM)
         return torch.addcmul(self.bias, x - mean.to(x), (variance.to(x) + _EPS).rsqrt() * self.weight)
+
+    def undo(self, x: Tensor) -> Tensor:
+        """Returns the rows that the running statistics would map to `x`."""
+        return (x - self.bias) / self.weight * (self.variance + _EPS).sqrt() + self.mean
 
 
 def _power_sums(x: Tensor) -> Tensor:

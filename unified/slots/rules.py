@@ -51,7 +51,7 @@ def check_group(chosen: Chosen) -> None:
     if domain.typed and propagation.hops and not channels.by_relation:
         raise _refusal(chosen, "channels", "domain", "edges between types are read through the channels `relations`")
     for slot, filling in (("propagation", propagation), ("message", message)):
-        needs = sorted(filling.needs & {"positions", "expander"})
+        needs = sorted(filling.needs & {"positions", "expander"} - domain.offers)
         if needs and domain.lifts and "domain" not in filling.requires:
             raise _refusal(chosen, slot, "domain", f"it needs {needs[0]}, which lifted rows do not have")
         if filling.edge_state_width and channels.relation is not None:

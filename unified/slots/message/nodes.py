@@ -33,6 +33,7 @@ class Linear(Message):
 
     linear = has_matrix = True
     layouts = frozenset({"scalars", "cochains"})
+    offers = frozenset({"plain_map"})
 
     def __init__(self, shape: Shape, *, tied: bool = False, one_for_all_relations: bool = False) -> None:
         super().__init__(shape, tied)

@@ -16,7 +16,7 @@ from unified.slots.propagation.bases import BASES, COEFFICIENT_RULES, Exponent, 
 from unified.slots.propagation.fixed import Direction, normalized
 from unified.slots.registry import Rate, filling
 
-Operator = Literal["renormalized", "normalized", "laplacian", "random_walk"]
+Operator = Literal["renormalized", "normalized", "laplacian", "random_walk", "spreading"]
 LoopWeight = Annotated[float, Field(ge=0)]
 
 
@@ -25,9 +25,9 @@ class Polynomial(Propagation):
     """P_k = c_k B_k(M), for a polynomial `basis` B and a rule for the `coefficients` c.
 
     The `operator` M is `renormalized` (A_hat, with self-loops), `normalized` (without them), `laplacian` (I - L_sym of
-    the symmetrised graph) or `random_walk` (D^-1 A, after adding self-loops of the weight `self_loop`). With
-    `direction: out` it is that of the transpose. `alpha`, `a` and `b` go to any basis or rule that takes them. Training
-    puts `dropout` on the entries of M, anew for each hop.
+    the symmetrised graph), `random_walk` (D^-1 A, after adding self-loops of the weight `self_loop`) or `spreading`
+    (A D^-1). With `direction: out` it is that of the transpose. `alpha`, `a` and `b` go to any basis or rule that takes
+    them. Training puts `dropout` on the entries of M, anew for each hop.
     """
 
     fixed = separate = linear = divisible = True
@@ -78,6 +78,8 @@ class Polynomial(Propagation):
             edges = graph.reverse if self.direction == "out" else graph.edges
         if self.operator == "random_walk":
             weights = random_walk(edges, values, self.self_loop)
+        elif self.operator == "spreading":
+            weights = Weights(edges.data.get("weight"), src=inverse(edges.source_degrees(), values), unbiased=True)
         else:
             weights = normalized(edges, values, self.operator == "renormalized")
         return weights.drop_entries(edges, self.rate * self.training).apply(edges, values)

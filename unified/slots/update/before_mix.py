@@ -6,6 +6,7 @@ before it weighs them. Such work has weights and residuals, which a mix may not 
 
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from unified.errors import LayerError, WidthError
 from unified.slots.filling import Filling, Shape
 from unified.slots.maps import FUNCTIONS, Dropout, Function, glorot, perceptron
 from unified.slots.registry import Count, Registry
+from unified.slots.token_blocks import SoftmaxBlock, TanhBlock
 
 Contributions = Sequence[Iterable[Tensor]]
 
@@ -145,14 +147,24 @@ class ResidualNorm(_Branches):
 
 @BEFORE_MIX.register("transformer")
 class ChannelTransformer(BeforeMix):
-    """A row's channels are the tokens of `blocks` pre-norm Transformer blocks, which a layer norm follows."""
+    """A row's channels are the tokens of `blocks` pre-norm Transformer blocks, which a layer norm follows.
 
-    def __init__(self, shape: Shape, *, blocks: Count = 1) -> None:
+    With `attention: tanh`, channel k weighs tanh(q . k) times a learned bias that starts at 1 / (k + 1), each channel
+    has its own perceptron ahead of its query and key, and no norm follows.
+    """
+
+    offers = frozenset({"transformer_attention"})
+
+    def __init__(self, shape: Shape, *, blocks: Count = 1, attention: Literal["softmax", "tanh"] = "softmax") -> None:
         super().__init__(shape)
         if shape.width % shape.heads:
             raise LayerError(f"model.heads is {shape.heads}, which does not divide model.hidden, {shape.width}")
-        self.blocks = nn.ModuleList(_TransformerBlock(shape) for _ in range(blocks))
-        self.norm = nn.LayerNorm(shape.width)
+        sizes = (shape.width, shape.heads, shape.dropout)
+        is_softmax = attention == "softmax"
+        self.blocks = nn.ModuleList(
+            SoftmaxBlock(*sizes) if is_softmax else TanhBlock(*sizes, sum(shape.groups)) for _ in range(blocks)
+        )
+        self.norm = nn.LayerNorm(shape.width) if is_softmax else nn.Identity()
 
     @classmethod
     def fit(cls, shape: Shape, widths: list[int]) -> tuple[tuple[int, ...], list[int]]:
@@ -167,22 +179,3 @@ class ChannelTransformer(BeforeMix):
             tokens = block(tokens)
         runs = iter(self.norm(tokens).split([run.shape[1] for run in chain(*groups)], 1))
         return [[next(runs) for _ in group] for group in groups]
-
-
-class _TransformerBlock(nn.Module):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        width = shape.width
-        self.heads = shape.heads
-        self.dropout = Dropout(shape.dropout)
-        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
-        self.project = glorot(width, 3 * width, bias=True)
-        self.out = glorot(width, width, bias=True)
-        self.feed = perceptron(width, 2 * width, width, function="gelu")
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        projected = self.project(self.norms[0](tokens)).unflatten(2, (3, self.heads, -1))
-        query, key, value = projected.permute(2, 0, 3, 1, 4)
-        attended = (query @ key.mT / key.shape[-1] ** 0.5).softmax(-1) @ value
-        tokens = tokens + self.dropout(self.out(attended.transpose(1, 2).flatten(2)))
-        return tokens + self.dropout(self.feed(self.norms[1](tokens)))

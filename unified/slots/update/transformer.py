@@ -13,6 +13,8 @@ from unified.slots.norms import BatchNorm
 from unified.slots.registry import Count, filling
 from unified.slots.update.base import Closing, Update, added, between_layers, require_kept, require_mixed
 
+TransformerNorm = Literal["layer", "batch"]
+
 
 def _interpolate(start: Tensor, end: Tensor, share: Tensor) -> Tensor:
     """`torch.lerp`, for arguments whose types may differ under autocast."""
@@ -33,7 +35,7 @@ class FeedForward(Update):
         *,
         function: Function = "relu",
         expansion: Count = 2,
-        norm: Literal["layer", "batch"] = "layer",
+        norm: TransformerNorm = "layer",
         norm_first: bool = False,
         degree_scaler: bool = False,
     ) -> None:

@@ -194,3 +194,71 @@ def nagphormer(p, s):
             z[0] + torch.cat([p.linear("mix.score", torch.cat([z[0], hop])) for hop in z[1:]]).softmax(0) @ z[1:]
         )
     return p.linear("update.map", torch.stack(rows)) + p["update.outer.bias"]
+
+
+@oracle(of="model", package="dgl")
+def set_transformer(p, s):
+    """The oracle's maps after attention have no bias, so ours is added ahead of its norms."""
+    import dgl
+
+    x, p = after_gcn(p, s)
+    own = p.under("propagation.0")
+    block = dgl.nn.pytorch.glob.InducedSetAttentionBlock(len(own["points"]), p.width, p.heads, p.share, 2 * p.width)
+    weights = {"inducing_points": own["points"]}
+    maps = [
+        ("propagation.0.point_query", "propagation.0.node_key", "message.0.map", "propagation.0.point_update"),
+        ("propagation.0.node_query", "propagation.0.point_key", "propagation.0.point_value", "update"),
+    ]
+    for index, (query, key, value, update) in enumerate(maps):
+        update = p.under(update)
+        named = p.renamed(proj_q=query, proj_k=key, proj_v=value) | {"proj_o.weight": update["out.weight"]}
+        named |= update.renamed(ffn__0="feed.0", ffn__3="feed.2", norm_in="norms.0", norm_inter="norms.1")
+        weights |= {f"mha.{index}.{name}": weight for name, weight in named.items()}
+        block.mha[index].norm_in.register_forward_pre_hook(lambda _, inputs, bias=update["out.bias"]: inputs[0] + bias)
+    return call(block, weights, x, [len(x)])
+
+
+def _with_uneven_clusters(layer):
+    codebook = layer.propagation[1]
+    for buffer in (codebook.sizes, codebook.whiten.mean, codebook.whiten.variance):
+        buffer.uniform_(0.1, 3)
+
+
+@transcription(prepare=_with_uneven_clusters)
+def goat(p, s):
+    codebook, neighbours = p.under("propagation.1"), s.matrix() + torch.diag(s.matrix().diag() == 0)
+    local = send(p, s.x, attention_matrices(p, s.x, lambda q, k: (q @ k.T / SHARE**0.5).exp() * neighbours))
+    centroids = codebook["centroids"] * (codebook["whiten.variance"] + 1e-5).sqrt() + codebook["whiten.mean"]
+    parts = heads(codebook, "query", s.x), heads(codebook, "key", centroids), heads(p, "message.1.map", centroids)
+    far = [by_rows((q @ k.T / SHARE**0.5).exp() * codebook["sizes"]) @ v for q, k, v in zip(*parts, strict=True)]
+    hidden = p.norm("update.inner.norm", p.linear("update.first", torch.cat(local + far, 1)) + p["update.inner.bias"])
+    return (p.linear("update.second", hidden.relu()) + p[BIAS]).relu()
+
+
+@transcription()
+def polyformer(p, s):
+    block, rows = p.under("before_mix.blocks.0"), []
+    (first, second), (first_bias, second_bias) = block["token_weights"], block["token_biases"]
+    for z in torch.stack([renormalized(s).matrix_power(k) @ s.x @ p[SENT].T for k in range(5)], 1):
+        values = block.norm("norms.0", z)
+        tokens = [(values[k] @ first[k] + first_bias[k]).relu() @ second[k] + second_bias[k] for k in range(5)]
+        q, k = (part.chunk(HEADS, 1) for part in block.linear("project", torch.stack(tokens)).chunk(2, 1))
+        biases = block["scales"] / torch.arange(1, 6)
+        scores = [(q[h] @ k[h].T / SHARE**0.5).tanh() * biases[h] for h in range(HEADS)]
+        z = z + torch.cat([score @ v for score, v in zip(scores, values.chunk(HEADS, 1), strict=True)], 1)
+        rows.append((z + block.mlp("feed", block.norm("norms.1", z), gelu)).sum(0))
+    return (p.linear("update.map", torch.stack(rows)) + p[BIAS]).relu()
+
+
+@transcription()
+def stagnn(p, s):
+    """Hop k is attention that the k-th power of the transition matrix masks."""
+    degrees = s.matrix().sum(1)
+    transitions = s.matrix() * torch.where(degrees > 0, 1 / degrees, 0)
+    parts = [heads(p, name, s.x) for name in ("before_mix.query", "message.0.key", "message.0.value")]
+    weights, gates, by_head = p["before_mix.channel_weights"], p["before_mix.head_logits"].softmax(1), []
+    for h, (q, k, v) in enumerate(zip(*parts, strict=True)):
+        similarities = (elu(q) + 1) @ (elu(k) + 1).T
+        hops = [by_rows(transitions.matrix_power(hop) * similarities) @ v for hop in (1, 2, 3)]
+        by_head.append(weights[0] * v + sum(weights[1 + n] * gates[n, h] * hop for n, hop in enumerate(hops)))
+    return (p.linear("update.map", torch.cat(by_head, 1)) + p[BIAS]).relu()
