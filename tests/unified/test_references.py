@@ -13,6 +13,7 @@ from tests.unified.samples import BACKENDS, HEADS, WIDTH, Weights, model_for, ra
 from unified import ZOO, ModelConfig, UnifiedLayer, ops
 
 VARIANTS = [
+    ("ed_hnn", {"message": ["mlp", "pairwise"], "update": "mlp"}),
     ("rgcn", {"message": {"name": "relation_linear", "bases": 3}}),
     ("rgcn", {"message": {"name": "relation_linear", "blocks": 2}}),
     ("compgcn", {"message": {"name": "composition", "operation": "subtract", "carry": True}}),

@@ -44,6 +44,7 @@ ARCHITECTURES = [
         ego="identity",
         update=of("linear", before_mix=of("mlp", eps=True)),
         defaults={"dropout": 0.0},
+        training={"lr": 0.003},
         departure="There is no batch norm.",
     ),
     higher_order(
@@ -57,7 +58,8 @@ ARCHITECTURES = [
         mix=of("concat", groups="stack"),
         ego="identity",
         update=of("linear", before_mix=of("mlp", eps=True)),
-        defaults={"dropout": 0.0},
+        defaults={"dropout": 0.0, "hidden": 32},
+        training={"lr": 0.003},
         departure="There is no batch norm.",
     ),
     higher_order(

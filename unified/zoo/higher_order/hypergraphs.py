@@ -134,14 +134,14 @@ ARCHITECTURES = [
         "hnhn",
         "Dong et al., 2020",
         source="jianhao2016/AllSet",
-        domain=of("nodes_and_hyperedges", self_loops=True),
+        domain="nodes_and_hyperedges",  # Under these powers, a self-loop would outweigh all a node's other hyperedges.
         channels=_EACH_WAY,
         propagation=[of("degree_weighted_mean", power=-0.5), of("degree_weighted_mean", power=-1.5)],
         message="linear",
         mix="sum",
         ego="none",
         update="activation",
-        defaults={"encoder": "linear"},
+        defaults={"encoder": "linear", "hidden": 32},
         departure="A linear map first takes the features to the hidden width.",
     ),
     higher_order(
@@ -163,14 +163,16 @@ ARCHITECTURES = [
         "alldeepsets",
         "Chien et al., 2022",
         source="jianhao2016/AllSet",
-        domain=of("nodes_and_hyperedges", self_loops=True),
+        domain="nodes_and_hyperedges",
         channels="relations",
         propagation="mean",
         message="mlp",
         mix="sum",
         ego="none",
         update=of("mlp", norm="layer"),
-        defaults={"encoder": "linear", "layers": 1},
+        # One layer is already eight linear maps. Dropout on the features regularises them with less noise than between.
+        defaults={"encoder": "linear", "layers": 1, "hidden": 48, "input_dropout": 0.7, "dropout": 0.1},
+        training={"lr": 0.005},
         departure="A linear map first takes the features to the hidden width. Sets are averaged, and not summed.",
     ),
     higher_order(
@@ -184,7 +186,7 @@ ARCHITECTURES = [
         mix="concat",
         ego="none",
         update="set_block",
-        defaults={"encoder": "linear", "layers": 1},
+        defaults={"encoder": "linear", "layers": 1, "hidden": 32, "input_dropout": 0.6},
         departure="A linear map first takes the features to the hidden width. Keys and values are linear, as in the "
         "authors' code, and the product of a head's seed and its map to keys is learned as one vector.",
     ),
@@ -200,13 +202,17 @@ ARCHITECTURES = [
                     "domain": of("nodes_and_hyperedges", relays=True),
                     "channels": _EACH_WAY,
                     "propagation": ["mean", of("mean", share=0.5)],
-                    "message": ["mlp", "pairwise"],
+                    "message": ["identity", "pairwise"],
                     "mix": "sum",
                     "ego": of("initial", weight=0.5),
-                    "update": "mlp",
+                    "update": "activation",
                 },
             }
         ],
-        departure="The form of the authors' code, with means, and with a restart from H0 as the update's input.",
+        defaults={"hidden": 32, "input_dropout": 0.5, "dropout": 0.2},
+        training={"weight_decay": 0.005},
+        departure="The form of the authors' code, with means and a restart from H0. Of its three MLPs, the one that "
+        "reads a node and its hyperedge has two layers. The other two have none, since more overfit few labels; the "
+        "message `mlp` and the update `mlp` bring them back.",
     ),
 ]

@@ -34,7 +34,8 @@ ARCHITECTURES = [
         ego="linear",
         update=of("linear", function="none"),
         # Each block squares the size of the states, so a norm follows it.
-        defaults={"dropout": 0.0, "hidden": 32, "layers": 3, "norm": "layer"},
+        defaults={"dropout": 0.0, "hidden": 24, "layers": 3, "norm": "layer"},
+        training={"lr": 0.003},
         departure="The diagonal and the rows' means are summed, and their maxima are not taken.",
     ),
     higher_order(

@@ -128,7 +128,7 @@ def unigcnii(p, s):
 
 @transcription(of="model", settings=LINEAR_ENCODER)
 def hnhn(p, s):
-    h, x = incidence(s, self_loops=True), encode(p, s.x)
+    h, x = incidence(s), encode(p, s.x)
     for own, close in layers(p):
         edges = own.linear("message.0.map", by_rows(h.T * h.sum(1) ** -0.5) @ x) + own["update.1.outer.bias"]
         x = own.linear("message.1.map", by_rows(h * h.sum(0) ** -1.5) @ edges.relu()) + own["update.0.outer.bias"]
@@ -151,7 +151,7 @@ def hypergat(p, s):
 
 @transcription(of="model", settings=LINEAR_ENCODER, std=0.8)
 def alldeepsets(p, s):
-    h, x = incidence(s, self_loops=True), encode(p, s.x)
+    h, x = incidence(s), encode(p, s.x)
     for own, close in layers(p):
         gathered = by_rows(h.T) @ own.mlp("message.0.0.map", x).relu()
         edges = update_mlp(own.under("update.1"), gathered, norm=True).relu()
@@ -182,11 +182,14 @@ def allset_transformer(p, s):
 
 @transcription(of="model")
 def ed_hnn(p, s):
+    """As in the authors' code, the first and the last MLP may have no layers."""
     h, own = incidence(s), p.under("stack.0")
+    is_deep = "update.0.first.weight" in own.tensors
     x = x0 = encode(p, s.x).relu()
     for _ in range(2):
-        edges = by_rows(h.T) @ own.mlp("message.0.map", x).relu()
+        edges = by_rows(h.T) @ (own.mlp("message.0.map", x).relu() if is_deep else x)
         both = torch.cat(torch.broadcast_tensors(x[:, None], edges[None]), 2)
         sent = own.linear("message.1.rest.1.0", own.linear("message.1.ends.map", both).relu())
-        x = update_mlp(own.under("update.0"), 0.5 * (by_rows(h)[..., None] * sent).sum(1) + 0.5 * x0).relu()
+        x = 0.5 * (by_rows(h)[..., None] * sent).sum(1) + 0.5 * x0
+        x = (update_mlp(own.under("update.0"), x) if is_deep else x + own["update.0.outer.bias"]).relu()
     return x
