@@ -89,14 +89,17 @@ class Interpolated(_NotNegative):
 
 @COEFFICIENT_RULES.register("gaussian_bands")
 class GaussianBands(_AtChebyshevNodes):
-    """The filter is a learned sum of exp(-low lambda^2) and exp(-high (lambda - 2)^2), as Chebyshev's nodes see it."""
+    """The filter is a learned sum of exp(-low lambda^2) and exp(-high (lambda - 2)^2), as Chebyshev's nodes see it.
+
+    It starts as the first. A sharper band needs a higher degree.
+    """
 
     def __init__(self, degree: int, *, low: Length = 8.0, high: Length = 8.0) -> None:
         self.sharpness = np.array([low, high])
         super().__init__(degree)
 
     def initial_values(self) -> np.ndarray:
-        return np.ones(2)
+        return np.array([1.0, 0.0])
 
     def values_at(self, nodes: np.ndarray) -> np.ndarray:
         return np.exp(-self.sharpness * (nodes[:, None] - np.array([0, 2])) ** 2)

@@ -48,7 +48,8 @@ ARCHITECTURES = [
         mix="concat",
         ego=of("initial", transform=True),
         update="activation",
-        training={"weight_decay": 5e-3},
+        defaults={"input_dropout": 0.6},  # Every step reads the features again, which the paper also guards by dropout.
+        training={"weight_decay": 5e-4},
         departure="A layer is one step of the recursion, with its own weights, for all the stacks side by side. The "
         "readout combines the stacks, in place of their mean.",
     ),
@@ -94,7 +95,7 @@ ARCHITECTURES = [
         ego="none",
         update=of("activation", always=True),
         defaults={"layers": 1},
-        training={"weight_decay": 5e-3},
+        training={"weight_decay": 5e-4},
         departure="The form whose operators are all powers of A_hat, with none from PageRank or triangles.",
     ),
     spectral(
@@ -122,8 +123,8 @@ ARCHITECTURES = [
         mix="concat",
         ego="none",
         update=of("linear", always=True),
-        defaults={"layers": 1},
-        training={"weight_decay": 5e-3},
+        defaults={"layers": 1, "input_dropout": 0.5},
+        training={"weight_decay": 5e-4},
         departure="The form for one relation. As in the authors' code, the wavelets are twice the paper's.",
     ),
     spectral(

@@ -50,6 +50,7 @@ ARCHITECTURES = [
         ego="none",
         update="linear",
         defaults={"encoder": "linear", "skip": True, "dropout": 0.0},
+        training={"lr": 0.003},
         departure="The form for nodes, in which each feature combines the bases linearly and no edge features are "
         "read. Each layer has its own Transformer, a linear map and a skip.",
     ),

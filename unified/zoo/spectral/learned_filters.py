@@ -145,6 +145,6 @@ ARCHITECTURES = [
         update="activation",
         defaults={"layers": 1},
         departure="The two Gaussians are interpolated in Chebyshev's basis, with 16 products in place of 200 for "
-        "Euler's steps. Its one linear map is the product of the layer's and the readout's.",
+        f"Euler's steps. {_LOW_PASS} Its one linear map is the product of the layer's and the readout's.",
     ),
 ]
