@@ -155,7 +155,8 @@ class ModelConfig(BaseModel, extra="forbid", use_attribute_docstrings=True):
     edge_dropout: Rate | None = None
     """The share of a whole graph's edges that each training step leaves out."""
     rewire: Annotated[Any, AfterValidator(REWIRINGS.resolve)] = None
-    """Gives whole graphs other edges: `nearby`, `diffusion` or `meta_paths`, or a mapping of `name` and options."""
+    """Gives whole graphs other edges: `nearby`, `pagerank`, `heat`, `diffusion` or `meta_paths`, or a mapping of
+    `name` and options."""
     scaling: Scaling | None = None
     """Of features, fitted on the training rows. `auto` scales only those far from unit scale or with long tails, of
     edges and graphs too. Unset, a run takes `auto` if any feature needs it."""

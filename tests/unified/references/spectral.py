@@ -202,7 +202,7 @@ def cayleynet(p, s):
     y, total = s.x + 0j, s.x @ own.T
     for real, imaginary in zip(parts[::2], parts[1::2], strict=True):
         y = b = (zoomed - 1j * eye(s)) @ y / diagonal[:, None]
-        for _ in range(3):
+        for _ in range(2):
             y = b - (system - diagonal.diag()) @ y / diagonal[:, None]
         total = total + 2 * (y @ (real - 1j * imaginary).T / 2).real
     return (total + p[BIAS]).relu()

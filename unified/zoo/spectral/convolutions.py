@@ -59,12 +59,13 @@ ARCHITECTURES = [
         source="amoliu/CayleyNet",
         domain="nodes",
         channels=of("heads", count=3),
-        propagation="cayley",
+        propagation=of("cayley", iterations=2),
         message="linear",
         mix="sum",
         ego="none",
         update="activation",
-        defaults={"encoder": "linear"},  # The iterations then run on narrow states.
+        # The encoder makes the iterations cheap. Every channel passes a node's own features, so it soon overfits.
+        defaults={"encoder": "linear", "hidden": 32, "dropout": 0.8, "input_dropout": 0.6},
         training={"weight_decay": 5e-3},
         departure="The form with Jacobi's iterations, of order 1, on L_sym. H0 is a linear map of the features.",
     ),
@@ -142,7 +143,8 @@ ARCHITECTURES = [
         mix=of("channel_gate", gate="coupled", tied=False, bias=False),
         ego="none",
         update=of("activation", function="none", before_mix="activation"),
-        training={"weight_decay": 5e-3},
+        defaults={"hidden": 32, "dropout": 0.8},  # Two of the three channels can learn a few labels by heart.
+        training={"weight_decay": 5e-4},
         departure="The form that filters before the activation, with three channels. Each layer has a bias.",
     ),
     spectral(
