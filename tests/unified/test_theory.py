@@ -85,7 +85,8 @@ def test_a_filter_of_degree_k_costs_k_sparse_products(name, monkeypatch):
         ops, "aggregate", lambda edges, x, *factors: calls.append(x.shape[1:].numel()) or aggregate(edges, x, *factors)
     )
     layer(of_networkx(nx.karate_club_graph()), torch.randn(34, 8))
-    assert calls == [8] * layer.hops
+    # Each product is of the states, or of one message that is wider than they are.
+    assert calls == [max(8, group.message.width) for group in layer.groups() for _ in range(group.propagation.hops)]
 
 
 def embedded(folder, name, **settings):
