@@ -38,7 +38,7 @@ def count_pass(name, backend, device, watch=nullcontext):
     torch.manual_seed(0)
     name, settings = VARIANTS.get(name, (name, {}))
     given = batched(sample(name), sample(name, nodes=5, edges=9)) if "pooling" in settings else sample(name)
-    model = randomized(model_for(name, given, dropout=0.0, **settings)).train()
+    model = randomized(model_for(name, given, dropout=0.0, input_dropout=0.0, **settings)).train()
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
