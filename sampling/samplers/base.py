@@ -102,8 +102,12 @@ class Sampler:
         config, demands = self.config, self.demands
         if self.needs_graph_set and self.manifest.graphs is None:
             return "the store is not a set of graphs"
-        if demands.updates_edges and demands.level != "graph" and not self.feeds_whole_graphs:
-            return f"{demands.model} passes edge states from layer to layer, and each sampled hop has other edges"
+        if demands.updates_edges and demands.level != "graph":
+            passes_states = f"{demands.model} passes edge states from layer to layer"
+            if not self.feeds_whole_graphs:
+                return f"{passes_states}, and each sampled hop has other edges"
+            if config.fanouts:
+                return f"{passes_states}, and so takes whole graphs, but sampler.fanouts is set"
         if demands.needs_whole_graphs and not self.feeds_whole_graphs:
             return f"{demands.task if demands.level == 'graph' else demands.model} works on whole small graphs"
         if not self.draws_neighbors and (config.weighted or config.relation_fanouts):

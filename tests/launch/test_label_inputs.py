@@ -10,6 +10,7 @@ from tests.graphs import build, write
 from tests.jobs import config, losses, metrics, weights
 
 BASICS = ["device=cpu", "model.name=unimp", "model.hidden=8", "model.layers=1", "train.lr=0.1", "model.dropout=0"]
+BASICS += ["model.input_dropout=0"]
 NODES = 240
 
 
@@ -32,6 +33,7 @@ def write_cliques(folder, kind="class", is_labelled=True):
 @pytest.mark.parametrize("kind", ["class", "multi"])
 def test_labels_are_learned_from_those_of_neighbours(tmp_path, ranks, kind):
     given = [*BASICS, f"store={write_cliques(tmp_path, kind)}", "train.max_steps=15", "task.metric=micro_f1"]
+    given += ["model.name=sage", "train.lr=0.05"]
     for share in (0, 0.5):
         train(config(*given, f"model.label_inputs={share}", f"run={tmp_path / str(share)}"), ranks)
     assert metrics(tmp_path / "0")["test"]["micro_f1"] < 0.7 < 0.99 < metrics(tmp_path / "0.5")["test"]["micro_f1"]

@@ -223,6 +223,7 @@ def test_a_type_with_a_single_node_trains_under_batch_norm(tmp_path, fit, run):
     [
         ("plain", "model.name=cin sampler.name=neighbor", "cin works on whole small graphs; use sampler.name=full"),
         ("plain", "model.name=egat sampler.name=neighbor", "egat passes edge states .*; use sampler.name=full"),
+        ("plain", "model.name=egat sampler.fanouts=[3,3]", "takes whole graphs, but sampler.fanouts is set; leave"),
         ("graphs", "model.name=gps sampler.name=labor", "gps works on whole small graphs; use sampler.name=graphs"),
         ("graphs", "task.name=graph_classification sampler.name=saint", "use sampler.name=graphs"),
         ("plain", "sampler.name=graphs", "not a set of graphs; use sampler.name=neighbor"),
