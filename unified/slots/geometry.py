@@ -13,7 +13,7 @@ from unified.errors import LayerError
 from unified.graph import Schema
 from unified.graph.indexing import upload
 
-Radial = Literal["gaussians", "bessel", "smooth_bessel", "exponential"]
+Radial = Literal["gaussians", "bessel", "unit_bessel", "smooth_bessel", "exponential"]
 
 
 def require_three_dimensions(schema: Schema, what: str) -> None:
@@ -79,6 +79,11 @@ def bessel(distances: Tensor, count: int, cutoff: float) -> Tensor:
     return envelope(reach)[:, None] * sines(reach, count, 1)
 
 
+def unit_bessel(distances: Tensor, count: int, cutoff: float) -> Tensor:
+    """Returns `bessel` at the scale at which, but for the envelope, each function has the norm 1 within the cutoff."""
+    return math.sqrt(2 / cutoff**3) * bessel(distances, count, cutoff)
+
+
 def smooth_bessel(distances: Tensor, count: int, cutoff: float) -> Tensor:
     """Returns [distances, count]: orthonormal sums of sines that vanish with two derivatives at the cutoff."""
     waves = sines((distances / cutoff).clamp(max=1), count + 1, 1)
@@ -103,6 +108,15 @@ def exponential(distances: Tensor, count: int, cutoff: float) -> Tensor:
     return cosine_cutoff(distances, cutoff)[:, None] * (-(gaps**2)).exp()
 
 
+_RADIAL_BASES = {
+    "gaussians": gaussians,
+    "bessel": bessel,
+    "unit_bessel": unit_bessel,
+    "smooth_bessel": smooth_bessel,
+    "exponential": exponential,
+}
+
+
 @dataclass(frozen=True)
 class RadialBasis:
     """Maps lengths, [edges], to `count` functions of them, [edges, count]."""
@@ -112,8 +126,7 @@ class RadialBasis:
     cutoff: float
 
     def __call__(self, distances: Tensor) -> Tensor:
-        expand = {"gaussians": gaussians, "bessel": bessel, "smooth_bessel": smooth_bessel, "exponential": exponential}
-        return expand[self.name](distances, self.count, self.cutoff)
+        return _RADIAL_BASES[self.name](distances, self.count, self.cutoff)
 
 
 def legendre(cosines: Tensor, count: int) -> Tensor:

@@ -7,7 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unified.slots.harmonics import as_tensor, can_couple, clebsch_gordan, components_of, multiply_tensors
+from unified.slots.harmonics import (
+    as_tensor,
+    can_couple,
+    clebsch_gordan,
+    combine_components,
+    components_of,
+    multiply_tensors,
+)
 
 _PAIRS = [
     (a, b, c)
@@ -41,7 +48,7 @@ def compute_symmetric_powers(tensors: Tensor) -> list[Tensor]:
     monomials = [tensors, pairs]
     for third, usable in enumerate(_USABLE_PAIRS):
         monomials.append((pairs[:, :usable, None] * tensors[:, None, components_of(third)]).flatten(1, 2))
-    results = as_tensor(_tabulate_paths(), tensors) @ torch.cat(monomials, 1)
+    results = combine_components(as_tensor(_tabulate_paths(), tensors), torch.cat(monomials, 1))
     shapes = [(2 * degree + 1, len(list_paths(degree))) for degree in range(3)]
     blocks = results.split([size * count for size, count in shapes], 1)
     return [block.unflatten(1, shape) for block, shape in zip(blocks, shapes, strict=True)]

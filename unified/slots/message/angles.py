@@ -113,7 +113,7 @@ class SphericalBilinear(EdgeMessage):
         width = shape.width
         self.dihedrals = dihedrals
         self.degrees = spherical
-        self.basis = RadialBasis("bessel", radial, cutoff)
+        self.basis = RadialBasis("unit_bessel", radial, cutoff)
         self.map = ScaledDense(width, width)
         self.by_length = low_rank(radial, rank, width)
         self.narrow = ScaledDense(width, self.width)
@@ -125,7 +125,7 @@ class SphericalBilinear(EdgeMessage):
         line_graph = line_graph_of(incoming)
         filtered = self.map(incoming.src) * self.by_length(line_graph.expand_lengths(self.basis))
         sent = incoming.at_sources(self.narrow(filtered))
-        fade = geometry.envelope(line_graph.lengths / self.basis.cutoff)[:, None, None]
+        fade = self.basis.cutoff**-1.5 * geometry.envelope(line_graph.lengths / self.basis.cutoff)[:, None, None]
         modes = fade * line_graph.expand_in_modes(self.degrees, self.basis.count, self.basis.cutoff)
         if self.dihedrals:
             middle = line_graph.angles.sources[incoming.edges.data["via"]]
@@ -180,7 +180,7 @@ class GatedAngles(EdgeMessage):
     def __init__(self, shape: Shape, *, count: Count = 9, cutoff: Length = 3.0) -> None:
         super().__init__(shape, tied=True, full=True)
         require_rows(shape, "the message `gated_angles`", BOND)
-        self.basis = RadialBasis("bessel", count, cutoff)
+        self.basis = RadialBasis("unit_bessel", count, cutoff)
         self.map = GatedMLP(4 * shape.state, shape.width, shape.width)
         self.filter = glorot(count, shape.width)
 

@@ -131,14 +131,14 @@ class AngleUpdate(Message):
 
 @filling("message", "filtered_bonds")
 class FilteredBonds(EdgeMessage):
-    """e * W (a Bessel basis of the bond's length), for the bond's state e."""
+    """e * W (a `basis` of the bond's length), for the bond's state e."""
 
     requires = ALONG_EDGES
 
-    def __init__(self, shape: Shape, *, count: Count = 6, cutoff: Length = 5.0) -> None:
+    def __init__(self, shape: Shape, *, basis: Radial = "bessel", count: Count = 6, cutoff: Length = 5.0) -> None:
         super().__init__(shape, tied=True, full=True)
         require_rows(shape, "the message `filtered_bonds`", ATOM)
-        self.basis = RadialBasis("bessel", count, cutoff)
+        self.basis = RadialBasis(basis, count, cutoff)
         self.filter = glorot(count, shape.width)
 
     def forward(self, incoming: IncomingEdges) -> Tensor:
@@ -159,7 +159,7 @@ class GatedBonds(EdgeMessage):
         shape: Shape,
         *,
         update_bonds: bool = False,
-        basis: Radial = "bessel",
+        basis: Radial = "unit_bessel",
         count: Count = 9,
         cutoff: Length = 5.0,
     ) -> None:

@@ -30,8 +30,8 @@ ARCHITECTURES = [
         mix="sum",
         ego="identity",
         update=of("activation", function="softplus"),
-        defaults=SMOOTH,
-        departure="It has the closing softplus of the authors' code, and not its batch norms. A crystal's periodic "
-        "images must be given as nodes.",
+        defaults=SMOOTH | {"norm": "batch"},  # Messages and states are all positive, and only grow without it.
+        departure="It has the closing softplus of the authors' code, and one batch norm after each layer in place of "
+        "two within it. A crystal's periodic images must be given as nodes.",
     ),
 ]

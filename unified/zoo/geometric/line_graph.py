@@ -40,7 +40,9 @@ def _dimenet_stages(**interaction: Any) -> list[Stack]:
 
 
 _DIMENET_DEPARTURE = "The frequencies are fixed, and each output block has one hidden layer."
-_GEMNET_ATOMS = _around_atoms("atoms", message="filtered_bonds", update=of("scaled_blocks", blocks=2))
+_GEMNET_ATOMS = _around_atoms(
+    "atoms", message=of("filtered_bonds", basis="unit_bessel"), update=of("scaled_blocks", blocks=2)
+)
 _ALIGNN_SLOTS: dict[str, Any] = {
     "propagation": "bond_gates",
     "message": of("dense", function="none"),
@@ -74,6 +76,7 @@ ARCHITECTURES = [
             message=of("directional_product", torsion=True), update=of("residual_stack", widen=True)
         ),
         defaults=_NARROW,
+        training={"lr": 0.004},
         departure=_DIMENET_DEPARTURE,
     ),
     geometric(
@@ -81,7 +84,7 @@ ARCHITECTURES = [
         "Gasteiger, Becker and Guennemann, 2021",
         source="TUM-DAML/gemnet_pytorch",
         stages=[
-            _embedding("shared_target", "bonds", "bond_embedding"),
+            _embedding("shared_target", "bonds", of("bond_embedding", basis="unit_bessel")),
             _repeat(
                 _around_atoms(
                     "bonds",
@@ -138,7 +141,11 @@ ARCHITECTURES = [
         "Deng et al., 2023",
         source="matgl CHGNet",
         stages=[
-            _embedding("shared_target", "bonds", of("bond_embedding", ends=False, function="none", count=9)),
+            _embedding(
+                "shared_target",
+                "bonds",
+                of("bond_embedding", ends=False, function="none", basis="unit_bessel", count=9),
+            ),
             _embedding("shared_target", "angles", of("angle_embedding", function="none", basis="fourier", count=4)),
             _CHGNET_ATOMS,
             _CHGNET_BONDS,

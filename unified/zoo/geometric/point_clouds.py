@@ -30,6 +30,7 @@ ARCHITECTURES = [
         ego="none",
         update="linear",
         defaults={"dropout": 0.0},
+        training={"lr": 0.002},
         lacks="The global context that is joined to each patch, and the N-tuple loss.",
         departure="It reads only the pairs' invariant features. Normals are estimated from the graph's neighbours.",
     ),

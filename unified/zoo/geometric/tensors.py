@@ -27,7 +27,7 @@ ARCHITECTURES = [
         mix="sum",
         ego="none",
         update="norm_gate",
-        defaults=SMOOTH,
+        defaults=_NARROW,
         departure="The filters fade to a cutoff. The nonlinearity scales a tensor, where the authors' code scales its "
         "direction. It takes three layers to tell mirror images apart.",
     ),
@@ -42,7 +42,7 @@ ARCHITECTURES = [
         mix="concat_tensors",
         ego="identity",
         update="norm_nonlinearity",
-        defaults=_NARROW,
+        defaults=SMOOTH | {"hidden": 8, "heads": 2},  # Each edge has a matrix for each of 19 paths.
         departure="The form with linear self-interaction. Lengths are softened near zero, and the radial functions "
         "read no edge features.",
     ),

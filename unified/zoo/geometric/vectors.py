@@ -54,6 +54,7 @@ ARCHITECTURES = [
         ego="identity",
         update="vector_feed_forward",
         defaults=SMOOTH | {"hidden": 32},
+        training={"lr": 0.002},
         departure="Vectors are gated by their lengths, as in the first paper, and are as many as the scalars.",
     ),
     geometric(

@@ -64,6 +64,11 @@ def spherical_basis(modes, polar, azimuth):
     return torch.cat([modes[:, n] * real_harmonic(n, m, polar, azimuth) for n, m in orders], 1)
 
 
+def normalized_bessel(d, count, cutoff=5):
+    waves = torch.sin(torch.arange(1, count + 1) * d[:, None] * math.pi / cutoff)
+    return polynomial_fade(d, cutoff) * math.sqrt(2 / cutoff) * waves / d[:, None]
+
+
 def two_maps(p, name, x):
     return p.linear(f"{name}.1", p.linear(f"{name}.0", x))
 
@@ -189,8 +194,8 @@ def gemnet(p, s):
     def symmetrized(own, first, x):
         return (dense(own, f"update.widen.{first}", x) + dense(own, f"update.widen.{first + 1}", reverse @ x)) / 2**0.5
 
-    r, rbf = gaps(s), bessel(distances(s), 6)
-    modes = bessel_modes(distances(s), 7, 6) * polynomial_fade(distances(s))[..., None]
+    r, rbf = gaps(s), normalized_bessel(distances(s), 6)
+    modes = bessel_modes(distances(s), 7, 6) * polynomial_fade(distances(s))[..., None] / 5**1.5
     reverse = ((s.src[:, None] == s.dst) & (s.dst[:, None] == s.src)).double()
     pairs = pairs_into_one_atom(s)
     of_triplets = circular_basis(modes[pairs[1]], angle_between(r[pairs[0]], r[pairs[1]]))
@@ -286,24 +291,24 @@ def alignn(p, s):
     return atoms
 
 
-@transcription(of="model", loops=False, std=0.15, settings={"layers": 1})
+@transcription(of="model", loops=False, settings={"layers": 1})
 def chgnet(p, s):
     def update_atoms(own):
         sent = gated_mlp(own, "message.0.maps.0", torch.cat([atoms[s.dst], atoms[s.src], bonds], 1))
-        total = received(s, sent * own.linear("message.0.filters.0", bessel(d, 9)))
+        total = received(s, sent * own.linear("message.0.filters.0", normalized_bessel(d, 9)))
         return atoms + own.linear("update.map", total) + own["update.outer.bias"]
 
     def around_angles():
         return torch.cat([bonds[ji], bonds[ki], angles, atoms[s.dst[ji]]], 1)
 
     def update_bonds(own):
-        filters = own.linear("message.0.filter", bessel(d, 9, 3))
+        filters = own.linear("message.0.filter", normalized_bessel(d, 9, 3))
         total = added_up(gated_mlp(own, "message.0.map", around_angles()) * filters[ki] * filters[ji], ji, len(d))
         return bonds + own.linear("update.map", total) + own["update.outer.bias"]
 
     d, (ki, ji) = distances(s), pairs_into_one_atom(s)
     phases = angle_between(gaps(s)[ki], gaps(s)[ji])[:, None] * torch.arange(1, 5)
-    atoms, bonds = encoded(p, s.x), p.linear("stack.0.message.0.map.0", bessel(d, 9))
+    atoms, bonds = encoded(p, s.x), p.linear("stack.0.message.0.map.0", normalized_bessel(d, 9))
     angles = p.linear("stack.1.message.0.map.0", torch.cat([phases.sin(), phases.cos()], 1) / math.sqrt(math.pi))
     atoms = update_atoms(p.under("stack.2"))
     bonds = update_bonds(p.under("stack.3"))
