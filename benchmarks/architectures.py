@@ -23,14 +23,16 @@ from unified import Model, ModelConfig, UnifiedLayer
 ORACLES = {
     name: reference
     for name, reference in REFERENCES.items()
-    if reference.is_oracle and reference.package in (None, "dgl")
+    if reference.is_oracle and reference.package in (None, "dgl") and name != "sage_lstm"
 }
+"""The test of `sage_lstm` calls its oracle once for each node, which is no fair measure of that oracle's speed."""
 WIDTH = 64
 HEADS = 4
 REPEATS = 3
 LARGE = 1, 100_000, 1_000_000
 SMALL = {
     "mpnn": (1024, 25, 50),
+    "dgn": (1, 512, 4096),
     "dimenet": (256, 20, 60),
     "dimenet_pp": (256, 20, 60),
     "visnet": (1024, 25, 50),

@@ -125,13 +125,14 @@ class TripleProduct(EdgeMessage):
 
 @filling("message", "modulated")
 class Modulated(EdgeMessage):
-    """relu(gamma(h_i) * W h_j + beta(h_i))."""
+    """relu(gamma(h_i) * W h_j + beta(h_i)), where gamma has a bias that starts at `gamma`."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, *, gamma: float = 0.0) -> None:
         super().__init__(shape)
         width = self.channels * self.width
         self.map = glorot(shape.state, width)
         self.film = glorot(shape.state, 2 * width, bias=True)
+        nn.init.constant_(self.film.bias[width:], gamma)
 
     def forward(self, incoming: IncomingEdges) -> Tensor:
         beta, gamma = map(incoming.at_targets, self.film(incoming.dst).chunk(2, 1))

@@ -70,7 +70,7 @@ class LastGroup(Message):
 
 @filling("message", "stalk_linear")
 class StalkLinear(Message):
-    """W1 dropout(X) W2, where X is a state as a matrix with a row for each channel. W1 starts as the identity."""
+    """W1 dropout(X) W2, where X is a state as a matrix with a row for each channel. Both start as identities."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
@@ -78,9 +78,7 @@ class StalkLinear(Message):
             raise WidthError("the message slot's `stalk_linear` needs states that the mix slot divides among channels")
         self.dropout = Dropout(shape.dropout)
         self.left = nn.Parameter(torch.eye(self.channels))
-        self.right = glorot(self.width, self.width)
+        self.right = nn.Parameter(torch.eye(self.width))
 
     def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
-        return linear(self.dropout(h), torch.kron(self.left, self.right.weight)).unflatten(
-            1, (self.channels, self.width)
-        )
+        return linear(self.dropout(h), torch.kron(self.left, self.right)).unflatten(1, (self.channels, self.width))

@@ -34,4 +34,21 @@ ARCHITECTURES = [
         departure="It has the closing softplus of the authors' code, and one batch norm after each layer in place of "
         "two within it. A crystal's periodic images must be given as nodes.",
     ),
+    geometric(
+        "megnet",
+        "Chen et al., 2019",
+        source="matgl MEGNetBlock",
+        domain=of("nodes_with_memory", rows=3, read_out=True),
+        channels="one",
+        propagation="mean",
+        message=of("edge_update", function="shifted_softplus", global_state=True, residual=True, gaussians=20),
+        mix="sum",
+        ego="with_memory",
+        update=of("global_state", function="shifted_softplus", residual=True),
+        defaults=SMOOTH | {"hidden": 32},
+        training={"lr": 0.003},
+        departure="Each update has two dense layers, not three, and the global state starts at zero. The readout pools "
+        "the atoms, each with the global state, where the paper runs set2set over atoms and bonds. A crystal's "
+        "periodic images must be given as nodes.",
+    ),
 ]

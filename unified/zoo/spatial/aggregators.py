@@ -18,6 +18,7 @@ ARCHITECTURES = [
         mix="sum",
         ego="linear",
         update="linear",
+        training={"weight_decay": 0.001},
         departure="States are not scaled to unit length.",
     ),
     spatial(
@@ -31,6 +32,8 @@ ARCHITECTURES = [
         mix="sum",
         ego="linear",
         update="linear",
+        defaults={"encoder": "dense", "hidden": 32},
+        training={"weight_decay": 0.001},
         departure="The neighbours' order follows a random projection of their messages, which is fixed outside "
         "training. A linear map comes before the LSTM, and states are not scaled to unit length.",
     ),
@@ -41,11 +44,13 @@ ARCHITECTURES = [
         domain="nodes",
         channels="one",
         propagation="max",
-        message=of("pairwise", difference=True),
+        # A map of h_j - h_i learns a labelled node's own features with the wrong sign, and so misreads neighbours.
+        message=of("pairwise", edges=False),
         mix="sum",
         ego="none",
         update="activation",
         lacks="The nearest-neighbour graph that is rebuilt from the states for each layer. It runs on the given edges.",
+        departure="The first map reads [h_i, h_j], which gives the same functions as the paper's [h_i, h_j - h_i].",
     ),
     spatial(
         "pna",
@@ -58,6 +63,9 @@ ARCHITECTURES = [
         mix="concat",
         ego="identity",
         update=of("mlp", join="concat"),
+        # Twelve statistics of every feature let it memorise a small training set.
+        defaults={"hidden": 32, "encoder": "linear", "input_dropout": 0.6, "dropout": 0.6},
+        training={"lr": 0.005},
         departure="One tower. The mean log degree is the option `delta`, and is not measured; the update's weights "
         "absorb it.",
     ),
@@ -96,11 +104,12 @@ ARCHITECTURES = [
         source="spektral GTVConv",
         domain="nodes",
         channels="one",
-        propagation="total_variation",
+        propagation=of("total_variation", step=4.0),
         message="linear",
         mix="sum",
         ego="none",
         update=of("activation", function="elu"),
+        training={"weight_decay": 0.001},
         departure="This is the paper's layer, and not its loss for clustering.",
     ),
 ]

@@ -53,7 +53,8 @@ ARCHITECTURES = [
         mix="sum",
         ego="with_memory",
         update="pre_activation",
-        defaults={"encoder": "linear"},
+        defaults={"encoder": "dense"},
+        training={"weight_decay": 0.001},
         departure="The form with a softmax at a learned temperature, with layer norm and without the optional "
         "message norm.",
     ),
@@ -68,7 +69,8 @@ ARCHITECTURES = [
         mix="sum",
         ego="identity",
         update="coupling",
-        defaults={"encoder": "linear", "layers": 4},
+        defaults={"encoder": "dense", "layers": 4},
+        training={"weight_decay": 0.001},
         lacks="Training in constant memory: the activations are stored, and not recomputed by inverting the layers.",
         departure="The form on GCN. A layer updates one of the two groups, so two layers make a reversible block.",
     ),
@@ -91,7 +93,8 @@ ARCHITECTURES = [
                 },
             }
         ],
-        defaults={"encoder": "linear"},
+        defaults={"encoder": "dense", "layers": 4},
+        training={"weight_decay": 0.001},
         departure="The form on GCN's aggregation, with shared weights.",
     ),
     spatial(
@@ -125,7 +128,7 @@ ARCHITECTURES = [
                 },
             },
         ],
-        defaults={"encoder": "linear"},
+        defaults={"encoder": "dense"},
         departure="The form with the normalised Laplacian and no preconditioner, at lambda = 4. Plain steps come "
         "first, and then as many that each reweigh the edges.",
     ),
@@ -191,7 +194,7 @@ ARCHITECTURES = [
         mix="concat",
         ego="identity",
         update="diffusion_step",
-        defaults={"encoder": "dense"},
+        defaults={"hidden": 32, "heads": 2, "encoder": "dense"},
         departure="The form with diagonal restriction maps, whose stalks have `model.heads` dimensions. The encoder "
         "has relu for elu.",
     ),

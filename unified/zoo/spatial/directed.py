@@ -31,6 +31,7 @@ ARCHITECTURES = [
         mix="sum",
         ego="none",
         update="activation",
+        defaults={"layers": 1},
         departure="This is DCRNN's convolution, and not its recurrence over time.",
     ),
     spatial(
@@ -71,6 +72,8 @@ ARCHITECTURES = [
         mix="sum",
         ego="balance",
         update=of("activation", function="tanh"),
+        # A scaling would move the zero of the edge feature that gives the sign.
+        defaults={"scaling": "none"},
         departure="It is trained by the task's loss, and not by the paper's loss for the signs of links.",
     ),
 ]

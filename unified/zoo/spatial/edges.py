@@ -69,10 +69,13 @@ ARCHITECTURES = [
         domain="nodes",
         channels="one",
         propagation="mean",
-        message="modulated",
+        # From a gamma of 0, the neighbours would at first be multiplied away.
+        message=of("modulated", gamma=1.0),
         mix="sum",
         ego="modulated",
         update=of("activation", function="none"),
+        defaults={"hidden": 32},
+        training={"weight_decay": 0.001},
         typed_slots={"domain": of("typed_nodes", shared=True), "channels": "relations"},
         departure="The messages of a relation are averaged, as in FiLMConv, and the layer norm is `model.norm`.",
     ),
@@ -120,6 +123,7 @@ ARCHITECTURES = [
         ego="identity",
         update=of("mlp", join="concat"),
         defaults={"dropout": 0.0},
+        training={"lr": 0.003},
         departure="External effects are among the nodes' features.",
     ),
     spatial(
@@ -247,6 +251,7 @@ ARCHITECTURES = [
             },
         ],
         defaults={"encoder": "dense", "dropout": 0.0},
+        training={"lr": 0.003},
         departure="The local model, without the attention between molecules that predicts reactions.",
     ),
 ]

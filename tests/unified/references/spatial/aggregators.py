@@ -46,6 +46,8 @@ def sage_lstm(p, s):
 @oracle()
 def edgeconv(p, s):
     weights = p.renamed(nn__0="message.0.ends.map", nn__2="message.0.rest.1.0")
+    of_own, of_other = weights["nn.0.weight"].chunk(2, 1)
+    weights["nn.0.weight"] = torch.cat([of_own + of_other, of_other], 1)  # The oracle's reads [h_i, h_j - h_i].
     return (call(pyg.EdgeConv(two_layers(2 * p.width, p.width)), weights, s.x, s.index) + p[BIAS]).relu()
 
 
@@ -69,13 +71,13 @@ def dgn(p, s):
     dgl, graph = dgl_graph(s)
     matrix = s.matrix() + s.matrix().T
     labels = torch.from_numpy(connected_components(matrix.numpy())[1])
-    graph.ndata["eig"] = torch.zeros(len(s), 1).double()
+    graph.ndata["eig"] = s.x.new_zeros(len(s), 1)
     for nodes in (labels == label for label in labels.unique() if (labels == label).sum() > 1):
         laplacian = (matrix.sum(1).diag() - matrix)[nodes][:, nodes]
-        graph.ndata["eig"][nodes, 0] = torch.linalg.eigh(laplacian).eigenvectors[:, 1]
+        graph.ndata["eig"][nodes, 0] = torch.linalg.eigh(laplacian).eigenvectors[:, 1].to(s.x)
     tower = dgl.nn.DGNConv(p.width, p.width, ["mean", "dir1-av", "dir1-dx"], ["identity"], 1.0).towers[0]
-    zeros = torch.zeros(p.width).double()
-    weights = {"M.weight": torch.eye(p.width, 2 * p.width).double(), "M.bias": zeros, "batchnorm.bias": zeros}
+    zeros = s.x.new_zeros(p.width)
+    weights = {"M.weight": torch.eye(p.width, 2 * p.width).to(s.x), "M.bias": zeros, "batchnorm.bias": zeros}
     weights |= {"batchnorm.weight": zeros + math.sqrt(len(s) * (1 + tower.batchnorm.eps))}
     weights |= {"U.weight": p["update.first.weight"], "U.bias": p["update.inner.bias"]}
     return (p.linear("update.second", call(tower, weights, graph, s.x).relu()) + p[BIAS]).relu()
@@ -98,4 +100,4 @@ def disengcn(p, s):
 def gtv(p, s):
     z = p.linear("message.0.map", s.x)
     gamma = s.matrix() / (z[:, None] - z[None]).abs().sum(2).clamp(min=1e-3)
-    return elu((eye(s) - (gamma.sum(1).diag() - gamma)) @ z + p[BIAS])
+    return elu((eye(s) - 4 * (gamma.sum(1).diag() - gamma)) @ z + p[BIAS])

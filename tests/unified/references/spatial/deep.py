@@ -48,7 +48,7 @@ def deepergcn(p, s):
         weights |= {"mlp.0.bias": own["update.inner.bias"], "aggr_module.t": own["propagation.0.sharpness"][None]}
         return call(conv, weights, x, s.index, s.feat)
 
-    x = convolve(layers[0], encoded(p, s))
+    x = convolve(layers[0], encoded(p, s).relu())
     for before, own in pairwise(layers):
         x = pyg.DeepGCNLayer(partial(convolve, own), partial(before.norm, "update.norm"), torch.relu)(x)
     return layers[-1].norm("update.norm", x).relu()
@@ -67,7 +67,7 @@ def revgnn(p, s):
                 pyg.GCNConv(p.width // 2, p.width // 2), weights, self.own.norm("message.0.norm", x).relu(), index
             )
 
-    x, groups = encoded(p, s), nn.ModuleList(map(Group, each_layer(p)))
+    x, groups = encoded(p, s).relu(), nn.ModuleList(map(Group, each_layer(p)))
     for block in (groups[:2], groups[2:]):
         x = pyg.GroupAddRev(block, disable=True)(x, s.index)
     return x
@@ -78,7 +78,7 @@ def adgn(p, s):
     own = p.under("stack.0")
     conv = pyg.AntiSymmetricConv(p.width, num_iters=2, epsilon=1.0, gamma=0.1)
     weights = {"W": own["update.weight"], "bias": own["update.bias"], "phi.lin.weight": own[SENT]}
-    return call(conv, weights, encoded(p, s), s.index)
+    return call(conv, weights, encoded(p, s).relu(), s.index)
 
 
 @oracle(of="model", package="dgl")
@@ -89,7 +89,7 @@ def twirls(p, s):
     graph = dgl_graph(s)[1].remove_self_loop().add_self_loop()
     graph.edata["w"] = s.x.new_ones(graph.num_edges())
     graph.ndata["deg"] = graph.in_degrees().to(s.x)
-    y = x = encoded(p, s)
+    y = x = encoded(p, s).relu()
     for step in range(4):
         graph = Attention(tau=0.2, T=-1, p=1)(graph, y) if step >= 2 else graph
         y = PropagateNoPrecond()(graph, y, x, alp=0.2, lam=4)
@@ -142,6 +142,6 @@ def sheaf(p, s):
     laplacian = coboundary.T @ coboundary
     scale = (laplacian.diag() + 1) ** -0.5
     x = s.x.reshape(len(s) * stalk, -1)
-    sent = torch.kron(identity, p["message.0.left"]) @ p.linear("message.0.right", x)
+    sent = torch.kron(identity, p["message.0.left"]) @ x @ p["message.0.right"].T
     kept = (1 + p["update.eps"].tanh()).repeat(len(s), 1) * x
     return (kept - elu(scale[:, None] * laplacian * scale @ sent)).view_as(s.x)
