@@ -97,16 +97,13 @@ def components_of(degree: int) -> slice:
     return slice(degree**2, (degree + 1) ** 2)
 
 
-def combine_components(matrix: Tensor, tensors: Tensor) -> Tensor:
-    """Returns matrix @ tensors, for [rows, components, width], as one product and not as one for each row."""
-    rows, _, width = tensors.shape
-    return (matrix @ tensors.transpose(0, 1).flatten(1)).unflatten(1, (rows, width)).transpose(0, 1)
-
-
 def multiply_tensors(table: np.ndarray, first: Tensor, second: Tensor) -> Tensor:
     """Applies a bilinear map, [results, m, n], to each feature of [rows, m, width] and [rows, n, width]."""
-    outer = (first[:, :, None] * second[:, None]).flatten(1, 2)
-    return combine_components(as_tensor(table, outer).flatten(1), outer)
+    rows, _, width = first.shape
+    # With the components first, the table is one matrix product, and not one for each row.
+    outer = first.transpose(0, 1).flatten(1)[:, None] * second.transpose(0, 1).flatten(1)
+    results = as_tensor(table, outer).flatten(1) @ outer.flatten(0, 1)
+    return results.unflatten(1, (rows, width)).transpose(0, 1)
 
 
 @dataclass(frozen=True)

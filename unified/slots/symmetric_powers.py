@@ -11,9 +11,7 @@ from unified.slots.harmonics import (
     as_tensor,
     can_couple,
     clebsch_gordan,
-    combine_components,
     components_of,
-    multiply_tensors,
 )
 
 _PAIRS = [
@@ -44,11 +42,14 @@ def list_paths(degree: int) -> list[tuple[int, ...]]:
 
 def compute_symmetric_powers(tensors: Tensor) -> list[Tensor]:
     """Maps [rows, 9, width] to [rows, components, paths, width] for each degree, with the paths of `list_paths`."""
-    pairs = multiply_tensors(_tabulate_pairs(), tensors, tensors)
-    monomials = [tensors, pairs]
+    rows, _, width = tensors.shape
+    singles = tensors.transpose(0, 1).flatten(1)  # With the components first, each table is one matrix product.
+    pairs = as_tensor(_tabulate_pairs(), singles).flatten(1) @ (singles[:, None] * singles).flatten(0, 1)
+    monomials = [singles, pairs]
     for third, usable in enumerate(_USABLE_PAIRS):
-        monomials.append((pairs[:, :usable, None] * tensors[:, None, components_of(third)]).flatten(1, 2))
-    results = combine_components(as_tensor(_tabulate_paths(), tensors), torch.cat(monomials, 1))
+        monomials.append((pairs[:usable, None] * singles[components_of(third)]).flatten(0, 1))
+    results = as_tensor(_tabulate_paths(), singles) @ torch.cat(monomials)
+    results = results.unflatten(1, (rows, width)).transpose(0, 1)
     shapes = [(2 * degree + 1, len(list_paths(degree))) for degree in range(3)]
     blocks = results.split([size * count for size, count in shapes], 1)
     return [block.unflatten(1, shape) for block, shape in zip(blocks, shapes, strict=True)]

@@ -71,7 +71,7 @@ ARCHITECTURES = [
         mix="sum",
         ego=of("by_element", append="elements"),
         update="symmetric_powers",
-        defaults=_NARROW | {"jumping": "concat"},
+        defaults=SMOOTH | {"hidden": 12, "jumping": "concat"},
         departure="The correlation order is 3. Sums are scaled for a mean degree of 16, whatever the data's.",
     ),
     geometric(
