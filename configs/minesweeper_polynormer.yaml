@@ -1,6 +1,14 @@
-# Polynormer on Minesweeper, with the ten local layers of its authors at a sixteenth of their width.
+# Polynormer on Minesweeper. Its authors train 10 layers of width 512 for 2,100 epochs.
 include: [base/minesweeper.yaml]
 
-model: {name: polynormer, layers: 10, heads: 1, dropout: 0.1}
-train: {epochs: 300, patience: null, lr: 0.01, schedule: cosine, warmup_steps: 20, clip: 1}
+model: {name: polynormer, heads: 1, dropout: 0.1}
+train:
+  epochs: 400
+  patience: null
+  optimizer: adamw
+  lr: 0.03
+  weight_decay: 0.3
+  schedule: cosine
+  warmup_steps: 20
+  clip: 1
 run: runs/minesweeper-polynormer
