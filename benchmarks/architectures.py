@@ -37,6 +37,7 @@ SMALL = {
     "dimenet_pp": (256, 20, 60),
     "visnet": (1024, 25, 50),
     "graphormer": (1, 512, 4096),
+    "egt": (1, 128, 1024),
     "rgat": (1, 10_000, 100_000),
 }
 """Graphs, and nodes and edges in each, where the oracle or the layer is for small ones."""

@@ -150,7 +150,7 @@ def test_top_k_and_dense_assignment(given):
 
 
 @pytest.mark.parametrize(
-    ("name", "limit"), [("graphormer", 4096), ("spectral_cnn", 4096), ("ppgn", 512), ("kgnn", 512)]
+    ("name", "limit"), [("graphormer", 4096), ("grit", 512), ("spectral_cnn", 4096), ("ppgn", 512), ("kgnn", 512)]
 )
 def test_dense_operators_refuse_large_graphs(name, limit):
     with pytest.raises(LayerError, match=f"at most {limit:,} nodes, and one has {limit + 1:,}"):

@@ -239,11 +239,11 @@ def goat(p, s):
 def polyformer(p, s):
     block, rows = p.under("before_mix.blocks.0"), []
     (first, second), (first_bias, second_bias) = block["token_weights"], block["token_biases"]
-    for z in torch.stack([renormalized(s).matrix_power(k) @ s.x @ p[SENT].T for k in range(5)], 1):
+    for z in torch.stack([renormalized(s).matrix_power(k) @ s.x @ p[SENT].T for k in range(7)], 1):
         values = block.norm("norms.0", z)
-        tokens = [(values[k] @ first[k] + first_bias[k]).relu() @ second[k] + second_bias[k] for k in range(5)]
+        tokens = [(values[k] @ first[k] + first_bias[k]).relu() @ second[k] + second_bias[k] for k in range(7)]
         q, k = (part.chunk(HEADS, 1) for part in block.linear("project", torch.stack(tokens)).chunk(2, 1))
-        biases = block["scales"] / torch.arange(1, 6)
+        biases = block["scales"] / torch.arange(1, 8)
         scores = [(q[h] @ k[h].T / SHARE**0.5).tanh() * biases[h] for h in range(HEADS)]
         z = z + torch.cat([score @ v for score, v in zip(scores, values.chunk(HEADS, 1), strict=True)], 1)
         rows.append((z + block.mlp("feed", block.norm("norms.1", z), gelu)).sum(0))
