@@ -14,8 +14,14 @@ from unified.slots.message.edges import Ends
 from unified.slots.registry import Count, Length, filling
 
 
+class Stateful(EdgeMessage):
+    """A message that updates the edges' states. The self-loops that some propagations add would have none."""
+
+    requires = {"propagation": "plain_aggregation"}
+
+
 @filling("message", "edge_update")
-class EdgeUpdate(EdgeMessage):
+class EdgeUpdate(Stateful):
     """e' = MLP([h_i, h_j, e]), which is sent and becomes the edge's state. With `global_state` it reads that too.
 
     With `gaussians`, the first e is that many Gaussians of the edge's length, and not its features. With `residual`,
@@ -62,7 +68,7 @@ class EdgeUpdate(EdgeMessage):
 
 
 @filling("message", "weave")
-class Weave(EdgeMessage):
+class Weave(Stateful):
     """f(e), for a map f with relu. The edge's state becomes f([f(e), f([h_i, h_j]) + f([h_j, h_i])]).
 
     Each f has its own weights, but for the two that read the ends. A model's last layer leaves the edges as they are.
@@ -92,7 +98,7 @@ class Weave(EdgeMessage):
 
 
 @filling("message", "non_backtracking")
-class NonBacktracking(EdgeMessage):
+class NonBacktracking(Stateful):
     """m' = dropout(relu(m0 + W (h_j - the m of the edges from i to j))), where h_j is the sum of the m into j.
 
     The edge's state is [m0, m]. A layer that is the `start` makes it, with m = m0 = relu(W [h_j, e]).
