@@ -1,4 +1,4 @@
-# HAN on IMDb, over its relations.
+# HAN on IMDb, along movie-actor-movie and movie-director-movie.
 include: [base/imdb.yaml]
 
 model: {name: han, heads: 8}

@@ -39,8 +39,6 @@ def list_families(hub, stores):
         {"store": hub, "model": {"name": "chebnet", "layers": 1}, **few_edges, "runs": True},
         {"store": hub, "model": {"name": "sgformer"}, "gpu": ROOMY},
         {"store": hub, "model": {"name": "h2gcn", "layers": 1}, "gpu": ROOMY},
-        {"store": hub, "model": {"name": "han"}, "gpu": ROOMY, "memory": 600_000},
-        {"store": hub, "model": {"name": "gtn"}, **few_edges},
         {"store": hub, "model": {"name": "gcn"}, "gpu": ROOMY, "only": [3, 200]},
         {"store": hub, "model": {"name": "gcn"}, "gpu": ROOMY, "method": "blockwise"},
         {"store": str(stores("graphs")), "model": {"name": "gine"}, "gpu": ROOMY, "method": "graphwise"},
@@ -87,6 +85,10 @@ def test_one_gpu_gives_the_cpus_results_and_copies_each_row_once(hub, stores):
 def test_the_gpus_of_several_hosts_share_the_states(hub, stores):
     too_small_on_one_host = {"store": hub, "model": WIDE, "gpu": 50_000}
     passes = [{"store": hub, "model": SAGE, "gpu": ROOMY}, too_small_on_one_host, *list_families(hub, stores)]
+    passes += [  # Along paths, with the hub in pieces.
+        {"store": hub, "model": {"name": "han"}, "gpu": ROOMY, "memory": 600_000},
+        {"store": hub, "model": {"name": "gtn"}, "gpu": ROOMY, "memory": 120_000},
+    ]
     processes = jobs.start_ranks_on_hosts(*[(host, [SCRIPT, json.dumps(passes)]) for host in (0, 0, 1)])
     resident, streamed, *others = json.loads(jobs.finish(*processes)[0].stdout)
     assert not any(counts["collectives"] for counts in streamed)

@@ -92,7 +92,8 @@ ARCHITECTURES = [
         mix="concat",
         ego="none",
         update=of("linear", always=True, before_mix="activation"),
-        defaults={"layers": 1, "encoder": "linear"},
+        defaults={"layers": 1, "encoder": "linear", "dropout": 0.0},
+        training={"lr": 0.02},
         departure="The learned graphs are applied and never built. They keep their diagonals, as in the paper; the "
         "authors' code clears those.",
     ),

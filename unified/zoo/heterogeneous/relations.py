@@ -140,7 +140,7 @@ ARCHITECTURES = [
         mix=of("type_attention", function="leaky_relu"),
         ego="none",
         update="sum",
-        defaults={"hidden": 32},
+        defaults={"hidden": 32, "dropout": 0.1},
         lacks="Neighbours chosen by random walks with restart, and the LSTM over a node's several kinds of content.",
         departure="Each relation is a neighbour type, with an LSTM of its own.",
     ),
@@ -194,7 +194,7 @@ ARCHITECTURES = [
         mix="sum",
         ego="none",
         update="activation",
-        defaults={"hidden": 32},
+        defaults={"hidden": 32, "dropout": 0.2},
         departure="The form with one hidden layer, whose messages are averaged in each relation before the activation. "
         "They also read any edge features.",
     ),
@@ -220,7 +220,7 @@ ARCHITECTURES = [
                 },
             },
         ],
-        defaults={"layers": 1, "encoder": "dense"},
+        defaults={"layers": 1, "encoder": "dense", "input_dropout": 0.5},
         departure="The form with left normalisation, sums over the levels, and side information. Each level of a "
         "rating is a relation. The bilinear decoder is no part of a layer.",
     ),
