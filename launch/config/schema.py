@@ -48,6 +48,8 @@ class TrainConfig(Section):
     """The learning rate."""
     weight_decay: float = Field(default=0.0, ge=0)
     """Of the dense weights."""
+    layer_weight_decay: float | None = Field(default=None, ge=0)
+    """Of the model's layers, apart from its encoder, its readout and the task's head. Unset, `train.weight_decay`."""
     optimizer: Literal["adam", "adamw"] = "adam"
     """`adamw` keeps weight decay apart from the gradient."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -68,6 +70,8 @@ class TrainConfig(Section):
     """In steps."""
     patience: PositiveInt | None = 50
     """Stop after this many epochs with no better validation. `null` never stops early."""
+    validate_every: PositiveInt | None = None
+    """In epochs. Unset, 1. The last weights are always validated."""
     validation: Literal["auto", "exact", "sampled"] = "auto"
     """`auto` is exact, unless sampling is temporal or that would read more edges than an epoch."""
 

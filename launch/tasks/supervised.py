@@ -114,14 +114,14 @@ class ClassificationConfig(TaskConfig):
     focal_gamma: NonNegativeFloat | None = None
     """Train with focal loss, under which easy examples count less. 2 is usual."""
     calibrate: bool | None = None
-    """Fit the probabilities to the validation examples. Unset, on, but for a plain loss under `accuracy` or
-    `micro_f1`."""
+    """Fit the probabilities to the validation examples. Unset, on, but for a plain loss under `accuracy`,
+    `micro_f1` or `loss`."""
 
 
 class Classification(SupervisedTask):
     """Predicts one class for each example, or a set of classes."""
 
-    metrics = ("accuracy", "macro_f1", "micro_f1", "brier", *RANKING_METRICS, _RECALL_AT_PRECISION)
+    metrics = ("accuracy", "macro_f1", "micro_f1", "brier", *RANKING_METRICS, _RECALL_AT_PRECISION, "loss")
 
     @classmethod
     def suits_labels(cls, tables: Iterable[NodeType | Relation | None]) -> bool:
@@ -137,7 +137,7 @@ class Classification(SupervisedTask):
         config = self.config
         if config.calibrate is None:
             is_biased = config.class_weights is not None or bool(config.focal_gamma)
-            self.set_keys(calibrate=is_biased or metric not in ("accuracy", "micro_f1"))
+            self.set_keys(calibrate=is_biased or metric not in ("accuracy", "micro_f1", "loss"))
 
     def label_kind(self, table: NodeType | Relation) -> str:
         if table.label == "number":

@@ -17,13 +17,13 @@ class DenseAdam:
 
     Args:
         parameters: All of the network's. A checkpoint names their state by their positions.
-        weight_decay: The factor of the weights that is added to the gradient.
+        weight_decays: For each, the factor of its weights that is added to its gradient.
         decoupled: Decay the weights apart from the gradient, as AdamW does.
     """
 
-    def __init__(self, parameters: Sequence[nn.Parameter], weight_decay: float, decoupled: bool) -> None:
+    def __init__(self, parameters: Sequence[nn.Parameter], weight_decays: Sequence[float], decoupled: bool) -> None:
         self.parameters = parameters
-        self.weight_decay = weight_decay
+        self.weight_decays = weight_decays
         self.decoupled = decoupled
         self._states: dict[int, dict[str, Tensor]] = {}
         """By position, for each parameter that has had a gradient."""
@@ -32,6 +32,11 @@ class DenseAdam:
     def step(self, lr: float, is_skipped: Tensor) -> None:
         """Updates the parameters that have gradients. The kernel reads `is_skipped`, so the host does not wait."""
         grads = {i: parameter.grad for i, parameter in enumerate(self.parameters) if parameter.grad is not None}
+        for weight_decay in dict.fromkeys(self.weight_decays):
+            group = {i: grad for i, grad in grads.items() if self.weight_decays[i] == weight_decay}
+            self._update(group, lr, weight_decay, is_skipped)
+
+    def _update(self, grads: Mapping[int, Tensor], lr: float, weight_decay: float, is_skipped: Tensor) -> None:
         states = [self._get_state(position) for position in grads]
         adam(
             params=[self.parameters[position] for position in grads],
@@ -47,7 +52,7 @@ class DenseAdam:
             beta1=BETAS[0],
             beta2=BETAS[1],
             lr=lr,
-            weight_decay=self.weight_decay,
+            weight_decay=weight_decay,
             eps=EPSILON,
             maximize=False,
         )

@@ -49,6 +49,7 @@ class TrainingLoop:
         self.state = self.state_class(trainer, folder)
         self.scorer = self.scorer_class(trainer)
         self.steps_per_epoch = trainer.loader.steps_per_epoch
+        self.steps_per_validation = self.steps_per_epoch * (self.config.validate_every or 1)
         self.total_steps = trainer.total_steps
         self.termination = Termination(self.ranks.main)
         self.logs: Logs | None = None
@@ -127,7 +128,7 @@ class TrainingLoop:
             while self._has_steps_left():
                 history.add(self.trainer.step(progress.step, next(batches), self.termination.has_signal))
                 progress.step += 1
-                progress.unvalidated = progress.step % self.steps_per_epoch == 0
+                progress.unvalidated = progress.step % self.steps_per_validation == 0
                 self._end_step(history)
                 self.bars.update(bar, advance=1, description=f"epoch {self._epoch}, loss {history.loss:.4f}")
         self.bars.remove_task(bar)
@@ -137,7 +138,7 @@ class TrainingLoop:
             log.info(f"Stopped early at step {progress.step:,}: no better in {progress.stale_epochs} epochs")
 
     def _end_step(self, history: StepHistory) -> None:
-        """Validates at the end of an epoch, and saves a checkpoint if one is due."""
+        """Validates, and saves a checkpoint, if either is due."""
         progress = self.state.progress
         # A GPU's last step stays unread, so that the host can queue the next one meanwhile.
         may_run_ahead = self.trainer.device.type != "cpu" and not progress.unvalidated
@@ -203,9 +204,9 @@ class TrainingLoop:
         writer = scorer.build_writer(self.folder)
         metrics: dict[str, Metrics] | None = None
         with console.watched(self.bars, "scoring") as report_progress:
-            if state.progress.step % self.steps_per_epoch:
-                # The run ends inside an epoch, so its last weights are validated here. That comes after the last
-                # save, so that a run that is later continued is the same as one never stopped.
+            if state.progress.step % self.steps_per_validation:
+                # The run ends between two validations, so its last weights are validated here. That comes after the
+                # last save, so that a run that is later continued is the same as one never stopped.
                 if scorer.validates_exactly or not (state.has_best and scorer.has_validation):
                     self.folder.on_first_rank((root / METRICS).remove)
                     metrics = scorer.score(["val", "test"], report_progress, writer)

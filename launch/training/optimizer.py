@@ -8,10 +8,12 @@ from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
 from launch.config import TrainConfig
+from launch.errors import ConfigError
 from launch.training.dense_adam import DenseAdam
 from launch.training.sparse_adam import SparseAdam
 from sampling.data.learnable import EmbeddingTable
 from sampling.distributed.channel import Channel
+from unified import UnifiedLayer
 
 _CLIP_EPSILON = 1e-6  # as in torch's own clipping
 
@@ -31,7 +33,8 @@ class Optimizer:
         self.parameters = list(network.parameters())
         self.trainable = [parameter for parameter in self.parameters if parameter.requires_grad]
         self.tables = learned
-        self.dense = DenseAdam(self.parameters, config.weight_decay, decoupled=config.optimizer == "adamw")
+        weight_decays = _list_weight_decays(config, network)
+        self.dense = DenseAdam(self.parameters, weight_decays, decoupled=config.optimizer == "adamw")
         self.sparse = {ntype: SparseAdam(table) for ntype, table in learned.items()}
         self.sparse_lr = config.lr if sparse_lr is None else sparse_lr
         self._schedule = _build_schedule(config)
@@ -78,6 +81,17 @@ class Optimizer:
     def rows_of(self, ntype: str) -> dict[str, Tensor]:
         """Returns this rank's learnable embeddings of a type, and their moments."""
         return {"embedding": self.tables[ntype].weight, **self.sparse[ntype].moments}
+
+
+def _list_weight_decays(config: TrainConfig, network: nn.Module) -> list[float]:
+    """Returns the weight decay of each of the network's parameters."""
+    if config.layer_weight_decay is None:
+        return [config.weight_decay for _ in network.parameters()]
+    layers = [module for module in network.get_submodule("model").modules() if isinstance(module, UnifiedLayer)]
+    if not layers:
+        raise ConfigError("train.layer_weight_decay is for a model's unified layers, and this module has none")
+    of_layers = {parameter for layer in layers for parameter in layer.parameters()}
+    return [config.layer_weight_decay if each in of_layers else config.weight_decay for each in network.parameters()]
 
 
 def _build_schedule(config: TrainConfig) -> lr_scheduler.LRScheduler | None:

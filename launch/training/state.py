@@ -153,7 +153,7 @@ class TrainingState:
             progress.best_score = score
             progress.stale_epochs = 0
         else:
-            progress.stale_epochs += 1
+            progress.stale_epochs += self.trainer.config.train.validate_every or 1
         progress.unvalidated = False
 
     def load_best(self) -> None:

@@ -13,7 +13,7 @@ def test_steps_equal_torchs_through_a_skipped_one_and_a_restart(reference):
     theirs = [torch.nn.Parameter(weight.detach().clone()) for weight in ours]
     expected, state = reference(theirs, 0.1, weight_decay=0.3), {}
     for step in range(5):
-        optimizer = DenseAdam(ours, 0.3, decoupled=reference is torch.optim.AdamW)
+        optimizer = DenseAdam(ours, [0.3] * len(ours), decoupled=reference is torch.optim.AdamW)
         optimizer.load_state(state)
         for position, (own, other) in enumerate(zip(ours, theirs, strict=True)):
             own.grad = other.grad = None if position == step else torch.randn(3, 2)

@@ -1,5 +1,7 @@
 """Optimisers, schedules, learnable embeddings, hop features, logs, and the Python API."""
 
+import json
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -24,6 +26,27 @@ def job(tmp_path, store, ranks):
         return Job(*basics.split(), *arguments.split(), ranks=ranks)
 
     return job
+
+
+def test_the_layers_have_a_weight_decay_of_their_own(tmp_path, job):
+    given = "model.name=gcnii sampler.name=full train.optimizer=adamw train.epochs=1"
+    job(f"{given} train.lr=0", "start").train()
+    job(given, "plain").train()
+    job(f"{given} train.weight_decay=2 train.layer_weight_decay=10").train()
+    start, plain, decayed = (weights(tmp_path / run) for run in ("start", "plain", "run"))
+    assert {"encoders", "stack", "readout"} <= {name.split(".")[0] for name in start}
+    for name, values in start.items():
+        decay = 10 if name.startswith("stack.") else 2
+        torch.testing.assert_close(decayed[name], plain[name] - 0.01 * decay * values)
+
+
+def test_rarer_validation_by_loss_counts_patience_in_epochs_and_sees_the_last_weights(tmp_path, job):
+    given = "sampler.name=full task.metric=loss train.validate_every=3"
+    result = job(f"{given} train.epochs=7").train()
+    lines = [json.loads(line) for line in (tmp_path / "run" / "validation.jsonl").read_text().splitlines()]
+    assert [line["epoch"] for line in lines] == [3, 6]
+    assert result["best_step"] == 7 and result["val"]["loss"] < lines[-1]["loss"]
+    assert job(f"{given} train.epochs=30 train.lr=0 train.patience=5", "stuck").train()["steps"] == 9
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "linear"])
