@@ -30,18 +30,18 @@ if TYPE_CHECKING:
 _MOST_MIRRORS_TO_LOG = 10
 
 
-def _as_list(given: Any) -> Any:
+def as_list(given: Any) -> Any:
     return [given] if isinstance(given, str | int) else given
 
 
 class EdgeConfig(TaskConfig):
-    relations: Annotated[list[str] | None, BeforeValidator(_as_list)] = None
+    relations: Annotated[list[str] | None, BeforeValidator(as_list)] = None
     """Names, or `<source type>__<name>__<target type>`. Unset, those with labels; for links, those with a split, or
     all."""
-    mirrors: dict[str, Annotated[list[str], BeforeValidator(_as_list)]] | None = None
+    mirrors: dict[str, Annotated[list[str], BeforeValidator(as_list)]] | None = None
     """The relations that repeat or reverse some of those, and are hidden with them: `{bought_by: [buys]}`. Unset, they
     are found by their content."""
-    decoder: Literal["dot", "cosine", "distmult", "mlp"] | None = None
+    decoder: Literal["dot", "cosine", "distmult", "rotation", "mlp"] | None = None
     """What scores an edge from its two ends. Unset, `mlp`; for links without time inputs `dot` or, with several
     relations, `distmult`; in recommendation `cosine`."""
 
@@ -137,7 +137,7 @@ class LabelledEdgeTask(EdgeTask, SupervisedTask):
         raise ConfigError("the edges have no labels; set data.edges.<relation>.label and partition again")
 
     def resolve(self, manifest: Manifest) -> None:
-        if self.config.decoder in ("dot", "cosine"):
+        if self.config.decoder in ("dot", "cosine", "rotation"):
             raise ConfigError(
                 f"task.decoder={self.config.decoder} only scores links; {self.name} takes mlp or distmult"
             )

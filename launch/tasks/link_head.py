@@ -38,11 +38,12 @@ def hits_at(metric: str) -> int | None:
 class LinkHead(Head):
     """Each end of an edge is set against negatives in its place."""
 
-    def __init__(self, decoder: Any, loss: str, metric: str, allows_loops: bool) -> None:
+    def __init__(self, decoder: Any, loss: str, metric: str, allows_loops: bool, loop_negatives: bool = False) -> None:
         super().__init__()
         self.decoder = decoder
         self.loss_name = loss
         self.allows_loops = allows_loops
+        self.loop_negatives = loop_negatives
         self.cutoffs = sorted({1, 3, 10, hits_at(metric) or 1})
 
     def _score_both_ends(self, outputs: Tensor, pairs: Pairs, rows: slice) -> list[_Scores]:
@@ -66,13 +67,24 @@ class LinkHead(Head):
             scores.append(_Scores(positive, negative[..., 0], is_valid))
         return scores
 
+    def _add_loops(self, scores: _Scores, outputs: Tensor, pairs: Pairs, end: int) -> _Scores:
+        """Adds, for each edge that is not itself a loop, the negative that has its other end in the place of `end`."""
+        other_end = nn.functional.embedding(pairs.ends[1 - end, :, None], outputs)
+        loops = self.decoder(other_end, other_end, pairs.relations[:, None])[..., 0]
+        is_valid = (pairs.ends[0] != pairs.ends[1])[:, None]
+        negative = torch.cat([scores.negative, loops], 1)
+        return _Scores(scores.positive, negative, torch.cat([scores.is_valid, is_valid], 1))
+
     def _losses(self, scores: _Scores) -> Tensor:
         return compute_link_losses(self.loss_name, *scores)
 
     def loss(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
         terms = [outputs[:0, 0]]
         for pairs in batch.pairs:
-            terms += map(self._losses, self._score_both_ends(outputs, pairs, slice(None)))
+            both_ends = self._score_both_ends(outputs, pairs, slice(None))
+            if self.loop_negatives:
+                both_ends = [self._add_loops(scores, outputs, pairs, end) for end, scores in enumerate(both_ends)]
+            terms += map(self._losses, both_ends)
         losses = torch.cat(terms)
         return losses.sum(), torch.tensor(len(losses))
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from launch.errors import ConfigError
 from launch.tasks.base import register_task
 from launch.tasks.decoders import DECODERS
-from launch.tasks.edges import EdgeConfig, EdgeTask
+from launch.tasks.edges import EdgeConfig, EdgeTask, as_list
 from launch.tasks.heads import Head, Tally
 from launch.tasks.held_out import HeldOutEdges
 from launch.tasks.link_head import LinkHead, hits_at
@@ -34,10 +34,14 @@ if TYPE_CHECKING:
 
 
 class LinkConfig(EdgeConfig):
+    symmetric: Annotated[list[str] | None, BeforeValidator(as_list)] = None
+    """Those of `task.relations` whose two directions the decoder `rotation` must score alike."""
     negatives: NegativeKind | None = None
     """How the negatives of links are drawn. Unset, `uniform`."""
     negative_count: int | None = Field(default=None, ge=1, le=65_536)
     """How many negatives each end has. Unset, 128; 4 if temporal; 512 in recommendation."""
+    loop_negatives: bool | None = None
+    """Also train each edge (u, v) against the loops (u, u) and (v, v), which are seldom drawn. Unset, false."""
     candidates: int | None = Field(default=None, ge=1, le=10**6)
     """The nodes that a held-out edge's end is ranked among. Unset, all, or 1,000 on a large graph; 20 if temporal."""
     target_share: float | None = Field(default=None, gt=0, lt=1)
@@ -89,12 +93,31 @@ class LinkPrediction(EdgeTask):
         for relation in (manifest.relations[index] for index in self.target_relations(manifest)):
             if relation.reverse_of or relation.name == EXPANDER:
                 raise ConfigError(f"task.relations names {relation.name!r}, which the store added to those given")
+        if self.config.symmetric and self.config.decoder != "rotation":
+            raise ConfigError("task.symmetric is for task.decoder=rotation")
+
+    def _find_symmetric_relations(self, manifest: Manifest) -> list[int]:
+        """Returns the positions, among the targets, of those that `task.symmetric` names."""
+        targets = self.target_relations(manifest)
+        positions = set()
+        for name in self.config.symmetric or []:
+            for index in manifest.relations_named(name, "task.symmetric"):
+                relation = manifest.relations[index]
+                if index not in targets or relation.src_type != relation.dst_type:
+                    raise ConfigError(f"task.symmetric names {name!r}, which is no target relation within one type")
+                positions.add(targets.index(index))
+        return sorted(positions)
 
     def inspect_graph(self, graph: ShardedGraph, timed: bool) -> None:
         """With times, every negative must be embedded as of its edge's time, so there are fewer."""
         super().inspect_graph(graph, timed)
         manifest = graph.manifest
         ntypes = {ntype for index in self.target_relations(manifest) for ntype in manifest.relations[index].key[::2]}
+        if self.config.loop_negatives:
+            relations = [manifest.relations[index] for index in self.target_relations(manifest)]
+            with graph.ranks.fail_together():
+                if timed or any(relation.src_type != relation.dst_type for relation in relations):
+                    raise ConfigError("task.loop_negatives is for relations within one node type, and without times")
         is_large = max(manifest.node_type(ntype).count for ntype in ntypes) > MAX_NODES_TO_RANK_ALL
         self.set_keys(
             negative_count=self.config.negative_count or (4 if timed else 128),
@@ -113,7 +136,13 @@ class LinkPrediction(EdgeTask):
         manifest = graph.manifest
         targets = self.target_relations(manifest)
         loops = any(manifest.relations[index].self_loops for index in targets)
-        return Target(kind="link", relations=len(targets), symmetric=manifest.undirected, loops=loops)
+        return Target(
+            kind="link",
+            relations=len(targets),
+            symmetric=manifest.undirected,
+            symmetric_relations=self._find_symmetric_relations(manifest),
+            loops=loops,
+        )
 
     def find_unread_relations(self, manifest: Manifest, timed: bool) -> set[int]:
         """A mirror's times need not be its target's, so with times only the target's own timed reverse is read."""
@@ -161,7 +190,8 @@ class LinkPrediction(EdgeTask):
 
     def build_head(self, target: Target, width: int) -> Head:
         config = self.config
-        return LinkHead(DECODERS[config.decoder](width, target), config.loss, config.metric, target.loops)
+        decoder = DECODERS[config.decoder](width, target)
+        return LinkHead(decoder, config.loss, config.metric, target.loops, bool(config.loop_negatives))
 
     def build_baseline(self, data: TaskData) -> Callable[[Batch], Tally]:
         """The trivial model ranks nodes by how many training edges they have or, with time inputs, by recency."""

@@ -19,6 +19,8 @@ class Target(BaseModel):
     """How many relations the examples come from, if they are edges."""
     symmetric: bool = False
     """Whether those edges are undirected."""
+    symmetric_relations: list[int] = []
+    """The positions, among those relations, of the directed ones that the user says hold both ways."""
     loops: bool = False
     """Whether a node can be linked to itself."""
     timed_labels: bool = False

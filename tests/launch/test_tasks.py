@@ -183,7 +183,7 @@ def test_ranks_are_filtered_and_come_from_the_training_edges_alone(tmp_path, fit
     assert np.abs(joined(store, run)["embedding"] - h).max() > 0.01
 
 
-@pytest.mark.parametrize("decoder", ["dot", "distmult", "mlp"])
+@pytest.mark.parametrize("decoder", ["dot", "distmult", "rotation", "mlp"])
 def test_constant_scores_against_99_negatives_rank_in_the_middle(tmp_path, fit, run, decoder):
     src = np.arange(0, 100, 2)
     edges = {"src": src, "dst": src + 1, "split": np.resize(["train", "test"], 50)}
@@ -241,6 +241,10 @@ def test_a_type_with_a_single_node_trains_under_batch_norm(tmp_path, fit, run):
         ("plain", "task.name=graph_regression", "needs a set of graphs"),
         ("plain-number", "task.name=node_classification", "not classes"),
         ("plain", "task.metric=rmse", "has accuracy, macro_f1"),
+        ("bare", "task.symmetric=edge", "is for task.decoder=rotation"),
+        ("bare", "task.decoder=rotation model.hidden=7", "turns pairs of columns"),
+        ("typed", "task.name=link_prediction task.decoder=rotation task.symmetric=buys", "within one type"),
+        ("typed", "task.name=link_prediction task.loop_negatives=true", "within one node type"),
         ("plain", "task.negatives=degree", "does not apply to node_classification"),
         ("plain", "task.class_weights.7=2", "the classes are 0, 1, 2"),
         ("plain", "model.pooling=sum", "does not suit node_classification"),

@@ -88,6 +88,8 @@ class Recommendation(LinkPrediction):
             raise ConfigError(f"task.metric is {config.metric!r}, but {self.name} has ndcg@K and recall@K, for K > 0")
         if config.candidates is not None:
             raise ConfigError(f"task.candidates does not apply to {self.name}, which ranks all items")
+        if config.loop_negatives:
+            raise ConfigError(f"task.loop_negatives does not apply to {self.name}")
         negative_count = config.negative_count or 512
         if (config.hard_negatives or 0) > negative_count:
             raise ConfigError(f"task.hard_negatives are chosen among task.negative_count, which is {negative_count}")
