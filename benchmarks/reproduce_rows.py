@@ -65,9 +65,9 @@ ROWS = [
         )
         for method in ("node", "edge", "walk")
     ),
-    Row("cora_gat", 81, "82.1"),
-    Row("cora_appnp", 82.5, "83.7"),
-    Row("cora_gcnii", 83.5, "85.5"),
+    Row("cora_gat", 82, "83.0", metric="accuracy"),
+    Row("cora_appnp", 82.7, "83.7", metric="accuracy"),
+    Row("cora_gcnii", 84.5, "85.5", metric="accuracy"),
     Row("cora_sgformer", 83, "84.5"),
     Row("cora_links", 90),
     Row("cora_dgi", 80, "82.3", baseline=probe_cora_features),
@@ -83,6 +83,7 @@ ROWS = [
     Row("imdb_han", 55, "57.8"),
     Row("acm_hgt", 86),
     Row("wn18rr_distmult", 0.33, "0.416"),
+    Row("wn18rr_rgcn", 0.44, "0.479", 2),
     Row("proteins_gin", 72, "74.1", 10, _FOLD),
     Row("exp_cin", 95),
     Row("exp_cin", None, "50", variant="as gin", arguments="model.name=gin"),

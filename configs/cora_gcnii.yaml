@@ -1,6 +1,7 @@
-# GCNII of 16 layers on Cora.
-include: [base/cora.yaml, base/full_graph.yaml]
+# GCNII on Cora, with half its authors' depth and their settings, which decay the layers far more than the rest.
+include: [base/cora_normalized.yaml, base/full_graph.yaml]
 
-model: {name: gcnii, layers: 16, dropout: 0.6, input_dropout: 0.6}
-train: {epochs: 400, patience: null, lr: 0.01, weight_decay: 0.005}
+model: {name: gcnii, layers: 32, dropout: 0.6, input_dropout: 0.6}
+task: {metric: loss}
+train: {epochs: 1000, patience: 150, validate_every: 10, lr: 0.01, weight_decay: 0.0005, layer_weight_decay: 0.01}
 run: runs/cora-gcnii
