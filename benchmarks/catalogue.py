@@ -1,7 +1,8 @@
 """Trains every architecture with its defaults on real data: `make train-catalogue DATA=FOLDER`.
 
 `python -m benchmarks.catalogue FOLDER [WORD ...]` takes only the architectures, or the families, that the words name.
-The table is printed as Markdown. Each result is kept under build/catalogue, so that a second call goes on with them.
+The table is printed as Markdown. The scores are kept under build/catalogue, so that a second call goes on with them.
+Steps are timed afterwards, with nothing else running.
 """
 
 import json
@@ -13,7 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -32,8 +32,11 @@ from unified.catalogue import describe
 BUILD = Path("build/catalogue")
 MARGIN = 5
 """How many points of accuracy a node-level architecture may lose to its peer."""
+_TIMED_STEPS = 5
 
 Result = dict[str, float]
+Run = tuple[str, str]
+"""An architecture and a data set."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,7 @@ def train_or_recall(name: str, data_set: str, store: Path) -> Result:
     return json.loads(file.read_text())
 
 
-def train_all(data: Path, runs: list[tuple[str, str]]) -> dict[tuple[str, str], Result]:
+def train_all(data: Path, runs: list[Run]) -> dict[Run, Result]:
     """Trains each architecture on its data set, and those sets' peers, with a run on each core."""
     runs = list(dict.fromkeys([*((DATA_SETS[data_set].peer, data_set) for _, data_set in runs), *runs]))
     stores = {(name, data_set): prepare_store(data, data_set, name) for name, data_set in runs}
@@ -124,19 +127,26 @@ def train_all(data: Path, runs: list[tuple[str, str]]) -> dict[tuple[str, str], 
         return {run: future.result() for run, future in started.items()}
 
 
-def learns(name: str, data_set: str, results: dict[tuple[str, str], Result]) -> bool:
+def learns(name: str, data_set: str, results: dict[Run, Result]) -> bool:
     result = results[name, data_set]
     if DATA_SETS[data_set].metric != "accuracy":
         return result["test"] < result["trivial"]
     return result["test"] >= results[DATA_SETS[data_set].peer, data_set]["test"] - MARGIN
 
 
-def describe_run(name: str, data_set: str, results: dict[tuple[str, str], Result]) -> list[Any]:
-    result, peer = results[name, data_set], results[DATA_SETS[data_set].peer, data_set]
+def time_step(data: Path, name: str, data_set: str) -> float:
+    store = prepare_store(data, data_set, name)
+    return train_once(name, data_set, store, [f"train.max_steps={_TIMED_STEPS}"])["step_seconds"]
+
+
+def describe_run(name: str, data_set: str, results: dict[Run, Result], seconds: dict[Run, float]) -> list[str]:
+    peer_run = DATA_SETS[data_set].peer, data_set
+    result, peer = results[name, data_set], results[peer_run]
     is_accuracy = DATA_SETS[data_set].metric == "accuracy"
     digits = 2 if data_set == "esol" else 1
     scores = [result["test"], peer["test"] if is_accuracy else result["trivial"]]
-    times = [f"{1000 * result['step_seconds']:.0f}", f"{result['step_seconds'] / peer['step_seconds']:.1f}"]
+    step = seconds[name, data_set]
+    times = [f"{1000 * step:.0f}", f"{step / seconds[peer_run]:.1f}"]
     verdict = "" if learns(name, data_set, results) else "miss"
     return [f"`{name}`", data_set, *(f"{score:.{digits}f}" for score in scores), *times, verdict]
 
@@ -148,8 +158,10 @@ def main(data: Path, words: list[str]) -> None:
     # An architecture for graphs whose neighbours differ may lose on Cora, and so gets a second trial.
     second_trials = [(name, "actor") for name, first in runs if first == "cora" and not learns(name, first, results)]
     results |= train_all(data, second_trials)
+    seconds = {run: time_step(data, *run) for run in results}
     header = ["", "Data", "Test", "Baseline", "Step, ms", "Over the peer's", ""]
-    rows = [describe_run(*run, results) for run in sorted([*runs, *second_trials], key=lambda run: names.index(run[0]))]
+    in_order = sorted([*runs, *second_trials], key=lambda run: names.index(run[0]))
+    rows = [describe_run(*run, results, seconds) for run in in_order]
     for row in [header, ["---"] * len(header), *rows]:
         print(f"| {' | '.join(row)} |")
 
