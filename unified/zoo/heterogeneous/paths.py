@@ -35,6 +35,7 @@ ARCHITECTURES = [
         ego="none",
         update=of("linear", function="elu"),
         defaults={"layers": 1, "encoder": "linear", "hidden": 32, "heads": 2},
+        training={"weight_decay": 5e-4},
         departure="The form whose encoder of instances is a relational rotation. Attention weights are not dropped.",
     ),
     heterogeneous(
@@ -93,7 +94,7 @@ ARCHITECTURES = [
         ego="none",
         update=of("linear", always=True, before_mix="activation"),
         defaults={"layers": 1, "encoder": "linear", "dropout": 0.0},
-        training={"lr": 0.02},
+        training={"lr": 0.05},  # Relations with hubs rule the products until their logits have fallen far.
         departure="The learned graphs are applied and never built. They keep their diagonals, as in the paper; the "
         "authors' code clears those.",
     ),
