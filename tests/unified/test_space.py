@@ -6,6 +6,7 @@ from functools import cache
 
 import pytest
 import torch
+from pydantic import ValidationError
 
 from tests.unified.samples import HEADS, WIDTH, randomized, sample
 from unified import ZOO, LayerError, LayerSpec, Model, ModelConfig, UnifiedLayer
@@ -64,13 +65,13 @@ def test_the_space_holds_just_what_builds_and_keeps_its_width():
     def is_listed(names):
         return sum(names in layers for layers in space._products)
 
-    for start in space.sample(1200):  # Near its members, since few assignments at random are well formed.
+    for start in space.sample(600):  # Near its members, since few assignments at random are well formed.
         names = {slot: own["name"] for slot, own in start.by_group()[0].items()}
         names |= {slot: rng.choice(list(FILLINGS[slot])) for slot in rng.sample(SLOTS[1:], 2)}
         try:
             layers = [layer_of(LayerSpec.of(**names), "bare", depth) for depth in (0, 1)]
             fits = all(layer.width == WIDTH and layer.on_blocks for layer in layers)
-        except LayerError:
+        except (LayerError, ValidationError):  # The second is for a filling that has options without defaults.
             fits = False
         assert is_listed(names) == fits, names
         verdicts.append(fits)

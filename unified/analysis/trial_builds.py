@@ -129,8 +129,9 @@ def _resolve_once(slot: str, name: str, cls: type) -> Choice:
 
 def _spell_out(domain: Choice, names: Mapping[str, str]) -> LayerSpec:
     slots: dict[str, Any] = {slot: _default_choice(slot, name) for slot, name in names.items()}
-    grouped = {slot: [slots[slot]] for slot in ("channels", "propagation", "message") if slot in slots}
-    return LayerSpec.model_construct(domain=domain, **slots | grouped)
+    grouped: dict[str, Any] = {slot: [slots[slot]] for slot in ("channels", "propagation", "message") if slot in slots}
+    slots |= grouped
+    return LayerSpec.model_construct(domain=domain, **slots)
 
 
 def _read_declarations(slot: str, filling: Filling) -> list[Any]:

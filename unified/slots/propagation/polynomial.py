@@ -1,6 +1,6 @@
 """Polynomial filters. One three-term recurrence gives all K + 1 channels from K sparse products."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 import torch
@@ -32,7 +32,7 @@ class Polynomial(Propagation):
 
     fixed = separate = linear = divisible = True
     offers = frozenset({"polynomial_terms"})
-    requires = {"channels": "polynomial_terms"}
+    requires: Mapping[str, str] = {"channels": "polynomial_terms"}
 
     def __init__(
         self,

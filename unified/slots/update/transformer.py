@@ -134,6 +134,7 @@ class Product(Update):
 
     def forward(self, ego: Tensor, mixed: Tensor) -> Tensor:
         beta = self.beta if self.beta_logits is None else self.beta_logits.sigmoid()
+        assert beta is not None
         return self.dropout(self.out(self.norm(mixed) * (ego + beta)).relu())
 
 

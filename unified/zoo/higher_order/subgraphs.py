@@ -1,12 +1,13 @@
 """Networks that read a subgraph around each node, or count substructures."""
 
 from functools import partial
+from typing import Any
 
 from unified.zoo.entry import entry, of
 
 higher_order = partial(entry, "higher_order", suits="graphs")
 
-_SUN_TERMS = [
+_SUN_TERMS: list[dict[str, Any]] = [
     {"take": "itself"},
     {"take": "itself", "neighbours": True},
     {"take": "rooted"},
