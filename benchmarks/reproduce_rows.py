@@ -68,7 +68,7 @@ ROWS = [
     Row("cora_gat", 82, "83.0", metric="accuracy"),
     Row("cora_appnp", 82.7, "83.7", metric="accuracy"),
     Row("cora_gcnii", 84.5, "85.5", metric="accuracy"),
-    Row("cora_sgformer", 83, "84.5"),
+    Row("cora_sgformer", 83, "84.5", metric="accuracy"),
     Row("cora_links", 90),
     Row("cora_dgi", 80, "82.3", baseline=probe_cora_features),
     Row("cora_bgrl", 80, baseline=probe_cora_features),

@@ -10,7 +10,7 @@ from launch.models.build import build_schema
 from partition.store.reader import Store
 from unified import LayerSpec
 from unified.analysis.space import Constraints, DesignSpace
-from unified.slots.registry import resolve
+from unified.slots.registry import FILLINGS, options_of
 
 
 def designs(config: Config) -> dict[str, Any]:
@@ -49,6 +49,6 @@ def _abbreviate_filling(slot: str, filling: Any) -> Any:
     if isinstance(filling, list):
         fillings = [_abbreviate_filling(slot, entry) for entry in filling]
         return fillings[0] if len(fillings) == 1 else fillings
-    defaults = resolve(slot, filling["name"])
-    options = {key: value for key, value in filling.items() if value != defaults[key]}
+    fields = options_of(slot, FILLINGS[slot][filling["name"]]).model_fields
+    options = {key: value for key, value in filling.items() if key != "name" and value != fields[key].default}
     return {"name": filling["name"], **options} if options else filling["name"]

@@ -13,6 +13,7 @@ from sklearn.metrics import normalized_mutual_info_score
 from torch_geometric.utils import homophily
 
 from launch import tools
+from launch.analysis.designs import abbreviate_layer
 from launch.analysis.edges import stream_edges
 from launch.analysis.models import list_models
 from launch.errors import ConfigError
@@ -25,7 +26,7 @@ from tests.architectures import each_architecture
 from tests.graphs import Stored, build, write
 from tests.jobs import config, metrics, ugnn, weights
 from tests.sampling.sampled import matrix
-from unified import ZOO
+from unified import ZOO, LayerSpec
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +50,7 @@ def test_explain_gives_the_slots_the_reach_and_the_differences():
 def test_every_architecture_is_explained(name):
     found = tools.explain(model={"name": name})
     assert found["families"][0] == ZOO[name].family and json.dumps(found, allow_nan=False)
+    assert LayerSpec.of(**abbreviate_layer(ZOO[name].layer)) == ZOO[name].layer  # As a search writes it.
 
 
 def test_explain_reads_a_runs_weights_and_its_graph(store, ranks, tmp_path):

@@ -23,7 +23,8 @@ class CountedRings(Lifting):
     def __init__(self, shape: Shape, *, longest: RingSize = 6) -> None:
         super().__init__(shape)
         self.sizes = range(_SHORTEST, longest + 1)
-        self.schema = replace(self.schema, edge_width=self.edge_width + len(self.sizes))
+        num_counts = 0 if shape.schema.has_edge_states else len(self.sizes)  # States have replaced those features.
+        self.schema = replace(self.schema, edge_width=self.edge_width + num_counts)
 
     def input_widths(self, widths: dict[str, int]) -> dict[str, int]:
         return {NODE: sum(widths.values())}

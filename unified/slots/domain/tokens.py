@@ -65,7 +65,11 @@ class NodesAndGraphToken(Tokens):
         links = replace(structure, in_degree=spread(edges.in_degree), data=edges.data)
         links.derived = structure.derived
         lifted = self.assemble(graph, {NODE: layout.anchors}, {PLAIN: links}, layout.lower(x), is_token=layout.is_token)
-        lifted = replace(lifted, pos=None if graph.pos is None else spread(graph.pos), undirected=graph.undirected)
+        lifted = replace(lifted, undirected=graph.undirected)
+        if graph.pos is not None:  # The token lies at its graph's centre, and so moves with the graph.
+            segments = graph.segments(graph.ntype)
+            centres = segments.sum(graph.pos) / segments.sum(torch.ones_like(graph.pos)).clamp(min=1)
+            lifted.pos = segments.spread(centres).expand_as(graph.pos)[layout.anchors].index_copy(0, rows, graph.pos)
         return lifted, {NODE: torch.cat([spread(x), layout.is_token[:, None].to(x)], 1)}
 
 

@@ -22,12 +22,13 @@ _TOKEN_HEADS = 4
 class Eigenpairs(Ego):
     """A Transformer block over a row's `count` tokens, summed and mapped to the layer's width.
 
-    Token k is the k-th lowest eigenvalue of L_sym, and the row's entry in its eigenvector.
+    Token k is the k-th lowest eigenvalue of L_sym, and the row's entry in its eigenvector. Where eigenvalues repeat,
+    that depends on the nodes' order.
     """
 
     on_blocks = False
 
-    def __init__(self, shape: Shape, *, count: Count = 8) -> None:
+    def __init__(self, shape: Shape, *, count: Count) -> None:
         super().__init__()
         if not shape.schema.is_plain:
             raise LayerError("the ego `eigenpairs` is for a domain slot whose rows have one type and one relation")

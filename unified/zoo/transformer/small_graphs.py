@@ -113,7 +113,7 @@ ARCHITECTURES = [
         "Kreuzer et al., 2021",
         source="DevinKreuzer/SAN",
         stages=[
-            _encoding_stage("nodes", "eigenpairs"),
+            _encoding_stage("nodes", of("eigenpairs", count=8)),
             {"layer": _post_norm("nodes", "split_attention", norm="batch"), "layers": None},
         ],
         defaults=_DEFAULTS | {"encoder": "auto"},
