@@ -1,4 +1,4 @@
-"""Each architecture beside the library layer that its test compares it with: `python -m benchmarks.architectures`.
+"""Common layers beside the library's that their tests compare them with: `python -m benchmarks.architectures`.
 
 Both go forwards and backwards with the same weights, in float32, and must agree. Ours starts from the bare edges each
 time, as with a new batch. The arguments, if any, are the architectures to run.
@@ -17,39 +17,28 @@ from torch import Tensor
 
 from launch import console, machine
 from tests.unified.references import REFERENCES
-from tests.unified.samples import Weights, batched, sample
+from tests.unified.samples import Weights, sample
 from unified import Model, ModelConfig, UnifiedLayer
 
-ORACLES = {
-    name: reference
-    for name, reference in REFERENCES.items()
-    if reference.is_oracle and reference.package in (None, "dgl") and name != "sage_lstm"
-}
-"""The test of `sage_lstm` calls its oracle once for each node, which is no fair measure of that oracle's speed."""
+COMMON = [
+    *("schnet", "fagcn", "gin", "gine", "egnn", "egc", "gat", "unimp", "monet"),
+    *("rgcn", "agnn", "mixhop", "pointnet", "dirgnn", "tagcn", "graphconv", "hgt", "sage"),
+    *("cgcnn", "sgc", "gcnii", "pna", "chebnet", "gatv2", "gcn", "hetero_sage", "ssgc"),
+    *("lightgcn", "appnp", "sage_pool", "feast", "gatedgcn", "arma", "rgat"),
+]
 WIDTH = 64
 HEADS = 4
 REPEATS = 3
-LARGE = 1, 100_000, 1_000_000
-SMALL = {
-    "mpnn": (1024, 25, 50),
-    "dgn": (1, 512, 4096),
-    "dimenet": (256, 20, 60),
-    "dimenet_pp": (256, 20, 60),
-    "visnet": (1024, 25, 50),
-    "graphormer": (1, 512, 4096),
-    "egt": (1, 128, 1024),
-    "rgat": (1, 10_000, 100_000),
-}
-"""Graphs, and nodes and edges in each, where the oracle or the layer is for small ones."""
+LARGE = 100_000, 1_000_000
+SMALL = {"rgat": (10_000, 100_000)}
+"""The nodes and edges, where the oracle would not fit in memory on the large graph."""
 
 
 def graph_for(name: str) -> Any:
-    count, nodes, edges = SMALL.get(name, LARGE)
-    loops = ORACLES[name].loops
+    nodes, edges = SMALL.get(name, LARGE)
+    loops = REFERENCES[name].loops
     width = WIDTH + 3 * (name == "egnn")
-    graphs = [sample(name, nodes, edges, width, loops) for _ in range(count)]
-    case = batched(*graphs) if count > 1 else graphs[0]
-    case.pos = None if case.pos is None else case.pos * (0.5 if name.startswith("dimenet") else 1)  # Within its cutoff.
+    case = sample(name, nodes, edges, width, loops)
     order = case.dst.argsort(stable=True)  # The oracles are faster on sorted edges, and ours are sorted.
     case = replace(
         case, **{k: v[order] for k in ("src", "dst", "feat", "relation") if (v := getattr(case, k)) is not None}
@@ -62,7 +51,7 @@ def contenders(name: str) -> tuple[Callable[[], Tensor], Callable[[], Tensor], l
     graph = case.graph()
     x = case.x.requires_grad_()
     module: Any
-    reference = ORACLES[name]
+    reference = REFERENCES[name]
     config = ModelConfig(**{"name": name, "layers": 2} | reference.settings | {"hidden": WIDTH, "heads": HEADS})
     if reference.of == "layer":
         module = UnifiedLayer(config.spec, x.shape[1], WIDTH, heads=HEADS, schema=graph.schema).eval()
@@ -107,6 +96,6 @@ if __name__ == "__main__":
     machine.keep_freed_memory()
     torch.manual_seed(0)
     torch.zeros(3 * 10**9)  # The allocator keeps it, so that neither side pays for the first touch of its pages.
-    rows = [compare(name) for name in sys.argv[1:] or ORACLES]
+    rows = [compare(name) for name in sys.argv[1:] or COMMON]
     means = {key: geometric_mean(row[key] for row in rows) for key in ("ours_ms", "oracle_ms", "ratio")}
     console.report([*sorted(rows, key=lambda row: row["ratio"]), {"name": "geometric mean", **means}], "table")
