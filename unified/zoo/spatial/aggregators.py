@@ -65,7 +65,7 @@ ARCHITECTURES = [
         update=of("mlp", join="concat"),
         # Twelve statistics of every feature let it memorise a small training set.
         defaults={"hidden": 32, "encoder": "linear", "input_dropout": 0.6, "dropout": 0.6},
-        training={"lr": 0.005},
+        training={"lr": 0.005, "weight_decay": 0.005},
         departure="One tower. The mean log degree is the option `delta`, and is not measured; the update's weights "
         "absorb it.",
     ),

@@ -139,6 +139,8 @@ ARCHITECTURES = [
         ego=of("scaled", eps=-0.5, learn=False),
         update=of("activation", function="none", norm="layer"),
         departure="The simple form, DIFFormer-s. Queries and keys are normalised by row, and not as whole matrices.",
+        defaults={"input_dropout": 0.7},
+        training={"weight_decay": 0.005},
     ),
     transformer(
         "gps",
