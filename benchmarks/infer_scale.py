@@ -16,7 +16,14 @@ from benchmarks.measure import UGNN, measure
 from launch import console
 
 MEMORY = "2GB"
-MODEL = ["model.name=sgformer", "model.hidden=64", "model.layers=2"]
+MODEL = [  # Each layer has SGFormer's attention beside a GCN.
+    "model.layer.channels=[heads, one]",
+    "model.layer.propagation=[{name: kernelized, features: sgformer, share: 0.2}, {name: symmetric, share: 0.8}]",
+    "model.layer.ego=identity",
+    "model.layer.update={name: activation, norm: layer}",
+    "model.hidden=64",
+    "model.layers=2",
+]
 
 
 def build(nodes: int, folder: Path) -> str:

@@ -35,7 +35,7 @@ def _pre_norm(domain: Any, attention: Any, function: str = "gelu", expansion: in
     return slots | {"message": of("dense", function="none", norm_first=True)}
 
 
-def _encoding_stage(domain: str, ego: str) -> dict[str, Any]:
+def _encoding_stage(domain: str, ego: str | dict[str, Any]) -> dict[str, Any]:
     """Returns a stage that adds a learned encoding to a linear map of the features."""
     return {"layer": {"domain": domain, "propagation": "identity", "ego": ego, "update": "sum"}}
 
