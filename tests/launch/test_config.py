@@ -51,7 +51,7 @@ def test_slots_spelled_out_in_yaml(tmp_path):
         ("data.nodes.paper.pth=x", "did you mean 'data.nodes.paper.path'"),
         ("model.layer.propogation=mean", "did you mean 'model.layer.propagation'"),
         ("model.layer.mix=sum", "model.layer.propagation is not set"),
-        ("model.name=gnc", "model.name is 'gnc'; did you mean .* lists all 74"),
+        ("model.name=gnc", f"model.name is 'gnc'; did you mean .* lists all {len(ZOO)}"),
         ("model=gcn", "model is a section and takes keys, not 'gcn'"),
         ("train.lr=fast", "train.lr is 'fast'"),
         ("train.lr=nan", "train.lr is 'nan'"),

@@ -75,7 +75,7 @@ def test_a_search_tries_named_architectures_with_their_own_defaults_and_changes_
 def test_a_search_draws_on_what_the_store_can_feed(store):
     manifest = Store(store).manifest
     small, large = (set(list_suitable_architectures(None, manifest, is_small)) for is_small in (True, False))
-    assert {"gatv2", "bernnet", "sgformer"} <= large and "spectral_cnn" in small - large and "schnet" not in small
+    assert {"gatv2", "bernnet", "sgformer"} <= large and "gdc" in small - large and "schnet" not in small
     assert "gcn" not in list_suitable_architectures(["spectral"], manifest, True)
     with pytest.raises(ConfigError, match="schnet does not suit"):
         list_suitable_architectures(["schnet"], manifest, True)

@@ -10,6 +10,7 @@ from safetensors import safe_open
 
 from launch.runs.checkpoint import Checkpoint
 from launch.runs.folder import RunFolder, describe_differences
+from launch.runs.recorded_model import keep_recorded_model
 from tests.jobs import ROOT
 from tests.unified.upgraded import graph_and_features, outputs, take_step
 from unified import Model, ModelConfig
@@ -36,7 +37,8 @@ def test_a_released_model_opens_and_resumes(case):
     checkpoint, typed = checkpoint_of(case), case.startswith("typed")
     settings, groups = checkpoint.meta.settings["model"], checkpoint.groups
     config = ModelConfig.model_validate(settings | {"layer": None} if settings["name"] else settings)
-    assert not describe_differences(settings, config.spelled_out())
+    config = keep_recorded_model(config, settings)
+    assert not describe_differences(ModelConfig.from_record(settings).spelled_out(), config.spelled_out())
     model = Model(config, 3, 2, graph_and_features(typed)[0].schema)
     for group in ("best", "model"):
         model.load_state_dict(groups[group])
@@ -58,7 +60,8 @@ def test_a_released_runs_config_opens(case, tmp_path, ranks):
     (tmp_path / "config.yaml").write_text(json.dumps({"model": SETTINGS[case]}))
     (tmp_path / "last.safetensors").touch()
     saved = RunFolder(str(tmp_path), ranks).read_config()
-    assert not describe_differences(checkpoint_of(case).meta.settings["model"], saved.model.spelled_out())
+    recorded = ModelConfig.from_record(checkpoint_of(case).meta.settings["model"])
+    assert not describe_differences(recorded.spelled_out(), saved.model.spelled_out())
 
 
 @pytest.mark.parametrize(
