@@ -30,8 +30,9 @@ show what each learns with its defaults. `ugnn models` filters this list. `make 
   data, preprocessing or schedule of training.
 - The tests compare each one's outputs and gradients with a reference. That is another library's class with our weights
   in it, or a *transcription*: the formulas on dense matrices, written by this project apart from its layers, from the
-  code that the row names. A variant's reference leaves out what the variant lacks, so it checks the arithmetic, and is
-  no independent evidence that the variant is its paper."""
+  code that the row names. A reference computes the form that its row describes. So on any point where the row says
+  that we lack something or depart from the paper, the reference does too, and is no independent evidence.
+- Formulas were read in their authors' code or in a library's, and not in the papers themselves."""
 _RELATIONS = (PLAIN, (NODE, EXPANDER, NODE))
 _REGISTRIES = {
     "Polynomial bases": BASES,

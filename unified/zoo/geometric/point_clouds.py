@@ -60,7 +60,8 @@ ARCHITECTURES = [
         ego="identity",
         update="linear",
         defaults=SMOOTH,
-        departure="The residual block, at one resolution and with no batch norm.",
+        lacks="It has no hierarchy of resolutions.",
+        departure="The residual block, with no batch norm.",
     ),
     geometric(
         "splinecnn",

@@ -167,8 +167,9 @@ ARCHITECTURES = [
         mix=of("concat", groups="add"),
         ego="identity",
         update=of("residual_mlp", before_mix="residual_norm"),
-        departure="The form for large graphs: a GPS layer of GCN and sparse attention, with no virtual nodes. It has "
-        "layer norm for batch norm, and its scores are not clamped.",
+        lacks="It has no virtual nodes inside its attention.",
+        departure="A GPS layer of GCN and sparse attention. It has layer norm for batch norm, and its scores are not "
+        "clamped.",
     ),
     transformer(
         "nagphormer",
