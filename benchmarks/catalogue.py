@@ -93,19 +93,19 @@ def write_every_nth_graph(tables: Path, step: int, folder: Path) -> Path:
 
 
 def train_once(name: str, data_set: str, store: Path, arguments: Sequence[str] = ()) -> Result:
-    """Returns the scores of one run on one thread, and its median step."""
+    """Returns the scores of one run on one thread, and the median time of a step's computation."""
     metric = DATA_SETS[data_set].metric
     scale = 100 if metric == "accuracy" else 1
     with TemporaryDirectory() as run:
         given = [f"store={store}", f"run={run}", f"model.name={name}", "threads=1", "train.tensorboard=false"]
         given += [*DATA_SETS[data_set].arguments.split(), *arguments]
         metrics = train(Config.of(read_arguments(given)), get_ranks())
-        steps = [json.loads(line)["seconds"] for line in Path(run, HISTORY).read_text().splitlines()]
+        steps = [json.loads(line) for line in Path(run, HISTORY).read_text().splitlines()]
     return {
         "val": scale * metrics["val"][metric],
         "test": scale * metrics["test"][metric],
         "trivial": scale * metrics["baseline"]["test"][metric],
-        "step_seconds": median(steps),
+        "step_seconds": median(step["compute"] for step in steps),
     }
 
 
