@@ -75,7 +75,7 @@ class NodesAndGraphToken(Tokens):
 
 @filling("domain", "node_and_edge_tokens")
 class NodeAndEdgeTokens(Tokens):
-    """A token for each node, for each directed edge and for each graph. Each end of an edge sends to its token.
+    """A token for each node, for each directed edge and for each graph. An edge's is joined to those of its ends.
 
     A token starts from its node's or its edge's features, the identifiers of its two ends, and its kind. A node's
     identifier is its entries in the first `identifiers` eigenvectors of L_sym. Its embedding is its own state and an
@@ -102,8 +102,11 @@ class NodeAndEdgeTokens(Tokens):
         described = torch.cat([contents, ends, kinds], 1)
         features = described.new_zeros(layout.count, described.shape[1])
         features = features.index_copy(0, torch.cat([layout.node_rows, layout.other_rows]), described)
-        senders = layout.node_rows[torch.cat([edges.sources, edges.targets])]
-        links = Adjacency.of(senders, layout.other_rows.repeat(2), layout.count, layout.count)
+        end_rows = layout.node_rows[torch.cat([edges.sources, edges.targets])]
+        edge_rows = layout.other_rows.repeat(2)
+        links = Adjacency.of(
+            torch.cat([end_rows, edge_rows]), torch.cat([edge_rows, end_rows]), layout.count, layout.count
+        )
         lifted = self.assemble(graph, {NODE: layout.anchors}, {PLAIN: links}, layout.lower(x), is_token=layout.is_token)
         return lifted, {NODE: torch.cat([features, layout.is_token[:, None].to(x)], 1)}
 
