@@ -94,7 +94,7 @@ def describe(name: str) -> dict[str, Any]:
             "support": "global" if any(layer.global_support for layer in model.layers) else "local",
             "runs_on": "blocks and whole graphs" if model.on_blocks else "whole small graphs",
             "needs": sorted(model.needs - {"source_degrees", "out_degrees"}),
-            "symmetry": max((layer.symmetry for layer in model.layers if layer.symmetry), default=None),
+            "symmetry": model.symmetry,
         }
     return about | {"runs_on": "nothing here", "needs": needs}
 

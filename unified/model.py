@@ -332,6 +332,11 @@ class Model(nn.Module):
         return any(part.global_support for part in (*self.stack, *self.between)) or bool(self.coarsenings)
 
     @property
+    def symmetry(self) -> str | None:
+        """The motions of the positions that all its layers respect, or None if none reads them."""
+        return max((layer.symmetry for layer in self.layers if layer.symmetry), default=None)  # The weakest sorts last.
+
+    @property
     def equivariant(self) -> bool:
         """Whether relabelling the nodes only relabels the result."""
         return all(module.equivariant for module in self.modules() if isinstance(module, Filling))

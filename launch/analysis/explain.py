@@ -142,7 +142,7 @@ def _describe_model(model: Model, name: str | None, format: str) -> dict[str, An
         "support": "global" if model.global_support else "local",
         "mixes_globally": model.global_support,
         "needs": sorted(model.needs - {"source_degrees", "out_degrees"}),
-        "symmetry": max((own.symmetry for own in model.layers if own.symmetry), default=None),
+        "symmetry": model.symmetry,
         "parameters": sum(weight.numel() for weight in model.parameters()),
     }
 

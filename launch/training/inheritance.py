@@ -20,19 +20,10 @@ from unified import ModelConfig
 from unified.zoo.entry import TRAINING_KEYS
 
 _Section = TypeVar("_Section", bound=BaseModel)
-_ARCHITECTURE_KEYS: tuple[str, ...] = (
-    "name",
-    "layer",
-    "stages",
-    "hidden",
-    "layers",
-    "heads",
-    "encoder",
-    "norm",
-    "skip",
-    "jumping",
-)
-_ARCHITECTURE_KEYS += ("encodings", "rewire", "virtual_node", "label_inputs")
+_ARCHITECTURE_KEYS = {
+    *("name", "layer", "stages", "hidden", "layers", "heads"),
+    *("encoder", "encodings", "label_inputs", "rewire", "norm", "skip", "virtual_node", "jumping"),
+}
 
 
 def inherit_from_checkpoint(config: Config, meta: Meta) -> Config:
@@ -78,7 +69,7 @@ def _choose_same_architecture(config: ModelConfig, meta: Meta) -> ModelConfig:
     if "module" in recorded or (names_another and not names_recorded_model(config, recorded)):
         return config
     given = {key: value for key, value in given.items() if key not in ("name", "layer", "stages")}
-    architecture = ModelConfig.from_record(recorded).model_dump(include=set(_ARCHITECTURE_KEYS))
+    architecture = ModelConfig.from_record(recorded).model_dump(include=_ARCHITECTURE_KEYS)
     return ModelConfig.model_validate(architecture | given)
 
 

@@ -108,7 +108,7 @@ class DesignSpace:
     """The well-formed layers that meet some constraints, as a sequence of `LayerSpec`.
 
     Slots meet only through widths and declarations. So the fillings of a slot fall into a few kinds, one trial settles
-    a whole combination of kinds, and thousands of trials count billions of layers.
+    a whole combination of kinds, and thousands of trials count millions of layers.
     """
 
     def __init__(self, constraints: Constraints) -> None:
