@@ -11,8 +11,9 @@ from pathlib import Path
 from launch.serving.node_table import NodeTable, unpack_node_table
 from partition.errors import DataError
 from partition.external.workspace import digest
+from partition.files.cache import CachedCopy
 from partition.files.checksums import compute_crc32
-from partition.files.location import Location, cache_folder, name_full_disk
+from partition.files.location import Location, name_full_disk
 from partition.store.publish import MANIFEST, read_manifest, verify_manifest
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,9 @@ class Versions:
         self._metric = metric
         self._similarity = similarity
         self._verify = verify
-        self._cache = cache_folder() / "serving" / digest([str(output), metric, similarity])
+        key = digest([str(output), metric, similarity])
+        self._copy = CachedCopy("output", f"serving/{key}", key)
+        self._cache = self._copy.folder
         self.failure: str | None = None
         """Why the newest version is not the one being served."""
         self.current = self._load(*self._read_newest())
@@ -65,6 +68,7 @@ class Versions:
         metric = manifest.get("similarity", self._similarity) if self._metric == "auto" else self._metric
         folder = self._cache / name
         draft = self._cache / "draft"
+        self._copy.hold()
         with Location.of(self._cache).locked(wait=True), name_full_disk(self._cache):  # Servers may share the cache.
             if not self._is_unpacked(folder):
                 log.info(f"Preparing version {name} of {self._output}{', and its index' if metric else ''}")

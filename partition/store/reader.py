@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
 
 from partition.errors import DataError
+from partition.files.cache import DRAFT_SUFFIX, CachedCopy
 from partition.files.checksums import compute_crc32
-from partition.files.location import Location, cache_folder, name_full_disk
+from partition.files.location import Location, name_full_disk
 from partition.store.manifest import File, FileRole, Manifest, part_folder
 
 
@@ -52,6 +54,9 @@ class Store:
         Several `workers` of a host can each take a share of the files. A download is always checked.
         """
         self.check(parts)
+        if not self.root.is_local:
+            missing = [file for _, file in self._files(parts) if not self._cache_path(file).exists()]
+            self._copy.hold(sum(file.size for file in missing))
         largest_first = sorted(self._files(parts), key=lambda entry: -entry[1].size)
         for name, file in largest_first[worker::workers]:
             if not self.root.is_local:
@@ -80,8 +85,13 @@ class Store:
         wanted = set(parts)
         return [(name, file) for name, file in self.manifest.files.items() if file.part in wanted]
 
+    @cached_property
+    def _copy(self) -> CachedCopy:
+        """The local copy of a remote store, which stays in the cache for as long as this object lives."""
+        return CachedCopy("store", self.manifest.fingerprint, str(self.root))
+
     def _cache_path(self, file: File) -> Path:
-        return cache_folder() / self.manifest.fingerprint / part_folder(file.part) / f"{file.role}-{file.index}.arrow"
+        return self._copy.folder / part_folder(file.part) / f"{file.role}-{file.index}.arrow"
 
     def _cache(self, name: str, file: File, verify: bool) -> None:
         """Downloads a file, unless the cache has a sound copy of it."""
@@ -90,7 +100,7 @@ class Store:
         if copy.exists() and copy.size() == file.size and (not verify or compute_crc32(copy) == file.crc32):
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = Location.of(path.with_suffix(f".{os.getpid()}"))
+        draft = Location.of(path.with_suffix(f".{os.getpid()}{DRAFT_SUFFIX}"))
         try:
             with name_full_disk(draft):
                 self.root.fs.get_file((self.root / name).path, draft.path)
