@@ -186,34 +186,44 @@ class LayerwisePass:
             wanted = self.coverage.nodes(inputs.level, ntype)
             chunks = self._cut_chunks(inputs, ntype, inputs.hops)
             reads = self._list_reads(inputs, ntype, inputs.hops)
-            results = self.keeper.run(reads, chunks, wanted, partial(self._apply_layer, inputs, reads))
+            compute = partial(self._apply_layer, inputs, reads)
+            results = self.keeper.run(reads, chunks, wanted, compute)
             results = self._report(results, len(chunks), inputs.depth, ntype, self.graph.ntypes, report_progress)
             states[ntype] = self.keeper.keep(ntype, (self.model.widths[inputs.depth + 1],), results, self.state_bytes)
+            self._note_state(states[ntype], reads, compute)
         return states
+
+    def _note_state(self, state: State, reads: ChunkReads, compute: Callable[[ChunkInputs], Tensor]) -> None:
+        """Is told how each state was computed. Live inference calls `compute` again later, on any blocks."""
 
     def _run_last_layer(
         self, inputs: _LayerInputs, earlier_states: list[States], runs: Runs | None, report_progress: ReportProgress
     ) -> Iterator[tuple[Table, np.ndarray, Tensor]]:
         """Yields the embeddings, which join this layer's result with any `earlier_states` that the model keeps."""
-
-        def embed(reads: ChunkReads, chunk: ChunkInputs) -> Tensor:
-            ntype = reads.ntype
-            earlier = [chunk.destinations["earlier", number] for number in range(len(earlier_states))]
-            kept = [*earlier, self._apply_layer(inputs, reads, chunk)]
-            return self.model.gather(chunk.blocks[-1], [{ntype: rows} for rows in kept])[ntype]
-
         ntypes = [ntype for ntype in self.graph.ntypes if self.only is None or ntype in self.only]
         for ntype in ntypes:
             self._gather_totals(inputs, ntype)
             wanted = self.only[ntype] if self.only else self.coverage.nodes(inputs.level, ntype)
             chunks = self._cut_chunks(inputs, ntype, inputs.hops, runs[ntype] if runs else None)
-            reads = self._list_reads(inputs, ntype, inputs.hops)
-            earlier = {("earlier", number): state[ntype] for number, state in enumerate(earlier_states)}
-            reads = replace(reads, destinations={**reads.destinations, **earlier}, follows_shards=not runs)
-            results = self.keeper.run(reads, chunks, wanted, partial(embed, reads))
+            reads, embed = self._plan_embeddings(inputs, earlier_states, ntype)
+            results = self.keeper.run(replace(reads, follows_shards=not runs), chunks, wanted, embed)
             for nodes, embeddings in self._report(results, len(chunks), inputs.depth, ntype, ntypes, report_progress):
                 if embeddings is not None:
                     yield self.graph.nodes(ntype), nodes, embeddings
+
+    def _plan_embeddings(
+        self, inputs: _LayerInputs, earlier_states: list[States], ntype: str
+    ) -> tuple[ChunkReads, Callable[[ChunkInputs], Tensor]]:
+        """Returns what the embeddings of a chunk are computed from, and the function that computes them."""
+        reads = self._list_reads(inputs, ntype, inputs.hops)
+        earlier_reads = {("earlier", number): state[ntype] for number, state in enumerate(earlier_states)}
+        reads = replace(reads, destinations={**reads.destinations, **earlier_reads})
+
+        def embed(chunk: ChunkInputs) -> Tensor:
+            kept = [*(chunk.destinations[key] for key in earlier_reads), self._apply_layer(inputs, reads, chunk)]
+            return self.model.gather(chunk.blocks[-1], [{ntype: rows} for rows in kept])[ntype]
+
+        return reads, embed
 
     def _report(
         self, results: _Results, count: int, depth: int, ntype: str, ntypes: list[str], report_progress: ReportProgress
@@ -276,9 +286,9 @@ class LayerwisePass:
             block = replace(chunk.blocks[0], hop_features=hop_features)
             return first_filter_term(group, block, inputs.layer.domain.scalars_of(chunk.destinations["h"]))
 
-        def compute_next(chunk: ChunkInputs) -> Tensor:
+        def compute_next(hop: int, chunk: ChunkInputs) -> Tensor:
             rows = chunk.sources[ntype], chunk.destinations.get("before last")
-            return group.propagation.step(len(terms), chunk.blocks[0], *rows)  # type: ignore[operator]
+            return group.propagation.step(hop, chunk.blocks[0], *rows)  # type: ignore[operator]
 
         row_bytes = 4 * max(inputs.layer.in_width, group.message.channels * group.message.width)
         outer_level = inputs.level + group.propagation.hops
@@ -290,7 +300,8 @@ class LayerwisePass:
             sources = {ntype: self.keeper.prepare_sources(terms[-1], ntype, level)}
             before_last = {"before last": terms[-2]} if len(terms) > 1 else {}
             reads = ChunkReads(ntype, needs, [self.fanouts[level]], sources, before_last)
-            terms.append(self._compute_state(reads, level, chunks, compute_next, on_host=hop_features))
+            compute = partial(compute_next, len(terms))
+            terms.append(self._compute_state(reads, level, chunks, compute, on_host=hop_features))
             del sources, reads  # This frees their copies of the rows before the next are made.
         return terms
 
@@ -366,7 +377,9 @@ class LayerwisePass:
         """Returns a state that has the result of `compute` for the nodes of a level."""
         shape = self.keeper.probe(reads, compute).shape[1:]
         results = self.keeper.run(reads, chunks, self.coverage.nodes(level, reads.ntype), compute)
-        return self.keeper.keep(reads.ntype, shape, results, on_host=on_host)
+        state = self.keeper.keep(reads.ntype, shape, results, on_host=on_host)
+        self._note_state(state, reads, compute)
+        return state
 
     def _cut_chunks(self, inputs: _LayerInputs, ntype: str, hops: int, runs: list[range] | None = None) -> list[Chunk]:
         """Returns this rank's chunks, from an estimate of what the layer holds for each node and each edge."""
