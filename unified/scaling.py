@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from unified.features import FeatureLayout
+from unified.graph.indexing import can_read_values
 
 Scaling = Literal["auto", "none", "standardize", "minmax"]
 SummarizeAll = Callable[[Callable[[Tensor], Tensor]], Tensor]
@@ -155,7 +156,7 @@ class Scaler(nn.Module):
         if self.knee is None:
             return features
         knee = self.knee.to(features.device)
-        if features.device.type != "cpu":  # The host would wait for a GPU to list the columns.
+        if not can_read_values(features):
             return torch.where(knee != 0, torch.asinh(features / knee.masked_fill(knee == 0, 1)), features)
         columns = knee.nonzero()[:, 0]
         if not len(columns):

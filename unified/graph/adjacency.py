@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from unified.errors import LayerError
-from unified.graph.indexing import gather_rows, sort_by_end, sum_by_index
+from unified.graph.indexing import can_read_values, gather_rows, sort_by_end, sum_by_index
 from unified.graph.pieces import current_piece
 
 _Derived = TypeVar("_Derived")
@@ -65,7 +65,7 @@ class Adjacency:
         src = src.long()
         dst = dst.long()
         for end, count in ((src, num_src), (dst, num_dst)):
-            if len(end) and ((end < 0) | (end >= count)).any():
+            if not torch.compiler.is_exporting() and len(end) and ((end < 0) | (end >= count)).any():
                 raise LayerError(f"an edge names a node outside 0 to {count - 1}")
         return cls._of_valid(src, dst, num_src, num_dst, given)
 
@@ -173,9 +173,9 @@ class Adjacency:
     def with_loop_slots(self) -> "Adjacency":
         """The same as `with_loops` to the primitives, but the host need not wait for a GPU to count the loops.
 
-        On a GPU every destination gets a loop, and `mask` hides those that `with_loops` would not add.
+        On a GPU, and in an export, every destination gets a loop. `mask` hides those that `with_loops` would not add.
         """
-        if self.offsets.device.type == "cpu" or current_piece():
+        if can_read_values(self.offsets) or current_piece():
             return self.with_loops
         lacking = self._lacks_loop()
         offsets = self.offsets + torch.arange(len(self.offsets), device=self.offsets.device)

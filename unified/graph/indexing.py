@@ -8,6 +8,11 @@ import torch
 from torch import Tensor
 
 
+def can_read_values(x: Tensor) -> bool:
+    """Whether Python may branch on the values of `x`. The host would wait for a GPU's, and an export has none."""
+    return x.device.type == "cpu" and not torch.compiler.is_exporting()
+
+
 def gather_rows(x: Tensor, index: Tensor) -> Tensor:
     """Returns `x[index]`, with a gradient that is summed in a fixed order."""
     return x.index_select(0, index) if x.device.type == "cpu" or not x.requires_grad else x[index]

@@ -102,6 +102,8 @@ def _can_fuse(*tensors: Tensor | None) -> bool:
 
 def _is_worth_fusing(product: Product) -> bool:
     """Whether our kernel is faster than torch at this product."""
+    if torch.compiler.is_exporting():  # Comparing the number of rows would tie the export to one side of the limit.
+        return False
     num_rows = len(product.x)
     num_weights = product.weight.numel()
     if num_rows < _MIN_ROWS or num_rows * num_weights < _MIN_WORK or num_weights > _MAX_WEIGHTS:
