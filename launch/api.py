@@ -1,4 +1,4 @@
-"""The front door from Python: partition, train and infer, and the classes that you subclass to add a sampler or a task.
+"""The front door from Python: partition, train, infer and export, and the base classes of samplers and tasks.
 
 A script that uses it runs alone, or under torchrun. The layers themselves are in the package `unified`.
 """
@@ -35,6 +35,7 @@ from launch.tasks import (
     resolve_task,
 )
 from launch.tasks.label_table import with_label_table
+from launch.tools import tool
 from launch.training.job import train
 from launch.training.loaders import Loaders
 from launch.training.setup import set_up_loaders
@@ -115,6 +116,10 @@ class Job:
                 embeddings.
         """
         return infer(self.config, self.ranks, module)
+
+    def export(self) -> dict[str, Any]:
+        """Writes the run's best model as ONNX, as `ugnn export` does, and returns its path, inputs and outputs."""
+        return tool("export", self.config)
 
     def loader(self, split: str = "train") -> Loader:
         """Returns the loader of `train`, `val` or `test`, whose `epoch(n)` yields this rank's batches."""

@@ -22,8 +22,10 @@ TOOLS = {
     "diagnose": "analysis.diagnose",
     "designs": "analysis.designs",
     "search": "search.job",
+    "export": "export.job",
 }
-_OPTIONAL_PACKAGES = ("matplotlib", "optuna")
+_EXTRAS = dict.fromkeys(("matplotlib", "optuna"), "analysis")
+_EXTRAS |= dict.fromkeys(("onnx", "onnxruntime", "onnxscript"), "export")
 
 
 def tool(name: str, config: Config) -> dict[str, Any]:
@@ -34,9 +36,9 @@ def tool(name: str, config: Config) -> dict[str, Any]:
         run = getattr(importlib.import_module(f"launch.{TOOLS[name]}"), name)
     except ModuleNotFoundError as error:
         package = str(error.name).partition(".")[0]
-        if package not in _OPTIONAL_PACKAGES:
+        if package not in _EXTRAS:
             raise
-        raise ConfigError(f"{name} needs {package}: pip install 'unified-gnn[analysis]'") from error
+        raise ConfigError(f"{name} needs {package}: pip install 'unified-gnn[{_EXTRAS[package]}]'") from error
     return run(config) if name == "designs" else run(config, get_ranks())
 
 
@@ -44,4 +46,4 @@ def _call(name: str, *arguments: str, **settings: Any) -> dict[str, Any]:
     return tool(name, Config.of(read_arguments(list(arguments), settings) | {"format": "json"}))
 
 
-explain, profile, diagnose, designs, search = (partial(_call, name) for name in TOOLS)
+designs, diagnose, explain, profile, search = (partial(_call, name) for name in __all__)

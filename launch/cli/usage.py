@@ -56,6 +56,11 @@ COMMANDS = {
         True,
     ),
     "serve": Command("serve those over HTTP", "run=DIR serve.port=8000", "run infer.output infer.task serve verify"),
+    "export": Command(
+        "write a trained model as ONNX",
+        "run=DIR out=model.onnx",
+        "run out store infer.task sampler.temporal plugins overwrite format",
+    ),
     "models": Command("list the architectures", "models.family=spectral store=DIR", "models store format"),
     "explain": Command(
         "a model's slots, reach and cost",

@@ -113,7 +113,8 @@ class Config(GraphShape):
     """Every command takes all of it, so one file can hold every stage. `ugnn generate`'s keys are top-level."""
 
     out: Path | None = None
-    """The folder that `ugnn generate` writes, or the file that `ugnn init` does (unset, `ugnn.yaml`)."""
+    """The folder that `ugnn generate` writes, or the file that `ugnn init` does (unset, `ugnn.yaml`), or `ugnn export`
+    (unset, `<run>/model.onnx`)."""
     example: str | None = None
     """The name of an example config for `ugnn init` to copy, such as `demo` or `cora_gcn`."""
     data: DataConfig = DataConfig()

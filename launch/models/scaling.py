@@ -84,8 +84,14 @@ def with_scaled_features(graph: ShardedGraph, scalers: nn.ModuleDict) -> Sharded
 
 def scale_edge_features(rows: np.ndarray, features: Features, scalers: nn.ModuleDict) -> np.ndarray:
     """Scales the features of edges that come from a request, and not from the store."""
-    key = _name_scaler("edges", features)
-    return _apply(scalers[key], rows) if key in scalers else rows
+    scaler = find_table_scaler("edges", features, scalers)
+    return rows if scaler is None else _apply(scaler, rows)
+
+
+def find_table_scaler(role: str, features: Features, scalers: nn.ModuleDict) -> nn.Module | None:
+    """Returns the scaler of the `edges` or the `graphs` that have these features, if the run has one."""
+    key = _name_scaler(role, features)
+    return scalers[key] if key in scalers else None  # noqa: SIM401  (A ModuleDict has no `get`.)
 
 
 def _apply(scaler: nn.Module, rows: np.ndarray) -> np.ndarray:

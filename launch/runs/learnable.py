@@ -117,6 +117,13 @@ def load_embeddings(folder: RunFolder, names: list[str], table: EmbeddingTable, 
     return int(ranks.main.sum(torch.tensor(num_loaded)))
 
 
+def read_embeddings(folder: RunFolder, names: list[str]) -> tuple[pa.Array, Tensor]:
+    """Returns all the ids in one type's files, and their embeddings. It is for a job of one rank."""
+    batches = [_read_rows(file) for file in _choose_files(folder, names)]
+    rows = np.concatenate([to_numpy(batch["embedding"]) for batch in batches])
+    return pa.concat_arrays([batch["id"] for batch in batches]), torch.from_numpy(rows)
+
+
 def _choose_files(folder: RunFolder, names: list[str]) -> list[Location]:
     """Returns the files that this rank reads. Rank 0 also takes those that their reader cannot see. Collective."""
     ranks = folder.ranks

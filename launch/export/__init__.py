@@ -1,0 +1,1 @@
+"""`ugnn export`: a trained model as an ONNX file that takes a graph of any size."""
