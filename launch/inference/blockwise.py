@@ -28,6 +28,7 @@ from sampling.samplers.base import fanouts_by_block
 from unified import Graph
 
 _ROW_BYTES = 4096  # a guess at what the module holds for each row, beside its features
+_OUTPUT_BYTES = 16  # for each value, with its copies
 _WIDTH = 256  # a guess at the width of its outputs
 
 
@@ -52,6 +53,8 @@ class BlockwisePass:
     only: Nodes | None
     fanouts: Sequence[Fanout]
     """For each hop, -1 for all of a relation's edges, 0 for none, or a number of the most recent."""
+    output_width: int = 0
+    """The width of an undeclared module's outputs, which may have a column for each of many classes."""
 
     def run(
         self,
@@ -80,7 +83,7 @@ class BlockwisePass:
     def compute_as_of(self, ntype: str, nodes: np.ndarray, times: np.ndarray, width: int) -> Tensor:
         """Returns [nodes, width] for any nodes of any host, each of which sees nothing later than its ordered time."""
         distinct, inverse = np.unique(np.stack([times, nodes], 1), axis=0, return_inverse=True)
-        chunk_size = self._budget.count_nodes(self._row_bytes, self._estimate_reach(ntype))
+        chunk_size = self._budget.count_nodes(*self._weigh_field(ntype))
         chunks = [distinct[start : start + chunk_size] for start in range(0, len(distinct), chunk_size)]
         chunks = self.graph.ranks.main.pad_to_longest(chunks, distinct[:0])
 
@@ -98,9 +101,16 @@ class BlockwisePass:
 
     def _cut_chunks(self, ntype: str, runs: list[range] | None) -> list[Chunk]:
         if self.traits.needs.most_recent:  # The fanouts then bound what a node reaches, whatever its degree.
-            return self._budget.cut_evenly(ntype, self._row_bytes, self._estimate_reach(ntype), runs)
+            return self._budget.cut_evenly(ntype, *self._weigh_field(ntype), runs)
         reach = estimate_edges_within(self.graph, max(0, sum(self.traits.hops) - 1))
-        return self._budget.cut(ntype, self._row_bytes, self._row_bytes, reach, runs)
+        return self._budget.cut(
+            ntype, self._row_bytes + _OUTPUT_BYTES * self.output_width, self._row_bytes, reach, runs
+        )
+
+    def _weigh_field(self, ntype: str) -> tuple[int, int]:
+        """Returns what a row of a node's receptive field costs, with its share of the outputs, and how many it has."""
+        reach = self._estimate_reach(ntype)
+        return self._row_bytes + _OUTPUT_BYTES * self.output_width // reach, reach
 
     def _estimate_reach(self, ntype: str) -> int:
         """Guesses how many rows the whole receptive field of one node has."""

@@ -61,6 +61,7 @@ class PairWriter:
         embeddings = {} if self.is_timed else self._embed_ends(list(unfinished.values()), report_progress)
         pair_bytes = 64 * (trained.width + trained.meta.target.width)
         chunk_rows = 1 + Chunker(graph, trained.infer_config.memory).budget // pair_bytes
+        chunk_rows = min(chunk_rows, trained.predictions_at_once)
         for shard, chunk in deal_chunks(unfinished, chunk_rows, graph.ranks):
             rows = slice(chunk.start, chunk.stop)
             ends = np.empty((2, len(chunk), trained.width), np.float32)

@@ -30,7 +30,7 @@ class TimedNodeWriter:
         graph = self.trained.graph
         table = graph.nodes(self.ntype)
         unfinished = {shard: rows for shard, rows in self._rows_by_shard.items() if shard not in output.finished}
-        chunks = deal_chunks(unfinished, _ROWS_AT_ONCE, graph.ranks)
+        chunks = deal_chunks(unfinished, min(_ROWS_AT_ONCE, self.trained.predictions_at_once), graph.ranks)
         for num_done, (shard, rows) in enumerate(chunks, 1):
             request = self.request[rows.start : rows.stop]
             nodes = self.nodes[rows.start : rows.stop]

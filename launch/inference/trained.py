@@ -31,6 +31,7 @@ from launch.runs.folder import BEST, RunFolder
 from launch.runs.learnable import load_embeddings
 from launch.runs.task_weights import select_task
 from launch.tasks.base import restore_task
+from launch.tasks.budget import estimate_prediction_bytes, share_memory
 from launch.tasks.label_inputs import describe_label_inputs, restore_splits, show_training_labels
 from launch.tasks.label_table import with_label_table
 from partition.config import NodeTableConfig
@@ -221,6 +222,12 @@ class TrainedModel:
         """Whether an example does not see its own time."""
         return self.task.level == "edge" or self.meta.target.timed_labels
 
+    @property
+    def predictions_at_once(self) -> int:
+        """How many rows this rank may turn into predictions at a time, beside a chunk of its pass."""
+        share = share_memory(self.infer_config.memory, 4 * self.visibility.store.ranks.local_size)
+        return max(1, share // estimate_prediction_bytes(self.head, self.meta.target))
+
     def with_predictions(self, columns: dict[str, Any], outputs: Tensor, batch: Batch) -> pa.Table:
         """Adds the head's columns. The table's metadata names the classes, in the order of the probabilities."""
         predictions = self.head.predictions(outputs, batch.to(self.device))
@@ -248,13 +255,20 @@ class TrainedModel:
 
     def _build_blockwise_pass(self, graph: ShardedGraph, only: Nodes | None) -> BlockwisePass:
         memory = self.infer_config.memory
-        return BlockwisePass(self.model, self.traits, graph, self.features, memory, self.device, only, self.fanouts)
+        width = 0 if self.traits.is_declared else self.width
+        return BlockwisePass(
+            self.model, self.traits, graph, self.features, memory, self.device, only, self.fanouts, width
+        )
 
     def _runs_by_type(self, runs: Mapping[Table, list[range]] | None) -> dict[str, list[range]] | None:
         return {ntype: runs.get(self.graph.nodes(ntype), []) for ntype in self.graph.ntypes} if runs else None
 
     def _convert_chunks(self, chunks: Chunks) -> Chunks:
-        return ((table, rows, self._to_embeddings(values)) for table, rows, values in chunks)
+        """Cuts a pass's chunks into pieces whose outputs fit the budget, however many classes there are."""
+        size = self.predictions_at_once
+        for table, rows, values in chunks:
+            for start in range(0, max(1, len(rows)), size):
+                yield table, rows[start : start + size], self._to_embeddings(values[start : start + size])
 
     @torch.no_grad()
     def _to_embeddings(self, values: Tensor) -> Tensor:

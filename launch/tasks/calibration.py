@@ -1,11 +1,14 @@
 """Calibrates a classifier's probabilities on its validation examples, by a temperature and a bias for each class."""
 
+import tempfile
 from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from launch.tasks.budget import slice_rows
+from partition.files.location import name_full_disk
 from partition.mixing import fractions
 from sampling.distributed.channel import Channel
 
@@ -33,8 +36,10 @@ class Calibration(nn.Module):
     def forward(self, logits: Tensor) -> Tensor:
         return logits * self.scale + self.bias
 
-    def fit(self, logits: Tensor, measure_loss: Callable[[Tensor], Tensor], expected_bias: Tensor) -> None:
-        """Minimises `measure_loss`, a summed negative log-likelihood of the calibrated logits.
+    def fit(
+        self, logits: Tensor, labels: Tensor, measure_loss: Callable[[Tensor, Tensor], Tensor], expected_bias: Tensor
+    ) -> None:
+        """Minimises `measure_loss`, a summed negative log-likelihood of some calibrated logits and their labels.
 
         Gaussian priors around a scale of 1 and the `expected_bias` keep the result finite where the examples are few,
         are all classified rightly, or lack a class. The scale stays positive, so no ranking changes.
@@ -47,9 +52,15 @@ class Calibration(nn.Module):
         def compute_gradients() -> Tensor:
             optimizer.zero_grad()
             prior = (log_scale.square() + (shift / _BIAS_DEVIATION).square().sum()) / 2
-            loss = (measure_loss(logits * log_scale.exp() + expected_bias + shift) + prior) / max(len(logits), 1)
-            loss.backward()
-            return loss
+            count = max(len(logits), 1)
+            (prior / count).backward()
+            total = prior.detach() / count
+            for rows in slice_rows(*logits.shape):
+                calibrated = logits[rows].double() * log_scale.exp() + (expected_bias + shift)
+                loss = measure_loss(calibrated, labels[rows].double()) / count
+                loss.backward()
+                total += loss.detach()
+            return total
 
         optimizer.step(compute_gradients)
         self.scale.copy_(log_scale.detach().exp().float())
@@ -57,15 +68,21 @@ class Calibration(nn.Module):
 
 
 def gather_sample(batches: ScoredRows, count: int, width: int, channel: Channel) -> tuple[Tensor, Tensor]:
-    """Returns, on every rank, the float64 logits and labels of all `count` examples, or of a sample. Collective.
+    """Returns, on every rank, the logits and the labels of all `count` examples, or of a sample. Collective.
 
     The sample follows from the examples' numbers, so it is the same on any ranks. Labels are [examples, columns].
+    Both are float32, and are mapped from a scratch file, since even the smallest sample grows with the classes.
     """
     share = max(_MOST_LOGITS // width, _LEAST_EXAMPLES) / count
-    kept = []
-    for examples, logits, labels in batches:
-        label_columns = labels.cpu() if labels.ndim == 2 else labels.cpu()[:, None]
-        rows = torch.cat([logits.float().cpu(), label_columns.float()], 1).numpy()
-        kept.append(rows if share >= 1 else rows[fractions(_SAMPLE_STREAM, examples) < share])
-    sample = torch.from_numpy(np.concatenate(channel.gather(np.concatenate(kept)))).double()
+    with tempfile.TemporaryFile(prefix="ugnn-scratch-") as file:
+        for examples, logits, labels in batches:
+            kept = torch.from_numpy(np.flatnonzero(fractions(_SAMPLE_STREAM, examples) < share))
+            label_columns = labels.cpu() if labels.ndim == 2 else labels.cpu()[:, None]
+            rows = torch.cat([logits.cpu()[kept].float(), label_columns[kept].float()], 1).numpy()
+            rows = np.concatenate(channel.gather(rows))
+            with name_full_disk(tempfile.gettempdir()):
+                file.write(rows.tobytes())
+                file.flush()
+        values = np.memmap(file, np.float32, "c") if file.tell() else np.empty(0, np.float32)
+    sample = torch.from_numpy(values.reshape(-1, rows.shape[1]))
     return sample[:, :width], sample[:, width:]

@@ -44,6 +44,8 @@ class DistMult(Dot):
     def __init__(self, width: int, target: Target) -> None:
         super().__init__(width, target)
         self.vectors = nn.Parameter(torch.randn(target.relations, target.width, width))
+        if target.width > 1:  # Each labelled edge gets its own copy of its relation's vectors.
+            self.cost = target.width * width
 
     def forward(self, src: Tensor, dst: Tensor, relations: Tensor, edge_features: Tensor | None = None) -> Tensor:
         # The relation goes with the end that has its shape, so that scoring against negatives is one matrix product.

@@ -8,6 +8,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
+from launch.tasks.budget import slice_rows
 from launch.tasks.calibration import gather_sample
 from launch.tasks.least_squares import LeastSquares
 from launch.tasks.target import Target
@@ -130,7 +131,8 @@ class LabelHead(Head):
             return
         rows = ((batch.examples, self.decode(outputs, batch), self._residuals(batch)) for outputs, batch in scored)
         logits, labels = gather_sample(rows, count, self.objective.target.width, channel)
-        if logits.isfinite().all():  # Otherwise scoring says what is wrong.
+        # If they are not finite, scoring says what is wrong.
+        if all(logits[piece].isfinite().all() for piece in slice_rows(*logits.shape)):
             self.objective.fit_calibration(logits, labels)
 
     def predictions(self, outputs: Tensor, batch: Batch) -> dict[str, pa.Array]:

@@ -13,7 +13,6 @@ from sampling.batch import Batch, Pairs
 from sampling.device.copies import to_device
 from sampling.kernels import random_integers
 
-_VALUES_AT_ONCE = 1 << 22
 _TIE = 1e-6  # A positive is scored by another kernel than its negatives, which may round otherwise.
 _SCORE_BITS = 16
 
@@ -37,6 +36,9 @@ def hits_at(metric: str) -> int | None:
 
 class LinkHead(Head):
     """Each end of an edge is set against negatives in its place."""
+
+    values_at_once = 1 << 22
+    """The most values that the decoder holds in scoring. The task sets it from the memory budget."""
 
     def __init__(self, decoder: Any, loss: str, metric: str, allows_loops: bool, loop_negatives: bool = False) -> None:
         super().__init__()
@@ -113,7 +115,7 @@ class LinkHead(Head):
             examples = batch.examples[first : first + count]
             first += count
             most_negatives = max(negatives.shape[1] for negatives in pairs.negatives)
-            step = 1 + _VALUES_AT_ONCE // (self.decoder.cost * most_negatives)
+            step = 1 + self.values_at_once // (self.decoder.cost * most_negatives)
             for start in range(0, count, step):
                 rows = slice(start, start + step)
                 both_ends = enumerate(self._score_both_ends(outputs, pairs, rows))

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from launch.errors import ConfigError
 from launch.tasks.base import register_task
+from launch.tasks.budget import count_pair_values
 from launch.tasks.decoders import DECODERS
 from launch.tasks.edges import EdgeConfig, EdgeTask, as_list
 from launch.tasks.heads import Head, Tally
@@ -193,10 +194,14 @@ class LinkPrediction(EdgeTask):
         decoder = DECODERS[config.decoder](width, target)
         return LinkHead(decoder, config.loss, config.metric, target.loops, bool(config.loop_negatives))
 
+    def fit_head(self, head: Head, data: TaskData) -> None:
+        head.values_at_once = count_pair_values(data.splits.memory, data.graph.ranks.local_size)  # type: ignore[assignment]
+
     def build_baseline(self, data: TaskData) -> Callable[[Batch], Tally]:
         """The trivial model ranks nodes by how many training edges they have or, with time inputs, by recency."""
         popularity = Popularity(data.examples["train"])
         head = LinkHead(popularity, self.config.loss, self.config.metric, data.target.loops)
+        LinkPrediction.fit_head(self, head, data)
         return lambda batch: head.tally(popularity.embed(batch), batch)
 
     def describe_choices(self, head: Head) -> list[str]:

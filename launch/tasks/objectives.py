@@ -1,6 +1,7 @@
 """The loss for each kind of label, the tallies from which its metrics follow, and its predictions."""
 
 import re
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from launch.errors import ConfigError
+from launch.tasks.budget import slice_rows
 from launch.tasks.calibration import Calibration
 from launch.tasks.heads import Tally
 from launch.tasks.target import Target
@@ -57,7 +59,13 @@ class Objective(nn.Module):
     def tally(self, outputs: Tensor, labels: Any) -> Tally:
         """Returns what these examples add to the loss and the metrics of their split."""
         ranked = self.ranked(outputs, labels) if is_ranking_metric(self.metric) else None
-        return Tally(self._sum_scored_loss(outputs.double(), labels), self.count(outputs, labels), ranked)
+        first, *others = slice_rows(len(outputs), self.target.width)
+        loss = self._sum_scored_loss(outputs[first].double(), labels[first])
+        sums = self.count(outputs[first], labels[first])
+        for rows in others:
+            loss += self._sum_scored_loss(outputs[rows].double(), labels[rows])
+            sums += self.count(outputs[rows], labels[rows])
+        return Tally(loss, sums, ranked)
 
     def _sum_scored_loss(self, outputs: Tensor, labels: Any) -> Tensor:
         """Returns `Tally.loss`."""
@@ -126,11 +134,15 @@ class _Classifying(Objective):
                 raise ConfigError(f"task.class_weights names {name!r}, but the classes are {', '.join(names):.500}")
             self.weights[names[name]] = weight
 
+    @cached_property
+    def _class_names(self) -> pa.Array:
+        return pa.array(self.target.classes)
+
     def fit_calibration(self, logits: Tensor, labels: Tensor) -> None:
         """Takes validation examples as `gather_sample` gives them."""
         assert self.calibration is not None
         expected_bias = self._undo_weights().cpu().double()
-        self.calibration.fit(logits, lambda calibrated: self._sum_log_loss(calibrated, labels), expected_bias)
+        self.calibration.fit(logits, labels, self._sum_log_loss, expected_bias)
 
     def _sum_scored_loss(self, outputs: Tensor, labels: Any) -> Tensor:
         """With a calibration it is the log loss of the probabilities, so that it follows from the predictions."""
@@ -225,7 +237,7 @@ class Classes(_Classifying):
         return torch.stack([(labels == self.positive).to(outputs), log_odds], 1)[..., None]
 
     def to_user_labels(self, labels: Tensor) -> pa.Array:
-        return pa.array(self.target.classes).take(labels.cpu().numpy())
+        return self._class_names.take(labels.cpu().numpy())
 
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
         predicted = self.to_user_labels(self._decide(outputs).argmax(1))
@@ -277,7 +289,7 @@ class Flags(_Classifying):
     def to_user_labels(self, labels: Tensor) -> pa.Array:
         flags = (labels > 0).cpu().numpy()
         offsets = np.concatenate([[0], flags.sum(1).cumsum()]).astype(np.int32)
-        return pa.ListArray.from_arrays(offsets, pa.array(self.target.classes).take(flags.nonzero()[1]))
+        return pa.ListArray.from_arrays(offsets, self._class_names.take(flags.nonzero()[1]))
 
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
         probabilities = self._calibrate(outputs).sigmoid().cpu().numpy()

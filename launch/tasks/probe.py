@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from launch.tasks.budget import slice_rows
 from launch.tasks.heads import LabelHead
 from launch.tasks.objectives import Objective
 from launch.tasks.target import Target
@@ -38,8 +39,11 @@ class LinearProbe(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         return torch.addmm(self.bias, rows.float(), self.weight)
 
-    def fit(self, rows: Tensor, compute_losses: Callable[[Tensor], Tensor], channel: Channel) -> None:
-        """Fits the rows of all ranks by L-BFGS. `compute_losses` takes the outputs for this rank's. Collective."""
+    def fit(self, rows: Tensor, compute_losses: Callable[[Tensor, slice], Tensor], channel: Channel) -> None:
+        """Fits the rows of all ranks by L-BFGS. Collective.
+
+        `compute_losses` takes the outputs for a slice of this rank's rows, and that slice.
+        """
         rows = rows.detach().double()
         count = max(1.0, float(channel.sum(torch.tensor(len(rows)))))
         mean = channel.sum(rows.sum(0)) / count
@@ -61,9 +65,13 @@ class LinearProbe(nn.Module):
         def evaluate() -> Tensor:
             """Every rank gets the same loss and gradient, and so takes the same steps."""
             penalty = coefficients[:-1].square().sum() / (2 * channel.size)
-            loss = (compute_losses(rows @ coefficients).sum() + penalty) / count
-            (gradient,) = torch.autograd.grad(loss, coefficients)
-            totals = channel.sum(torch.cat([gradient.flatten(), loss.detach()[None]]))
+            (gradient,) = torch.autograd.grad(penalty, coefficients)
+            loss = penalty.detach()
+            for piece in slice_rows(len(rows), len(self.bias)):
+                piece_loss = compute_losses(rows[piece] @ coefficients, piece).sum()
+                gradient += torch.autograd.grad(piece_loss, coefficients)[0]
+                loss += piece_loss.detach()
+            totals = channel.sum(torch.cat([gradient.flatten(), loss[None]]) / count)
             coefficients.grad = totals[:-1].view_as(coefficients)
             return totals[-1]
 
@@ -87,4 +95,4 @@ class ProbeHead(LabelHead):
         """Fits the probe to each rank's rows and their labels. Collective."""
         objective = copy.copy(self.objective)
         objective.metric = "rmse"  # Numbers are fitted by their squared error, since L-BFGS needs a smooth loss.
-        self.probe.fit(rows, lambda outputs: objective.terms(outputs, labels)[0], channel)
+        self.probe.fit(rows, lambda outputs, piece: objective.terms(outputs, labels[piece])[0], channel)

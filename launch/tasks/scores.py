@@ -1,45 +1,43 @@
 """Metrics over all ranks, in which each example counts once."""
 
-import numpy as np
-import torch
+from torch import Tensor
 
+from launch.tasks.curves import RankedScores
 from launch.tasks.heads import Head, Tally
-from launch.tasks.objectives import is_ranking_metric, read_least_precision
+from launch.tasks.objectives import is_ranking_metric
 from sampling.distributed.ranks import JobError, Ranks
 
 
-def compute_metrics(tallies: list[Tally], head: Head, metric: str, ranks: Ranks) -> dict[str, float]:
-    """Adds up every rank's tallies of one split, of which each rank has at least one. Collective.
+class TallyTotal:
+    """Adds up one split's tallies as they come, within `memory` bytes. Each rank must add at least one."""
 
-    An area under a curve is left out if the split lacks positives or negatives.
-    """
-    loss = ranks.main.sum(torch.stack([tally.loss for tally in tallies]).sum(0))
-    sums = ranks.main.sum(torch.stack([tally.sums for tally in tallies]).sum(0))
-    if not loss.isfinite().all():
-        raise JobError("the model's outputs are not finite; a lower train.lr may help")
-    metrics = head.metrics(sums) | {"loss": float(loss[0] / loss[1].clamp(min=1e-30))}
-    if ranked := [tally.ranked.float().cpu().numpy() for tally in tallies if tally.ranked is not None]:
-        name = metric if is_ranking_metric(metric) else "roc_auc"
-        area = _mean_area(name, np.concatenate(ranks.main.gather(np.concatenate(ranked))))
-        if area is not None:
-            metrics[name] = area
-    return metrics
+    def __init__(self, memory: int) -> None:
+        self._memory = memory
+        self._loss: Tensor | None = None
+        self._sums: Tensor | None = None
+        self._ranked: RankedScores | None = None
 
+    def add(self, tally: Tally) -> None:
+        self._loss = tally.loss if self._loss is None else self._loss + tally.loss
+        self._sums = tally.sums if self._sums is None else self._sums + tally.sums
+        if tally.ranked is not None:
+            self._ranked = self._ranked or RankedScores(self._memory)
+            self._ranked.add(tally.ranked.float().cpu().numpy())
 
-def _mean_area(name: str, ranked: np.ndarray) -> float | None:
-    """Returns the mean over the columns that have both positives and negatives."""
-    areas = []
-    for flags, scores in ranked.transpose(2, 1, 0):
-        if (flags == 0).any() and (flags == 1).any():
-            areas.append(_score_ranking(name, flags[flags >= 0], scores[flags >= 0]))
-    return float(np.mean(areas)) if areas else None
+    def compute_metrics(self, head: Head, metric: str, ranks: Ranks) -> dict[str, float]:
+        """Returns the metrics of all ranks' tallies. Collective.
 
-
-def _score_ranking(name: str, flags: np.ndarray, scores: np.ndarray) -> float:
-    from sklearn import metrics  # It takes a second to import.
-
-    least_precision = read_least_precision(name)
-    if least_precision is None:
-        return getattr(metrics, f"{name}_score")(flags, scores)
-    precision, recall, _ = metrics.precision_recall_curve(flags, scores)
-    return recall[precision >= least_precision].max()  # The curve ends at a precision of 1 and a recall of 0.
+        An area under a curve is left out if the split lacks positives or negatives.
+        """
+        assert self._loss is not None and self._sums is not None
+        loss = ranks.main.sum(self._loss.clone())
+        sums = ranks.main.sum(self._sums.clone())
+        if not loss.isfinite().all():
+            raise JobError("the model's outputs are not finite; a lower train.lr may help")
+        metrics = head.metrics(sums) | {"loss": float(loss[0] / loss[1].clamp(min=1e-30))}
+        if self._ranked is not None:
+            name = metric if is_ranking_metric(metric) else "roc_auc"
+            area = self._ranked.compute_mean_area(name, ranks.main)
+            if area is not None:
+                metrics[name] = area
+        return metrics

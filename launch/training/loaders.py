@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from launch.models.build import stored_features
+from launch.tasks.budget import share_memory
 from launch.tasks.data import TaskData
 from launch.training.placement import place_on_device, place_on_hosts
 from sampling.batch import Batch
@@ -13,7 +14,7 @@ from sampling.data.chunks import estimate_edges_within, estimate_rows_reached
 from sampling.data.learnable import EmbeddingTable
 from sampling.distributed.channel import Channel
 from sampling.examples.base import PlanOptions
-from sampling.examples.schedules import Schedule
+from sampling.examples.schedules import PiecewiseSchedule, Schedule
 from sampling.loader import Loader
 from sampling.neighbors.needs import Needs
 from sampling.samplers import SAMPLERS, Batching, NeighborSampler, Sampler
@@ -82,8 +83,11 @@ class Loaders:
             loader, graph=train.graph, features=train.features, delivery=train.delivery, device_store=train.device_store
         )
 
-    def build_exact(self, split: str, hidden_width: int) -> Loader | None:
-        """Returns batches that give exact outputs, if they are cheaper than a pass over the graph or the only way."""
+    def build_exact(self, split: str, hidden_width: int, head_bytes: int = 0) -> Loader | None:
+        """Returns batches that give exact outputs, if they are cheaper than a pass over the graph or the only way.
+
+        `head_bytes` is what scoring holds for each example, once it has the embeddings.
+        """
         if self.data.task.needs_all_embeddings:
             return None
         sampler, demands = self.sampler, self.sampler.demands
@@ -100,15 +104,23 @@ class Loaders:
             num_edges = num_seeds * max(reached)
         else:
             num_edges = estimate_edges_within(self.graph, sum(demands.hops), num_seeds)
-        example_bytes = 8 * width * num_edges
+        example_bytes = 8 * width * num_edges + head_bytes
         size = max(1, min(self.batching.batch_size, self.batching.memory // (_BATCHES_AT_ONCE * example_bytes)))
         schedule = Schedule(self.data.examples[split], size, self.batching.seed)
         return replace(loader, schedule=schedule, fanouts=fanouts_by_block(sampler.exact_fanouts(), demands.hops))
 
-    def build_planner(self, split: str) -> Loader:
-        """Returns batches that have their examples and seeds, and neither blocks nor features."""
+    def build_planner(self, split: str, head_bytes: int = 0) -> Loader:
+        """Returns batches that have their examples and seeds, and neither blocks nor features.
+
+        A batch takes at most half of the budget, even if all its examples are of one host.
+        """
+        examples = self.data.examples[split]
         size = _LINKS_PLANNED_AT_ONCE if self.data.task.removes_examples else _EXAMPLES_PLANNED_AT_ONCE
-        schedule = Schedule(self.data.examples[split], size, self.batching.seed)
+        piece_size = size
+        if not self.data.task.needs_all_embeddings:  # Its negatives follow the step, and its head takes pieces itself.
+            fitting = share_memory(self.batching.memory, 2) // (1 + head_bytes + examples.planning_bytes)
+            piece_size = max(1, min(self.ranks.main.gather_json(fitting)))
+        schedule = PiecewiseSchedule(examples, size, self.batching.seed, piece_size)
         options = PlanOptions(self.ranks.main, timed=self.data.timed)
         return Loader(self.graph, schedule, options, needs=Needs(time_inputs=self.data.time_inputs))
 

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from launch.runs.folder import RunFolder
 from launch.tasks import Head, Tally
+from launch.tasks.budget import share_memory
 from launch.tasks.data import TaskData
 from sampling.batch import Batch
 from sampling.data.times import to_user_times
 
 _MOST_MESSAGES, _MOST_BYTES = 1 << 10, 1 << 24
+_ROW_GROUP_SHARES = 32  # of the budget, since encoding a row group takes several times its size
 
 AddBatch = Callable[[Batch, Tensor, Tally], None]
 """Takes a scored batch, the model's outputs for it, and its tally. Collective."""
@@ -31,6 +33,7 @@ class PredictionWriter:
         self._data = data
         self._head = head
         self._with_probabilities = with_probabilities
+        self._most_bytes = min(_MOST_BYTES, share_memory(data.splits.memory, _ROW_GROUP_SHARES))
 
     @contextmanager
     def writing(self, split: str) -> Iterator[AddBatch]:
@@ -45,14 +48,17 @@ class PredictionWriter:
                 """A batch may have only a few rows, so they wait until there are enough for a row group."""
                 waiting.extend(messages)
                 if not waiting or not (
-                    is_last or len(waiting) > _MOST_MESSAGES or sum(map(len, waiting)) > _MOST_BYTES
+                    is_last or len(waiting) > _MOST_MESSAGES or sum(map(len, waiting)) > self._most_bytes
                 ):
                     return
                 table = pa.concat_tables(pa.ipc.open_stream(message).read_all() for message in waiting)
                 waiting.clear()
                 if not writers:
                     sink = open_files.enter_context(file.draft.create())
-                    writers.append(open_files.enter_context(pq.ParquetWriter(sink, table.schema)))
+                    # Probabilities seldom repeat, and looking for repeats takes many times their memory.
+                    encoded = [name for name in table.column_names if name != "probabilities"]
+                    writer = pq.ParquetWriter(sink, table.schema, use_dictionary=encoded)
+                    writers.append(open_files.enter_context(writer))
                 writers[0].write_table(table)
 
             def add(batch: Batch, outputs: Tensor, tally: Tally) -> None:

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Generator
 from contextlib import closing, nullcontext
-from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from launch.console import ReportProgress
 from launch.inference.blockwise import BlockwisePass
@@ -17,8 +16,9 @@ from launch.inference.layerwise import LayerwisePass
 from launch.models.build import add_embedding_columns
 from launch.runs.folder import PREDICTIONS, RunFolder
 from launch.tasks import Tally
+from launch.tasks.budget import estimate_prediction_bytes, share_memory
 from launch.tasks.probe import PROBE, ProbeHead
-from launch.tasks.scores import compute_metrics
+from launch.tasks.scores import TallyTotal
 from launch.training.network import add_learnable_embeddings, encode_batch, gather_outputs
 from launch.training.predictions import PredictionWriter
 from launch.training.trainer import Learner
@@ -44,7 +44,14 @@ class Scorer:
         self.loaders = trainer.loaders
         self.data = trainer.data
         self.ranks = trainer.ranks
-        self._exact_loader = cache(partial(self.loaders.build_exact, hidden_width=trainer.config.model.hidden))
+        head_bytes = estimate_prediction_bytes(trainer.network.head, self.data.target)
+        hidden_width = trainer.config.model.hidden
+        self._exact_loader = cache(partial(self.loaders.build_exact, hidden_width=hidden_width, head_bytes=head_bytes))
+        # In an edge task, every rank holds both ends of all the batch's examples.
+        row_copies = 8 * self.ranks.local_size if self.data.task.level == "edge" else 2
+        self._build_planner = partial(
+            self.loaders.build_planner, head_bytes=head_bytes + 4 * row_copies * trainer.width
+        )
 
     @property
     def has_validation(self) -> bool:
@@ -95,7 +102,7 @@ class Scorer:
         report_batches = report_progress
         if needed and not loaders:
             compute_outputs = partial(self._look_up, self._embed_and_rank(needed, report_progress))
-            loaders = {split: self.loaders.build_planner(split) for split in needed}
+            loaders = {split: self._build_planner(split) for split in needed}
             report_batches = lambda _: report_progress(1)  # noqa: E731
         if PROBE in loaders:
             self._fit_probe(loaders[PROBE], compute_outputs)
@@ -111,8 +118,10 @@ class Scorer:
         scores = {}
         for split in splits if tally else []:
             assert tally is not None
-            planner = self.loaders.build_planner(split)
-            scores[split] = self._add_up([tally(planner.batch(step)) for step in range(planner.steps_per_epoch)], split)
+            total = self._start_total()
+            for batch in self._build_planner(split).epoch():
+                total.add(tally(batch))
+            scores[split] = self._compute_metrics(total, split)
         return scores
 
     @torch.no_grad()
@@ -136,28 +145,28 @@ class Scorer:
         if split == "val" and (writer or self.data.task.config.metric == "brier"):
             with closing(run_batches()) as scored:
                 head.calibrate(scored, len(self.data.examples[split]), self.ranks.main)
-        tallies = []
+        total = self._start_total()
         with writer.writing(split) if writer else nullcontext() as add_predictions, closing(run_batches()) as scored:
             for outputs, batch in scored:
                 tally = head.tally(outputs, batch)
                 if add_predictions:
                     add_predictions(batch, outputs, tally)
-                tallies.append(replace(tally, columns={}))
-        return self._add_up(tallies, split)
+                total.add(tally)
+        return self._compute_metrics(total, split)
 
     @torch.no_grad()
     def _score_by_loss(self, split: str, report_progress: ReportProgress) -> Metrics:
         """Returns the training loss of a split, on batches that are sampled and corrupted alike every time."""
         trainer = self.trainer
         loader = self.loaders.build_sampled(split)
-        tallies = []
+        total = self._start_total()
         with closing(loader.epoch()) as batches:
             for step, batch in enumerate(batches):
                 batch, _ = add_learnable_embeddings(batch, trainer.embedding_tables, trainer.device)
                 loss, weight = trainer.network.eval()(batch, trainer.device)
-                tallies.append(Tally(torch.tensor([float(loss), float(weight)], dtype=torch.float64), torch.zeros(0)))
+                total.add(Tally(torch.tensor([float(loss), float(weight)], dtype=torch.float64), torch.zeros(0)))
                 report_progress((step + 1) / loader.steps_per_epoch)
-        return self._add_up(tallies, split)
+        return self._compute_metrics(total, split)
 
     @torch.no_grad()
     def _fit_probe(self, loader: Loader, compute_outputs: Callable[[Batch], Tensor]) -> None:
@@ -173,9 +182,12 @@ class Scorer:
                 labels.append(batch.labels)
         head.fit_probe(torch.cat(rows), torch.cat(labels), self.ranks.main)
 
-    def _add_up(self, tallies: list[Tally], split: str) -> Metrics:
+    def _start_total(self) -> TallyTotal:
+        return TallyTotal(share_memory(self.trainer.config.infer.memory, 4 * self.ranks.local_size))
+
+    def _compute_metrics(self, total: TallyTotal, split: str) -> Metrics:
         metric = self.data.task.config.metric
-        metrics = compute_metrics(tallies, self.trainer.network.head, metric, self.ranks)
+        metrics = total.compute_metrics(self.trainer.network.head, metric, self.ranks)
         if split == "val" and metric not in metrics:
             raise JobError(
                 f"task.metric={metric} cannot be computed on the validation split, which gives {', '.join(metrics)}; "
@@ -194,7 +206,16 @@ class Scorer:
             if ntype in outputs:
                 nodes, values = outputs[ntype]
                 rows.append(values[np.searchsorted(nodes, seeds)])
-        return torch.from_numpy(np.concatenate(rows)).to(self.trainer.device)
+        found = torch.from_numpy(np.concatenate(rows)).to(self.trainer.device)
+        return found if self._deferred_readout is None else self._deferred_readout(found).float()
+
+    @cached_property
+    def _deferred_readout(self) -> nn.Module | None:
+        """The readout, if it widens the rows, as for many classes. A pass then keeps embeddings in place of outputs."""
+        trainer = self.trainer
+        if not (isinstance(trainer.model, Model) and trainer.traits.is_declared) or self.data.task.needs_all_embeddings:
+            return None
+        return trainer.model.readout if trainer.width > trainer.model.width else None
 
     def _list_wanted_nodes(self, splits: list[str]) -> dict[str, np.ndarray]:
         """Returns this host's nodes that the examples may need. Any node at the end of an edge may be a candidate."""
@@ -242,17 +263,17 @@ class Scorer:
             assert isinstance(model, Model)
             chunks, readout = LayerwisePass(model, *arguments, fanouts).run(report_progress), model.readout
         else:
-            chunks, readout = (
-                BlockwisePass(model, trainer.traits, *arguments, fanouts).run(report_progress),
-                torch.nn.Identity(),
-            )
+            blockwise = BlockwisePass(model, trainer.traits, *arguments, fanouts, trainer.width)
+            chunks, readout = blockwise.run(report_progress), nn.Identity()
+        width = trainer.width
+        if self._deferred_readout is not None:
+            assert isinstance(model, Model)
+            readout, width = nn.Identity(), model.width
         files = {ntype: HostFile(self.ranks) for ntype in wanted}
         outputs = (
             ((graph.schema(table).name, nodes), readout(rows).float()) for table, nodes, rows in chunks if len(nodes)
         )
         for (ntype, nodes), values in ChunkPipeline(trainer.device).copy_to_host(outputs):
             first = int(np.searchsorted(wanted[ntype], nodes[0]))
-            files[ntype].write(4 * trainer.width * first, values)
-        return {
-            ntype: (wanted[ntype], file.finish(np.float32).reshape(-1, trainer.width)) for ntype, file in files.items()
-        }
+            files[ntype].write(4 * width * first, values)
+        return {ntype: (wanted[ntype], file.finish(np.float32).reshape(-1, width)) for ntype, file in files.items()}

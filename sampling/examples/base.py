@@ -64,6 +64,11 @@ class Examples:
         """Returns this host's examples that lie in a subgraph."""
         raise NotImplementedError
 
+    @property
+    def planning_bytes(self) -> int:
+        """The most that `plan` holds for one example, if that is more than a few numbers."""
+        return 0
+
     def find_nodes(self, numbers: np.ndarray) -> np.ndarray:
         """In a node task, returns the node of each of some sorted local examples."""
         return numbers

@@ -9,9 +9,10 @@ from sampling.kernels import permutation_slice, random_integers
 from sampling.neighbors.draws import EdgeRequest, EdgeSampler
 from sampling.neighbors.filters import Subgraph
 from sampling.neighbors.lookup import find_induced_edges
-from sampling.spans import expand_ranges
+from sampling.spans import expand_ranges, span_lengths
 
 MAX_NODES_TO_RANK_ALL = 50_000
+_BYTES_PER_TRUE_EDGE = 64
 _KEY = 0  # Candidates do not follow the run's seed, so that runs compare.
 
 
@@ -37,12 +38,24 @@ class Candidates:
                 self._pool_times[nodes.name] = ordered_times(graph, times)
         self._pool_subgraph = Subgraph(self.pools)
         self._into_pool = {}
+        most_true_edges = 0
         requests = [EdgeRequest(index, self.pools[graph.manifest.relations[index].dst_type]) for index in relations]
         draws = EdgeSampler(graph, graph.ranks.main, data=("time",) if timed else ()).draw(requests)
         for request, draw in zip(requests, draws, strict=True):
             pool_indices = np.arange(len(request.nodes)).repeat(np.diff(draw.offsets))
             times = ordered_times(graph, draw.edges["time"]) if timed else np.zeros_like(pool_indices)
             self._into_pool[request.relation] = _PoolEdges(draw.edges["src"], pool_indices, times)
+            most_true_edges = max(most_true_edges, self._bound_true_edges(request.relation))
+        self.example_bytes = _BYTES_PER_TRUE_EDGE * graph.ranks.main.max(most_true_edges)
+        """The most that `mask_true_edges` takes for one example."""
+
+    def _bound_true_edges(self, index: int) -> int:
+        """Returns about the most edges of a relation that join one node to a pool."""
+        graph = self.graph
+        src_type = graph.manifest.relations[index].src_type
+        in_degree = max((span_lengths(spans).max(initial=0) for spans in graph.spans[index].pieces.values()), default=0)
+        from_pool = int(in_degree) * len(self.pools[src_type]) // max(1, graph.manifest.node_type(src_type).count)
+        return max(from_pool, self._into_pool[index].largest_degree)
 
     def draw_for_examples(self, ntype: str, examples: np.ndarray, times: np.ndarray) -> np.ndarray:
         """Returns [examples, count]: each timed example's own candidates, as indices into the pool."""
@@ -97,6 +110,10 @@ class _PoolEdges:
         self._nodes = nodes[order].astype(np.int64)
         self._pool_indices = pool_indices[order]
         self._times = times[order]
+
+    @property
+    def largest_degree(self) -> int:
+        return int(np.unique(self._nodes, return_counts=True)[1].max(initial=0))
 
     def look_up(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns how many edges each node has, and for each edge its other end's index in the pool and its time."""

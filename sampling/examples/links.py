@@ -133,6 +133,10 @@ class RankedLinks(_Links):
 
     candidates: Candidates
 
+    @property
+    def planning_bytes(self) -> int:
+        return self.candidates.example_bytes
+
     def _choose_negatives(
         self, group: EdgeGroup, subgraph: Subgraph | None, key: int, options: PlanOptions
     ) -> Negatives:

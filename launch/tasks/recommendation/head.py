@@ -30,6 +30,9 @@ class RecommendationHead(Head):
     Both are means over the users that have any. Each is a sum over edges, so a user's edges may be in any batches.
     """
 
+    values_at_once = 1 << 22
+    """The most values that the decoder holds in scoring. The task sets it from the memory budget."""
+
     def __init__(self, decoder: Any, loss: str, hard_negatives: int | None, metric: str) -> None:
         super().__init__()
         self.decoder = decoder
@@ -37,12 +40,12 @@ class RecommendationHead(Head):
         self.hard_negatives = hard_negatives
         self.cutoffs = sorted({10, parse_cutoff(metric) or 10})
 
-    def _compute_losses(self, outputs: Tensor, pairs: Pairs) -> Tensor:
-        relations = pairs.relations[:, None]
-        users, items = nn.functional.embedding(pairs.ends[..., None], outputs)
+    def _compute_losses(self, outputs: Tensor, pairs: Pairs, rows: slice = slice(None)) -> Tensor:
+        relations = pairs.relations[rows, None]
+        users, items = nn.functional.embedding(pairs.ends[:, rows, None], outputs)
         positive = self.decoder(users, items, relations)[..., 0]
         negative = self.decoder(users, nn.functional.embedding(pairs.negatives[1], outputs), relations)[..., 0]
-        is_valid = ~pairs.excluded[1]
+        is_valid = ~pairs.excluded[1][rows]
         if self.hard_negatives is not None and self.hard_negatives < negative.shape[1]:
             hardest = negative.detach().masked_fill(~is_valid, -torch.inf).topk(self.hard_negatives).indices
             negative = negative.gather(1, hardest)
@@ -50,10 +53,23 @@ class RecommendationHead(Head):
         return compute_link_losses(self.loss_name, positive, negative, is_valid)
 
     def loss(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self._weigh_losses(
+            [outputs[:0, 0], *(self._compute_losses(outputs, pairs) for pairs in batch.pairs)], batch
+        )
+
+    def _compute_scored_loss(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns what `loss` does, a few edges at a time."""
+        losses = [outputs[:0, 0]]
+        for pairs in batch.pairs:
+            step = 1 + self.values_at_once // (self.decoder.cost * pairs.negatives[1].shape[1])
+            for start in range(0, len(pairs.relations), step):
+                losses.append(self._compute_losses(outputs, pairs, slice(start, start + step)))
+        return self._weigh_losses(losses, batch)
+
+    def _weigh_losses(self, losses: list[Tensor], batch: Batch) -> tuple[Tensor, Tensor]:
         assert batch.labels is not None
         weights = batch.labels[:, 0]
-        losses = torch.cat([outputs[:0, 0], *(self._compute_losses(outputs, pairs) for pairs in batch.pairs)])
-        return (losses * weights).sum(), weights.sum()
+        return (torch.cat(losses) * weights).sum(), weights.sum()
 
     def tally(self, outputs: Tensor, batch: Batch) -> Tally:
         assert batch.labels is not None
@@ -66,7 +82,7 @@ class RecommendationHead(Head):
             sums.append((is_hit * gains / best_gains[np.minimum(num_held_out, cutoff) - 1]).sum())
             sums.append((is_hit / num_held_out).sum())
         columns = {"prediction": self.predictions(outputs, batch)["score"], "rank": pa.array(ranks, mask=ranks == 0)}
-        loss = torch.stack(self.loss(outputs, batch)).cpu().double()
+        loss = torch.stack(self._compute_scored_loss(outputs, batch)).cpu().double()
         return Tally(loss, torch.tensor(sums, dtype=torch.float64), columns=columns)
 
     def metrics(self, sums: Tensor) -> dict[str, float]:

@@ -211,6 +211,7 @@ class Recommendation(LinkPrediction):
         """The trivial model gives every user the unseen items that have the most training edges."""
         popularity = Popularity(data.examples["train"])
         head = self._build_head_with(popularity)
+        LinkPrediction.fit_head(self, head, data)
         for split in ("val", "test"):
             self.rank_all_nodes(data, split, head, popularity.columns(), torch.device("cpu"), lambda _: None)
         return lambda batch: head.tally(popularity.embed(batch), batch)
