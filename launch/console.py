@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,7 @@ _errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_
 _output = Console(markup=False, emoji=False, highlight=False)
 _log = logging.getLogger("launch")
 _SECONDS_BETWEEN_LINES = 30
+_MOST_LINES_OF_A_KIND = 24
 
 
 def printable(text: str) -> str:
@@ -39,6 +41,32 @@ def start_logging(verbose: bool) -> None:
         logger.handlers = [_Handler()]
         logger.propagate = False
         logger.setLevel(logging.INFO if verbose else logging.ERROR)
+
+
+@contextmanager
+def abridge_log(package: str) -> Iterator[None]:
+    """Inside, each statement of a package logs only so many lines. The rest are counted at the end."""
+    counts: Counter[tuple[str, int]] = Counter()
+    last_hidden: dict[tuple[str, int], logging.LogRecord] = {}
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        statement = record.pathname, record.lineno
+        counts[statement] += 1
+        if counts[statement] > _MOST_LINES_OF_A_KIND:
+            last_hidden[statement] = record
+        return statement not in last_hidden
+
+    handlers = [handler for handler in logging.getLogger(package).handlers if isinstance(handler, _Handler)]
+    for handler in handlers:
+        handler.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_shown)
+        for statement, record in last_hidden.items():
+            num_hidden = counts[statement] - _MOST_LINES_OF_A_KIND
+            _log.log(record.levelno, f"{num_hidden:,} more lines were left out, such as: {record.getMessage()}")
 
 
 def show_error(error: BaseException | str) -> None:

@@ -12,7 +12,7 @@ from partition.store.summary import summarize
 
 def partition(config: Config) -> dict[str, Any]:
     """Builds the store, and returns its summary."""
-    with console.progress() as bars:
+    with console.progress() as bars, console.abridge_log("partition"):
         store = build_store(
             config.data,
             config.partition,

@@ -21,6 +21,7 @@ from launch.partitioning import inspect, partition
 from launch.tools import TOOLS, tool
 from launch.training.job import train
 from partition.generate import generate
+from partition.store.summary import abridge_summary
 from sampling.distributed.ranks import USER_ERRORS, JobError, Ranks
 
 
@@ -59,6 +60,8 @@ def run_alone(command: str, arguments: list[str]) -> None:
         config = Config.of(read_arguments(arguments))
         _refuse_idle_verify(command, config, arguments)
         result = commands[command](config)
+        if command in ("partition", "inspect") and config.format != "json":
+            result = abridge_summary(result)
         if result is not None:
             console.report(result, config.format)
     except Exception as error:

@@ -132,7 +132,7 @@ def build_message_graph(
     """Returns the view without the hidden edges and the unread relations, in order of time if `timed`. Collective."""
     if not (hidden or unread or timed):
         return graph
-    unread_relations = with_reverses(unread, graph.manifest)
+    unread_relations = set(with_reverses(unread, graph.manifest))
 
     def is_hidden(relation: int, edges: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
         if hidden is None or relation in unread_relations:

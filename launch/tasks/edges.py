@@ -116,7 +116,8 @@ class EdgeTask(Task):
 
     def describe_choices(self, head: Head) -> list[str]:
         mirrors = [
-            f"{name} repeats or reverses {', '.join(targets)}, and gives none of its answers away; see task.mirrors"
+            f"{name} repeats or reverses {', '.join(targets):.200}, and gives none of its answers away; "
+            "see task.mirrors"
             for name, targets in self.config.mirrors.items()
         ]
         return [*super().describe_choices(head), *mirrors[:_MOST_MIRRORS_TO_LOG]]

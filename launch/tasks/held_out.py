@@ -22,7 +22,7 @@ class HeldOutEdges:
         self._graph = splits.graph
         self._timed = timed
         manifest = self._graph.manifest
-        self._with_splits = with_reverses(targets, manifest)
+        self._with_splits = set(with_reverses(targets, manifest))
         self._repeats_held_out: dict[int, Column] = {}
         for mirror, repeated in mirrors.items():
             for index in with_reverses([mirror], manifest):

@@ -99,14 +99,14 @@ class LinkPrediction(EdgeTask):
 
     def _find_symmetric_relations(self, manifest: Manifest) -> list[int]:
         """Returns the positions, among the targets, of those that `task.symmetric` names."""
-        targets = self.target_relations(manifest)
+        targets = {target: position for position, target in enumerate(self.target_relations(manifest))}
         positions = set()
         for name in self.config.symmetric or []:
             for index in manifest.relations_named(name, "task.symmetric"):
                 relation = manifest.relations[index]
                 if index not in targets or relation.src_type != relation.dst_type:
                     raise ConfigError(f"task.symmetric names {name!r}, which is no target relation within one type")
-                positions.add(targets.index(index))
+                positions.add(targets[index])
         return sorted(positions)
 
     def inspect_graph(self, graph: ShardedGraph, timed: bool) -> None:
@@ -183,11 +183,11 @@ class LinkPrediction(EdgeTask):
 
     def _find_companions(self, manifest: Manifest) -> dict[int, list[int]]:
         """Returns, for each target, the relations whose edges between the same two nodes would give its own away."""
-        mirrors = self.mirrors(manifest)
-        return {
-            target: with_reverses([target, *(m for m in mirrors if target in mirrors[m])], manifest)
-            for target in self.target_relations(manifest)
-        }
+        companions = {target: [target] for target in self.target_relations(manifest)}
+        for mirror, repeated in self.mirrors(manifest).items():
+            for target in companions.keys() & repeated:
+                companions[target].append(mirror)
+        return {target: with_reverses(relations, manifest) for target, relations in companions.items()}
 
     def build_head(self, target: Target, width: int) -> Head:
         config = self.config

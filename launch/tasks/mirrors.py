@@ -6,13 +6,14 @@ more, as views include purchases, is a real signal and no mirror.
 """
 
 import numpy as np
-import torch
+from scipy.sparse import csr_array
 
 from partition.store.manifest import EXPANDER, Manifest
 from sampling.data.shards import ShardedGraph
-from sampling.examples.links import find_reverse_relation, orient_pairs
+from sampling.examples.links import find_reverse_relation
 from sampling.kernels import permutation_slice
 from sampling.neighbors.lookup import count_edges_between
+from sampling.spans import isin_sorted
 
 Mirrors = dict[int, list[int]]
 """For each mirror, the target relations that it repeats or reverses."""
@@ -35,68 +36,86 @@ def find_timeless_copies(graph: ShardedGraph) -> set[int]:
 def find_mirrors(graph: ShardedGraph, targets: list[int], least_share: float = _MIRROR_SHARE) -> Mirrors:
     """Looks a sample of each relation's edges up in the targets. The store's own reverses are left out. Collective."""
     relations = graph.manifest.relations
-    target_types = {frozenset(relations[target].key[::2]) for target in targets}
-    suspects = [
-        index
-        for index, relation in enumerate(relations)
-        if frozenset(relation.key[::2]) in target_types
-        and relation.count
-        and not relation.reverse_of
-        and relation.name != EXPANDER
-        and [index] != targets
-    ]
-    samples = {index: _sample_edges(graph, index) for index in suspects}
-    in_any_target = {index: np.zeros(len(samples[index][0]), bool) for index in suspects}
-    overlapping: Mirrors = {index: [] for index in suspects}
-    mirrors: Mirrors = {}
+    targets_by_types: dict[frozenset[str], list[int]] = {}
     for target in targets:
-        matches = _match_samples(graph, target, {index: ends for index, ends in samples.items() if index != target})
-        for (index, is_match), share in zip(matches.items(), _shares(graph, matches), strict=True):
-            in_any_target[index] |= is_match
-            if share > 0:
-                overlapping[index].append(target)
-            if index in targets and share >= _DUPLICATE_SHARE:
-                mirrors.setdefault(index, []).append(target)
-                mirrors.setdefault(target, []).append(index)
-    for index, share in zip(suspects, _shares(graph, in_any_target), strict=True):
-        if index not in targets and share >= least_share:
-            mirrors[index] = overlapping[index]
+        targets_by_types.setdefault(frozenset(relations[target].key[::2]), []).append(target)
+    suspects_by_types: dict[frozenset[str], list[int]] = {}
+    for index, relation in enumerate(relations):
+        ntypes = frozenset(relation.key[::2])
+        is_given = not relation.reverse_of and relation.name != EXPANDER
+        if is_given and relation.count and targets_by_types.get(ntypes, [index]) != [index]:
+            suspects_by_types.setdefault(ntypes, []).append(index)
+    mirrors: Mirrors = {}
+    for ntypes, suspects in suspects_by_types.items():
+        mirrors |= _find_mirrors_among(graph, suspects, targets_by_types[ntypes], least_share)
     return {index: sorted(set(repeated)) for index, repeated in sorted(mirrors.items())}
 
 
-def _sample_edges(graph: ShardedGraph, relation: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the ends of this rank's share of the sample."""
-    count = graph.manifest.relations[relation].count
+def _find_mirrors_among(graph: ShardedGraph, suspects: list[int], targets: list[int], least_share: float) -> Mirrors:
+    """Takes relations that all join the same two types. The samples are pooled, so each target is searched once."""
+    samples = [_sample_pairs(graph, index) for index in suspects]
+    sizes = np.array([len(sample) for sample in samples])
+    pairs, places = np.unique(np.concatenate(samples), return_inverse=True)
+    owners = np.arange(len(suspects)).repeat(sizes)
+    # [pairs, suspects]: how many edges of each suspect's sample join each pair.
+    sampled = csr_array((np.ones(len(places), np.int32), (places, owners)), shape=(len(pairs), len(suspects)))
+    indices = np.array(suspects)
+    is_target = np.isin(indices, targets)
+
+    def measure_shares(matched: np.ndarray) -> np.ndarray:
+        return (sampled[matched].sum(0).astype(np.float32) / sizes.astype(np.float32)).astype(float)
+
+    in_any_target = np.zeros(len(pairs), bool)
+    overlaps = np.zeros((len(targets), len(suspects)), bool)
+    mirrors: Mirrors = {}
+    for position, target in enumerate(targets):
+        matched = _match_pairs(graph, target, pairs)
+        in_any_target[matched] = True
+        shares = measure_shares(matched)
+        overlaps[position] = shares > 0
+        for index in indices[is_target & (indices != target) & (shares >= _DUPLICATE_SHARE)].tolist():
+            mirrors.setdefault(index, []).append(target)
+            mirrors.setdefault(target, []).append(index)
+    for column in np.flatnonzero(~is_target & (measure_shares(np.flatnonzero(in_any_target)) >= least_share)):
+        mirrors[suspects[column]] = np.array(targets)[overlaps[:, column]].tolist()
+    return mirrors
+
+
+def _encode_pairs(graph: ShardedGraph, index: int, edges: np.ndarray) -> np.ndarray:
+    """Returns a number for the two ends of this rank's share of some sorted edges, the same in either direction."""
+    relation = graph.manifest.relations[index]
+    src, dst = graph.edge_endpoints(index, graph.ranks.local_slice(graph.local_rows(graph.edges(index), edges)))
+    src = src + graph.type_offsets[relation.src_type]
+    dst = dst + graph.type_offsets[relation.dst_type]
+    return np.minimum(src, dst) << 32 | np.maximum(src, dst)
+
+
+def _sample_pairs(graph: ShardedGraph, index: int) -> np.ndarray:
+    """Returns the encoded pairs of a sample of a relation's edges, on every rank. Collective."""
+    count = graph.manifest.relations[index].count
     edges = np.sort(permutation_slice(0, min(count, _SAMPLED_EDGES), count, 0))
-    return graph.edge_endpoints(relation, graph.ranks.local_slice(graph.local_rows(graph.edges(relation), edges)))
+    return np.concatenate(graph.ranks.main.gather(_encode_pairs(graph, index, edges)))
 
 
-def _match_samples(
-    graph: ShardedGraph, target: int, samples: dict[int, tuple[np.ndarray, np.ndarray]]
-) -> dict[int, np.ndarray]:
-    """Marks the sampled edges whose ends an edge of the target joins, in either direction. Collective."""
-    relations = graph.manifest.relations
-    questions = [
-        (index, pairs)
-        for index, ends in samples.items()
-        for pairs in orient_pairs(relations[index], relations[target], *ends)
-    ]
-    if not questions:
-        return {}
-    src, dst = (np.concatenate([pairs[end] for _, pairs in questions]) for end in (0, 1))
-    is_edge = count_edges_between(graph, target, src, dst) > 0
-    answers = np.split(is_edge, np.cumsum([len(pairs[0]) for _, pairs in questions])[:-1])
-    matches: dict[int, np.ndarray] = {}
-    for (index, _), answer in zip(questions, answers, strict=True):
-        matches[index] = answer | matches.get(index, False)
-    return matches
+def _match_pairs(graph: ShardedGraph, target: int, pairs: np.ndarray) -> np.ndarray:
+    """Returns the positions of those of the sorted pairs that an edge of the target joins. Collective.
 
-
-def _shares(graph: ShardedGraph, marks: dict[int, np.ndarray]) -> list[float]:
-    """Returns the marked share of each sample, over all ranks. Collective."""
-    counts = torch.tensor([[int(marked.sum()), len(marked)] for marked in marks.values()]).reshape(-1, 2)
-    totals = graph.ranks.main.sum(counts)
-    return (totals[:, 0] / totals[:, 1]).tolist()
+    Whichever is shorter is looked up in the other, so all the targets together cost no more than their edges.
+    """
+    relation = graph.manifest.relations[target]
+    if relation.count <= len(pairs):
+        joined = _encode_pairs(graph, target, np.arange(relation.count))
+        return graph.ranks.main.union(np.searchsorted(pairs, joined[isin_sorted(joined, pairs)]))
+    positions = np.arange(graph.ranks.rank, len(pairs), graph.ranks.size)
+    lower, higher = np.divmod(pairs[positions], 1 << 32)
+    src_offset = graph.type_offsets[relation.src_type]
+    dst_offset = graph.type_offsets[relation.dst_type]
+    is_joined = np.zeros(len(positions), bool)
+    if src_offset <= dst_offset:
+        is_joined |= count_edges_between(graph, target, lower - src_offset, higher - dst_offset) > 0
+    if src_offset >= dst_offset:
+        is_joined |= count_edges_between(graph, target, higher - src_offset, lower - dst_offset) > 0
+    return graph.ranks.main.union(positions[is_joined])
 
 
 def name_mirrors(mirrors: Mirrors, manifest: Manifest) -> dict[str, list[str]]:

@@ -27,6 +27,7 @@ from sampling.loader import prefetch
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_EPOCH_LINES = 5
+_MOST_NAMES = 10
 _SECONDS_BETWEEN_STEP_LINES = 30
 
 ShouldStop = Callable[[int, Metrics | None], bool]
@@ -238,10 +239,14 @@ def describe_task(trainer: Learner) -> None:
         log.info("Ages, and summaries of earlier edges, are inputs; sampler.time_inputs=false leaves them out")
         if task.list_label_sources(data.graph.manifest):
             log.info(describe_label_inputs(data.time_inputs, data.graph.manifest))
-    for index in data.timeless_copies:
+    for index in sorted(data.timeless_copies)[:_MOST_NAMES]:
         name = trainer.graph.manifest.relations[index].name
         log.info(f"{name!r} repeats a timed relation without its times, so it is not read")
+    if len(data.timeless_copies) > _MOST_NAMES:
+        log.info(f"So do {len(data.timeless_copies) - _MOST_NAMES:,} more relations")
     if config.model.scaling == "auto":
         log.info("Features that are far from unit scale, or have long tails, are scaled")
     if trainer.embedding_tables:
-        log.info(f"These have learnable embeddings: {', '.join(trainer.embedding_tables)}")
+        ntypes = list(trainer.embedding_tables)
+        more = f" and {len(ntypes) - _MOST_NAMES:,} more" if len(ntypes) > _MOST_NAMES else ""
+        log.info(f"These have learnable embeddings: {', '.join(ntypes[:_MOST_NAMES])}{more}")

@@ -1,6 +1,7 @@
 """What a store says about itself. docs/store.md describes the format."""
 
 import hashlib
+from functools import cached_property
 from itertools import accumulate, zip_longest
 from typing import Any, Literal
 
@@ -207,6 +208,27 @@ class File(BaseModel):
     crc32: int
 
 
+class _NameIndex:
+    """The positions of a manifest's node types and relations by their names, so that no look-up scans them all."""
+
+    def __init__(self, node_types: list[NodeType], relations: list[Relation]) -> None:
+        self.node_types = {node_type.name: index for index, node_type in enumerate(node_types)}
+        self.relations = {relation.key: index for index, relation in enumerate(relations)}
+        self.relations_named: dict[str, list[int]] = {}
+        self.relations_into: dict[str, list[int]] = {}
+        self.transposes: dict[int, int | None] = {}
+        """For each reverse that the store added, its original, and the other way round."""
+        for index, relation in enumerate(relations):
+            for name in (relation.name, "__".join(relation.key)):
+                self.relations_named.setdefault(name, []).append(index)
+            self.relations_into.setdefault(relation.dst_type, []).append(index)
+            if relation.reverse_of:
+                original = self.relations.get((relation.dst_type, relation.reverse_of, relation.src_type))
+                self.transposes[index] = original
+                if original is not None:
+                    self.transposes[original] = index
+
+
 class Manifest(BaseModel):
     """All that is known about a store without opening its parts."""
 
@@ -244,10 +266,14 @@ class Manifest(BaseModel):
     def node_count(self) -> int:
         return sum(node_type.count for node_type in self.node_types)
 
+    @cached_property
+    def _index(self) -> "_NameIndex":
+        return _NameIndex(self.node_types, self.relations)
+
     @property
     def has_reverses(self) -> bool:
         """Tells whether relations of their own hold the out-edges."""
-        return any(relation.reverse_of for relation in self.relations)
+        return bool(self._index.transposes)
 
     @property
     def undirected(self) -> bool:
@@ -255,7 +281,15 @@ class Manifest(BaseModel):
         return not (self.directed or self.has_reverses)
 
     def node_type(self, name: str) -> NodeType:
-        return {node_type.name: node_type for node_type in self.node_types}[name]
+        return self.node_types[self._index.node_types[name]]
+
+    def find_relation(self, key: tuple[str, str, str]) -> int | None:
+        """Returns the index of the relation with this source type, name and destination type, if there is one."""
+        return self._index.relations.get(key)
+
+    def relations_into(self, ntype: str) -> list[int]:
+        """Returns the indices of the relations whose destinations are of this type."""
+        return list(self._index.relations_into.get(ntype, ()))
 
     def split_origin(self, table: Schema) -> int | str | None:
         """Returns a value that two tables share if their drawn splits agree on every id, or None for a given split."""
@@ -268,20 +302,14 @@ class Manifest(BaseModel):
         relation = self.relations[index]
         if self.undirected or relation.name == EXPANDER:
             return index
-        for other_index, other in enumerate(self.relations):
-            is_paired = other.reverse_of == relation.name or relation.reverse_of == other.name
-            if is_paired and other.key[::2] == relation.key[::-2]:
-                return other_index
-        return None
+        return self._index.transposes.get(index)
 
     def relations_named(self, name: str, key: str) -> list[int]:
         """Returns the indices of the relations with this name, or with this `<source>__<name>__<target>`.
 
         `key` is the config's, for the message where there is none.
         """
-        indices = [
-            index for index, relation in enumerate(self.relations) if name in (relation.name, "__".join(relation.key))
-        ]
+        indices = list(self._index.relations_named.get(name, ()))
         if not indices:
             known = ", ".join(dict.fromkeys(relation.name for relation in self.relations))
             raise DataError(f"{key} names {name!r}, but the store's relations are {known:.500}")

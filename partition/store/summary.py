@@ -1,6 +1,7 @@
 """The figures that `ugnn inspect` reports."""
 
 from collections.abc import Iterator
+from heapq import nlargest
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,10 @@ from partition.store.manifest import TableRecord, Times
 from partition.store.reader import Store
 
 _MOST_NAMES = 30
+# A list that is longer than the first number is cut to the second.
+_NODE_TYPES_SHOWN = (12, 2)
+_RELATIONS_SHOWN = (32, 4)
+_COLUMN_ROWS_SHOWN = (80, 8)
 
 
 def summarize(store: Store) -> dict[str, Any]:
@@ -59,6 +64,28 @@ def summarize(store: Store) -> dict[str, Any]:
         },
         "columns": [row for record in manifest.tables or [] for row in _list_columns(record)],
     }
+
+
+def abridge_summary(summary: dict[str, Any]) -> dict[str, Any]:
+    """Returns a summary to be read on a screen. Of long lists it keeps the largest entries, or the unused columns."""
+    abridged = dict(summary)
+    cuts = []
+    for key, size, (most, kept) in (
+        ("node_types", "nodes", _NODE_TYPES_SHOWN),
+        ("relations", "edges", _RELATIONS_SHOWN),
+    ):
+        entries = summary[key]
+        if len(entries) > most:
+            sizes = {name: entry[size] for name, entry in entries.items()}
+            abridged[key] = {name: entries[name] for name in nlargest(kept, sizes, key=sizes.__getitem__)}
+            cuts.append(f"the {kept} largest of {len(entries):,} {key.replace('_', ' ')}")
+    most, kept = _COLUMN_ROWS_SHOWN
+    if len(summary["columns"]) > most:
+        abridged["columns"] = sorted(summary["columns"], key=lambda row: row["used_as"] != "left out")[:kept]
+        cuts.append(f"{kept} of {len(summary['columns']):,} rows of columns")
+    if cuts:
+        abridged["shown"] = f"{', '.join(cuts)}; `ugnn inspect format=json` gives all"
+    return abridged
 
 
 def _list_columns(record: TableRecord) -> Iterator[dict[str, Any]]:

@@ -50,10 +50,14 @@ def estimate_rows_reached(graph: ShardedGraph, ntype: str, fanouts: Sequence[int
 
 
 class Chunker:
-    """Cuts chunks of at most `budget` bytes, given the `memory` that all of the host's ranks may use together."""
+    """Cuts chunks of at most `budget` bytes, given the `memory` that all of the host's ranks may use together.
 
-    def __init__(self, graph: ShardedGraph, memory: int) -> None:
+    If a pass reads only one `relation`, the edges of no other count.
+    """
+
+    def __init__(self, graph: ShardedGraph, memory: int, relation: int | None = None) -> None:
         self.graph = graph
+        self._relation = relation
         self.budget = min(memory // (4 * graph.ranks.local_size), _MAX_CHUNK_BYTES)
 
     def cut(self, ntype: str, node_bytes: int, edge_bytes: int, runs: list[range] | None = None) -> list[Chunk]:
@@ -81,7 +85,8 @@ class Chunker:
             return
         bounds = self.graph.manifest.node_type(ntype).bounds
         part = bisect_right(bounds, nodes.start) - 1
-        spans = [self.graph.spans[relation].pieces[part] for relation in self.graph.relations_into(ntype)]
+        relations = self.graph.relations_into(ntype) if self._relation is None else [self._relation]
+        spans = [self.graph.spans[relation].pieces[part] for relation in relations if edge_bytes]
 
         def edges_before(node: int) -> int:
             return sum(int(relation_spans[node - bounds[part], 0]) for relation_spans in spans)

@@ -26,7 +26,7 @@ class EdgeChunk:
 def iterate_edge_chunks(graph: ShardedGraph, relation: int, memory: int) -> Iterator[EdgeChunk]:
     """Yields this rank's share of a relation. Collective: every rank gets as many chunks, and some may be empty."""
     dst_type = graph.manifest.relations[relation].dst_type
-    for chunk in Chunker(graph, memory).cut(dst_type, node_bytes=64, edge_bytes=128):
+    for chunk in Chunker(graph, memory, relation).cut(dst_type, node_bytes=64, edge_bytes=128):
         nodes = chunk.nodes()
         spans = graph.spans[relation].take(nodes)
         in_degrees = span_lengths(spans)

@@ -1,7 +1,9 @@
 """A store spread over hosts. Each maps the parts that it owns and asks the owners for the rest."""
 
 import copy
+import resource
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -29,12 +31,24 @@ LABELS: Table = ("labels", 0)
 """The rows of a run's label table, in a view that has them."""
 EMPTY = np.empty(0, np.int64)
 
+_MOST_OPEN_FILES = 1 << 16  # Linux maps no more files than this for a process.
+
+
+def _raise_open_file_limit() -> None:
+    """Each mapped scratch file keeps a descriptor, and a view has several for each relation. Shells allow 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):  # A system may have a lower limit of its own.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
 
 class ShardedGraph:
     """One rank's handle on a store. Opening it is collective, and so is every method that takes a channel."""
 
     def __init__(self, url: str, ranks: Ranks, verify: bool | None = None) -> None:
         """Unless `verify` is False, no rank returns before every host has checked the checksums of its parts."""
+        _raise_open_file_limit()
         self.ranks = ranks
         self.is_multi_host = len(ranks.hosts) > 1
         self.has_all_edges = not self.is_multi_host
@@ -62,6 +76,7 @@ class ShardedGraph:
         self._peer_of_part = peer_on_host[self.owners]
 
         self.ntypes = [nodes.name for nodes in self.manifest.node_types]
+        self._type_indices = {ntype: index for index, ntype in enumerate(self.ntypes)}
         offsets = offsets_of(np.array([nodes.count for nodes in self.manifest.node_types])).tolist()
         self.type_offsets: dict[str, int] = dict(zip(self.ntypes, offsets[:-1], strict=True))
         """Adding its type's offset to a node's number gives its *homogeneous* number, which is unique across types."""
@@ -90,7 +105,7 @@ class ShardedGraph:
 
     def nodes(self, ntype: str) -> Table:
         """Returns the table of a node type."""
-        return "nodes", self.ntypes.index(ntype)
+        return "nodes", self._type_indices[ntype]
 
     def edges(self, relation: int) -> Table:
         """Returns the table of a relation, given its index in the manifest."""
@@ -102,7 +117,7 @@ class ShardedGraph:
 
     def relations_into(self, ntype: str) -> list[int]:
         """Returns the indices of the relations whose destinations are of this type."""
-        return [index for index, relation in enumerate(self.manifest.relations) if relation.dst_type == ntype]
+        return self.manifest.relations_into(ntype)
 
     def schema(self, table: Table) -> NodeType | Relation:
         """Returns the manifest's entry for a table: its name, size, columns and the bounds of its parts."""

@@ -58,7 +58,7 @@ def build_edge_view(
         edge_bytes = 128 + 8 * (relation.features.width if relation.features else 0)
         if history:
             edge_bytes += 64 * (history.inputs.labels.width if history.inputs and history.inputs.labels else 1)
-        chunks = Chunker(graph, memory).cut(relation.dst_type, node_bytes=64, edge_bytes=edge_bytes)
+        chunks = Chunker(graph, memory, index).cut(relation.dst_type, node_bytes=64, edge_bytes=edge_bytes)
         for chunk in [Chunk(), *chunks]:  # The empty chunk creates the columns, even if the type has no nodes.
             first_edge, edge_values, node_values = _rearrange(graph, index, chunk, hidden, timed, history, id_hashes)
             _write_columns(graph, graph.edges(index), edge_columns, first_edge, edge_values)

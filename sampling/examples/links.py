@@ -26,10 +26,8 @@ NegativeKind = Literal["uniform", "degree", "in_batch"]
 
 def find_reverse_relation(manifest: Manifest, relation: int) -> int | None:
     """Returns the relation that holds this one's edges the other way round, whether the store added it or the user."""
-    keys = [other.key for other in manifest.relations]
-    src_type, name, dst_type = keys[relation]
-    reverse_key = (dst_type, REVERSE + name, src_type)
-    return keys.index(reverse_key) if reverse_key in keys else None
+    src_type, name, dst_type = manifest.relations[relation].key
+    return manifest.find_relation((dst_type, REVERSE + name, src_type))
 
 
 def orient_pairs(
