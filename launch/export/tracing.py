@@ -14,6 +14,7 @@ from typing import Any
 
 import onnx
 import torch
+from onnxscript import ir
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -52,10 +53,20 @@ def trace(module: ExportedModel, example: Sequence[Tensor]) -> onnx.ModelProto:
             raise NotExportable(f"torch cannot translate it to ONNX ({_describe_cause(error)})") from error
     assert converted is not None
     for node in converted.model.graph.all_nodes():
-        if node.op_type == "ScatterND" and node.attributes.get_string("reduction", "none") != "none":
-            raise NotExportable("it sums by `index_put`, whose terms onnxruntime's threads can lose; use `index_add`")
-        node.metadata_props.clear()  # They hold stack traces, with this machine's paths.
+        _prepare_node(node)
     return converted.model_proto
+
+
+def _prepare_node(node: ir.Node) -> None:
+    """Fits one of torch's nodes to onnxruntime, and drops its stack trace, which has this machine's paths."""
+    if node.op_type == "ScatterND" and node.attributes.get_string("reduction", "none") != "none":
+        raise NotExportable("it sums by `index_put`, whose terms onnxruntime's threads can lose; use `index_add`")
+    # onnxruntime logs a warning for each CastLike of a constant.
+    if node.op_type == "CastLike" and (like := node.inputs[1]) is not None and like.dtype is not None:
+        node.op_type = "Cast"
+        node.attributes["to"] = ir.AttrInt64("to", like.dtype)
+        node.resize_inputs(1)
+    node.metadata_props.clear()
 
 
 def _get_length(sized: Any) -> Any:

@@ -125,8 +125,10 @@ def export_and_infer(job, run, store, *arguments):
 
 
 def assert_close(found, wanted):
+    """Within 1e-4. Plain sums over a hub give outputs near 2,000, where float32 itself has steps of more than that."""
     assert np.shape(found) == np.shape(wanted)
-    np.testing.assert_allclose(found, wanted, atol=1e-4, rtol=0)
+    rounding = 32 * np.spacing(np.float32(np.abs(wanted).max()))
+    np.testing.assert_allclose(found, wanted, atol=max(1e-4, rounding), rtol=0)
 
 
 def list_swept():
@@ -167,9 +169,10 @@ def attention(store, tmp_path_factory, ranks):
     return run, job.export()["out"]
 
 
-def test_a_plain_graph_has_the_names_of_the_manual_and_the_numbers_of_infer(attention, store):
+def test_a_plain_graph_has_the_names_of_the_manual_and_the_numbers_of_infer(attention, store, capfd):
     run, path = attention
     file = File(path, store)
+    assert not capfd.readouterr().err
     assert [(given.name, given.shape) for given in file.session.get_inputs()] == [
         ("x", ["nodes", 12]),
         ("edge_index", [2, "edges"]),
