@@ -11,7 +11,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import kaminpar
 import numpy as np
 import pyarrow.parquet as pq
 
@@ -25,6 +24,8 @@ SEEDS = 3
 
 
 def library_cuts(folder: Path, scratch: Path) -> list[float]:
+    import kaminpar  # Not every Python has it.
+
     count = pq.read_metadata(folder / "nodes.parquet").num_rows
     u, v = (column.to_numpy() for column in pq.read_table(folder / "edges.parquet", columns=["src", "dst"]).columns)
     pairs = np.concatenate([u << 32 | v, v << 32 | u])

@@ -1,8 +1,8 @@
 """Hands a graph that fits in memory to KaMinPar."""
 
 from collections.abc import Iterator
+from importlib.util import find_spec
 
-import kaminpar
 import numpy as np
 
 from partition.assign.levels import Level, write_adjacency
@@ -14,6 +14,11 @@ _TOTAL_WEIGHT = 2**29  # KaMinPar adds weights in 32 bits.
 _BUCKETS_PER_DOUBLING = 16
 
 
+def has_kaminpar() -> bool:
+    """Tells whether KaMinPar is installed, which it is only on the Pythons that it has wheels for."""
+    return find_spec("kaminpar") is not None
+
+
 def require_library_memory(budget: Budget, nodes: int, edges: int) -> None:
     """Refuses a graph that KaMinPar could not hold within the budget."""
     advice = "; partition.method=streaming needs far less"
@@ -22,6 +27,8 @@ def require_library_memory(budget: Budget, nodes: int, edges: int) -> None:
 
 def partition_with_kaminpar(level: Level, sizes: np.ndarray, num_parts: int, tolerance: float, seed: int) -> np.ndarray:
     """Returns each node's part. The parts are even in `sizes`, to within `tolerance`."""
+    import kaminpar  # Every command imports this module, and only a build needs the library.
+
     offsets, _, weights = level.arrays
     work = level.work
     is_weighted = bool(len(weights))

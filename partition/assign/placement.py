@@ -10,8 +10,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from partition.assign.clusters import find_clusters
+from partition.assign.growing import grow_parts
 from partition.assign.levels import Level, SimpleGraph, build_simple_graph, write_adjacency
-from partition.assign.library import keep_heaviest_edges, partition_with_kaminpar, require_library_memory
+from partition.assign.library import has_kaminpar, keep_heaviest_edges, partition_with_kaminpar, require_library_memory
 from partition.assign.refine import Refinement
 from partition.config import PartitionConfig
 from partition.external.spill import Spill
@@ -30,6 +31,8 @@ _TRIES = 8
 _TRY_EDGES = 1 << 19  # A small graph is worth several tries, and more cycles of refinement.
 _CYCLES = 8
 _CYCLE_EDGES = 1 << 23
+_GROWTH = 8  # how many times its mean node a cluster may hold, at each of our own levels
+_GROWN_EDGES = 1 << 17  # The coarsest of those is worth several tries.
 _ANY_PART = np.empty(0, np.int16)
 
 
@@ -136,16 +139,40 @@ class _Partitioner:
         return parts
 
     def assign_in_memory(self, level: Level, thinned: Level | None = None) -> np.ndarray:
-        """Returns the best of a few refined tries by KaMinPar, which sees only the edges of `thinned` if given."""
+        """Returns the best of a few refined tries, whose first partitions see only the edges of `thinned` if given."""
         tries = []
         for attempt in range(min(_TRIES, 1 + _TRY_EDGES // level.num_edges)):
             with level.work.watch("partitioning"):
-                parts = partition_with_kaminpar(
-                    thinned or level, level.loads.mean(1), self.num_parts, TOLERANCE, self.seed + attempt
-                )
+                seed = self.seed + attempt
+                if has_kaminpar():
+                    parts = partition_with_kaminpar(
+                        thinned or level, level.loads.mean(1), self.num_parts, TOLERANCE, seed
+                    )
+                else:
+                    parts = self._partition_by_levels(thinned or level, seed)
             refinement = self._refine(level, parts.astype(np.int16))
             tries.append((refinement.score(), attempt, refinement.parts))
         return min(tries)[2]
+
+    def _partition_by_levels(self, level: Level, seed: int) -> np.ndarray:
+        """Stands in for KaMinPar: contracts in small steps, grows parts on the coarsest level, and refines the others.
+
+        The caller refines the result on this level.
+        """
+        sizes = level.loads.mean(1)
+        cap = min(_COARSE_SIZE, _GROWTH * float(sizes.mean()))
+        clusters = find_clusters(level, sizes, cap, 5, seed, _ANY_PART)
+        if clusters.max() + 1 > 0.9 * len(level):  # It shrinks no further.
+            attempts = range(min(_TRIES, 1 + _GROWN_EDGES // (level.num_edges + len(level))))
+            grown = (grow_parts(level, self.num_parts, _TRIES * seed + attempt) for attempt in attempts)
+            return min((self._refine(level, parts.astype(np.int16)) for parts in grown), key=Refinement.score).parts
+        coarse = level.contract(clusters)
+        if coarse.num_edges:
+            parts = self._refine(coarse, self._partition_by_levels(coarse, seed)).parts
+        else:
+            parts = self.assign_at_random(coarse)
+        coarse.remove()
+        return parts[clusters]
 
     def assign_by_streaming(self, level: Level, cap: float = _COARSE_SIZE) -> np.ndarray:
         """Contracts clusters until KaMinPar can take the graph, and refines on the way back."""

@@ -140,7 +140,7 @@ def only_the_store(root):
 @pytest.mark.parametrize(
     ("dying", "stages"),
     [
-        ("partition.assign.placement.partition_with_kaminpar", ["nodes", "edges", "adjacency"]),
+        ("partition.assign.placement.has_kaminpar", ["nodes", "edges", "adjacency"]),
         ("partition.store.write._count_degrees", ["nodes", "edges", "placement"]),
     ],
 )
