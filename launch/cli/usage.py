@@ -55,7 +55,11 @@ COMMANDS = {
         f"run store infer {_MACHINE} timeout verify overwrite format",
         True,
     ),
-    "serve": Command("serve those over HTTP", "run=DIR serve.port=8000", "run infer.output infer.task serve verify"),
+    "serve": Command(
+        "serve those over HTTP",
+        "run=DIR serve.port=8000",
+        "run store infer.output infer.task infer.memory task.labels serve verify",
+    ),
     "export": Command(
         "write a trained model as ONNX",
         "run=DIR out=model.onnx",

@@ -7,6 +7,7 @@ from torch import nn
 
 from launch import console, machine
 from launch.config import Config, InferConfig
+from launch.config.credentials import hide_credentials
 from launch.errors import ConfigError
 from launch.inference.embeddings import EmbeddingWriter
 from launch.inference.output import KIND, Output, choose_similarity
@@ -88,7 +89,8 @@ def _write_output(
             options["labels"] = manifest.labels_digest
         if run.checkpoint.meta.other_tasks:  # It tells this task's output from theirs.
             options["other_tasks"] = list(run.checkpoint.meta.other_tasks)
-        output = Output(publication, ranks, origin | options, writer.shards)
+        paths = hide_credentials({"run": str(run.folder.root), "store": str(graph.store.root)})
+        output = Output(publication, ranks, origin | options, writer.shards, paths)
         with output.writing(), console.progress() as bars, console.watched(bars, "embedding") as report_progress:
             writer.write(output, report_progress)
     exchanged = sum(ranks.main.gather_json(ranks.main.received - received_before))

@@ -57,9 +57,15 @@ def choose_similarity(decoder: str | None) -> str:
 
 
 class Output:
-    """The files that a job writes. `origin` is all that decides their content, and tells a resumed job from another."""
+    """The files that a job writes. `origin` is all that decides their content, and tells a resumed job from another.
 
-    def __init__(self, publication: Publication, ranks: Ranks, origin: dict[str, Any], shards: list[Shard]) -> None:
+    `paths` says where the `run` and the `store` are, for a server that needs the model.
+    """
+
+    def __init__(
+        self, publication: Publication, ranks: Ranks, origin: dict[str, Any], shards: list[Shard], paths: dict[str, str]
+    ) -> None:
+        self._paths = paths
         self._publication = publication
         self._ranks = ranks
         self._origin = origin
@@ -124,7 +130,7 @@ class Output:
             publication.move_into_place(list(files)[share])
         with ranks.fail_together():
             if ranks.rank == 0:
-                publication.write_manifest({**self._origin, "files": files})
+                publication.write_manifest({**self._origin, "paths": self._paths, "files": files})
         with ranks.fail_together():
             publication.remove_litter(files, share)
 

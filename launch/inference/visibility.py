@@ -92,19 +92,24 @@ class Visibility:
             )
             self._hidden = held_out
 
-    def build_view(self, timed: bool) -> ShardedGraph:
-        """Returns the graph that carries messages. In a `timed` one, each node's edges are in order of time."""
-        hidden = join_hidden_edges([each._hidden for each in (self, *self._others)])
+    @cached_property
+    def unread_relations(self) -> set[int]:
+        """The relations that carry no messages at all, and neither do their reverses."""
         unread: set[int] = set()
         for each in (self, *self._others):
             unread |= each._task.find_unread_relations(self.store.manifest, bool(self._temporal))
         if self._temporal or any(each._task.freezes_graph for each in (self, *self._others)):
             unread |= find_timeless_copies(self.store)
+        return unread
+
+    def build_view(self, timed: bool) -> ShardedGraph:
+        """Returns the graph that carries messages. In a `timed` one, each node's edges are in order of time."""
+        hidden = join_hidden_edges([each._hidden for each in (self, *self._others)])
         history = None
         if timed:
             recent = bool(self._meta.settings["sampler"].get("recent"))
             history = build_history_options(self.store, recent, self._meta.time_inputs, self._find_label_splits())
-        return build_message_graph(self.store, hidden, unread, timed, self._config.memory, history)
+        return build_message_graph(self.store, hidden, self.unread_relations, timed, self._config.memory, history)
 
     def _find_label_splits(self) -> Splits | None:
         """Returns the run's split, if it kept held-out labels from being inputs and this store has that split."""

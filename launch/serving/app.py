@@ -1,5 +1,8 @@
 """The HTTP interface."""
 
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version as release
 from typing import Annotated, Any
 
@@ -8,16 +11,22 @@ import pyarrow as pa
 from fastapi import Depends, FastAPI, Header, HTTPException, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Info, generate_latest
 from pydantic_core import to_json
+from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp
 
 from launch.config.serving import ServeConfig
-from launch.serving.bodies import BodyParser, Lookup, Search, describe_body
+from launch.inference.live.work import TooMuchWork
+from launch.serving.bodies import BodyParser, LiveBody, Lookup, Recommend, Search, describe_body
 from launch.serving.guard import HEALTH_PATH, Guard
+from launch.serving.live import Answer, LiveService
 from launch.serving.node_table import Id, NodeTable
 from launch.serving.versions import Version, Versions
+from partition.errors import DataError
 
 ARROW = "application/vnd.apache.arrow.stream"
 MAX_TOTAL_NEIGHBORS = 100_000
+MAX_LIVE_REQUESTS = 256
+"""How many requests may wait for the model."""
 
 Accept = Annotated[str, Header(description=f"`{ARROW}` for an Arrow stream")]
 
@@ -98,7 +107,10 @@ def build_app(versions: Versions, config: ServeConfig, token: str | None) -> ASG
     registry = CollectorRegistry()
     id_counter = Counter("ugnn_ids", "Ids looked up", ["known"], registry=registry)
     version_info = Info("ugnn_output", "The version that is being served", registry=registry)
-    parser = BodyParser(config.max_ids)
+    parser = BodyParser(config)
+    # One thread, so that the model takes the memory of one request, and lookups never wait for a thread behind it.
+    live_thread = ThreadPoolExecutor(1, thread_name_prefix="live")
+    live_places = asyncio.Semaphore(MAX_LIVE_REQUESTS)
 
     async def read_lookup(request: Request) -> Lookup:
         return await parser.parse(request, Lookup)
@@ -106,32 +118,77 @@ def build_app(versions: Versions, config: ServeConfig, token: str | None) -> ASG
     async def read_search(request: Request) -> Search:
         return await parser.parse(request, Search)
 
+    async def read_recommend(request: Request) -> Recommend:
+        return await parser.parse(request, Recommend)
+
+    def count_ids(known: np.ndarray) -> None:
+        id_counter.labels("true").inc(int(known.sum()))
+        id_counter.labels("false").inc(int((~known).sum()))
+
     def look_up(table: NodeTable, ids: list[Id]) -> tuple[np.ndarray, np.ndarray]:
         """Returns which ids are known, and the rows of those."""
         rows = table.find_rows(ids)
         known = rows >= 0
-        id_counter.labels("true").inc(int(known.sum()))
-        id_counter.labels("false").inc(int((~known).sum()))
+        count_ids(known)
         return known, rows[known]
 
-    @app.post("/embeddings", openapi_extra=describe_body(Lookup))
-    def embeddings(body: Annotated[Lookup, Depends(read_lookup)], accept: Accept = "") -> Response:
-        """Returns each id's `embedding`."""
+    async def answer_live(ask: Callable[[LiveService, Any], Answer], body: LiveBody, accept: str) -> Response:
+        """Runs the model of the version that is served when the request's turn comes."""
+
+        def answer() -> Response:
+            version = versions.current
+            if isinstance(version.live, str):
+                raise HTTPException(422, f"this request needs the model, which is not loaded: {version.live}")
+            try:
+                known, columns = ask(version.live, body)
+            except DataError as error:
+                raise HTTPException(413 if isinstance(error, TooMuchWork) else 422, f"{error!s:.1000}") from None
+            count_ids(known)
+            extras = {}
+            if "prediction" in columns:
+                extras["classes"] = version.live.classes if "probabilities" in columns else None
+            return _respond(version, body.ids, known, columns, accept, **extras)
+
+        if live_places.locked():
+            raise HTTPException(429, f"{MAX_LIVE_REQUESTS} requests are waiting for the model", {"Retry-After": "1"})
+        async with live_places:
+            return await asyncio.get_running_loop().run_in_executor(live_thread, answer)
+
+    def look_up_embeddings(body: Lookup, accept: str) -> Response:
         version = versions.current
         table = _choose_table(version, body.type)
         known, rows = look_up(table, body.ids)
         columns = {name: table.take(name, rows) for name in ("embedding", "time") if name in table.columns}
         return _respond(version, body.ids, known, columns, accept)
 
-    @app.post("/predictions", openapi_extra=describe_body(Lookup))
-    def predictions(body: Annotated[Lookup, Depends(read_lookup)], accept: Accept = "") -> Response:
-        """Returns each id's `prediction`, and any `probabilities` of the `classes`."""
+    def look_up_predictions(body: Lookup, accept: str) -> Response:
         version = versions.current
         table = _choose_table(version, body.type, "prediction")
         known, rows = look_up(table, body.ids)
         names = [name for name in ("prediction", "probabilities", "time") if name in table.columns]
         columns = {name: table.take(name, rows) for name in names}
         return _respond(version, body.ids, known, columns, accept, classes=table.classes)
+
+    @app.post("/embeddings", openapi_extra=describe_body(Lookup))
+    async def embeddings(body: Annotated[Lookup, Depends(read_lookup)], accept: Accept = "") -> Response:
+        """Returns each id's `embedding`, in the stored graph with any new `nodes` and `edges`."""
+        if body.nodes or body.edges:
+            return await answer_live(LiveService.embed, body, accept)
+        return await run_in_threadpool(look_up_embeddings, body, accept)
+
+    @app.post("/predictions", openapi_extra=describe_body(Lookup))
+    async def predictions(body: Annotated[Lookup, Depends(read_lookup)], accept: Accept = "") -> Response:
+        """Returns each id's `prediction`, and any `probabilities` of the `classes`, with any additions."""
+        if body.nodes or body.edges:
+            return await answer_live(LiveService.predict, body, accept)
+        return await run_in_threadpool(look_up_predictions, body, accept)
+
+    @app.post("/recommend", openapi_extra=describe_body(Recommend))
+    async def recommend(body: Annotated[Recommend, Depends(read_recommend)], accept: Accept = "") -> Response:
+        """Returns each user's `k` best unseen items as `neighbors`, and their `scores` by the run's decoder."""
+        if len(body.ids) * body.k > MAX_TOTAL_NEIGHBORS:
+            raise HTTPException(413, f"a request may ask for at most {MAX_TOTAL_NEIGHBORS:,} neighbours in all")
+        return await answer_live(LiveService.recommend, body, accept)
 
     @app.post("/neighbors", openapi_extra=describe_body(Search))
     def neighbors(body: Annotated[Search, Depends(read_search)], accept: Accept = "") -> Response:

@@ -8,21 +8,60 @@ from fastapi import HTTPException, Request
 from pydantic import BaseModel, Field, FiniteFloat, StrictInt, StrictStr, ValidationError
 from starlette.requests import ClientDisconnect
 
+from launch.config.serving import ServeConfig
+
 MOST_NEIGHBORS = 1000
 _INLINE_BYTES = 1 << 14
 """A body up to this size is parsed in less time than it takes to hand it to a thread."""
 _OTHER_VALUES = 16
 """Room for a body's keys and options, beside its ids or vectors."""
+_VALUES_PER_NODE = 400
+_VALUES_PER_EDGE = 16
+"""Room for the strings and lists of a new node or edge, on average, in a request that has the most of them."""
 
 # Without fail_fast, pydantic builds an error for every bad item. Measuring a string also refuses broken Unicode.
-Ids = Annotated[list[StrictInt | Annotated[StrictStr, Field(max_length=1 << 21)]], Field(fail_fast=True)]
+Id = StrictInt | Annotated[StrictStr, Field(max_length=1 << 21)]
+Ids = Annotated[list[Id], Field(fail_fast=True)]
 Vectors = Annotated[list[Annotated[list[FiniteFloat], Field(fail_fast=True)]], Field(fail_fast=True)]
 Body = TypeVar("Body", bound=BaseModel)
 
 
-class Lookup(BaseModel, extra="forbid"):
+class NewRow(BaseModel, extra="allow"):
+    columns: dict[str, Any] = Field(default={}, description="Any raw columns whose names are keys of this object")
+
+    def list_columns(self) -> dict[str, Any]:
+        return (self.model_extra or {}) | self.columns
+
+
+class Node(NewRow):
+    """A node that the store lacks. Its other keys are its raw columns, as in its table."""
+
+    id: Id
+    type: str | None = Field(default=None, description="By default, that of the request's ids")
+
+
+class Edge(NewRow):
+    """An edge that the store lacks. Its other keys are its raw columns, as in its table."""
+
+    src: Id
+    dst: Id
+    relation: str | None = Field(default=None, description="Its name, where there are several")
+
+
+class LiveBody(BaseModel, extra="forbid"):
     ids: Ids
     type: str | None = Field(default=None, description="The node type, where there are several")
+    nodes: list[Node] = Field(default=[], fail_fast=True)
+    edges: list[Edge] = Field(default=[], fail_fast=True)
+
+
+class Lookup(LiveBody):
+    pass
+
+
+class Recommend(LiveBody):
+    relation: str | None = Field(default=None, description="The relation to rank, where the run predicts several")
+    k: int = Field(default=10, ge=1, le=MOST_NEIGHBORS)
 
 
 class Search(BaseModel, extra="forbid"):
@@ -35,14 +74,17 @@ class Search(BaseModel, extra="forbid"):
 
 def describe_body(model: type[BaseModel]) -> dict[str, Any]:
     """Returns the OpenAPI entry for a path whose body `BodyParser` reads."""
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": model.model_json_schema()}}}}
+    schema = model.model_json_schema()
+    for name, definition in schema.pop("$defs", {}).items():  # A reference would be looked up in the whole document.
+        schema["properties"][f"{name.lower()}s"]["items"] = definition
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
 class BodyParser:
     """FastAPI would make Python objects of a whole body, on the event loop, before it looked at any of them."""
 
-    def __init__(self, max_ids: int) -> None:
-        self._max_ids = max_ids
+    def __init__(self, config: ServeConfig) -> None:
+        self._config = config
         # One thread, so that many large bodies take the memory of one, and the event loop gets its turn between them.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="parser")
 
@@ -65,8 +107,20 @@ class BodyParser:
 
     def _validate(self, content: bytes, model: type[Body]) -> Body | HTTPException:
         """Returns an error and does not raise it, since its traceback would keep all that was parsed alive."""
-        too_many = HTTPException(413, f"a request may have at most {self._max_ids:,} ids or vectors (serve.max_ids)")
-        if _has_more_values(content, self._max_ids + _OTHER_VALUES, count_numbers=model is Lookup):
+        config = self._config
+        too_many = HTTPException(413, f"a request may have at most {config.max_ids:,} ids or vectors (serve.max_ids)")
+        too_many_rows = HTTPException(
+            413,
+            f"a request may have at most {config.max_nodes:,} nodes (serve.max_nodes) "
+            f"and {config.max_edges:,} edges (serve.max_edges)",
+        )
+        is_live = issubclass(model, LiveBody)
+        limit = config.max_ids + _OTHER_VALUES
+        if is_live and (b'"nodes"' in content or b'"edges"' in content):
+            limit += _VALUES_PER_NODE * config.max_nodes + _VALUES_PER_EDGE * config.max_edges
+            if _has_more_values(content, limit, count_numbers=False):
+                return too_many_rows
+        elif _has_more_values(content, limit, count_numbers=is_live):
             return too_many
         try:
             body = model.model_validate_json(content)
@@ -76,8 +130,10 @@ class BodyParser:
             first = min(problems, key=lambda problem: problem["type"] == "extra_forbidden")
             where = ".".join(map(str, ["body", *first["loc"]]))
             return HTTPException(422, f"{where:.200}: {first['msg']:.200}")
+        if isinstance(body, LiveBody) and (len(body.nodes) > config.max_nodes or len(body.edges) > config.max_edges):
+            return too_many_rows
         lengths = [len(getattr(body, name, None) or []) for name in ("ids", "vectors")]
-        return too_many if max(lengths) > self._max_ids else body
+        return too_many if max(lengths) > config.max_ids else body
 
 
 def _has_more_values(content: bytes, limit: int, count_numbers: bool) -> bool:

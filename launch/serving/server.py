@@ -16,6 +16,7 @@ from launch.runs.folder import BEST, CONFIG
 from launch.serving.app import build_app
 from launch.serving.connections import TimedConnection
 from launch.serving.guard import is_loopback
+from launch.serving.live import open_live_service
 from launch.serving.versions import Versions
 from partition.files.location import Location
 
@@ -59,7 +60,8 @@ def serve(config: Config) -> None:
         else:
             output = _find_output(Location.of(config.path("run")), config.infer.task)
         run = output.parent if config.run is None else Location.of(config.run)
-        versions = Versions(output, settings.metric, _read_similarity(run), config.verify is not False)
+        open_live = partial(open_live_service, config, output)
+        versions = Versions(output, settings.metric, _read_similarity(run), config.verify is not False, open_live)
         app = build_app(versions, settings, token)
         threading.Thread(target=versions.follow, args=(settings.poll, stop), daemon=True).start()
         listener.listen()

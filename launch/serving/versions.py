@@ -5,9 +5,11 @@ import json
 import logging
 import shutil
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from launch.serving.live import LiveService
 from launch.serving.node_table import NodeTable, unpack_node_table
 from partition.errors import DataError
 from partition.external.workspace import digest
@@ -27,17 +29,31 @@ class Version:
 
     name: str
     tables: dict[str, NodeTable]
+    live: LiveService | str
+    """The model behind it, or why there is none."""
+
+
+OpenLive = Callable[[dict, dict[str, NodeTable]], LiveService | str]
+"""Takes an output's manifest and its tables, and returns `Version.live`."""
 
 
 class Versions:
     """Holds the version that is served. A request reads `current` once, and so sees one version throughout."""
 
-    def __init__(self, output: Location, metric: str | None, similarity: str = "cosine", verify: bool = True) -> None:
+    def __init__(
+        self,
+        output: Location,
+        metric: str | None,
+        similarity: str = "cosine",
+        verify: bool = True,
+        open_live: OpenLive = lambda manifest, tables: "no model was loaded",
+    ) -> None:
         """With the `metric` "auto", an output's manifest names it, and `similarity` serves for one that does not."""
         self._output = output
         self._metric = metric
         self._similarity = similarity
         self._verify = verify
+        self._open_live = open_live
         key = digest([str(output), metric, similarity])
         self._copy = CachedCopy("output", f"serving/{key}", key)
         self._cache = self._copy.folder
@@ -84,7 +100,7 @@ class Versions:
             for other in set(self._cache.iterdir()) - {folder}:
                 shutil.rmtree(other)
             tables = {ntype: NodeTable(folder / str(index), metric) for index, ntype in enumerate(files_by_type)}
-            return Version(name, tables)
+        return Version(name, tables, self._open_live(manifest, tables))
 
     def _is_unpacked(self, folder: Path) -> bool:
         """Tells whether an earlier server has left this version in the cache, and it is undamaged."""

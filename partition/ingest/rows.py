@@ -25,7 +25,7 @@ from partition.ingest.encoders import (
     FeatureEncoder,
     RelationEncoder,
 )
-from partition.ingest.features.build import build_feature_encoder
+from partition.ingest.features.build import build_feature_encoder, join_features
 from partition.ingest.features.numbers import PositionEncoder
 from partition.ingest.feeds import Cursor, NpyFeed
 from partition.ingest.labels import LabelEncoder
@@ -304,26 +304,12 @@ class RowReader:
         if "label" in columns and not columns["label"].size:
             del columns["label"]
         if matrices := [columns.pop(name) for name in self._features]:
-            features = np.hstack(matrices) if len(matrices) > 1 else matrices[0]
-            if self._normalize == "row":
-                features = self._normalize_rows(features)
-            elif self._dtype == "float16":
-                for name, matrix in zip(self._features, matrices, strict=True):
-                    cells[name][0].refuse((np.abs(matrix) > 65504).any(1), "data.dtype=float16 holds at most 65,504")
-            columns["feat"] = features.astype(self._dtype, copy=False)
+            encoders = [self.encoders[name] for name in self._features]
+            raw = [cells[name][0] for name in self._features]
+            columns["feat"] = join_features(encoders, raw, matrices, self._normalize, self._dtype)
             if "src" in columns:
                 columns["feat"] = columns["feat"] + columns["feat"].dtype.type(0)  # As for weights: no -0.
         return Rows(table, columns)
-
-    def _normalize_rows(self, features: np.ndarray) -> np.ndarray:
-        """Divides each row by the sum of its magnitudes. The codes of categories are no amounts, and take no part."""
-        encoders = [self.encoders[name] for name in self._features]
-        is_amount = np.repeat(
-            [not encoder.gives_codes for encoder in encoders], [encoder.width for encoder in encoders]
-        )
-        amounts = features if is_amount.all() else features[:, is_amount]
-        sums = np.abs(amounts).sum(1, keepdims=True, dtype=np.float64)
-        return np.divide(features, np.where(sums > 0, sums, 1), out=features.copy(), where=is_amount)
 
     def describe(self, columns: list[str]) -> Schema:
         """Returns what these stored columns mean. It is called after `read`."""

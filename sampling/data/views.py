@@ -115,50 +115,72 @@ def _rearrange(
     dst = np.repeat(nodes, lengths)
     with graph.ranks.fail_together():
         is_visible = np.ones(len(edges), bool) if hidden is None else ~hidden(index, edges, src, dst)
+    ties = None
+    if timed:
+        own_times = None
+        if "time" in relation.columns:
+            own_times = ordered_times(graph, graph.edge_column(index, "time").take(edges))
+        edge_values["time"] = read_arrival_times(graph, index, own_times, src)
+    if timed and history:
+        src_hashes = graph.read(id_hashes[relation.src_type], src, graph.ranks.main)
+        dst_hashes = id_hashes[relation.dst_type].take(dst)
+        ties = hash_pairs(src_hashes.view(np.uint64), dst_hashes.view(np.uint64))
+        if history.inputs and history.read_labels and index in history.inputs.labelled_relations:
+            edge_values["known_label"] = history.read_labels(graph.edges(index), edges)
+    edge_values, node_values = arrange_edges(graph, index, edge_values, dst, lengths, is_visible, history, ties)
+    spans[:, 1] = spans[:, 0] + segment_sums(is_visible, lengths).astype(np.int64)
+    first_edge = int(edges[0]) if len(edges) else 0
+    return first_edge, edge_values, {"spans": spans, **node_values}
+
+
+def arrange_edges(
+    graph: ShardedGraph,
+    index: int,
+    edge_values: dict[str, np.ndarray],
+    dst: np.ndarray,
+    lengths: np.ndarray,
+    is_visible: np.ndarray,
+    history: HistoryOptions | None,
+    ties: np.ndarray | None,
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Returns a view's columns for all the in-edges of some nodes in one relation, and for those nodes.
+
+    Args:
+        edge_values: The edges' columns, in the store's order. For a view by time they include the arrival `time`.
+        lengths: How many edges each node has.
+        ties: What orders the edges of one time, if anything does.
+    """
+    relation = graph.manifest.relations[index]
+    src = edge_values["src"]
+    timed = "time" in edge_values
     visible_weights = np.where(is_visible, edge_values.get("weight", 1.0), 0)
     is_visible_loop = is_visible & (src == dst) & (relation.src_type == relation.dst_type)
 
     # Sort by destination, then with the visible edges first, and then by time.
     if timed:
-        edge_values["time"] = _read_arrival_times(graph, index, edges, src)
-        sort_keys = [edge_values["time"], ~is_visible, dst]
-        if history:
-            src_hashes = graph.read(id_hashes[relation.src_type], src, graph.ranks.main)
-            dst_hashes = id_hashes[relation.dst_type].take(dst)
-            sort_keys.insert(0, hash_pairs(src_hashes.view(np.uint64), dst_hashes.view(np.uint64)))
-        order = np.lexsort(sort_keys)
+        order = np.lexsort([*([] if ties is None else [ties]), edge_values["time"], ~is_visible, dst])
     else:
         order = np.argsort(2 * dst + ~is_visible, kind="stable")
-    history_values = {}
-    if timed and history and history.inputs:
-        labels = None
-        if history.read_labels and index in history.inputs.labelled_relations:
-            labels = history.read_labels(graph.edges(index), edges)
-            history_values = {"known_label": labels[order], "label_sums": segment_cumsum(labels[order], lengths)}
-        if index in history.inputs.paired_relations:
-            by_pair = np.lexsort((edge_values["time"], src, ~is_visible, dst))
-            history_values |= _order_by_pair(edge_values, labels, by_pair, dst)
-    edge_values = {name: values[order] for name, values in edge_values.items()} | history_values
+    arranged = {name: values[order] for name, values in edge_values.items()}
+    if "known_label" in arranged:
+        arranged["label_sums"] = segment_cumsum(arranged["known_label"], lengths)
+    if timed and history and history.inputs and index in history.inputs.paired_relations:
+        by_pair = np.lexsort((edge_values["time"], src, ~is_visible, dst))
+        arranged |= _order_by_pair(edge_values, edge_values.get("known_label"), by_pair, dst)
     if timed:
-        edge_values["degree"] = segment_cumsum(visible_weights[order], lengths).astype(np.float32)
-        edge_values["looped"] = (segment_cumsum(is_visible_loop[order], lengths) > 0).astype(np.uint8)
-
-    spans[:, 1] = spans[:, 0] + segment_sums(is_visible, lengths).astype(np.int64)
+        arranged["degree"] = segment_cumsum(visible_weights[order], lengths).astype(np.float32)
+        arranged["looped"] = (segment_cumsum(is_visible_loop[order], lengths) > 0).astype(np.uint8)
     node_values = {
-        "spans": spans,
         relation_column("in_degree", index): segment_sums(visible_weights, lengths).astype(np.float32),
         relation_column("looped", index): (segment_sums(is_visible_loop, lengths) > 0).astype(np.uint8),
     }
-    first_edge = int(edges[0]) if len(edges) else 0
-    return first_edge, edge_values, node_values
+    return arranged, node_values
 
 
-def _read_arrival_times(graph: ShardedGraph, index: int, edges: np.ndarray, src: np.ndarray) -> np.ndarray:
-    """Returns the time from which each edge and its source both exist. Collective."""
+def read_arrival_times(graph: ShardedGraph, index: int, own_times: np.ndarray | None, src: np.ndarray) -> np.ndarray:
+    """Returns the time from which each edge, with any ordered time of its own, and its source exist. Collective."""
     relation = graph.manifest.relations[index]
-    times = np.full(len(edges), _ALWAYS)
-    if "time" in relation.columns:
-        times = ordered_times(graph, graph.edge_column(index, "time").take(edges))
+    times = np.full(len(src), _ALWAYS) if own_times is None else own_times
     if "time" in graph.manifest.node_type(relation.src_type).columns:
         src_times = graph.read(graph.node_column(relation.src_type, "time"), src, graph.ranks.main)
         times = np.maximum(times, ordered_times(graph, src_times))

@@ -1,9 +1,14 @@
-"""Chooses the encoder of a feature column."""
+"""Chooses the encoder of a feature column, and joins the columns' features."""
+
+from collections.abc import Sequence
+
+import numpy as np
 
 from partition.config import FeatureConfig, NodeTableConfig
 from partition.errors import DataError
 from partition.external.workspace import Workspace
-from partition.ingest.encoders import FeatureEncoder
+from partition.ingest.cells import Cells
+from partition.ingest.encoders import Encoder, FeatureEncoder
 from partition.ingest.features.categories import CategoryEncoder
 from partition.ingest.features.numbers import DurationEncoder, NumberEncoder
 from partition.ingest.features.sentences import SentenceEncoder
@@ -18,9 +23,12 @@ _STORED_AS = {"one_hot": ("categorical",), "categorical": ("categorical", "embed
 
 
 def build_feature_encoder(
-    config: FeatureConfig, source: Source, like: Encoding | None, work: Workspace
+    config: FeatureConfig, source: Source, like: Encoding | None, work: Workspace | None
 ) -> FeatureEncoder:
-    """Returns a feature column's encoder. What the config leaves unsaid is as in `like`."""
+    """Returns a feature column's encoder. What the config leaves unsaid is as in `like`.
+
+    Only a text model needs a workspace.
+    """
     encode = config.encode or "number"
     if like:
         if config.encode and like.encode not in _STORED_AS.get(encode, (encode,)):
@@ -37,6 +45,7 @@ def build_feature_encoder(
     if encode == "text":
         model = config.model or (like.model if like else None)
         if model:
+            assert work is not None
             return SentenceEncoder(model, work, source.key)
         return TfidfEncoder(config.width or (_NODE_TERMS if is_nodes else _OTHER_TERMS), like)
     if encode == "embedding" and not is_nodes:
@@ -47,3 +56,24 @@ def build_feature_encoder(
     if encode == "categorical" and not is_nodes:
         encode = "one_hot"
     return CategoryEncoder(config.model_copy(update={"encode": encode}), like)
+
+
+def join_features(
+    encoders: Sequence[Encoder], columns: Sequence[Cells], matrices: Sequence[np.ndarray], normalize: str, dtype: str
+) -> np.ndarray:
+    """Returns the stored features, given what each column's encoder has made of it, `data.normalize` and the dtype."""
+    features = np.hstack(matrices) if len(matrices) > 1 else matrices[0]
+    if normalize == "row":
+        features = _normalize_rows(encoders, features)
+    elif dtype == "float16":
+        for cells, matrix in zip(columns, matrices, strict=True):
+            cells.refuse((np.abs(matrix) > 65504).any(1), "data.dtype=float16 holds at most 65,504")
+    return features.astype(dtype, copy=False)
+
+
+def _normalize_rows(encoders: Sequence[Encoder], features: np.ndarray) -> np.ndarray:
+    """Divides each row by the sum of its magnitudes. The codes of categories are no amounts, and take no part."""
+    is_amount = np.repeat([not encoder.gives_codes for encoder in encoders], [encoder.width for encoder in encoders])
+    amounts = features if is_amount.all() else features[:, is_amount]
+    sums = np.abs(amounts).sum(1, keepdims=True, dtype=np.float64)
+    return np.divide(features, np.where(sums > 0, sums, 1), out=features.copy(), where=is_amount)

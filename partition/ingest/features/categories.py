@@ -39,7 +39,8 @@ class CategoryEncoder(FeatureEncoder):
         self._is_hashed = bool(like and like.hashed)
         self._vocabulary = Vocabulary(MAX_CATEGORIES if self._is_one_hot else MOST_EMBEDDED)
         self._where = ""
-        self._warned = False
+        self.warns = True
+        """Whether it is still to log that a value is not among the categories of `like`."""
         self.surveys = like is None or self._is_one_hot
 
     @property
@@ -87,8 +88,8 @@ class CategoryEncoder(FeatureEncoder):
     def encode(self, *cells: Cells) -> np.ndarray:
         rows, values = self._list_values(cells[0])
         places = self._find_places(cells[0], values)
-        if not self._warned and (places == UNKNOWN).any():
-            self._warned = True
+        if self.warns and (places == UNKNOWN).any():
+            self.warns = False
             value = values[int(places.argmin())].as_py()
             log.warning(f"{self._where} has categories that data.like has not, such as {value!r}; they set no feature")
         if not self._is_one_hot:

@@ -53,6 +53,31 @@ def _hash_weights(model: Any) -> str:
     return hasher.hexdigest()[:16]
 
 
+def _embed_texts(model: Any, texts: list[str], shape: tuple[int, int]) -> np.ndarray:
+    """Returns a matrix of this shape, whose rows are zeros but for those of the texts that are not empty."""
+    vectors = np.zeros(shape, np.float32)
+    filled = [row for row, text in enumerate(texts) if text.strip()]
+    if filled:
+        sentences = [texts[row] for row in filled]
+        vectors[filled] = model.encode(sentences, normalize_embeddings=True, show_progress_bar=False)
+    return vectors
+
+
+class LoadedSentenceEncoder(FeatureEncoder):
+    """Embeds a few texts at a time, as a `SentenceEncoder` has embedded those of a store."""
+
+    def __init__(self, like: Encoding) -> None:
+        assert like.model is not None
+        self.width = like.width
+        self._model = load_sentence_model(like.model)
+        if _hash_weights(self._model) != like.weights:
+            raise DataError(f"the text model {like.model} has other weights than when the store was built")
+
+    def encode(self, *cells: Cells) -> np.ndarray:
+        texts = read_text(cells[0]).to_pylist()
+        return _embed_texts(self._model, texts, (len(texts), self.width))
+
+
 class SentenceEncoder(FeatureEncoder):
     """Gives each text the model's vector, at unit length. A missing text gets zeros.
 
@@ -106,17 +131,9 @@ class SentenceEncoder(FeatureEncoder):
             if compute_checksum(file.read(self._vector_bytes)) == file.read(_CHECKSUM_BYTES):
                 self._num_reused += len(texts)
                 return
-            vectors = self._embed(texts).tobytes()
+            vectors = _embed_texts(self._model, texts, (BLOCK_ROWS, self.width)).tobytes()
             file.seek(start)
             file.write(vectors + compute_checksum(vectors))
-
-    def _embed(self, texts: list[str]) -> np.ndarray:
-        vectors = np.zeros((BLOCK_ROWS, self.width), np.float32)
-        filled = [row for row, text in enumerate(texts) if text.strip()]
-        if filled:
-            sentences = [texts[row] for row in filled]
-            vectors[filled] = self._model.encode(sentences, normalize_embeddings=True, show_progress_bar=False)
-        return vectors
 
     def settle(self) -> None:
         if self._waiting:
