@@ -58,7 +58,7 @@ COMMANDS = {
     "serve": Command(
         "serve those over HTTP",
         "run=DIR serve.port=8000",
-        "run store infer.output infer.task infer.memory task.labels serve verify",
+        "run store infer.output infer.task infer.memory task.labels serve threads verify",
     ),
     "export": Command(
         "write a trained model as ONNX",

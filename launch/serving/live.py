@@ -188,8 +188,8 @@ def open_live_service(
             LiveModel(trained, config.serve.max_work, learnable_types), tables, config.serve.max_pairs
         )
         service.rehearse()
-    except (*USER_ERRORS, JobError, MemoryError) as error:
-        reason = str(error) or "the server ran out of memory"
+    except Exception as error:  # Whatever keeps the model from loading, the output can still be served.
+        reason = str(error) if isinstance(error, (*USER_ERRORS, JobError)) else repr(error)
         log.warning(f"Only what the output holds will be served, with no new nodes or edges: {reason}")
         return reason
     return service

@@ -1,11 +1,13 @@
 """`ugnn serve`: finds the output, opens the port and runs the server."""
 
+import gc
 import logging
 import os
 import socket
 import threading
 from functools import partial
 
+import torch
 import uvicorn
 
 from launch.config import Config
@@ -60,8 +62,10 @@ def serve(config: Config) -> None:
         else:
             output = _find_output(Location.of(config.path("run")), config.infer.task)
         run = output.parent if config.run is None else Location.of(config.run)
+        gc.freeze()  # A full collection would otherwise walk all of torch's objects, while every request waits.
         open_live = partial(open_live_service, config, output)
         versions = Versions(output, settings.metric, _read_similarity(run), config.verify is not False, open_live)
+        torch.set_num_threads(config.threads or 1)  # From now on the model leaves the other cores to the lookups.
         app = build_app(versions, settings, token)
         threading.Thread(target=versions.follow, args=(settings.poll, stop), daemon=True).start()
         listener.listen()

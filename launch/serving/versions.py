@@ -1,5 +1,6 @@
 """The version of an output that is being served, and the switch to a newer one."""
 
+import gc
 import hashlib
 import json
 import logging
@@ -124,6 +125,7 @@ class Versions:
                 if name != self.current.name:
                     self.current = self._load(name, manifest)
                     log.info(f"Serving version {name}")
+                    gc.collect()  # The old model refers to itself, and holds scratch files.
                 self.failure = None
             except Exception as error:  # A file system can fail in any way, and the server must outlive that.
                 if str(error) != self.failure:

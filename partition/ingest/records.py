@@ -95,7 +95,8 @@ class RecordEncoder:
         ]
         self._inputs = [encoding.column for encoding in encodings] + list(map(fold_name, self._link_columns))
         self._inputs += [role for role in _ROLES if role in schema.columns]
-        self._accepted = {*self._inputs, *map(fold_name, record.left_out)}
+        self._other_names = {*(encoding.column for encoding in encodings), *map(fold_name, record.left_out)}
+        self._accepted = {*self._inputs, *self._other_names}
         for role, names in self._own_names.items():
             if role not in ("split", "fold") or isinstance(schema, NodeType):  # A request holds no edge out.
                 self._accepted.update(names)
@@ -158,9 +159,9 @@ class RecordEncoder:
 
     def _encode_cells(self, read_cells: Callable[..., Cells]) -> EncodedRecords:
         def read_role(role: str) -> Cells:
-            """A role goes by the name of the user's column, and by its own unless a feature has that."""
-            is_feature = any(encoding.column == role for encoding in self._encodings)
-            return read_cells(*self._own_names.get(role, [role])[:1], *([] if is_feature else [role]))
+            """A role goes by the name of the user's column, and by its own unless another column has that."""
+            own_name = f"({role})" if role in self._other_names else role
+            return read_cells(*self._own_names.get(role, [])[:1], own_name)
 
         encoded = EncodedRecords(links={name: read_keys(read_cells(fold_name(name))) for name in self._link_columns})
         if self._encodings:

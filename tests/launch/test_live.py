@@ -174,12 +174,16 @@ def test_raw_columns_are_encoded_as_the_stores_were(tmp_path, ranks):
 )
 def test_the_rule_of_time_is_trainings(tmp_path, ranks, arguments):
     on_edges = "edge_classification" in arguments
-    times = {"time": lambda rng: int(rng.integers(12))}
+    times = {"time": lambda rng: rng.integers(24) / 2 if on_edges else int(rng.integers(12))}
     labels = {"label": lambda rng: ["bad", "good"][rng.integers(2)]} if on_edges else {}
     case = plain_case(tmp_path, ranks, {} if on_edges else times, times | labels)
     for rows in (case.new["edges"], case.additions["edges"]):
         rows[1]["time"] = 15
     case.train(*arguments.split()).assert_equals_rebuilt()
+    if on_edges:  # An edge without a time is of the latest.
+        edge = {key: value for key, value in case.new["edges"][0].items() if key != "time"}
+        answers = [case.ask("embed", [150], edges=[edge | time]) for time in ({}, {"time": 11.5}, {"time": 3})]
+        assert answers[0] == answers[1] != answers[2]
 
 
 def test_foreign_keys_make_edges_and_pass_times_on(tmp_path, ranks):
@@ -312,7 +316,7 @@ def test_a_request_computes_only_what_it_changes_and_needs(tmp_path, ranks, monk
     Store(case.store).verify()
     assert Store(case.store).manifest.fingerprint == fingerprint
     case.serve("serve.max_work=20")
-    with pytest.raises(TooMuchWork, match="serve.max_work"):
+    with pytest.raises(TooMuchWork, match=r"serve\.max_work"):
         case.ask("embed", [150])
 
 

@@ -12,10 +12,11 @@ from launch.errors import ConfigError
 from launch.inference.live.additions import AdditionsReader, NewEdge, NewNode
 from launch.inference.live.kept_states import KeptStates
 from launch.inference.live.starts import start_from_neighbors
-from launch.inference.live.work import MeteredEdgeSampler, TooMuchWork, WorkMeter
+from launch.inference.live.work import MeteredEdgeSampler, WorkMeter
 from launch.inference.trained import TrainedModel
 from launch.models.build import call_model
 from launch.models.scaling import with_scaled_features
+from partition.errors import DataError
 from sampling.batch import Batch
 from sampling.data.column import Column
 from sampling.data.extension import ViewExtender, append_rows
@@ -74,7 +75,7 @@ class LiveModel:
             ids[nodes.name] = list(map(str, graph.user_ids(graph.nodes(nodes.name), rows).to_pylist()))
         for numbers in ([0, 0], [0, 1 << 30], [0, 1 << 40]):  # It has a kernel for each range of numbers.
             relabel(np.array(numbers))
-        with suppress(TooMuchWork):
+        with suppress(DataError):  # It may be past a limit, or hold what the store takes for no value.
             nodes, edges = self.reader.make_example(ids)
             request = LiveRequest(self, nodes, edges)
             for node in nodes:
