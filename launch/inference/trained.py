@@ -157,7 +157,8 @@ class TrainedModel:
     @cached_property
     def _end(self) -> int:
         """The store's last ordered time."""
-        first, last = find_time_range(self._timed_graph, timed_tables(self._timed_graph))
+        store = self.visibility.store  # The view's times are ordered already, and would be ordered twice.
+        first, last = find_time_range(store, timed_tables(store))
         return last if first <= last else 0
 
     def find_final_view(self) -> tuple[ShardedGraph, int | None]:

@@ -197,7 +197,7 @@ def open_live_service(
 
 def _find_run(config: Config, output: Location, manifest: Mapping[str, Any]) -> SavedRun:
     """Returns the run whose weights wrote the output: the one that is named, or that it records, or that holds it."""
-    if "held_out" not in manifest or "checkpoint" not in manifest:
+    if "similarity" not in manifest:  # That release had other rules for what inference sees.
         raise ConfigError("the output is of an earlier release; write it again with `ugnn infer overwrite=true`")
     problem = "the output's run is not at hand; pass it to `ugnn serve` as `run`"
     for url in filter(None, [config.run, manifest.get("paths", {}).get("run"), str(output.parent)]):

@@ -15,6 +15,7 @@ from launch.inference.live import kept_states
 from launch.inference.live.work import TooMuchWork
 from partition.errors import DataError
 from partition.store.reader import Store
+from sampling.data.times import to_real_times
 from tests.architectures import each_architecture, takes_blocks
 from tests.launch.live import Case, as_columns, draw_edges, draw_nodes, draw_ring
 from tests.shop import LINKS, draw_shop
@@ -108,6 +109,7 @@ def test_every_architecture_answers_as_a_rebuilt_store_does(tmp_path, ranks, mon
     ],
     ids=["labels", "directed", "links"],
 )
+@pytest.mark.exhaustive
 def test_stores_and_options(tmp_path, ranks, arguments, data):
     case = plain_case(tmp_path, ranks, **data)
     twice = [case.new["edges"][0] | ends for ends in ({"src": 152, "dst": 20}, {"src": 20, "dst": 152})]
@@ -117,6 +119,7 @@ def test_stores_and_options(tmp_path, ranks, arguments, data):
     case.train(*arguments.split()).assert_equals_rebuilt()
 
 
+@pytest.mark.exhaustive
 def test_the_error_of_a_sum_over_the_graph_falls_with_its_size(tmp_path, ranks):
     arguments = ["model.name=gcn", "model.norm=graph"]
     small, large = (measure_error(plain_case(tmp_path / str(n), ranks, size=n).train(*arguments)) for n in (150, 3000))
@@ -181,11 +184,14 @@ def test_the_rule_of_time_is_trainings(tmp_path, ranks, arguments):
         rows[1]["time"] = 15
     case.train(*arguments.split()).assert_equals_rebuilt()
     if on_edges:  # An edge without a time is of the latest.
+        trained = case.service._model.trained
+        assert to_real_times(trained.graph, np.array(trained.find_final_view()[1])) == 11.5
         edge = {key: value for key, value in case.new["edges"][0].items() if key != "time"}
         answers = [case.ask("embed", [150], edges=[edge | time]) for time in ({}, {"time": 11.5}, {"time": 3})]
         assert answers[0] == answers[1] != answers[2]
 
 
+@pytest.mark.exhaustive
 def test_foreign_keys_make_edges_and_pass_times_on(tmp_path, ranks):
     tables = {f"nodes_{name}": columns for name, columns in draw_shop().items()}
     tables["nodes_notes"]["id"] = np.arange(150)
@@ -210,6 +216,7 @@ def test_foreign_keys_make_edges_and_pass_times_on(tmp_path, ranks):
     Case(tmp_path, ranks, stored, new, links=LINKS).train().assert_equals_rebuilt()
 
 
+@pytest.mark.exhaustive
 def test_a_relation_that_the_run_hides_stays_hidden(tmp_path, ranks):
     rng = np.random.default_rng(0)
     pairs = np.unique(draw_ring(rng, NODES, 400), axis=0)
@@ -282,6 +289,7 @@ def test_recommendations_are_those_of_top_k(tmp_path, ranks, monkeypatch, argume
         case.ask("recommend", [1, 2, 3])
 
 
+@pytest.mark.exhaustive
 def test_timed_recommendations_read_the_pairs_history(tmp_path, ranks):
     times = {"time": lambda rng: int(rng.integers(50))}
     case = plain_case(tmp_path, ranks, {}, times, directed=True, reverse=True)

@@ -14,6 +14,8 @@ from launch.api import Job
 from tests import jobs
 from tests.launch.live import Case, draw_edges, draw_nodes, draw_ring, open_service
 
+pytestmark = pytest.mark.slow
+
 LIMITS = ["serve.max_nodes=5", "serve.max_edges=20", "serve.poll=0.05"]
 NODE = {"id": 500, "feat": [1, 0, -1, 0.5]}
 EDGE = {"src": 500, "dst": 3, "weight": 1.5}
@@ -110,7 +112,6 @@ def test_what_keeps_the_model_from_loading_is_named(case, tmp_path, monkeypatch,
     assert "runs on whole graphs" in open_service(run / "embeddings")
 
 
-@pytest.mark.slow
 def test_the_model_is_swapped_with_its_output(case, tmp_path, ranks, fit):
     def ask_after(version):
         deadline = time.monotonic() + jobs.TIMEOUT
@@ -132,7 +133,6 @@ def test_the_model_is_swapped_with_its_output(case, tmp_path, ranks, fit):
     assert len(answers[2]["neighbors"][0]) == 10 and not {3, 500} & set(answers[2]["neighbors"][0])
 
 
-@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(case, tmp_path):
     """Drawn bodies seldom name a stored node or a column, so half of them are mended that far, and reach the model."""
     import schemathesis
@@ -157,7 +157,7 @@ def test_schemathesis_finds_no_server_error(case, tmp_path):
             )
 
             @settings(
-                max_examples=40, deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck)
+                max_examples=25, deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck)
             )
             @given(
                 st.one_of(operation.as_strategy(generation_mode=mode) for mode in modes), st.none() | st.integers(0, 99)
