@@ -107,7 +107,7 @@ def test_what_keeps_the_model_from_loading_is_named(case, tmp_path, monkeypatch,
     finally:
         moved.rename(case.store)
     assert "earlier release" in open_service(jobs.ROOT / "tests" / "released" / "format-2" / "embeddings")
-    run = fit(stores("graphs"), "train.max_steps=1")
+    run = fit(stores("graphs"), "task.name=graph_classification train.max_steps=1")
     Job(f"run={run}", "device=cpu", ranks=ranks).infer()
     assert "runs on whole graphs" in open_service(run / "embeddings")
 
