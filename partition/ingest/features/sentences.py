@@ -131,9 +131,12 @@ class SentenceEncoder(FeatureEncoder):
             if compute_checksum(file.read(self._vector_bytes)) == file.read(_CHECKSUM_BYTES):
                 self._num_reused += len(texts)
                 return
-            vectors = _embed_texts(self._model, texts, (BLOCK_ROWS, self.width)).tobytes()
+            vectors = self._embed(texts).tobytes()
             file.seek(start)
             file.write(vectors + compute_checksum(vectors))
+
+    def _embed(self, texts: list[str]) -> np.ndarray:
+        return _embed_texts(self._model, texts, (BLOCK_ROWS, self.width))
 
     def settle(self) -> None:
         if self._waiting:
