@@ -12,6 +12,8 @@ from launch.tasks.curves import RankedScores
 from sampling.examples.schedules import PiecewiseSchedule
 from tests import jobs
 from tests.graphs import build, write
+from tests.launch.cases import CASES, arguments
+from tests.launch.test_ranks import assert_same_run, on_one_rank
 
 MEASURED_JOBS = """
 import json, resource, sys
@@ -24,6 +26,11 @@ def run(store, folder):
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 print(json.dumps([run(store, f"{sys.argv[3]}/{number}") for number, store in enumerate(sys.argv[1:3])]))
+"""
+IN_SMALL_PIECES = """
+import runpy, launch.tasks.budget
+launch.tasks.budget._LEAST_SHARE = 1
+runpy.run_module("tests.launch.many_jobs", run_name="__main__")
 """
 
 
@@ -78,6 +85,22 @@ def test_pieces_give_the_same_scores_and_the_same_rows_in_order(stores, fit, mon
         assert ours.schema == theirs.schema and ours.select(exact).equals(theirs.select(exact))
         if "probabilities" in ours.column_names:
             np.testing.assert_allclose(*(table["probabilities"].to_pylist() for table in (ours, theirs)), atol=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_two_hosts_that_score_in_pieces_equal_one_rank(stores, ranks, tmp_path):
+    names = ["focal", "links", "links-lightgcn"]
+
+    def list_arguments(folder):
+        return [[*arguments(name, stores(CASES[name][0]), folder), "train.max_steps=2"] for name in names]
+
+    for listed in list_arguments(tmp_path / "one"):
+        on_one_rank(ranks, listed)
+    keys = ["infer.memory=60kB", "sampler.placement=sharded"]
+    command = ["-c", IN_SMALL_PIECES, json.dumps(list_arguments(tmp_path / "two")), *keys]
+    jobs.finish(*jobs.start_ranks_on_hosts((0, command), (1, command)))
+    for name in names:
+        assert_same_run(tmp_path / "two" / name, tmp_path / "one" / name)
 
 
 def build_classes(folder, num_nodes, num_classes):
