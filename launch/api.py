@@ -117,6 +117,16 @@ class Job:
         """
         return infer(self.config, self.ranks, module)
 
+    def explain(self, **options: Any) -> dict[str, Any]:
+        """Explains some of the run's predictions, as `ugnn explain` does, and returns its JSON. It takes one rank.
+
+        Args:
+            options: Keys of the section `explain`, such as `ids=[7]` or `pairs=[["ann", "bob"]]`.
+        """
+        given = self.config.explain.model_dump(exclude_unset=True) | options
+        section = Config.of({"explain": given}).explain
+        return tool("explain", self.config.model_copy(update={"explain": section, "format": "json"}))
+
     def export(self) -> dict[str, Any]:
         """Writes the run's best model as ONNX, as `ugnn export` does, and returns its path, inputs and outputs."""
         return tool("export", self.config)

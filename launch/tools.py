@@ -24,7 +24,7 @@ TOOLS = {
     "search": "search.job",
     "export": "export.job",
 }
-_EXTRAS = dict.fromkeys(("matplotlib", "optuna"), "analysis")
+_EXTRAS = dict.fromkeys(("captum", "matplotlib", "optuna"), "analysis")
 _EXTRAS |= dict.fromkeys(("onnx", "onnxruntime", "onnxscript"), "export")
 
 
@@ -34,12 +34,12 @@ def tool(name: str, config: Config) -> dict[str, Any]:
         raise ConfigError(f"{name} runs in one process, and not under torchrun")
     try:
         run = getattr(importlib.import_module(f"launch.{TOOLS[name]}"), name)
+        return run(config) if name == "designs" else run(config, get_ranks())
     except ModuleNotFoundError as error:
         package = str(error.name).partition(".")[0]
         if package not in _EXTRAS:
             raise
         raise ConfigError(f"{name} needs {package}: pip install 'unified-gnn[{_EXTRAS[package]}]'") from error
-    return run(config) if name == "designs" else run(config, get_ranks())
 
 
 def _call(name: str, *arguments: str, **settings: Any) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """`ugnn diagnose`: where a trained model loses information, and on which nodes it errs."""
 
 import json
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,13 @@ from launch.analysis import findings
 from launch.analysis.edges import count_in_degrees
 from launch.analysis.excerpt import load_excerpt
 from launch.analysis.homophily import LabelHomophily
+from launch.analysis.mistakes import DEGREE_BOUNDS, average_in_bins, measure_mistakes
+from launch.analysis.pages import choose_page
 from launch.analysis.profile import read_labels_and_splits
 from launch.analysis.report import render_report
 from launch.config import Config
-from launch.errors import ConfigError
 from launch.inference.trained import TrainedModel, read_saved_run
-from launch.runs.folder import HISTORY, VALIDATION, RunFolder
+from launch.runs.folder import HISTORY, PREDICTIONS, VALIDATION, RunFolder
 from launch.tasks.label_table import with_label_table
 from partition.files.location import Location
 from partition.store.manifest import SPLITS, UNLABELLED
@@ -34,10 +34,12 @@ def diagnose(config: Config, ranks: Ranks) -> dict[str, Any]:
     """Measures a run's best model, writes the report, and returns its figures."""
     options = config.diagnose
     folder = RunFolder(config.path("run"), ranks)
-    output = Location.of(options.output) if options.output else folder.root / _REPORT
-    if options.output and output.exists() and not config.overwrite:
-        raise ConfigError(f"{output} exists; overwrite=true replaces it")
-    run = read_saved_run(folder).with_one_task(config.infer.task)
+    output = choose_page(options.output, folder.root / _REPORT, config.overwrite)
+    run = read_saved_run(folder)
+    predictions = folder.root / PREDICTIONS
+    if tasks := run.checkpoint.meta.tasks:
+        predictions /= config.infer.task or next(iter(tasks))
+    run = run.with_one_task(config.infer.task)
     store = ShardedGraph(config.store or run.config.path("store"), ranks, config.verify)
     trained = TrainedModel(run, store, torch.device("cpu"))
     model = trained.model
@@ -53,6 +55,8 @@ def diagnose(config: Config, ranks: Ranks) -> dict[str, Any]:
     if not trained.meta.target.timed_labels:
         store = with_label_table(store, run.config.task, trained.infer_config.memory)
     by_degree, by_homophily = _break_down_accuracy(trained, store, run.config.sampler.temporal, run.config.seed)
+    mistakes = measure_mistakes(trained, predictions / "val.parquet")
+
     oversmoothing = findings.judge_oversmoothing(layers)
     oversquashing = findings.judge_oversquashing(distances)
     weak_groups = findings.judge_low_degree(by_degree) + findings.judge_heterophily(by_homophily)
@@ -65,15 +69,17 @@ def diagnose(config: Config, ranks: Ranks) -> dict[str, Any]:
         "graph": excerpt.summarize(),
         "oversmoothing": oversmoothing["found"],
         "oversquashing": oversquashing["found"],
-        "findings": [oversmoothing, oversquashing, *weak_groups],
+        "findings": [oversmoothing, oversquashing, *weak_groups, *findings.judge_mistakes(mistakes)],
         "layers": layers,
         "distances": distances,
         "accuracy_by_degree": by_degree,
         "accuracy_by_local_homophily": by_homophily,
+        **mistakes,
     }
     history = _read_log(folder.root / HISTORY)
     validation = _read_log(folder.root / VALIDATION)
-    output.write(render_report(diagnosis, history, validation, str(trained.task.config.metric)).encode())
+    has_pairs = trained.task.level == "edge"
+    output.write(render_report(diagnosis, history, validation, str(trained.task.config.metric), has_pairs).encode())
     return diagnosis
 
 
@@ -107,18 +113,6 @@ def _break_down_accuracy(
                 is_correct[nodes] = trained.readout(embeddings).argmax(1).numpy() == labels[nodes]
     degrees = count_in_degrees(store, ntype)[val_nodes]
     homophily = LabelHomophily.measure(store, ntype, labels).local[val_nodes]
-    by_degree = _bin_accuracy(is_correct[val_nodes], degrees, np.r_[0, 2 ** np.arange(33)])
-    by_homophily = _bin_accuracy(is_correct[val_nodes], homophily, np.arange(6) / 5)
+    by_degree = average_in_bins("accuracy", is_correct[val_nodes], degrees, DEGREE_BOUNDS, "nodes")
+    by_homophily = average_in_bins("accuracy", is_correct[val_nodes], homophily, np.arange(6) / 5, "nodes")
     return by_degree, by_homophily
-
-
-def _bin_accuracy(is_correct: np.ndarray, values: np.ndarray, bounds: np.ndarray) -> findings.Rows:
-    """Returns the accuracy in each bin of `values` that has nodes. A node whose value is NaN is in none."""
-    known = ~np.isnan(values)
-    num_nodes = np.histogram(values[known], bounds)[0].tolist()
-    num_correct = np.histogram(values[known & is_correct], bounds)[0].tolist()
-    return [
-        {"from": low, "to": high, "nodes": count, "accuracy": correct / count}
-        for (low, high), count, correct in zip(pairwise(bounds.tolist()), num_nodes, num_correct, strict=True)
-        if count
-    ]

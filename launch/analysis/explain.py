@@ -31,8 +31,15 @@ _EXAMPLE_DATA = [(), ("edge_features",), ("positions",), ("expander",), ("edge_f
 
 
 def explain(config: Config, ranks: Ranks) -> dict[str, Any]:
-    """Describes the config's model or, if `run` is set and no other model is given, that run's best model."""
+    """Describes the config's model or, if `run` is set and no other model is given, that run's best model.
+
+    With `explain.ids` or `explain.pairs`, it explains those predictions of the run instead.
+    """
     options = config.explain
+    if options.ids is not None or options.pairs is not None:
+        from launch.analysis.attribution.job import explain_predictions  # Only that needs the extra `analysis`.
+
+        return explain_predictions(config, ranks)
     output_format = config.format
     folder = RunFolder(config.run, ranks) if config.run else None
     store: ShardedGraph | None

@@ -12,6 +12,10 @@ _FAINT_SENSITIVITY = 0.01  # a share of all the sensitivity
 _ACCURACY_GAP = 0.1
 _MIN_GROUP_NODES = 20
 _LOW_HOMOPHILY = 0.4
+_SCORE_RATIO = 1.5  # between the errors, or the reciprocal ranks, at low and at high degree
+_FEW_NEIGHBOURS = (
+    "Nodes with few neighbours hear too little. Read further (channels: hops, with propagation: polynomial)."
+)
 
 
 def judge_oversmoothing(layers: Rows) -> dict[str, Any]:
@@ -49,10 +53,28 @@ def judge_oversquashing(distances: Rows) -> dict[str, Any]:
 
 def judge_low_degree(groups: Rows) -> Rows:
     """Compares the accuracy on nodes of low and of high degree, which are halved as evenly as the groups allow."""
-    counts = [row["nodes"] for row in groups]
+    return _compare_accuracy("low degree", *_halve(groups, "nodes"), "channels", _FEW_NEIGHBOURS)
+
+
+def judge_mistakes(mistakes: dict[str, Any]) -> Rows:
+    """Does the same for the error of a regression, or the reciprocal rank of links."""
+    is_error = "error_by_degree" in mistakes
+    key, name = ("mae", "The mean absolute error") if is_error else ("mrr", "The mean reciprocal rank")
+    halves = _halve(mistakes.get("error_by_degree" if is_error else "mrr_by_degree", []), "examples")
+    counts = [sum(row["examples"] for row in half) for half in halves]
+    if min(counts) < _MIN_GROUP_NODES:
+        return []
+
+    low, high = (sum(row["examples"] * row[key] for row in half) / n for half, n in zip(halves, counts, strict=True))
+    is_worse = low > _SCORE_RATIO * high if is_error else high > _SCORE_RATIO * low
+    evidence = f"{name} is {low:.3g} at degrees under {halves[1][0]['from']:,}, and {high:.3g} at the others."
+    return [_build_finding("low degree", is_worse, "channels", evidence, _FEW_NEIGHBOURS)]
+
+
+def _halve(groups: Rows, unit: str) -> tuple[Rows, Rows]:
+    counts = [row[unit] for row in groups]
     cut = min(range(len(groups) + 1), key=lambda cut: abs(sum(counts[:cut]) - sum(counts[cut:])))
-    remedy = "Nodes with few neighbours hear too little. Read further (channels: hops, with propagation: polynomial)."
-    return _compare_accuracy("low degree", groups[:cut], groups[cut:], "channels", remedy)
+    return groups[:cut], groups[cut:]
 
 
 def judge_heterophily(groups: Rows) -> Rows:

@@ -67,9 +67,10 @@ COMMANDS = {
     ),
     "models": Command("list the architectures", "models.family=spectral store=DIR", "models store format"),
     "explain": Command(
-        "a model's slots, reach and cost",
-        "model.name=gat explain.against=gcn",
-        "explain store run seed model learnable.width sampler task train.batch_size plugins verify format",
+        "a prediction's causes, or a model",
+        "run=DIR explain.ids=[7]",
+        "explain store run infer.task infer.held_out infer.memory seed model learnable.width sampler task "
+        "train.batch_size plugins verify overwrite format",
     ),
     "profile": Command(
         "degrees, homophily, spectral gap",

@@ -116,6 +116,8 @@ class LayerwisePass:
         self.device = device
         self.only = only
         self.channel = graph.ranks.main
+        self.totals: dict[int, dict[Any, Tensor]] = {}
+        """By depth, the sums over the whole graph that `run` has found."""
         num_towers = max(len(step.joins) + step.inside_tower for step in model.steps)
         num_live_states = len(graph.ntypes) * (1 + len(model.kept) + num_towers)
         self.state_bytes = min(self.channel.gather_json(memory)) // (2 * num_live_states)
@@ -148,6 +150,7 @@ class LayerwisePass:
         for depth in range(len(model.steps)):
             inputs = self._collect_inputs(depth, states)
             states = {number: state for number, state in states.items() if number in model.states_read_after(depth)}
+            self.totals[depth] = inputs.totals
             self._prepare_layer(inputs)
             if depth < last_depth:
                 states[depth + 1] = self._run_hidden_layer(inputs, report_progress)

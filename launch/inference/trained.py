@@ -165,6 +165,19 @@ class TrainedModel:
         """Returns the graph that carries messages and, if the model needs times, the last. Collective."""
         return (self._timed_graph, self._end) if self.needs_times else (self.graph, None)
 
+    def find_node_view(self, ntype: str, node: int, time: np.ndarray | None) -> tuple[ShardedGraph, int | None]:
+        """Returns the graph that a local node is embedded on, and the latest ordered time that it sees there, if any.
+
+        That is by the rule of `embed` or, given an array of one `time`, by that of `embed_as_of`.
+        """
+        is_strict = self._is_strict
+        if time is None and ntype in self.visibility.types_with_own_times:
+            time = self._timed_graph.node_column(ntype, "time").take(np.array([node]))
+            is_strict = False
+        if time is None:
+            return self.find_final_view()
+        return self._timed_graph, int(latest_visible(self._timed_graph, time, is_strict)[0])
+
     @cached_property
     def graph(self) -> ShardedGraph:
         """The view that carries messages, as the graph finally stands. The first use is collective."""

@@ -9,7 +9,8 @@ import pytest
 import torch
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components, laplacian
-from sklearn.metrics import normalized_mutual_info_score
+from sklearn.calibration import calibration_curve
+from sklearn.metrics import confusion_matrix, normalized_mutual_info_score
 from torch_geometric.utils import homophily
 
 from launch import tools
@@ -184,6 +185,36 @@ def test_other_tasks_and_domains_are_diagnosed(stores, ranks, tmp_path, name, ar
     assert sum(row["share"] for row in found["distances"]) == pytest.approx(1)
 
 
+def test_calibration_and_confusions_are_scikit_learns(store, ranks, tmp_path):
+    found = diagnosed(store, ranks, tmp_path, "train.epochs=2")
+    rows = pq.read_table(tmp_path / "predictions" / "val.parquet").to_pydict()
+    is_right = np.equal(rows["label"], rows["prediction"])
+    frequencies, probabilities = calibration_curve(is_right, np.max(rows["probabilities"], 1), n_bins=10)
+    assert [row["frequency"] for row in found["calibration"]] == pytest.approx(frequencies)
+    assert [row["probability"] for row in found["calibration"]] == pytest.approx(probabilities)
+
+    counts = confusion_matrix(rows["label"], rows["prediction"])
+    for row in found["confusions"]:
+        assert row["examples"] == counts[row["label"], row["prediction"]]
+        assert row["share"] == pytest.approx(row["examples"] / counts[row["label"]].sum())
+    wrong = sorted(filter(None, counts[~np.eye(4, dtype=bool)]), reverse=True)
+    assert wrong and [row["examples"] for row in found["confusions"]] == wrong[:10]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "key", "metric"),
+    [
+        ("plain-number", [], "error_by_degree", "mae"),
+        ("typed", ["task.name=link_prediction", "task.relations=buys"], "mrr_by_degree", "mrr"),
+    ],
+)
+def test_scores_by_degree_average_to_the_runs_own(stores, ranks, tmp_path, name, arguments, key, metric):
+    found = diagnosed(stores(name), ranks, tmp_path, "train.max_steps=2", *arguments)
+    mean = np.average([row[metric] for row in found[key]], weights=[row["examples"] for row in found[key]])
+    assert len(found[key]) > 1 and mean == pytest.approx(metrics(tmp_path)["val"][metric], rel=1e-4)
+    assert found["findings"][-1]["name"] == "low degree" and "by degree" in (tmp_path / "report.html").read_text()
+
+
 def test_the_report_stands_alone_and_users_text_stays_text(store, ranks, tmp_path):
     run = tmp_path / "<img src=x onerror=\"alert('&')\">{{ 7 * 7 }}"
     diagnosed(store, ranks, run, "train.epochs=2")
@@ -191,7 +222,7 @@ def test_the_report_stands_alone_and_users_text_stays_text(store, ranks, tmp_pat
     parser.handle_starttag, parser.handle_data = lambda *tag: tags.append(tag), texts.append
     parser.feed((run / "report.html").read_text())
     addresses = [value for _, attributes in tags for key, value in attributes if key in ("src", "href")]
-    assert len(addresses) == 8 and all(address.startswith("data:image/svg+xml;") for address in addresses)
+    assert len(addresses) == 9 and all(address.startswith("data:image/svg+xml;") for address in addresses)
     assert str(run) in texts and "script" not in dict(tags)
     assert "oversmoothing" in ugnn("diagnose", f"run={run}").stdout
     with pytest.raises(ConfigError, match="overwrite=true"):

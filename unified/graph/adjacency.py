@@ -12,6 +12,12 @@ from unified.errors import LayerError
 from unified.graph.indexing import can_read_values, gather_rows, sort_by_end, sum_by_index
 from unified.graph.pieces import current_piece
 
+GATE = "gate"
+"""A column of `Adjacency.data` that explanations set, under `unplanned()`: a factor on each edge's message.
+
+`ops.aggregate` and `ops.maximum` apply it. It changes no degree and no attention weight.
+"""
+
 _Derived = TypeVar("_Derived")
 
 
@@ -201,7 +207,7 @@ class Adjacency:
         )
         data = {
             name: values.new_full(
-                (len(sources), *values.shape[1:]), name in ("weight", "inverse_probability")
+                (len(sources), *values.shape[1:]), name in ("weight", "inverse_probability", GATE)
             ).index_put((places,), values)
             for name, values in given.items()
         }

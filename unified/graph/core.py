@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from unified.errors import LayerError
-from unified.graph.adjacency import Adjacency, united
+from unified.graph.adjacency import GATE, Adjacency, united
 from unified.graph.indexing import upload
 from unified.graph.reduction import GlobalReduction
 from unified.graph.segments import Segments
@@ -235,6 +235,8 @@ class Graph:
                 "weight": torch.cat([forth.weights(), back.weights()])[order] / 2,
                 "sign": 1 - 2 * (order >= len(forth.sources)),
             }
+            if GATE in forth.data:
+                data[GATE] = torch.cat([forth.data[GATE], back.data[GATE]])[order]
             return replace(both, in_degree=(forth.in_degree + back.in_degree) / 2, looped=forth.looped, data=data)
 
         return self.edges.cached("symmetrized", build)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from unified.errors import LayerError
-from unified.graph.adjacency import Adjacency
+from unified.graph.adjacency import GATE, Adjacency
 from unified.graph.pieces import current_piece
 from unified.ops import portable
 from unified.ops.backends import backend_module, choose_kernels, reads_in_place
@@ -82,6 +82,8 @@ def aggregate(
     backend = backend_module(edges, "aggregate_by_head" if weight_shape[1:] > (1,) else "aggregate")
     if edges.mask is not None:
         weight = edges.mask if weight is None else scaled(weight, edges.mask)
+    if GATE in edges.data:
+        weight = edges.data[GATE] if weight is None else scaled(weight, edges.data[GATE])
     weight, dst_scale, src_scale, own = _cast(wide_dtype(x), weight, dst_scale, src_scale, own)
     is_readable = x.dtype == _readable_dtype(backend, x) and not (isinstance(x, Rows) and x.is_half)
     rows = x if is_readable else dense(x).to(_readable_dtype(backend, x))
@@ -196,6 +198,8 @@ def maximum(edges: Adjacency, x: Tensor) -> Tensor:
     `x` is [num_src, ...], and the result is [num_dst, ...]. A destination with no in-edges gets 0.
     """
     _check_sources(edges, x)
+    if GATE in edges.data:
+        return maximum(replace(edges.by_edge, data={}), scaled(at_sources(edges, x), edges.data[GATE]))
     backend = backend_module(edges, "maximum")
     rows = _as_readable(backend, x.flatten(1), wide_dtype(x))
     compute = partial(backend.maximum if edges.mask is None else partial(_maximum_of_visible, backend), edges, rows)
