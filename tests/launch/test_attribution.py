@@ -175,7 +175,7 @@ def write_informants(folder, count=300):
     ids = [f"p{i}" for i in range(count)] + [f"c{i}" for i in range(6 * count)]
     nodes = {
         "id": ids,
-        "colour": colours,
+        "eyeColour": colours,
         "town": rng.choice(["Oslo", "Lima", "Pune"], len(ids)),
         "income": rng.normal(5e4, 1e4, len(ids)).round(),
         "label": [*labels, *[None] * (6 * count)],
@@ -199,7 +199,7 @@ def test_a_planted_edge_and_column_come_first(tmp_path, fit, name):
     edges = [(own["edges"][0]["src"], own["edges"][0]["dst"]) == (informants[own["id"]], own["id"]) for own in found]
     columns = [
         [own["features"][0][key] for key in ("id", "column", "value")]
-        == [informants[own["id"]], "colour", row["label"]]
+        == [informants[own["id"]], "eyeColour", row["label"]]
         for own, row in zip(found, rows, strict=True)
     ]
     print(f"{name}: edges {np.mean(edges):.2f}, columns {np.mean(columns):.2f} of {len(found)}")

@@ -143,7 +143,7 @@ class Explainer:
         target = self._trained.meta.target
         one_row = np.zeros(1, np.int64)
         if example.batch.example_features is not None and target.features:
-            columns = name_features(target.features, target.features.width)
+            columns = name_features(target.features, target.features.width, self._trained.visibility.store.manifest)
             named.append(InputEffects(None, one_row, columns, next(effects)))
         for history in effects:
             named.append(InputEffects(None, one_row, [PAIR_HISTORY] * history.shape[1], history))

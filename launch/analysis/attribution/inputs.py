@@ -13,6 +13,7 @@ from torch import Tensor
 
 from launch.analysis.attribution.fields import ReceptiveField
 from launch.inference.trained import TrainedModel
+from partition.ingest.tables import fold_name
 from partition.store.manifest import CODE_BASE, FIRST_CODE, Encoding, Features, Manifest
 from sampling.data.time_inputs import AGE_WIDTH, TimeInputs
 from unified import Model
@@ -71,7 +72,7 @@ class FieldInputs:
         manifest = trained.visibility.store.manifest
         named = []
         for ntype, rows in self.features.items():
-            columns = name_features(manifest.node_type(ntype).features, trained.features[ntype].shape[0])
+            columns = name_features(manifest.node_type(ntype).features, trained.features[ntype].shape[0], manifest)
             if len(columns) == 1 and columns[0].encoding is None and not trained.meta.learnable.get("model"):
                 columns = [InputColumn("(constant)")]
             assert len(columns) == rows.shape[1]
@@ -84,12 +85,13 @@ class FieldInputs:
         return named
 
 
-def name_features(features: Features | None, width: int) -> list[InputColumn]:
+def name_features(features: Features | None, width: int, manifest: Manifest) -> list[InputColumn]:
     """Returns the column of each feature that `Model.prepare_inputs` makes of a row of this width."""
+    spellings = _find_spellings(features, manifest)
     plain = []
     embedded = []
     for encoding, positions in features.list_positions() if features else []:
-        column = InputColumn(encoding.column, None, encoding, positions.start)
+        column = InputColumn(spellings.get(encoding.column, encoding.column), None, encoding, positions.start)
         num_values = encoding.width - bool(encoding.missing_flag)
         if encoding.embedding_width:
             embedded += [column] * encoding.embedding_width
@@ -100,6 +102,13 @@ def name_features(features: Features | None, width: int) -> list[InputColumn]:
             plain += [column] * encoding.width
     learnable = [InputColumn("(embedding)")] * (width - (features.width if features else 0))
     return plain + learnable + embedded
+
+
+def _find_spellings(features: Features | None, manifest: Manifest) -> dict[str, str]:
+    """An encoding has its column's name in lower case. Returns how the user's table spelled each."""
+    folded = {encoding.column for encoding in features.encodings} if features else set()
+    by_table = [{fold_name(name): name for name in own.columns.get("features", [])} for own in manifest.tables or []]
+    return max(by_table, key=lambda names: (set(names) == folded, len(folded & set(names))), default={})
 
 
 def _name_time_inputs(inputs: TimeInputs, manifest: Manifest, ntype: str) -> list[InputColumn]:
@@ -113,9 +122,9 @@ def _name_time_inputs(inputs: TimeInputs, manifest: Manifest, ntype: str) -> lis
         direction = "" if manifest.undirected else " out" if relation.reverse_of else " in"
         name = relation.reverse_of or relation.name
         names += [f"(earlier edges{direction}: {name})"] * inputs.summary_width(index)
-    last_names = ["(calendar)"] * (2 * len(inputs.frequencies)) + ["(age)"] * AGE_WIDTH * (
-        type_index in inputs.timed_types
-    )
+    last_names = ["(calendar)"] * (2 * len(inputs.frequencies))
+    if type_index in inputs.timed_types:
+        last_names += ["(age)"] * AGE_WIDTH
     names += ["(earlier labels)"] * (inputs.node_width(manifest, type_index) - len(names) - len(last_names))
     return [InputColumn(name) for name in names + last_names]
 
