@@ -8,6 +8,7 @@ import pytest
 
 from partition.errors import DataError
 from partition.ingest.features import sentences
+from partition.ingest.records import RecordEncoder
 from partition.store.reader import Store
 from tests.graphs import Stored, build, fingerprint, write
 
@@ -101,3 +102,12 @@ def test_a_model_with_a_pickle_or_with_code_of_its_own_is_refused(tmp_path, fold
     with pytest.raises(DataError, match="cannot be loaded"):
         sentences.load_sentence_model(str(copy))
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_requests_texts_are_embedded_as_the_stores_were(tmp_path, folder_of_model):
+    store = build_from(tmp_path, folder_of_model)
+    manifest = Store(store).manifest
+    encoder = RecordEncoder(manifest, manifest.node_types[0], ["feat"])
+    encoded = encoder.encode("nodes", [{"t": TEXTS[1]}, {"t": TEXTS[2]}, {}], str)
+    np.testing.assert_allclose(encoded.columns["feat"][:2], read_matrix(store)[1:3], atol=1e-5)
+    assert not encoded.columns["feat"][2].any()
