@@ -17,6 +17,7 @@ from partition.errors import DataError
 from partition.store.reader import Store
 from sampling.data.times import to_real_times
 from tests.architectures import each_architecture, takes_blocks
+from tests.graphs import write
 from tests.launch.live import Case, as_columns, draw_edges, draw_nodes, draw_ring
 from tests.shop import LINKS, draw_shop
 from unified import ZOO, GlobalReduction
@@ -342,3 +343,17 @@ def test_the_first_request_imports_and_compiles_nothing(tmp_path, ranks):
     modules, kernels = set(sys.modules), list_kernels()
     case.ask("predict", [150, 3])
     assert set(sys.modules) == modules and list_kernels() == kernels
+
+
+@pytest.mark.exhaustive
+def test_a_label_table_and_dates(tmp_path, ranks):
+    def draw_date(rng):
+        return f"2024-03-{rng.integers(1, 29):02d}"
+
+    rng = np.random.default_rng(1)
+    case = plain_case(tmp_path, ranks, {}, {"when": draw_date})
+    labels = [{"id": node, "time": draw_date(rng), "label": int(rng.integers(2))} for node in range(NODES)]
+    write(tmp_path, labels=as_columns(labels))
+    case.train(f"task.labels={tmp_path / 'labels.parquet'}", "task.label_delay=1d")
+    assert case.service._model.trained.meta.time_inputs.labels.node_type == 0
+    case.assert_equals_rebuilt()
