@@ -56,9 +56,15 @@ def searchsorted(
     return op.Slice(counts, boundary, op.Shape(merged)) if right else op.Slice(counts, [0], boundary)
 
 
+def prod(inp: Any, dims: Any, output_dtype: Any = None) -> Any:
+    """torch decomposes `cumprod` into this, and has no translation of it."""
+    return op.ReduceProd(inp, list(dims), keepdims=False)
+
+
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.index_add.default: index_add,
     torch.ops.aten.repeat_interleave.Tensor: repeat_interleave,
     torch.ops.aten.searchsorted.Tensor: searchsorted,
     torch.ops.aten.sort.stable: sort,
+    torch.ops.prims.prod.default: prod,
 }
