@@ -13,25 +13,31 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from numba import config, njit
+from numba import config, njit, types
 from numba.core.compiler_lock import global_compiler_lock
 
 
-def compiled(function: Any = None, **options: Any) -> Any:
+def compiled(function: Any = None, internal: bool = False, **options: Any) -> Any:
     """Compiles a function as `numba.njit(**options)` does, cached on disk and running without the GIL.
 
-    With no folder to write to, every process compiles for itself.
+    With no folder to write to, every process compiles for itself. An `internal` function may be called only by other
+    kernels. It compiles faster, since it has no entry from Python and is cached as a part of its callers.
     """
     if function is None:
-        return partial(compiled, **options)
+        return partial(compiled, internal=internal, **options)
     if config.DISABLE_JIT:
         return function
+    if internal:
+        kernel = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)(function)
+        kernel.compile = partial(_compile_for_plain_types, kernel.compile)
+        return kernel
+    options |= {"nogil": True, "no_cfunc_wrapper": True}
     # Numba notices changes only to the kernel's own file, and names the cache's files after the kernel.
     function.__qualname__ += "_" + _hash_imported_kernels(function.__module__)
     try:
-        kernel = njit(cache=True, nogil=True, **options)(function)
+        kernel = njit(cache=True, **options)(function)
     except RuntimeError:
-        return njit(nogil=True, **options)(function)
+        return njit(**options)(function)
     lock_file = Path(kernel.stats.cache_path, f"{function.__module__}.{function.__name__}.lock")
     kernel.compile = partial(_compile_under_lock, kernel.compile, lock_file)
     return kernel
@@ -43,7 +49,12 @@ def _compile_under_lock(compile_for: Callable[[Any], Any], lock_file: Path, sign
     Its own lock is taken first, as it is when one kernel calls another.
     """
     with global_compiler_lock, FileLock(lock_file):
-        return compile_for(signature)
+        return _compile_for_plain_types(compile_for, signature)
+
+
+def _compile_for_plain_types(compile_for: Callable[[Any], Any], signature: Any) -> Any:
+    """Numba would compile a kernel once more for each constant that another kernel passes to it."""
+    return compile_for(tuple(map(types.unliteral, signature)))
 
 
 @cache

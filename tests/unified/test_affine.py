@@ -4,6 +4,8 @@ import torch
 from tests.unified.primitives import assert_same
 from unified.ops import affine as module
 from unified.ops.affine import Product, affine, linear
+from unified.ops.cpu import affine as kernels
+from unified.ops.cpu import dense
 
 FUNCTIONS = {"none": lambda x: x, "relu": torch.relu, "elu": torch.nn.functional.elu}
 
@@ -12,7 +14,7 @@ FUNCTIONS = {"none": lambda x: x, "relu": torch.relu, "elu": torch.nn.functional
 def our_products(monkeypatch):
     """They are correct on any processor, and chosen only where they are fast."""
     torch.manual_seed(0)
-    monkeypatch.setattr(module, "HAS_AVX2", True)
+    monkeypatch.setattr(module, "HOLDS_TILE", True)
 
 
 def random(*shape):
@@ -46,6 +48,36 @@ def test_several_products_with_heads_and_addends_under_their_own_mask(function, 
     plain = FUNCTIONS[function](total)
     assert float((out[plain != 0] == 0).float().mean()) == pytest.approx(rate, abs=0.01)
     assert_same(out, plain * (out != 0) / (1 - rate), [heads, weight, other, *addends, bias])
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("function", "rate"), [("relu", 0.0), ("relu", 0.5), ("elu", 0.6), ("none", 0.7)])
+@pytest.mark.parametrize(("heads", "depth", "width"), [(1, 100, 256), (1, 256, 70), (3, 131, 51), (2, 200, 258)])
+def test_gradients_that_skip_zeros_equal_torchs(heads, depth, width, function, rate, threads, monkeypatch):
+    torch.set_num_threads(threads)
+    monkeypatch.setattr(kernels, "_MAX_SPARSE_COST", 0.9)
+    monkeypatch.delattr(dense, "backward")
+    x, weight, other, other_weight = (
+        random(1301, heads, depth),
+        random(width, depth),
+        random(1301, 64),
+        random(width, 64),
+    )
+    addend, bias = random(1301, width), random(width)
+    out = affine([Product(x, weight), Product(other, other_weight)], [addend], bias, function, rate)
+    by_head = torch.cat([x[:, k] @ own.T for k, own in enumerate(weight.chunk(heads))], 1)
+    plain = FUNCTIONS[function](by_head + other @ other_weight.T + addend + bias)
+    assert_same(out, plain * (out != 0) / (1 - rate), [x, weight, other, other_weight, addend, bias])
+
+
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_bfloat16_is_used_only_where_the_processor_has_it(has_instructions, monkeypatch):
+    monkeypatch.setattr(module, "HAS_BFLOAT16", has_instructions)
+    x, weight = random(1000, 100), random(64, 100)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = linear(x, weight)
+    assert out.dtype == (torch.bfloat16 if has_instructions else torch.float32)
+    torch.testing.assert_close(out.float(), x @ weight.T, rtol=0, atol=0.05 if has_instructions else 1e-4)
 
 
 def test_terms_that_do_not_fit_are_refused():

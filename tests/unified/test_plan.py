@@ -21,7 +21,7 @@ def at_any_size(monkeypatch):
     torch.manual_seed(0)
     for limit in ("_MIN_ROWS", "_MIN_WORK", "_MIN_COLUMNS"):
         monkeypatch.setattr(affine, limit, 1)
-    monkeypatch.setattr(affine, "HAS_AVX2", True)
+    monkeypatch.setattr(affine, "HOLDS_TILE", True)
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def calls(monkeypatch):
 
         monkeypatch.setattr(owner, name, watched)
 
-    for owner, name in ((cpu, "sum_rows"), (cpu, "attend"), (affine._Affine, "apply")):
+    for owner, name in ((cpu, "sum_rows"), (cpu, "attend"), (affine.Affine, "apply")):
         watch(owner, name)
     return found
 

@@ -87,7 +87,7 @@ def test_other_backends_give_the_same_terms_or_name_the_key(name, backend):
 
 @pytest.mark.parametrize("name", DENSE)
 def test_the_dense_kernel_is_refused_or_left_out(name, monkeypatch):
-    monkeypatch.setattr(affine_module, "HAS_AVX2", True)
+    monkeypatch.setattr(affine_module, "HOLDS_TILE", True)
     for limit in ("_MIN_ROWS", "_MIN_WORK", "_MIN_COLUMNS"):
         monkeypatch.setattr(affine_module, limit, 0)
     function, inputs = prepare(name, torch.float32)

@@ -86,7 +86,7 @@ def prefetch(_context: Any, address: Any) -> Any:
     return types.void(types.int64), build
 
 
-@compiled
+@compiled(internal=True)
 def prefetch_row(address: int, size: int) -> None:
     """Prefetches a row's first 512 bytes. The processor follows on from there by itself."""
     for line in range(address & -64, address + min(size, 512), 64):

@@ -126,6 +126,23 @@ def if_positive(_context: Any, test: Any, chosen: Any, otherwise: Any) -> Any:
     return test(test, test, test), build
 
 
+@intrinsic
+def nonzero_bits(_context: Any, vector: Any) -> Any:
+    """Returns, for a vector of 64 elements, an integer whose bit k is set unless element k is zero."""
+
+    def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        flags = builder.fcmp_unordered("!=", args[0], ir.Constant(args[0].type, None))
+        return builder.bitcast(flags, ir.IntType(64))
+
+    return types.int64(vector), build
+
+
+@intrinsic
+def lowest_bit(_context: Any, bits: Any) -> Any:
+    """Returns the position of the lowest bit that is set. There must be one."""
+    return types.int64(types.int64), lambda _, builder, __, args: builder.cttz(args[0], cgutils.true_bit)
+
+
 def _define(symbol: Any, instruction: str) -> None:
     @intrinsic
     def apply(_context: Any, left: Any, right: Any) -> Any:
