@@ -9,13 +9,25 @@ from matplotlib.figure import Figure
 
 from launch import console
 
-TITLES = {"sampling": "Sampling", "sage": "SAGE step", "gcn": "GCN step", "gat": "GAT step", "rgcn": "R-GCN step"}
-SYSTEMS = {"ours": ("unified-gnn", "#1f6feb"), "graphbolt": ("GraphBolt", "#8c959f"), "dgl": ("DGL", "#57606a")}
+TITLES = {
+    "sampling": "Sampling",
+    "sage": "SAGE step",
+    "gcn": "GCN step",
+    "gat": "GAT step",
+    "rgcn": "R-GCN step",
+    "links": "Link-prediction step",
+}
+SYSTEMS = {
+    "ours": ("unified-gnn", "#1f6feb"),
+    "pyg": ("PyG", "#afb8c1"),
+    "graphbolt": ("GraphBolt", "#8c959f"),
+    "dgl": ("DGL", "#57606a"),
+}
 
 if __name__ == "__main__":
     results = json.loads(Path(sys.argv[1]).read_text())
     console.report(results, "table")
-    figure = Figure((7, 4.4), layout="constrained")
+    figure = Figure((7, 5.6), layout="constrained")
     rows = {key: [name for name in SYSTEMS if name in result["ms"]] for key, result in results.items()}
     panels = figure.subplots(len(rows), squeeze=False, height_ratios=list(map(len, rows.values())))[:, 0]
     for axes, (key, names) in zip(panels, rows.items(), strict=True):

@@ -1,4 +1,4 @@
-"""Our networks on DGL's layers. GraphBolt's environment imports this too, so it imports nothing of ours."""
+"""Our networks on DGL's layers. The peers' environments import this too, so it imports nothing of ours."""
 
 from itertools import pairwise
 from typing import Any
@@ -39,7 +39,7 @@ class PeerModel(nn.Module):
         self.convs = nn.ModuleList(make(*pair) for pair in pairwise(widths))
         self.function = nn.ELU(inplace=True) if name == "gat" else nn.ReLU(inplace=True)
         self.dropout = nn.Dropout(dropout)
-        self.readout = nn.Linear(widths[-1], classes)
+        self.readout = nn.Linear(widths[-1], classes) if classes else nn.Identity()
 
     def forward(self, blocks: list[Any], h: Tensor) -> Tensor:
         for depth, (conv, block) in enumerate(zip(self.convs, blocks, strict=True), 1):
@@ -50,7 +50,10 @@ class PeerModel(nn.Module):
 
 
 def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, blocks: Any, x: Tensor, labels: Tensor) -> float:
-    loss = nn.functional.cross_entropy(model(blocks, x), labels)
+    return descend(optimizer, nn.functional.cross_entropy(model(blocks, x), labels))
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()

@@ -1,18 +1,20 @@
-"""Sampling and training steps on the reference workload, beside DGL's and GraphBolt's: `build_trainer bench`.
+"""Sampling and training steps on the reference workload, beside the peers': `python -m benchmarks.steps`.
 
 Ours is the `Trainer` that launch/train.py builds. All have the same graph, seeds, threads and allocator settings.
-It takes `key=value` overrides, and `model.name` runs one model alone.
+It takes `key=value` overrides. `model.name` runs one model alone, and `task.name=link_prediction` that step alone.
 """
 
 import sys
 from dataclasses import replace
+from statistics import mean
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.peers import Peer, graphbolt, model_settings
+from benchmarks.peak import count_multiply_adds, multiply_and_add
+from benchmarks.peers import Ask, Peer, collect_link_examples, model_settings, start_peers
 from benchmarks.rounds import STEPS, Contender, milliseconds, time_steps, time_training
 from benchmarks.workload import prepare, trainers, with_relations
 from launch import console
@@ -22,7 +24,9 @@ from unified.ops.affine import Product, affine
 
 MODELS = ("sage", "gcn", "gat", "rgcn")
 RELATION_FANOUTS = "sampler.fanouts=[4,3,1]"  # for each of four, which gives about the reference's batches
+LINKS = "task.name=link_prediction"
 CHECKED = range(8)
+TOLERANCES = {"dgl": 0.02, "graphbolt": 0.02, "pyg": 0.1}  # PyG draws for a node once, and not at each hop.
 
 
 def collect_seeds(trainer: Trainer) -> list[Tensor]:
@@ -32,13 +36,13 @@ def collect_seeds(trainer: Trainer) -> list[Tensor]:
 
 
 def check_edges(trainer: Trainer, peer_counts: list[list[int]], peer: str) -> None:
-    """Exits unless the peer, with these edges in each block of each batch, samples within 2% of what we do."""
+    """Exits unless the peer, with these edges in each block of each batch, samples about as many as we do."""
     our_counts = []
     for batch in map(trainer.loader.batch, CHECKED):
         our_counts.append([sum(len(edges.sources) for edges in block.relations.values()) for block in batch.blocks])
     ours = np.sum(our_counts, 0)
     theirs = np.sum(peer_counts, 0)
-    if (abs(ours / theirs - 1) > 0.02).any():
+    if (abs(ours / theirs - 1) > TOLERANCES[peer]).any():
         sys.exit(f"the samplers do different work: {ours} edges against {peer}'s {theirs}")
 
 
@@ -59,29 +63,52 @@ def time_products(trainer: Trainer, in_torch: bool) -> Contender:
     return time_steps(step)
 
 
+def time_floor(trainer: Trainer) -> Contender:
+    """The multiply-adds of a step's products, at the processor's peak."""
+    count = mean(count_multiply_adds(trainer, model_settings(trainer)["widths"], step) for step in CHECKED)
+    return time_steps(lambda _: multiply_and_add(int(count)))
+
+
+def time_peer(ask: Ask, what: str) -> Contender:
+    return lambda steps: ask(what, steps)["clock"]
+
+
 def compare(trainer: Trainer) -> dict[str, Any]:
-    """Times a step beside DGL's. For SAGE it also times sampling, GraphBolt, and the matrix products alone."""
+    """Times a step beside DGL's. For SAGE it also times sampling, the other peers, and the matrix products alone."""
     peer = Peer(trainer)
     seeds = collect_seeds(trainer)
     loader = trainer.loader
     name = str(trainer.config.model.name)
-    check_edges(trainer, [[block.num_edges() for block in peer.sample(seeds[step])[2]] for step in CHECKED], "DGL")
+    check_edges(trainer, [[block.num_edges() for block in peer.sample(seeds[step])[2]] for step in CHECKED], "dgl")
     steps = {"ours": time_training(trainer), "dgl": time_steps(lambda step: peer.step(seeds[step]))}
+    steps["floor"] = time_floor(trainer)
     if name != "sage":
         return {name: with_ratios(milliseconds(steps))}
-    relabelling = replace(loader, needs=replace(loader.needs, in_place=False))
     if len(set(map(len, seeds))) > 1:
-        sys.exit(f"GraphBolt needs {len(STEPS)} batches of one size; raise `nodes`, or lower train.batch_size")
-    with graphbolt(trainer, torch.stack(seeds)) as ask:
-        check_edges(trainer, ask("sample", CHECKED)["edges"], "GraphBolt")
-        samplers = {
-            "ours": time_steps(lambda step: relabelling.sample(loader.plan(step), step)),
-            "dgl": time_steps(lambda step: peer.sample(seeds[step])),
-            "graphbolt": lambda steps: ask("sample", steps)["clock"],
-        }
-        steps["graphbolt"] = lambda steps: ask("step", steps)["clock"]
-        steps |= {"our_products": time_products(trainer, False), "torchs_products": time_products(trainer, True)}
+        sys.exit(f"the peers need {len(STEPS)} batches of one size; raise `nodes`, or lower train.batch_size")
+    relabelling = replace(loader, needs=replace(loader.needs, in_place=False))
+    samplers = {
+        "ours": time_steps(lambda step: relabelling.sample(loader.plan(step), step)),
+        "dgl": time_steps(lambda step: peer.sample(seeds[step])),
+    }
+    steps |= {"our_products": time_products(trainer, False), "torchs_products": time_products(trainer, True)}
+    with start_peers(trainer, torch.stack(seeds), ("graphbolt", "pyg")) as asks:
+        for other, ask in asks.items():
+            check_edges(trainer, ask("sample", CHECKED)["edges"], other)
+            samplers[other] = time_peer(ask, "sample")
+            steps[other] = time_peer(ask, "step")
         return {"sampling": with_ratios(milliseconds(samplers)), name: with_ratios(milliseconds(steps))}
+
+
+def compare_links(trainer: Trainer) -> dict[str, Any]:
+    """Times a step of link prediction beside DGL's. Both leave the step's edges out of its blocks."""
+    peer = Peer(trainer)
+    examples = collect_link_examples(trainer, STEPS)
+    seeds = collect_seeds(trainer)
+    samples = (peer.sample(seeds[step], examples[step].excluded) for step in CHECKED)
+    check_edges(trainer, [[block.num_edges() for block in blocks] for _, _, blocks in samples], "dgl")
+    steps = {"ours": time_training(trainer), "dgl": time_steps(lambda step: peer.link_step(examples[step]))}
+    return {"links": with_ratios(milliseconds(steps | {"floor": time_floor(trainer)}))}
 
 
 def with_ratios(times: dict[str, float]) -> dict[str, Any]:
@@ -93,10 +120,13 @@ if __name__ == "__main__":
     results: dict[str, Any] = {}
     chosen = read_arguments(arguments).get("model", {}).get("name")
     with trainers(arguments) as build_trainer:
-        for name in [chosen] if chosen else MODELS:
+        for name in [] if LINKS in arguments else [chosen] if chosen else MODELS:
             if name == "rgcn":
                 config = with_relations(prepare(["model.name=rgcn", RELATION_FANOUTS, *arguments]))
             else:
                 config = prepare([f"model.name={name}", *arguments])
             results |= compare(build_trainer(config))
+        if LINKS in arguments or not chosen:
+            config = prepare([*arguments, LINKS])
+            results |= compare_links(build_trainer(config))
     console.report(results, config.format)

@@ -21,6 +21,7 @@ from partition.store.publish import MANIFEST
 from sampling.data.column import Column
 from sampling.data.shards import ShardedGraph
 from sampling.distributed.ranks import Ranks
+from sampling.spans import expand_spans, offsets_of, span_lengths
 
 REFERENCE = Path(__file__).parent.parent / "configs" / "reference.yaml"
 
@@ -84,6 +85,9 @@ def read_column(column: Column) -> Tensor:
 
 def read_csc(graph: ShardedGraph, relation: int = 0) -> tuple[Tensor, Tensor]:
     """Returns offsets and sources in the store's numbering, so that a peer has the same locality as we do."""
-    span_stops = read_column(graph.spans[relation])[:, 1]
-    offsets = torch.nn.functional.pad(span_stops, (1, 0))
-    return offsets, read_column(graph.edge_column(relation, "src"))
+    spans = read_column(graph.spans[relation]).numpy()
+    sources = read_column(graph.edge_column(relation, "src"))
+    offsets = offsets_of(span_lengths(spans))
+    if offsets[-1] < len(sources):  # The graph is a view, which hides some edges.
+        sources = sources[expand_spans(spans)]
+    return torch.from_numpy(offsets), sources

@@ -169,6 +169,24 @@ def count_up_to(lists: np.ndarray, spans: np.ndarray, values: np.ndarray, like: 
 
 
 @compiled
+def find_spans_in(members: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    """Returns `np.searchsorted(members, spans)`, quickly where there are many spans and most hold no member."""
+    found = np.empty_like(spans)
+    for i in range(len(spans)):
+        at = 0
+        length = len(members)
+        while length > 1:  # A binary search with no branch.
+            half = length >> 1
+            at += half * (members[np.uint64(at + half)] < spans[i, 0])
+            length -= half
+        for end in range(2):
+            while at < len(members) and members[np.uint64(at)] < spans[i, end]:
+                at += 1
+            found[i, end] = at
+    return found
+
+
+@compiled
 def mark_sources(lists: np.ndarray, spans: np.ndarray, marks: np.ndarray) -> None:
     """Sets `marks[source]` to 1 for the source of every edge in the spans."""
     for i in range(len(lists)):

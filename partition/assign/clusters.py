@@ -4,11 +4,13 @@ import numpy as np
 
 from partition.assign.levels import Level
 from partition.caching import compiled
-from partition.mixing import chance
+from partition.mixing import chance, mix
 
 _MOST_NEIGHBOURS = 1 << 14  # A hub asks an even sample of its neighbours.
-_SETTLED_SHARE = 0.02
-_BUSY_SHARE = 0.5  # shares of the nodes that moved in a round
+_SETTLED_SHARE = 0.02  # of the nodes, that moved in a round
+_TURNS = 8
+_TURN_PIECE_EDGES = 1 << 20  # A thread reads only those of them whose turn it is.
+_AT_ONCE = -1  # in place of a turn
 
 
 def find_clusters(level: Level, sizes: np.ndarray, cap: float, rounds: int, key: int, parts: np.ndarray) -> np.ndarray:
@@ -25,14 +27,75 @@ def find_clusters(level: Level, sizes: np.ndarray, cap: float, rounds: int, key:
     labels = np.arange(len(level), dtype=np.int32)
     cluster_sizes = sizes.astype(np.float32)
     favourites = np.full(len(level), -1, np.int32)
-    num_moved = len(level)
     for sweep in range(rounds if level.num_edges else 0):
-        state = (sizes, cap, parts, labels, cluster_sizes, favourites, key + sweep * 0x9E3779B97F4A7C1)
-        num_moved = level.sweep("clustering", _propagate_labels, *state, screen=num_moved < _BUSY_SHARE * len(level))
+        sweep_key = key + sweep * 0x9E3779B97F4A7C1
+        num_moved = _sweep(level, sizes, cap, parts, labels, cluster_sizes, favourites, sweep_key)
         if num_moved < _SETTLED_SHARE * len(level):
             break
     _group_leftovers(sizes, cap, parts, labels, cluster_sizes, favourites)
     return labels
+
+
+def order_by_community(clusters: np.ndarray, communities: np.ndarray) -> np.ndarray:
+    """Renumbers the clusters so that those of one community, which is a larger cluster, follow each other.
+
+    A pass over the nodes in the store's order then finds most of their neighbours' rows in the processor's cache.
+    """
+    community_of_cluster = np.zeros(int(clusters.max()) + 1, np.int32)
+    np.maximum.at(community_of_cluster, clusters, communities)
+    new_numbers = np.empty_like(community_of_cluster)
+    new_numbers[community_of_cluster.argsort(kind="stable")] = np.arange(len(new_numbers), dtype=np.int32)
+    return new_numbers[clusters]
+
+
+def _sweep(
+    level: Level,
+    sizes: np.ndarray,
+    cap: float,
+    parts: np.ndarray,
+    labels: np.ndarray,
+    cluster_sizes: np.ndarray,
+    favourites: np.ndarray,
+    key: int,
+) -> int:
+    """Offers every node a move, and returns how many moved.
+
+    In a large graph, a block's nodes take turns, by a hash. Threads count the votes of all the nodes of one turn, and
+    only then are they moved. So neighbours seldom choose at the same time, and the threads do not change the result.
+    """
+    choices = labels.copy()
+    state = sizes, cap, parts, labels, cluster_sizes, favourites, key, choices
+    if not level.is_large:
+        return _propagate_labels(0, len(level), *level.arrays, *state, _AT_ONCE)
+    num_moved = 0
+    for span in level.iterate_blocks("clustering"):
+        for turn in range(_TURNS):
+            level.map_spans(_propagate_labels, *state, turn, span=span, piece_edges=_TURN_PIECE_EDGES)
+            num_moved += _move_to_choices(*span, sizes, cap, labels, cluster_sizes, choices)
+    return num_moved
+
+
+@compiled
+def _move_to_choices(
+    first: int,
+    last: int,
+    sizes: np.ndarray,
+    cap: float,
+    labels: np.ndarray,
+    cluster_sizes: np.ndarray,
+    choices: np.ndarray,
+) -> int:
+    """Moves the nodes from `first` to `last` to the clusters that they chose, while those have room. Counts them."""
+    num_moved = 0
+    for node in range(first, last):
+        choice = choices[node]
+        if choice != labels[node] and cluster_sizes[choice] + sizes[node] <= cap:
+            cluster_sizes[labels[node]] -= sizes[node]
+            cluster_sizes[choice] += sizes[node]
+            labels[node] = choice
+            num_moved += 1
+        choices[node] = labels[node]
+    return num_moved
 
 
 @compiled
@@ -49,13 +112,13 @@ def _propagate_labels(
     cluster_sizes: np.ndarray,
     favourites: np.ndarray,
     key: int,
-    wants_to_move: np.ndarray,
-    commit: bool,
+    choices: np.ndarray,
+    turn: int,
 ) -> int:
-    """Moves each node from `first` to `last` to the cluster with most votes and room. Returns how many moved.
+    """Lets the nodes from `first` to `last` whose turn it is choose the cluster with most votes and room.
 
     A label is the number of the node that began the cluster. `favourites` gets each node's best cluster, full or not.
-    Without `commit`, nothing moves, and only `wants_to_move` tells who would.
+    With the turn `_AT_ONCE`, every node chooses and moves at once, and the result is how many moved.
     """
     # Votes go into a table as small as the node's degree allows, which stays in the fastest cache.
     slot_labels = np.full(4 * _MOST_NEIGHBOURS, -1, np.int32)
@@ -66,7 +129,7 @@ def _propagate_labels(
     for node in range(first, last):
         start = offsets[node]
         degree = offsets[node + 1] - offsets[node]
-        if not wants_to_move[node] or not degree:
+        if not degree or (turn != _AT_ONCE and np.int64(mix(key + node) >> np.uint64(32)) % _TURNS != turn):
             continue
         stride = 1 + (degree - 1) // _MOST_NEIGHBOURS
         num_voters = degree // stride
@@ -109,12 +172,9 @@ def _propagate_labels(
                 ):
                     best = label
                     best_score = score
-        wants_to_move[node] = best != current
-        if commit and best != current:
-            cluster_sizes[current] -= sizes[node]
-            cluster_sizes[best] += sizes[node]
-            labels[node] = best
-            num_moved += 1
+        choices[node] = best
+        if turn == _AT_ONCE and best != current:
+            num_moved += _move_to_choices(node, node + 1, sizes, cap, labels, cluster_sizes, choices)
     return num_moved
 
 

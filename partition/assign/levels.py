@@ -64,27 +64,29 @@ class Level:
         cuts = np.searchsorted(offsets, np.arange(offsets[first] + edges, offsets[last], edges))
         return list(pairwise(np.unique([first, *cuts, last]).tolist()))
 
-    def map_spans(self, kernel: Callable[..., Any], *args: Any, span: tuple[int, int] | None = None) -> list[Any]:
+    @property
+    def is_large(self) -> bool:
+        """Whether a sweep over its edges is worth sharing among threads."""
+        return self.num_edges > 4 * _PIECE_EDGES
+
+    def map_spans(
+        self,
+        kernel: Callable[..., Any],
+        *args: Any,
+        span: tuple[int, int] | None = None,
+        piece_edges: int = _PIECE_EDGES,
+    ) -> list[Any]:
         """Calls `kernel(first, last, offsets, neighbours, weights, *args)` on runs of nodes, on several threads."""
-        spans = self.spans(_PIECE_EDGES, *(span or ()))
+        spans = self.spans(piece_edges, *(span or ()))
         run = self.work.map if len(spans) > 1 else map
         return list(run(lambda piece: kernel(*piece, *self.arrays, *args), spans))
 
-    def sweep(self, description: str, kernel: Callable[..., int], *args: Any, screen: bool) -> int:
-        """Offers each node in turn a move, with `kernel(..., wants_to_move, commit)`, and returns how many moved.
-
-        With `screen`, threads first find the nodes of a block that would move, and only those are offered it. The
-        moves themselves are made on one thread, so the result does not depend on how many there are.
-        """
-        wants_to_move = np.ones(len(self), bool)
-        num_moved = 0
+    def iterate_blocks(self, description: str) -> Iterator[tuple[int, int]]:
+        """Yields runs of nodes whose edges stay in memory while they are read several times, and shows progress."""
         with self.work.watch(description) as report_progress:
             for span in self.spans(_BLOCK_EDGES):
-                if screen and self.num_edges > 4 * _PIECE_EDGES:
-                    self.map_spans(kernel, *args, wants_to_move, False, span=span)
-                num_moved += kernel(*span, *self.arrays, *args, wants_to_move, True)
+                yield span
                 report_progress(span[1] / len(self))
-        return num_moved
 
     def contract(self, clusters: np.ndarray) -> "Level":
         """Returns the level that has one node for each cluster. `clusters` numbers them from 0."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from partition.assign.clusters import find_clusters
+from partition.assign.clusters import find_clusters, order_by_community
 from partition.assign.growing import grow_parts
 from partition.assign.levels import Level, SimpleGraph, build_simple_graph, write_adjacency
 from partition.assign.library import has_kaminpar, keep_heaviest_edges, partition_with_kaminpar, require_library_memory
@@ -62,6 +62,8 @@ def place_nodes(work: Workspace, graph: Graph, config: PartitionConfig, seed: in
     if graph.graphs is None:
         method, parts = partitioner.run(level, config.method)
         clusters = find_clusters(level, np.ones(len(level), np.float32), CLUSTER_SIZE, 3, partitioner.seed, parts)
+        if partitioner.communities is not None:
+            clusters = order_by_community(clusters, partitioner.communities)
         arrays = {"parts": parts, "clusters": clusters}
     else:
         method = "hash"
@@ -116,6 +118,8 @@ class _Partitioner:
     num_parts: int
     limits: np.ndarray
     seed: int
+    communities: np.ndarray | None = None
+    """After streaming, the cluster into which each of the graph's own nodes was contracted."""
 
     def run(self, level: Level, method: str) -> tuple[str, np.ndarray]:
         """Returns the method that `method` comes to on this graph, and each node's part."""
@@ -190,6 +194,7 @@ class _Partitioner:
             thinned = keep_heaviest_edges(coarse, max_edges, self.seed) if coarse.num_edges > max_edges else None
             parts = self.assign_in_memory(coarse, thinned)
         coarse.remove()
+        self.communities = clusters  # The call for the graph itself is the last to get here.
         return self._refine(level, parts[clusters]).parts
 
     def _refine(self, level: Level, parts: np.ndarray) -> Refinement:

@@ -46,7 +46,11 @@ class Refinement:
         return np.ceil(1000 * self.excess**0.5), sum(self.level.map_spans(_weigh_cut, self.parts))
 
     def _sweep(self, price: float, shake: float = 0.0) -> int:
-        """Offers every node a move at this price of excess, and returns how many moved."""
+        """Offers every node a move at this price of excess, and returns how many moved.
+
+        In a large graph, threads first find the nodes of a block that would move, and only those are offered it. The
+        moves themselves are made on one thread, so the result does not depend on how many there are.
+        """
         self.key = (self.key * 6364136223846793005 + 1442695040888963407) % 2**62
         state = (
             self.level.loads,
@@ -57,7 +61,13 @@ class Refinement:
             shake,
             self.key,
         )
-        return self.level.sweep("refining", _move_nodes, *state, screen=True)
+        wants_to_move = np.ones(len(self.level), bool)
+        num_moved = 0
+        for span in self.level.iterate_blocks("refining"):
+            if self.level.is_large:
+                self.level.map_spans(_move_nodes, *state, wants_to_move, False, span=span)
+            num_moved += _move_nodes(*span, *self.level.arrays, *state, wants_to_move, True)
+        return num_moved
 
     def _settle(self, prices: np.ndarray, shake: float) -> None:
         """Sweeps at rising prices until no excess is left, and then lowers the cut within the limits."""

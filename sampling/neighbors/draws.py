@@ -13,7 +13,7 @@ from partition.store.manifest import relation_column
 from sampling.data.shards import EMPTY, ShardedGraph
 from sampling.distributed.channel import Channel
 from sampling.distributed.route import request_neighbor_lists
-from sampling.kernels import count_up_to, draw_edges, draw_edges_by_probability
+from sampling.kernels import count_up_to, draw_edges, draw_edges_by_probability, find_spans_in
 from sampling.neighbors.filters import EdgeFilter, Subgraph
 from sampling.neighbors.lookup import concatenate_results, find_induced_edges, narrow_to_sources
 from sampling.spans import expand_ranges, expand_spans, isin_sorted, offsets_of, segment_sums, span_lengths
@@ -107,7 +107,7 @@ class EdgeSampler:
             times = graph.edge_column(relation, "time")
             spans[:, 1] = spans[:, 0] + count_up_to(times.starts(spans), spans, request.tags, EMPTY)
         removed = self._removed_edges(relation)
-        removed_spans = np.searchsorted(removed, spans) if len(removed) else None  # Each node's span of `removed`.
+        removed_spans = find_spans_in(removed, spans) if len(removed) else None  # Each node's span of `removed`.
         num_visible = span_lengths(spans if removed_spans is None else spans - removed_spans)
         node_columns = {"count": num_visible.astype(np.float32)}
         if edge_filter.alters_degrees or "weight" in schema.columns or schema.self_loops:
@@ -149,16 +149,19 @@ class EdgeSampler:
         edges = np.empty(offsets[-1], np.int64)
         sources = np.empty(offsets[-1], stored_sources.element)
         if len(edges):
-            visible_spans = spans if removed_spans is None else spans - removed_spans
+            visible_spans = spans if removed_spans is None else np.stack([spans[:, 0], spans[:, 0] + num_visible], 1)
             lists = stored_sources.starts(spans)
             streams = _random_streams(request)
             in_parallel(draw_edges, offsets, streams, visible_spans, lists, offsets, request.key, edges, sources)
-        if removed_spans is None:
-            return _Choice(num_taken, edges, {"src": sources}, {})
-        # The kernel numbered the edges as if the removed ones were not there, so it read the wrong sources too.
-        removed = self._removed_edges(request.relation)
-        num_removed_before = np.searchsorted(removed - np.arange(len(removed)), edges, "right")
-        return _Choice(num_taken, edges + num_removed_before, {}, {})
+        if removed_spans is not None:
+            # The kernel took a node's visible edges to be its first ones, which is wrong where some were removed.
+            affected = np.flatnonzero(span_lengths(removed_spans))
+            slots = expand_ranges(offsets[affected], num_taken[affected])
+            among_visible = edges[slots] - removed_spans[affected, 0].repeat(num_taken[affected])
+            removed = self._removed_edges(request.relation)
+            edges[slots] = among_visible + np.searchsorted(removed - np.arange(len(removed)), among_visible, "right")
+            sources[slots] = stored_sources.take(edges[slots])
+        return _Choice(num_taken, edges, {"src": sources}, {})
 
     def _draw_by_probability(self, request: EdgeRequest, spans: np.ndarray, is_weighted: bool) -> _Choice:
         """Draws edges that each have a probability of their own: by weight, by LABOR, or both."""
@@ -236,11 +239,12 @@ class EdgeSampler:
         degree = graph.node_column(dst_type, relation_column("in_degree", relation)).take(nodes)
         looped = graph.node_column(dst_type, relation_column("looped", relation)).take(nodes)
         if removed_spans is not None:
-            removed = self._removed_edges(relation)[expand_spans(removed_spans)]
-            num_removed = span_lengths(removed_spans)
-            degree -= segment_sums(self._read_weights(relation, removed), num_removed)
-            is_loop = graph.edge_column(relation, "src").take(removed) == nodes.repeat(num_removed)
-            looped[segment_sums(is_loop, num_removed) > 0] = 0
+            affected = np.flatnonzero(span_lengths(removed_spans))
+            removed = self._removed_edges(relation)[expand_spans(removed_spans[affected])]
+            num_removed = span_lengths(removed_spans[affected])
+            degree[affected] -= segment_sums(self._read_weights(relation, removed), num_removed)
+            is_loop = graph.edge_column(relation, "src").take(removed) == nodes[affected].repeat(num_removed)
+            looped[affected[segment_sums(is_loop, num_removed) > 0]] = 0
         # Rounding in the subtraction must leave no degree below zero, and none at a node without edges.
         return {"degree": np.where(has_edges, degree.clip(min=0), np.float32(0)), "looped": looped}
 

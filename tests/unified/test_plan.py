@@ -115,6 +115,26 @@ def test_relations_are_batched_and_sparse_ones_skip_the_rows_that_they_miss(call
         assert_same(found, model([graph], x), [x, *model.parameters()])
 
 
+def test_hgt_maps_its_sources_once_for_all_relations(calls):
+    graph = block(5)
+    layer, x = UnifiedLayer("hgt", 32, 32, schema=graph.schema), torch.randn(200, 32, requires_grad=True)
+    layer(graph, x)
+    assert [shape for name, shape in calls if name == "apply" and shape[0] == 200] == [(200, 32)] * 2  # keys, values
+    assert_planning_changes_nothing(layer, lambda: layer(graph, x), x)
+
+
+@pytest.mark.parametrize("name", ["rgcn", "hgt"])
+def test_the_gradients_memory_follows_the_number_of_relations(name):
+    def allocated(relations):
+        graph = block(relations, edges=2)
+        out = UnifiedLayer(name, 64, 64, heads=1, schema=graph.schema)(graph, torch.randn(200, 64))
+        with torch.profiler.profile(profile_memory=True) as profile:
+            out.sum().backward()
+        return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+
+    assert allocated(100) < 12 * allocated(10)
+
+
 def test_a_users_fillings_are_planned_too(calls, monkeypatch):
     monkeypatch.setitem(
         unified.slots.registry.FILLINGS, "propagation", {**unified.slots.registry.FILLINGS["propagation"]}

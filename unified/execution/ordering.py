@@ -1,12 +1,13 @@
 """Chooses whether to send or to sum first. Where P and Psi commute, P Psi(H) = Psi(P H), and one costs less."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from unified.graph import Graph
 from unified.graph.pieces import current_piece
+from unified.ops.affine import Product, affine
 from unified.ops.rows import Rows
 from unified.ops.switches import planning
 from unified.slots.filling import Destinations, IncomingEdges
@@ -38,10 +39,33 @@ def summing_first_is_cheaper(incoming: IncomingEdges, heads: int = 1) -> bool:
 def compute_contributions(group: Group, destinations: Destinations) -> Iterator[Tensor]:
     """Yields what `Group.propagate` does for the group's messages, in the cheaper order and only as it is asked."""
     relations = group.relations_into(destinations)
-    if group.propagation.relational:
+    if _may_map_channels_last(group, relations):
+        yield from group.collect(destinations, relations, _map_channels_last(group, relations))
+    elif group.propagation.relational:
         yield from group.propagate(destinations, relations, [incoming.message(incoming) for incoming in relations])
     else:
         yield from group.collect(destinations, relations, (run for incoming in relations for run in _runs(incoming)))
+
+
+def _may_map_channels_last(group: Group, relations: Sequence[IncomingEdges]) -> bool:
+    """Whether the relations' maps can follow the sums, and then have no more rows to multiply."""
+    if not (relations and group.propagation.ignores_messages and group.message.has_channel_maps and planning()):
+        return False
+    num_sums = len(relations) * len(relations[0].destinations)
+    # All the pieces of a hub must choose alike.
+    return bool(current_piece()) or num_sums <= sum(len(incoming.source) for incoming in relations)
+
+
+def _map_channels_last(group: Group, relations: Sequence[IncomingEdges]) -> Iterator[Tensor]:
+    """Yields the relations' contributions. Unless the mix takes them apart, they are one grouped product."""
+    unmapped = [incoming.message.before_channel_maps(incoming.src, incoming) for incoming in relations]
+    sums = group.propagation.across(relations, unmapped)
+    products = [
+        Product(summed, incoming.message.channel_maps(incoming).flatten(0, 1))
+        for incoming, summed in zip(relations, sums, strict=True)
+    ]
+    for together in [[product] for product in products] if group.keeps_relations_apart else [products]:
+        yield group.propagation.scaled(affine(together).view_as(sums[0]))
 
 
 def first_filter_term(group: Group, graph: Graph, h: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """What every filling declares, what it is built from, and what it is called with."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, get_args
@@ -155,6 +155,13 @@ class Destinations:
             return counts[0]
         return sum(counts, self.h.new_zeros(len(self)))
 
+    def compute_once(self, function: Callable[[Tensor], Any], x: Tensor) -> Any:
+        """Returns `function(x)`. In one call of the layer, all the relations and node types that ask share it."""
+        key = function, id(x)
+        if key not in self.shared:
+            self.shared[key] = function(x), x  # While `x` is kept, no other tensor can get its id.
+        return self.shared[key][0]
+
     def add_loss(self, name: str, values: Tensor) -> None:
         """Adds the mean of `values`, of the shape [destinations], to the training loss.
 
@@ -208,6 +215,13 @@ class IncomingEdges:
         """The sources' memory, [sources, rows, shape.state]: see `Destinations.memory`."""
         assert self.destinations.source_memory is not None
         return self.destinations.source_memory[: len(self.source)]
+
+    def of_relation(self, weights: Tensor) -> Tensor:
+        """Returns this relation's part of weights that have one for each relation.
+
+        Indexing would give every relation a gradient as large as all of them.
+        """
+        return self.destinations.compute_once(torch.unbind, weights)[self.relation]
 
     def send_from(self, h: Tensor, position: int = 0) -> Tensor:
         """Returns the messages of other nodes than the sources, which have these states and this place on the path."""

@@ -22,6 +22,8 @@ class Message(Filling):
     """One of it serves all relations. Otherwise each relation has its own."""
     has_matrix = False
     """It is just H W^T, for the W that `matrix` gives."""
+    has_channel_maps = False
+    """It is what `before_channel_maps` gives, with each channel then multiplied by its one of the `channel_maps`."""
     reads_position = False
     """Every node of a walk sends one, which depends on its `incoming.position` along the path."""
 
@@ -39,6 +41,14 @@ class Message(Filling):
 
     def matrix(self, incoming: IncomingEdges) -> Tensor:
         """If it `has_matrix`, returns W, [self.channels * self.width, shape.state]."""
+        raise NotImplementedError
+
+    def before_channel_maps(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
+        """If it `has_channel_maps`, returns what they are applied to, [rows, self.channels, self.width]."""
+        raise NotImplementedError
+
+    def channel_maps(self, incoming: IncomingEdges) -> Tensor:
+        """If it `has_channel_maps`, returns them, [self.channels, self.width, self.width], as `by_head` takes them."""
         raise NotImplementedError
 
     def channel(self, h: Tensor, incoming: IncomingEdges, k: int) -> Tensor:

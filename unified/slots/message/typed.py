@@ -41,8 +41,8 @@ class RelationLinear(Typed):
     def matrix(self, incoming: IncomingEdges) -> Tensor:
         """The blocks, one under another."""
         if self.combination is None:
-            return self.weight[incoming.relation].mT.flatten(0, 1)
-        return torch.tensordot(self.combination[incoming.relation], self.weight, 1).mT.flatten(0, 1)
+            return incoming.of_relation(self.weight).mT.flatten(0, 1)
+        return torch.tensordot(incoming.of_relation(self.combination), self.weight, 1).mT.flatten(0, 1)
 
     def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
         rows = h if self.has_matrix else h.unflatten(1, self.weight.shape[1:3])
@@ -60,10 +60,18 @@ class TypeLinear(Typed):
         size = self.channels, self.width
         self.maps = nn.ModuleList(Heads(shape.state, *size, bias=True) for _ in shape.schema.node_types)
         self.relation = matrices(len(shape.schema.relations), *size, self.width) if by_relation else None
+        self.has_channel_maps = by_relation
+
+    def before_channel_maps(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
+        return incoming.destinations.compute_once(self.maps[incoming.src_type], h)
+
+    def channel_maps(self, incoming: IncomingEdges) -> Tensor:
+        assert self.relation is not None
+        return incoming.of_relation(self.relation).mT
 
     def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
-        sent = self.maps[incoming.src_type](h)
-        return sent if self.relation is None else by_head(sent, self.relation[incoming.relation].mT)
+        sent = self.before_channel_maps(h, incoming)
+        return by_head(sent, self.channel_maps(incoming)) if self.has_channel_maps else sent
 
 
 @filling("message", "composition")

@@ -27,6 +27,8 @@ class Propagation(Filling):
     """P depends on the graph alone and treats all columns alike, so it commutes with a linear message."""
     defers = False
     """Though not fixed, it is `Local` and can find its weights without the messages: see `IncomingEdges.deferred`."""
+    ignores_messages = False
+    """It is `relational`, and gives each channel a weighted sum whose weights do not depend on the messages."""
     mixes_columns = False
     """A column of its result depends on other columns of the messages, or each column has a P of its own."""
     separate = False

@@ -67,10 +67,10 @@ class Translation(AcrossRelations):
         self.embedding = matrices(relations, shape.channels, shape.width)
 
     def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
-        weight = self.weight[incoming.relation]
+        weight = incoming.of_relation(self.weight)
         mapped = linear(incoming.dst, weight.flatten(0, 1)).unflatten(1, weight.shape[:2])
         # The sources' W_r goes on the destinations, of which there are fewer.
-        queries = by_head((mapped + self.embedding[incoming.relation]).tanh(), weight.mT)
+        queries = by_head((mapped + incoming.of_relation(self.embedding)).tanh(), weight.mT)
         return Score(incoming.src[:, None].expand(-1, len(weight), -1), queries)
 
 
@@ -90,7 +90,7 @@ class TypedEdge(AcrossRelations):
     def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
         message = incoming.message
         of_dst, of_src, of_relation, of_edge = self.map.weight.split(self.sizes, 1)
-        relation = of_relation @ nn.functional.leaky_relu(self.embedding[incoming.relation], self.slope)
+        relation = of_relation @ nn.functional.leaky_relu(incoming.of_relation(self.embedding), self.slope)
         src = linear(message.maps[incoming.src_type](incoming.src), of_src)
         dst = linear(message.maps[incoming.dst_type](incoming.dst), of_dst) + relation
         total = ops.edge_score(incoming.edges, src, dst)

@@ -91,12 +91,14 @@ class Additive(AcrossRelations):
         dst = projected(own, self.dst[0 if self.shares_vectors else incoming.relation])
         if self.embedding is None:
             return dst
-        return dst + (self.edge(self.embedding[incoming.relation]) * self.vectors).sum(1)
+        return dst + (self.edge(incoming.of_relation(self.embedding)) * self.vectors).sum(1)
 
 
 @filling("propagation", "typed_dot_attention")
 class Dot(AcrossRelations):
     """The score is mu_r q_i . (k_j W_r) / sqrt(width), with the maps to q and k chosen by node type."""
+
+    ignores_messages = True
 
     def __init__(self, shape: Shape, *, dropout: Rate = 0.0) -> None:
         super().__init__(shape, dropout=dropout)
@@ -109,13 +111,11 @@ class Dot(AcrossRelations):
         self.prior = nn.Parameter(torch.ones(relations, shape.channels))
 
     def score(self, incoming: IncomingEdges, values: Tensor) -> Score:
+        keys = incoming.destinations.compute_once(self.key[incoming.src_type], incoming.src)
+        queries = incoming.destinations.compute_once(self.query[incoming.dst_type], incoming.dst)
         # W_r goes on the queries, of which there are fewer.
-        weights = self.relation[incoming.relation] * (
-            self.prior[incoming.relation, :, None, None] / self.relation.shape[2] ** 0.5
-        )
-        return Score(
-            self.key[incoming.src_type](incoming.src), by_head(self.query[incoming.dst_type](incoming.dst), weights)
-        )
+        scale = incoming.of_relation(self.prior)[:, None, None] / self.relation.shape[2] ** 0.5
+        return Score(keys, by_head(queries, incoming.of_relation(self.relation) * scale))
 
 
 @filling("propagation", "expander_attention")
@@ -143,4 +143,4 @@ class Expander(AcrossRelations):
         if self.edge is not None and incoming.key[1] != EXPANDER:
             scaled_keys = incoming.at_sources(key) * self.edge(incoming.edge_features())
             bias = ops.edge_dot(incoming.edges.by_edge, scaled_keys, query) / query.shape[2] ** 0.5
-        return Score(key, query * self.embedding[incoming.relation] / query.shape[2] ** 0.5, bias=bias)
+        return Score(key, query * incoming.of_relation(self.embedding) / query.shape[2] ** 0.5, bias=bias)

@@ -88,9 +88,9 @@ class WalkAttention(Propagation):
         near = _list_walks(steps[pivot:])
         far = _list_walks(steps[:pivot]) if pivot else None
         own = incoming.send_from(incoming.dst, position=len(path))
-        queries = projected(own, self.dst[incoming.relation]).double()
+        queries = projected(own, incoming.of_relation(self.dst)).double()
         messages = self._list_messages(incoming, values, own)
-        scores = [projected(message, self.src[incoming.relation]).double() for message in messages]
+        scores = [projected(message, incoming.of_relation(self.src)).double() for message in messages]
         sent = [message.double() for message in messages]
 
         # Each half of a walk has its part of m, and of the score.
