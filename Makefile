@@ -1,4 +1,5 @@
 PYTHON ?= python3
+CONDA ?= micromamba
 DATA ?= $(or $(UGNN_DATA),data)
 # The demo has two ranks, so DEVICE=cuda needs two GPUs.
 DEVICE ?= cpu
@@ -49,13 +50,22 @@ docs: .venv/.dev
 	$(BIN)/python -m unified.catalogue > docs/catalogue.md
 	$(BIN)/python -m launch.cli.reference
 
-bench: .venv/.dev build/graphbolt/.ready
+# On a machine with AVX-512, ISA=avx2 limits Numba, torch, MKL, oneDNN and DGL's LIBXSMM to AVX2.
+ifeq ($(ISA),avx2)
+export NUMBA_CPU_NAME := haswell
+export NUMBA_CPU_FEATURES := +avx2,+fma,+bmi,+bmi2
+export ATEN_CPU_CAPABILITY := avx2
+export MKL_ENABLE_INSTRUCTIONS := AVX2
+export ONEDNN_MAX_CPU_ISA := AVX2
+export LIBXSMM_TARGET := hsw
+endif
+
+bench: .venv/.dev build/graphbolt/.ready build/pyg/.ready
 	$(BIN)/python -m benchmarks.steps format=json > build/steps.json
 	$(BIN)/python -m benchmarks.chart build/steps.json build/speed.svg
-	$(BIN)/python -m benchmarks.architectures
-	$(BIN)/python -m benchmarks.primitives
-	$(BIN)/python -m benchmarks.two_hosts
-	$(BIN)/python -m benchmarks.gpu_counts
+	$(BIN)/python -m benchmarks.infer_speed
+	$(BIN)/python -m benchmarks.start_up $(wildcard $(DATA)/cora)
+	$(BIN)/python -m benchmarks.serial_share
 
 bench-gpu: .venv/.dev
 	$(BIN)/python -m pytest -m gpu
@@ -68,6 +78,12 @@ bench-gpu: .venv/.dev
 build/graphbolt/.ready:
 	$(PYTHON) -m venv build/graphbolt
 	build/graphbolt/bin/pip install --quiet dgl==2.1.0 torch==2.2.1 torchdata==0.7.1 'numpy<2' pandas pydantic pyyaml
+	touch $@
+
+# pyg-lib is not on PyPI.
+build/pyg/.ready:
+	$(CONDA) create --yes --prefix $(CURDIR)/$(@D) --channel conda-forge \
+		python=3.11 'pyg-lib=0.4.0=cpu*' 'pytorch=2.7.1=cpu*' pytorch_geometric
 	touch $@
 
 # MovieLens may not be passed on, but RecBole's wheel has it.
