@@ -1,8 +1,11 @@
 """The files of docker/, and the Slurm script: checked, and their commands run on loopback."""
 
 import json
+import os
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import kubernetes_validate
 import pytest
@@ -140,3 +143,17 @@ def test_torchrun_gives_ranks_nearly_all_of_a_containers_grace_period():
     host = yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"]["host0"]
     grace_seconds = 60 * int(host["stop_grace_period"].removesuffix("m"))
     assert 0 < grace_seconds - int(host["environment"]["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"]) <= 10
+
+
+@pytest.mark.exhaustive
+def test_after_the_images_script_a_job_compiles_no_kernel(tmp_path):
+    cache = tmp_path / "kernels"
+    env = {"NUMBA_CACHE_DIR": str(cache), "PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
+    jobs.finish(jobs.start(["sh", ROOT / "launch" / "compile_kernels.sh"], **env))
+    compiled = set(cache.rglob("*.nbc"))
+    paths = f"store={tmp_path / 'store'}", f"run={tmp_path / 'run'}"
+    jobs.ugnn("generate", f"out={tmp_path / 'tables'}", "nodes=5000", "features=100", **env)
+    jobs.ugnn("partition", f"data.dir={tmp_path / 'tables'}", paths[0], **env)
+    jobs.ugnn("train", *paths, *SMALL, **env)
+    jobs.ugnn("infer", paths[1], "device=cpu", **env)
+    assert compiled and set(cache.rglob("*.nbc")) == compiled
