@@ -1,28 +1,43 @@
 """Runs each command, and turns a user's mistake into one message and a non-zero exit."""
 
 import os
+import pkgutil
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
 from launch import console
-from launch.analysis.models import list_models
-from launch.cli.starter import init
 from launch.cli.usage import COMMANDS
 from launch.config import Config
 from launch.config.settings import read_arguments
-from launch.doctor.job import doctor
 from launch.errors import ConfigError
-from launch.inference.job import infer
 from launch.memory import explain_out_of_memory
-from launch.partitioning import inspect, partition
 from launch.tools import TOOLS, tool
-from launch.training.job import train
 from partition.generate import generate
 from partition.store.summary import abridge_summary
 from sampling.distributed.ranks import USER_ERRORS, JobError, Ranks
+
+_JOBS = {
+    "init": "launch.cli.starter:init",
+    "partition": "launch.partitioning:partition",
+    "inspect": "launch.partitioning:inspect",
+    "train": "launch.training.job:train",
+    "infer": "launch.inference.job:infer",
+    "doctor": "launch.doctor.job:doctor",
+    "models": "launch.analysis.models:list_models",
+}
+
+
+def import_job(command: str) -> Callable[..., Any]:
+    """Returns the function that does a command's work. No command imports those of the others."""
+    if command in TOOLS:
+        return partial(tool, command)
+    if command in _JOBS:
+        return pkgutil.resolve_name(_JOBS[command])
+    return {"generate": _generate, "serve": _serve}[command]
 
 
 def _generate(config: Config) -> dict[str, Any]:
@@ -46,20 +61,11 @@ def _serve(config: Config) -> None:
 
 def run_alone(command: str, arguments: list[str]) -> None:
     """Runs a command that takes one process, and prints its result."""
-    commands: dict[str, Any] = {
-        "init": init,
-        "generate": _generate,
-        "partition": partition,
-        "inspect": inspect,
-        "serve": _serve,
-        "models": list_models,
-        **{name: partial(tool, name) for name in TOOLS},
-    }
     console.start_logging(True)
     try:
         config = Config.of(read_arguments(arguments))
         _refuse_idle_verify(command, config, arguments)
-        result = commands[command](config)
+        result = import_job(command)(config)
         if command in ("partition", "inspect") and config.format != "json":
             result = abridge_summary(result)
         if result is not None:
@@ -80,7 +86,7 @@ def _run_doctor(arguments: list[str]) -> NoReturn:
         console.show_error(error)
         sys.exit(1)
     # An orderly exit would wait for a check that hangs.
-    os._exit(0 if doctor(config) else 1)
+    os._exit(0 if import_job("doctor")(config) else 1)
 
 
 def run_on_ranks(command: str, arguments: list[str]) -> None:
@@ -92,7 +98,7 @@ def run_on_ranks(command: str, arguments: list[str]) -> None:
     try:
         with ranks.fail_together():
             config = Config.of(read_arguments(arguments))
-        result = {"train": train, "infer": infer}[command](config, ranks)
+        result = import_job(command)(config, ranks)
         if ranks.rank == 0:
             console.report(result, config.format)
     except Exception as error:

@@ -24,7 +24,7 @@ def main(argv: list[str] | None = None) -> None:
     elif wants_help:
         print(help_for(command))
     else:
-        commands = _import_commands()
+        commands = _import_commands(command)
         run = commands.run_on_ranks if COMMANDS[command].on_ranks else commands.run_alone
         try:
             run(command, arguments)
@@ -32,15 +32,17 @@ def main(argv: list[str] | None = None) -> None:
             os._exit(130)
 
 
-def _import_commands() -> ModuleType:
-    """Imports torch and the jobs, which takes seconds, and so is left until a command is to be run.
+def _import_commands(command: str) -> ModuleType:
+    """Imports torch and the command's job, which takes seconds, and so is left until a command is to be run.
 
     The imports make many objects that live as long as the process. The garbage collector is kept from visiting them,
     now and later, which saves about a second.
     """
     gc.disable()
     try:
-        return importlib.import_module("launch.cli.commands")
+        commands = importlib.import_module("launch.cli.commands")
+        commands.import_job(command)
+        return commands
     finally:
         gc.freeze()
         gc.enable()

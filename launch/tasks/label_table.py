@@ -10,7 +10,6 @@ from launch.errors import ConfigError
 from launch.tasks.base import TASKS
 from launch.tasks.config import TaskConfig
 from partition.arrays import to_numpy
-from partition.ingest.label_table import KEY, LabelTableReader
 from partition.store.manifest import Schema
 from sampling.data.ids import find_nodes
 from sampling.data.label_table import LabelledManifest, LabelTableBuilder
@@ -30,6 +29,8 @@ def with_label_table(graph: ShardedGraph, config: TaskConfig, memory: int) -> Sh
         return graph
     if config.name and "labels" not in TASKS[config.name].Config.model_fields:
         return graph  # `resolve_task` refuses the key.
+    from partition.ingest.label_table import KEY, LabelTableReader  # Most runs need no reader of tables.
+
     ranks = graph.ranks
     reader = None
     with ranks.fail_together():
@@ -54,7 +55,7 @@ def _choose_node_type(given: str | None, ntypes: list[str]) -> str:
     if given is None and len(ntypes) == 1:
         return ntypes[0]
     if given is None or given not in ntypes:
-        raise ConfigError(f"set task.node_type to the type whose ids {KEY} has: one of {', '.join(ntypes)}")
+        raise ConfigError(f"set task.node_type to the type whose ids task.labels has: one of {', '.join(ntypes)}")
     return given
 
 

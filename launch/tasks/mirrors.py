@@ -6,7 +6,7 @@ more, as views include purchases, is a real signal and no mirror.
 """
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy  # It loads `sparse` on first use.
 
 from partition.store.manifest import EXPANDER, Manifest
 from sampling.data.shards import ShardedGraph
@@ -58,7 +58,9 @@ def _find_mirrors_among(graph: ShardedGraph, suspects: list[int], targets: list[
     pairs, places = np.unique(np.concatenate(samples), return_inverse=True)
     owners = np.arange(len(suspects)).repeat(sizes)
     # [pairs, suspects]: how many edges of each suspect's sample join each pair.
-    sampled = csr_array((np.ones(len(places), np.int32), (places, owners)), shape=(len(pairs), len(suspects)))
+    sampled = scipy.sparse.csr_array(
+        (np.ones(len(places), np.int32), (places, owners)), shape=(len(pairs), len(suspects))
+    )
     indices = np.array(suspects)
     is_target = np.isin(indices, targets)
 

@@ -13,7 +13,6 @@ from launch.tasks.supervised import Classification, ClassificationConfig, Regres
 from launch.tasks.target import Target
 from partition.config import NodeTableConfig
 from partition.files.location import Location
-from partition.ingest.sql import find_sqlite_file
 from partition.store.manifest import Manifest
 from sampling.data.label_table import get_label_rows
 from sampling.data.shards import LABELS, ShardedGraph, Table
@@ -92,6 +91,8 @@ class LabelledNodeTask(NodeTask, SupervisedTask):
         if table and table.path:  # Inference reads it again, from any folder.
             self.set_keys(labels=table.model_copy(update={"path": str(Location.of(table.path))}))
         elif table and table.url and table.url.startswith("sqlite:"):
+            from partition.ingest.sql import find_sqlite_file  # Most runs need no reader of tables.
+
             self.set_keys(labels=table.model_copy(update={"url": f"sqlite:///{find_sqlite_file(table.url)}"}))
         super().resolve(manifest)
 

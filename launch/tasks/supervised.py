@@ -26,8 +26,7 @@ from launch.tasks.objectives import (
     read_least_precision,
 )
 from launch.tasks.target import Target
-from partition.ingest.labels import is_labelled
-from partition.store.manifest import Manifest, NodeType, Relation
+from partition.store.manifest import Manifest, NodeType, Relation, is_labelled
 from sampling.batch import Batch
 from sampling.data.shards import ShardedGraph, Table
 from sampling.examples.base import sum_graph_features

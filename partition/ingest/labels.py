@@ -192,9 +192,3 @@ class LabelEncoder(Encoder):
             codes = self._vocabulary.encode(members)
             flags[rows[codes >= 0], codes[codes >= 0]] = 1
         return flags
-
-
-def is_labelled(labels: np.ndarray) -> np.ndarray:
-    """Returns a mask of the rows that have any label."""
-    has_value = ~np.isnan(labels) if labels.dtype.kind == "f" else labels != UNLABELLED
-    return has_value.reshape(len(labels), -1).any(1)

@@ -10,8 +10,7 @@ from partition.external.workspace import Workspace
 from partition.hashing import hash_ids, split_codes
 from partition.ingest.files import open_content
 from partition.ingest.ids import IdMap
-from partition.ingest.labels import is_labelled
-from partition.store.manifest import SPLITS, NodeType, split_column
+from partition.store.manifest import SPLITS, NodeType, is_labelled, split_column
 from partition.store.reader import Store
 
 SHARES = (0.6, 0.2, 0.2)

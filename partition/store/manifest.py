@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import accumulate, zip_longest
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from partition.config import StoredEncode, TimeUnit
@@ -351,3 +352,9 @@ def split_column(name: str) -> str:
 def relation_column(name: Literal["in_degree", "out_degree", "looped"], relation: int) -> str:
     """Names a column of the node files that describes one relation over the whole graph."""
     return f"{name}:{relation}"
+
+
+def is_labelled(labels: np.ndarray) -> np.ndarray:
+    """Returns a mask of the rows that have any label."""
+    has_value = ~np.isnan(labels) if labels.dtype.kind == "f" else labels != UNLABELLED
+    return has_value.reshape(len(labels), -1).any(1)

@@ -1,7 +1,7 @@
 """The nodes among which the ends of held-out edges are ranked, and which of them are known to be right too."""
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy  # It loads `sparse` on first use.
 
 from sampling.data.shards import EMPTY, ShardedGraph
 from sampling.data.times import ordered_times
@@ -68,7 +68,7 @@ class Candidates:
 
     def mask_true_edges(
         self, ntype: str, end: int, relations: np.ndarray, ends: np.ndarray, times: np.ndarray
-    ) -> csr_array:
+    ) -> "scipy.sparse.csr_array":
         """Returns [edges, pool]: whether the edge, with this candidate at this end, is in the store under any split.
 
         `ends` is [edges, 2], and `end` is 0 for the source or 1 for the destination. A timed edge counts only at its
@@ -88,7 +88,7 @@ class Candidates:
             columns.append(pool_indices[is_simultaneous])
         coordinates = np.concatenate(rows), np.concatenate(columns)
         shape = len(ends), len(self.pools[ntype])
-        return csr_array((np.ones(len(coordinates[0]), bool), coordinates), shape=shape)
+        return scipy.sparse.csr_array((np.ones(len(coordinates[0]), bool), coordinates), shape=shape)
 
     def _find_edges_from_pool(self, index: int, dst: np.ndarray) -> "_PoolEdges":
         graph = self.graph

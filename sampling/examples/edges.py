@@ -13,8 +13,8 @@ from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
+import scipy  # It loads `sparse` on first use.
 import torch
-from scipy.sparse import csr_array
 
 from sampling.batch import Batch, Pairs
 from sampling.data.shards import EMPTY
@@ -55,7 +55,7 @@ class Negatives:
 
     nodes: list[np.ndarray] = field(default_factory=list)
     """[1, count] if the group's edges share them or, with times, [edges, count]."""
-    excluded: list[csr_array] = field(default_factory=list)
+    excluded: list["scipy.sparse.csr_array"] = field(default_factory=list)
     """[this rank's edges, count]: a mask of those that must not count."""
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from scipy.sparse import csr_array
+import scipy  # It loads `sparse` on first use.
 
 from partition.mixing import random_key
 from partition.store.manifest import Manifest, Relation
@@ -103,13 +103,15 @@ class TrainingLinks(_Links):
             return [pool[random_integers(len(pool), key + 1, counters)] for pool in pools]
         return [pool[None, permutation_slice(0, min(self.count, len(pool)), len(pool), key)] for pool in pools]
 
-    def _mask_later_nodes(self, ntype: str, negatives: np.ndarray, times: np.ndarray, channel: Channel) -> csr_array:
+    def _mask_later_nodes(
+        self, ntype: str, negatives: np.ndarray, times: np.ndarray, channel: Channel
+    ) -> "scipy.sparse.csr_array":
         """Returns a mask of each edge's negatives that do not exist yet at its time. Collective."""
         graph = self.graph
         if "time" not in graph.manifest.node_type(ntype).columns:
-            return csr_array(negatives.shape, dtype=bool)
+            return scipy.sparse.csr_array(negatives.shape, dtype=bool)
         created = ordered_times(graph, graph.read(graph.node_column(ntype, "time"), negatives.ravel(), channel))
-        return csr_array(created.reshape(negatives.shape) > times[:, None])
+        return scipy.sparse.csr_array(created.reshape(negatives.shape) > times[:, None])
 
     def _find_edges_to_remove(self, edges: np.ndarray) -> dict[int, np.ndarray]:
         """Returns the edges that join the ends of any of the step's targets, in either direction, by relation."""
