@@ -121,6 +121,7 @@ def start_peers(trainer: Trainer, seeds: Tensor, names: Sequence[str]) -> Iterat
     arrays |= {"features": _read_node_column(trainer, "feat"), "labels": _read_node_column(trainer, "label").long()}
     settings = {"threads": torch.get_num_threads(), "lr": trainer.config.train.lr, "model": model_settings(trainer)}
     env = os.environ | {"GLIBC_TUNABLES": _ALLOCATOR, "DGLBACKEND": "pytorch"}
+    env["GOMP_SPINCOUNT"] = "300000"  # OpenMP's own default
     with tempfile.TemporaryDirectory() as folder, ExitStack() as processes:
         for name, values in arrays.items():
             np.save(Path(folder, name), values.numpy())

@@ -16,7 +16,10 @@ def common_type(*types: pa.DataType) -> pa.DataType:
 
 
 def to_numpy(column: pa.Array) -> np.ndarray:
-    """Undoes `to_arrow`. The result is a read-only view."""
+    """Undoes `to_arrow`. The result is a read-only view.
+
+    It goes through DLPack, since Arrow's own `to_numpy` imports pandas wherever that is installed.
+    """
     if pa.types.is_fixed_size_list(column.type):
-        return column.flatten().to_numpy().reshape(len(column), column.type.list_size)
-    return column.to_numpy()
+        return np.from_dlpack(column.flatten()).reshape(len(column), column.type.list_size)
+    return np.from_dlpack(column)

@@ -4,10 +4,12 @@ It makes Numba's cache of compiled code safe for many processes at once, for ker
 and for installs that cannot be written to. All four packages use it, so it imports none of them, and not torch.
 """
 
+import gc
 import hashlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -21,14 +23,15 @@ def compiled(function: Any = None, internal: bool = False, **options: Any) -> An
     """Compiles a function as `numba.njit(**options)` does, cached on disk and running without the GIL.
 
     With no folder to write to, every process compiles for itself. An `internal` function may be called only by other
-    kernels. It compiles faster, since it has no entry from Python and is cached as a part of its callers.
+    kernels. It compiles faster, since it has no entry from Python and is cached as a part of its callers,
+    into which it is inlined unless `forceinline` is false.
     """
     if function is None:
         return partial(compiled, internal=internal, **options)
     if config.DISABLE_JIT:
         return function
     if internal:
-        kernel = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)(function)
+        kernel = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **{"forceinline": True} | options)(function)
         kernel.compile = partial(_compile_for_plain_types, kernel.compile)
         return kernel
     options |= {"nogil": True, "no_cfunc_wrapper": True}
@@ -48,8 +51,20 @@ def _compile_under_lock(compile_for: Callable[[Any], Any], lock_file: Path, sign
 
     Its own lock is taken first, as it is when one kernel calls another.
     """
-    with global_compiler_lock, FileLock(lock_file):
+    with global_compiler_lock, FileLock(lock_file), _pausing_garbage_collection():
         return _compile_for_plain_types(compile_for, signature)
+
+
+@contextmanager
+def _pausing_garbage_collection() -> Iterator[None]:
+    """Compiling makes many objects that stay alive, which the collector would visit again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _compile_for_plain_types(compile_for: Callable[[Any], Any], signature: Any) -> Any:

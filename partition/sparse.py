@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from partition.arrays import to_numpy
 from partition.caching import compiled
 from partition.errors import DataError
 
@@ -44,8 +45,8 @@ class SparseRows(NamedTuple):
     @classmethod
     def from_arrow(cls, lists: pa.Array) -> "SparseRows":
         """Returns read-only views of a column that `to_arrow` made."""
-        indices, values = (field.to_numpy() for field in lists.values.flatten())
-        return cls(lists.offsets.to_numpy() if len(lists) else np.zeros(1, np.int64), indices, values)
+        indices, values = map(to_numpy, lists.values.flatten())
+        return cls(to_numpy(lists.offsets) if len(lists) else np.zeros(1, np.int64), indices, values)
 
     def to_arrow(self) -> pa.Array:
         entries = pa.StructArray.from_arrays([pa.array(self.indices), pa.array(self.values)], ["index", "value"])

@@ -10,7 +10,7 @@ from numba import carray
 
 from partition.caching import compiled
 from partition.mixing import fraction, fractions, random_bits
-from unified.ops.compiled import in_parallel, pointer, prefetch
+from unified.ops.compiled import pointer, prefetch
 
 _AHEAD = 16  # how many iterations a prefetch comes before its read
 _SLOTS_PER_ENTRY = 16
@@ -18,7 +18,7 @@ _FEISTEL_ROUNDS = 12
 _LOW_BITS = 2**31 - 1
 
 
-@compiled
+@compiled(internal=True)
 def _random_integer(bound: int, stream: int, draw: int) -> int:
     return int(fraction(stream, draw) * bound)
 
@@ -40,44 +40,49 @@ def draw_edges(
     edges: np.ndarray,
     sources: np.ndarray,
 ) -> None:
-    """Draws in-edges uniformly, without replacement. Writes their numbers to `edges` and their sources to `sources`.
+    """Draws in-edges uniformly, without replacement. Writes their `sources` and, unless it is empty, their `edges`.
 
-    Node i's results go from `offsets[i]` to `offsets[i + 1]`, which also says how many it draws. The sources are read
-    some nodes after they were chosen and prefetched, so that choosing hides the wait for memory.
+    Node i's results go from `offsets[i]` to `offsets[i + 1]`, which also says how many it draws. At first `sources`
+    gets their positions among the node's edges. They are read some nodes later, so that choosing hides the wait.
     """
     for i in range(first, last + _AHEAD):
         if i < last:
             at = offsets[i]
-            count = offsets[i + 1] - offsets[i]
+            count = offsets[i + 1] - at
             degree = spans[i, 1] - spans[i, 0]
             stream = np.int64(random_bits(key, nodes[i]))
+            stored_at = lists[i]
             if count == degree:
                 for k in range(count):
-                    edges[at + k] = k
-                prefetch(lists[i])
-            elif count * count <= 16 * degree:  # Floyd's algorithm: count^2 steps, however large the hub.
+                    sources[np.uint64(at + k)] = k
+                prefetch(stored_at)
+            elif count * count <= 16 * degree:  # Floyd's algorithm: count^2 steps at most, however large the hub.
+                sieve = 0  # It has a bit for each pick so far, modulo 64.
                 for k in range(count):
                     top = degree - count + k
                     pick = _random_integer(top + 1, stream, k)
-                    is_taken = False
-                    for earlier in range(k):
-                        is_taken |= edges[np.uint64(at + earlier)] == pick
-                    pick = top if is_taken else pick
-                    edges[np.uint64(at + k)] = pick
-                    prefetch(lists[i] + pick * sources.itemsize)
+                    if sieve >> (pick & 63) & 1:
+                        earlier = at
+                        while earlier < at + k and sources[np.uint64(earlier)] != pick:
+                            earlier += 1
+                        pick = top if earlier < at + k else pick
+                    sieve |= 1 << (pick & 63)
+                    sources[np.uint64(at + k)] = pick
+                    prefetch(stored_at + pick * sources.itemsize)
             else:  # Selection sampling: one step for each edge.
                 end = at + count
                 for k in range(degree):
                     if at < end:
-                        edges[at] = k
+                        sources[at] = k
                         at += _random_integer(degree - k, stream, k) < end - at
         behind = i - _AHEAD
         if behind >= first:
             stored = pointer(lists[behind], sources)
-            begin = spans[behind, 0]
             for slot in range(np.uint64(offsets[behind]), np.uint64(offsets[behind + 1])):
-                sources[slot] = stored[edges[slot]]
-                edges[slot] += begin
+                position = sources[slot]
+                sources[slot] = stored[position]
+                if len(edges):
+                    edges[slot] = spans[behind, 0] + position
 
 
 @compiled
@@ -245,48 +250,50 @@ def select_edges_from(
     return counts, edges[:taken]
 
 
-def relabel(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the distinct nodes in order of first appearance, and each entry's index among them.
+def relabel(*pieces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the distinct nodes of some arrays in order of first appearance, and each entry's index among them.
 
     Time and memory follow the batch, not the graph: a slot for every node is used only where that is no worse.
     """
-    bound = int(nodes.view(np.uint64).max(initial=0)) + 1  # Unsigned, so that a damaged store cannot index below 0.
-    if bound > _SLOTS_PER_ENTRY * len(nodes):
-        return _relabel_by_hash(nodes, bound > _LOW_BITS)
-    distinct = _find_distinct(nodes, bound)
-    table = np.empty(bound, np.uint32)
-    indices = np.empty(len(nodes), np.int64)
-    in_parallel(_fill_table, len(distinct), distinct, table)
-    in_parallel(_look_up, len(nodes), nodes, table, indices)
-    return distinct, indices
-
-
-@compiled
-def _find_distinct(nodes: np.ndarray, bound: int) -> np.ndarray:
-    """Returns the distinct nodes in order. This step cannot be parallel, so it keeps a bitmap that fits the cache."""
+    count = sum(map(len, pieces))
+    # Unsigned, so that a damaged store cannot index below 0.
+    bound = 1 + max(int(piece.view(f"u{piece.itemsize}").max(initial=0)) for piece in pieces)
+    if bound > min(_SLOTS_PER_ENTRY * count, _LOW_BITS):
+        return _relabel_by_hash(np.concatenate(pieces, dtype=np.int64), bound > _LOW_BITS)
     seen = np.zeros(bound // 8 + 1, np.uint8)
-    distinct = np.empty(len(nodes), np.int64)
+    table = np.empty(bound, np.uint32)
+    distinct = np.empty(count, np.int64)
+    indices = np.empty(count, np.int64)
     num_distinct = 0
-    for node in nodes:
+    start = 0
+    for piece in pieces:
+        num_distinct = _relabel_by_table(piece, seen, table, distinct, num_distinct, indices[start:])
+        start += len(piece)
+    return distinct[:num_distinct], indices
+
+
+@compiled
+def _relabel_by_table(
+    nodes: np.ndarray, seen: np.ndarray, table: np.ndarray, distinct: np.ndarray, num_distinct: int, indices: np.ndarray
+) -> int:
+    """Adds the new nodes to `distinct`, and returns its length. `table` has the index of each node that has been seen.
+
+    It need not be cleared, since `seen` has a bit for each node. No step has a branch.
+    """
+    table_address = np.int64(table.ctypes.data)
+    for entry in range(len(nodes)):
+        prefetch(table_address + 4 * np.int64(nodes[np.uint64(min(entry + 4 * _AHEAD, len(nodes) - 1))]))
+        node = np.int64(nodes[entry])
         byte = np.uint64(node >> 3)
-        bit = 1 << (node & 7)
-        old_bits = seen[byte]
-        seen[byte] = old_bits | bit
-        distinct[np.uint64(num_distinct)] = node  # If it was seen before, the next node overwrites it.
-        num_distinct += old_bits & bit == 0
-    return distinct[:num_distinct]
-
-
-@compiled
-def _fill_table(first: int, last: int, distinct: np.ndarray, table: np.ndarray) -> None:
-    for index in range(np.uint64(first), np.uint64(last)):
-        table[np.uint64(distinct[index])] = index
-
-
-@compiled
-def _look_up(first: int, last: int, nodes: np.ndarray, table: np.ndarray, indices: np.ndarray) -> None:
-    for entry in range(np.uint64(first), np.uint64(last)):
-        indices[entry] = table[np.uint64(nodes[entry])]
+        bits = np.int64(seen[byte])
+        seen[byte] = bits | 1 << (node & 7)
+        is_old = bits >> (node & 7) & 1
+        index = num_distinct + (np.int64(table[np.uint64(node)]) - num_distinct & -is_old)
+        table[np.uint64(node)] = index
+        indices[entry] = index
+        distinct[np.uint64(num_distinct)] = node  # If it is old, the next node overwrites it.
+        num_distinct += 1 - is_old
+    return num_distinct
 
 
 @compiled
@@ -319,7 +326,7 @@ def _relabel_by_hash(nodes: np.ndarray, wide: bool) -> tuple[np.ndarray, np.ndar
     return distinct[:num_distinct], indices
 
 
-@compiled
+@compiled(internal=True)
 def _bits_for(slots: int) -> int:
     """Returns the base-2 logarithm of the smallest hash table that has this many slots."""
     bits = 4
@@ -328,7 +335,7 @@ def _bits_for(slots: int) -> int:
     return bits
 
 
-@compiled
+@compiled(internal=True)
 def _hash_slot(node: int, bits: int) -> np.int64:
     """Returns a node's slot in a table of 2^bits, by Fibonacci hashing."""
     return np.int64((np.uint64(node) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(64 - bits))

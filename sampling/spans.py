@@ -11,7 +11,8 @@ import numpy as np
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     """Returns where each segment of these lengths starts, and then where the last one stops."""
-    offsets = np.zeros(len(lengths) + 1, np.int64)
+    offsets = np.empty(len(lengths) + 1, np.int64)
+    offsets[0] = 0
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 

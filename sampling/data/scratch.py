@@ -15,7 +15,7 @@ from sampling.distributed.ranks import Ranks
 from sampling.spans import find_segment, offsets_of
 
 _BLOCK_BYTES = 1 << 24
-
+_LINE_BYTES = 64
 _VALUES_AT_ONCE = 1 << 22
 
 
@@ -67,7 +67,9 @@ class _InMemory:
     """Stands in for a `HostFile`, for a host with one rank."""
 
     def __init__(self, size: int) -> None:
-        self._bytes = np.empty(size, np.uint8)
+        buffer = np.empty(size + _LINE_BYTES, np.uint8)
+        skipped = -buffer.ctypes.data % _LINE_BYTES  # Rows that start on a cache line are summed faster.
+        self._bytes = buffer[skipped : skipped + size]
 
     def write(self, offset: int, values: np.ndarray) -> None:
         self._bytes[offset : offset + values.nbytes] = np.ascontiguousarray(values).reshape(-1).view(np.uint8)

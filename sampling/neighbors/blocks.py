@@ -188,8 +188,11 @@ class BlockSampler:
             if ntype not in frontier and not outgoing:
                 continue
             pieces = [frontier.get(ntype, EMPTY), *(draws[index].edges.pop("src") for index in outgoing)]
-            nodes = np.concatenate(pieces)
-            sources[ntype], rows = relabel(nodes) if distinct else (nodes, np.arange(len(nodes)))
+            if distinct:
+                sources[ntype], rows = relabel(*pieces)
+            else:
+                sources[ntype] = np.concatenate(pieces)
+                rows = np.arange(len(sources[ntype]))
             _, *rows_by_relation = np.split(rows, np.cumsum([len(piece) for piece in pieces])[:-1])
             source_rows.update(zip(outgoing, rows_by_relation, strict=True))
         return sources, source_rows

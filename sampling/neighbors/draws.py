@@ -52,6 +52,7 @@ class _Choice(NamedTuple):
 
     num_taken: np.ndarray
     edges: np.ndarray
+    """Their numbers, which may be left out if no further column is to be read."""
     edge_columns: dict[str, np.ndarray]
     node_columns: dict[str, np.ndarray]
 
@@ -133,11 +134,15 @@ class EdgeSampler:
             num_taken = np.maximum(choice.num_taken, 1).astype(np.float32)
             node_columns["inverse_probability"] = node_columns["count"] / num_taken
         edge_columns = choice.edge_columns
-        for name in ("src", *self.data):
-            is_there = name in ("src", *schema.columns) or (graph.edges(relation), name) in graph.derived_columns
-            if is_there and name not in edge_columns:
+        for name in ("src", *self._list_carried_columns(relation)):
+            if name not in edge_columns:
                 edge_columns[name] = graph.edge_column(relation, name).take(choice.edges)
         return SampledEdges(offsets_of(choice.num_taken), edge_columns, node_columns)
+
+    def _list_carried_columns(self, relation: int) -> list[str]:
+        stored = self.graph.manifest.relations[relation].columns
+        table = self.graph.edges(relation)
+        return [name for name in self.data if name in stored or (table, name) in self.graph.derived_columns]
 
     def _draw_uniformly(
         self, request: EdgeRequest, spans: np.ndarray, removed_spans: np.ndarray | None, num_visible: np.ndarray
@@ -146,9 +151,10 @@ class EdgeSampler:
         stored_sources = self.graph.edge_column(request.relation, "src")
         num_taken = num_visible if request.fanout == ALL else np.minimum(num_visible, request.fanout)
         offsets = offsets_of(num_taken)
-        edges = np.empty(offsets[-1], np.int64)
+        needs_numbers = removed_spans is not None or self._list_carried_columns(request.relation)
+        edges = np.empty(offsets[-1] if needs_numbers else 0, np.int64)
         sources = np.empty(offsets[-1], stored_sources.element)
-        if len(edges):
+        if len(sources):
             visible_spans = spans if removed_spans is None else np.stack([spans[:, 0], spans[:, 0] + num_visible], 1)
             lists = stored_sources.starts(spans)
             streams = _random_streams(request)

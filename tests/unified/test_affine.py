@@ -56,6 +56,7 @@ def test_several_products_with_heads_and_addends_under_their_own_mask(function, 
 def test_gradients_that_skip_zeros_equal_torchs(heads, depth, width, function, rate, threads, monkeypatch):
     torch.set_num_threads(threads)
     monkeypatch.setattr(kernels, "_MAX_SPARSE_COST", 0.9)
+    monkeypatch.setattr(kernels, "_MIN_SPARSE_ROWS", 0)
     monkeypatch.delattr(dense, "backward")
     x, weight, other, other_weight = (
         random(1301, heads, depth),

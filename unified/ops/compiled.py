@@ -41,7 +41,8 @@ def in_parallel(kernel: Callable[..., Any], rows: int | np.ndarray, *args: Any, 
     if threads <= 1:
         return [kernel(0, num_rows, *args)]
     num_tasks = min(num_tasks, _TASKS_PER_THREAD * threads)
-    cuts = [total_size * task // num_tasks for task in range(1, num_tasks)]
+    # The tasks get ever smaller, so that the threads end together.
+    cuts = [total_size - total_size * left**2 // num_tasks**2 for left in reversed(range(1, num_tasks))]
     if not isinstance(rows, int):
         cuts = np.searchsorted(rows, cuts).tolist()
     waiting = iter(list(enumerate(pairwise([0, *cuts, num_rows]))))
@@ -70,6 +71,24 @@ def pointer(_context: Any, address: Any, like: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(result))
 
     return result(types.int64, like), build
+
+
+@intrinsic
+def copy_bytes(_context: Any, target: Any, source: Any, count: Any) -> Any:
+    """Copies bytes from one integer address to another, as C's memcpy does."""
+
+    def build(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        to, start = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
+        cgutils.raw_memcpy(builder, to, start, args[2], 1)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.int64), build
+
+
+@intrinsic
+def keep_alive(_context: Any, array: Any) -> Any:
+    """Does nothing. Numba frees an array after its last use by name, even if it is still read by address."""
+    return types.void(array), lambda context, *_: context.get_dummy_value()
 
 
 @intrinsic

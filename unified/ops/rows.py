@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from partition.caching import compiled
-from unified.ops.compiled import in_parallel, pointer, prefetch, prefetch_row
+from unified.ops.compiled import copy_bytes, in_parallel, prefetch, prefetch_row
 
 _AHEAD = 16  # How many rows ahead to prefetch.
 
@@ -51,8 +51,9 @@ class Rows:
         if out is None:
             out = np.empty((len(addresses), self.width), self.element)
         assert out.shape == (len(addresses), self.width) and out.dtype == self.element
-        target = out.view(np.uint16) if self.is_half else out  # Numba has no half floats on a CPU.
-        in_parallel(_copy, len(addresses), addresses, target, cost=1 + self.width // 16)
+        assert out.flags.c_contiguous or not out.size
+        row_bytes = self.width * out.itemsize
+        in_parallel(_copy, len(addresses), addresses, out.ctypes.data, row_bytes, cost=1 + self.width // 16)
         return out
 
 
@@ -67,16 +68,21 @@ def row_addresses(matrix: np.ndarray) -> np.ndarray:
 
 
 @compiled
-def _copy(first: int, last: int, addresses: np.ndarray, out: np.ndarray) -> None:
-    width = out.shape[1]
-    if width <= 2:  # Degrees and spans: setting up the inner loop would cost more than the copy.
+def _copy(first: int, last: int, addresses: np.ndarray, out: int, row_bytes: int) -> None:
+    """Copies bytes, so that one compiled kernel serves every type of element."""
+    if row_bytes <= 16:  # Degrees and spans: a copy of a fixed size is one move.
         for row in range(first, last):
             prefetch(addresses[min(row + 2 * _AHEAD, last - 1)])
-            source = pointer(addresses[row], out)
-            out[row, 0], out[row, width - 1] = source[0], source[width - 1]
+            target = out + row * row_bytes
+            if row_bytes == 16:
+                copy_bytes(target, addresses[row], 16)
+            elif row_bytes == 8:
+                copy_bytes(target, addresses[row], 8)
+            elif row_bytes == 4:
+                copy_bytes(target, addresses[row], 4)
+            else:
+                copy_bytes(target, addresses[row], row_bytes)
         return
     for row in range(first, last):
-        prefetch_row(addresses[min(row + _AHEAD, last - 1)], width * out.itemsize)
-        source, target = pointer(addresses[row], out), out[row]
-        for column in range(width):
-            target[column] = source[column]
+        prefetch_row(addresses[min(row + _AHEAD, last - 1)], row_bytes)
+        copy_bytes(out + row * row_bytes, addresses[row], row_bytes)

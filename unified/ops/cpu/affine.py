@@ -1,5 +1,6 @@
 """Starts the kernels of `dense` on tensors. `unified.ops.affine` says what they compute, and chooses when they run."""
 
+import operator
 from collections.abc import Sequence
 from functools import reduce
 from itertools import accumulate
@@ -7,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from unified.ops.compiled import in_parallel
 from unified.ops.cpu import dense
 from unified.ops.cpu.processor import HAS_AVX2, HAS_AVX512, PANEL
-from unified.ops.cpu.tiles import NARROW_STRIP, WIDE_STRIP
+from unified.ops.cpu.tiles import LINE_BYTES, NARROW_STRIP, WIDE_STRIP
 from unified.ops.switches import refuse_second_derivatives
 
 LEVELS = 1 << 16
@@ -20,6 +21,7 @@ LEVELS = 1 << 16
 
 _FLOAT_BYTES = 4
 _SAMPLED_ROWS = 64
+_MIN_SPARSE_ROWS = 4096  # With fewer, a job would not win back the time in which that kernel compiles.
 _MAX_SPARSE_COST = 0.55 if HAS_AVX2 and not HAS_AVX512 else 0.0
 """Skipping a gradient's zeros pays if it leaves at most this share of the multiply-adds. It is measured for AVX2."""
 
@@ -83,15 +85,16 @@ class Affine(torch.autograd.Function):
         changes_grad = function != dense.NONE or drop_below
         addend_grad = torch.empty_like(grad) if changes_grad and any(needs_grad[1:3]) else None
 
-        def compute_rows(first: int, last: int) -> tuple[Tensor, Tensor]:
+        def compute_rows(first: int, last: int) -> tuple[np.ndarray, np.ndarray]:
             kernel = dense.backward_sparse if skips_zeros else dense.backward
-            sums = _allocate_zeros(8 * width).view(torch.float64), _allocate_zeros(_FLOAT_BYTES * sum(sizes))
+            sums = _allocate_zeros(8 * width).view(np.float64), _allocate_zeros(_FLOAT_BYTES * sum(sizes))
             outputs = grad if out is None else out
-            _run_kernel(kernel, first, last, width, products, ctx.epilogue, grad, outputs, addend_grad, *sums)
+            matrices = grad, outputs, addend_grad, *map(torch.from_numpy, sums)
+            _run_kernel(kernel, first, last, width, products, ctx.epilogue, *matrices)
             return sums
 
         by_task = zip(*in_parallel(compute_rows, len(grad), cost=ctx.cost), strict=True)
-        bias_grad, weight_grads = (torch.from_numpy(reduce(np.add, map(Tensor.numpy, sums))) for sums in by_task)
+        bias_grad, weight_grads = (torch.from_numpy(reduce(operator.iadd, sums)) for sums in by_task)
         addend_grad = grad if addend_grad is None else addend_grad
         grads: list[Tensor | None] = [bias_grad.float(), addend_grad, addend_grad]
         for x, x_grad, strip, flat in zip(xs, x_grads, strips, weight_grads.split(sizes), strict=True):
@@ -106,7 +109,7 @@ class Affine(torch.autograd.Function):
 
 def _is_worth_skipping_zeros(xs: Sequence[Tensor], out: Tensor | None, drop_below: int) -> bool:
     """The gradient is zero where the result is, but for a coincidence. Without a function, `out` was not kept."""
-    if not xs:
+    if not xs or len(xs[0]) < _MIN_SPARSE_ROWS:
         return False
     if out is None:
         share_kept = 1 - drop_below / LEVELS
@@ -126,11 +129,11 @@ def _round_up(count: int, multiple: int) -> int:
     return count + -count % multiple
 
 
-def _allocate_zeros(num_bytes: int) -> Tensor:
-    """Returns float32 zeros that start on a cache line. NumPy clears them, since torch would start threads to do so."""
-    zeros = torch.empty(num_bytes // _FLOAT_BYTES, dtype=torch.float32)
-    zeros.numpy().fill(0)
-    return zeros
+def _allocate_zeros(num_bytes: int) -> np.ndarray:
+    """Returns float32 zeros that start on a cache line."""
+    buffer = np.zeros(num_bytes + LINE_BYTES, np.uint8)
+    skipped = -buffer.ctypes.data % LINE_BYTES
+    return buffer[skipped : skipped + num_bytes].view(np.float32)
 
 
 def _run_kernel(
@@ -138,13 +141,21 @@ def _run_kernel(
 ) -> None:
     scratch = _allocate_zeros(dense.count_scratch(width))
     addresses = [0 if matrix is None else matrix.data_ptr() for matrix in matrices]
-    kernel(first, last, scratch.data_ptr(), dense.find_block_stride(width), width, products, epilogue, *addresses)
+    kernel(first, last, scratch.ctypes.data, dense.find_block_stride(width), width, products, epilogue, *addresses)
 
 
 def _pack_panels(weights: Tensor, panel: int) -> Tensor:
-    """Rearranges [heads, depth, columns] as [heads, panels, depth, panel], the order in which the kernels read."""
-    padded = nn.functional.pad(weights, (0, -weights.shape[2] % panel))
-    return padded.unflatten(2, (-1, panel)).transpose(1, 2).contiguous()
+    """Rearranges [heads, depth, columns] as [heads, panels, depth, panel], the order in which the kernels read.
+
+    NumPy copies them. After a copy by torch, its threads would spin on the cores that the kernel is about to need.
+    """
+    heads, depth, columns = weights.shape
+    num_whole, rest = divmod(columns, panel)
+    packed = _allocate_zeros(_FLOAT_BYTES * heads * depth * _round_up(columns, panel)).reshape(heads, -1, depth, panel)
+    whole, partial = np.split(weights.numpy(), [columns - rest], 2)
+    packed[:, :num_whole] = whole.reshape(heads, depth, num_whole, panel).transpose(0, 2, 1, 3)
+    packed[:, -1, :, :rest] = partial
+    return torch.from_numpy(packed)
 
 
 def _split_heads(x: Tensor, weight: Tensor) -> Tensor:

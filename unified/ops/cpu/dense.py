@@ -106,7 +106,7 @@ def forward(
                     result[at] = value * (keep_scale if random_values[at] >= threshold else _ZERO)
 
 
-@compiled(internal=True, fastmath={"contract"})
+@compiled(internal=True, forceinline=False, fastmath={"contract"})
 def _undo_epilogue(
     first: int,
     last: int,

@@ -5,7 +5,7 @@ import numpy as np
 from partition.caching import compiled
 
 
-@compiled(inline="always", fastmath={"contract"})
+@compiled(internal=True, fastmath={"contract"})
 def exp32(x: np.float32) -> np.float32:
     """Computes exp(x) for x up to 0, within 2e-7 of the result, in steps that vectorise. NaN passes through."""
     f = np.float32

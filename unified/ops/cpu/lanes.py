@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 _GROUP, _WORD = 4, ir.IntType(32)
 
@@ -18,6 +18,11 @@ _GROUP, _WORD = 4, ir.IntType(32)
 def lanes_for(element: np.dtype, width: int) -> tuple[Any, ...]:
     """Returns the `lanes` of a vector of 4, 16 or 64 elements, whichever suits rows of this width."""
     return (element.type(0),) * (16 if width > 32 else 4 if width > 4 else 1)
+
+
+def lanes_within(element: np.dtype, width: int) -> tuple[Any, ...]:
+    """Returns the `lanes` of the longest such vector that a row fills, or else of the shortest."""
+    return lanes_for(element, 64 if width >= 64 else 16 if width >= 16 else 4)
 
 
 class Vector(types.Type):
@@ -89,6 +94,20 @@ def load(_context: Any, lanes: Any, address: Any, count: Any) -> Any:
 
 
 @intrinsic
+def prefetch_vector(_context: Any, lanes: Any, address: Any) -> Any:
+    """Asks for as many cache lines as a vector fills, from an integer address on. Any address is safe."""
+    vector = Vector.of(lanes)
+
+    def build(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        for offset in range(0, vector.count * vector.element.bitwidth // 8, 64):
+            line = builder.inttoptr(builder.add(args[1], args[1].type(offset)), cgutils.voidptr_t)
+            _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _WORD(0), _WORD(3), _WORD(1))
+        return context.get_dummy_value()
+
+    return types.void(lanes, types.int64), build
+
+
+@intrinsic
 def store(_context: Any, address: Any, vector: Any, count: Any) -> Any:
     """Stores at most the vector's first `count` elements at an integer address."""
 
@@ -144,19 +163,13 @@ def lowest_bit(_context: Any, bits: Any) -> Any:
 
 
 def _define(symbol: Any, instruction: str) -> None:
-    @intrinsic
-    def apply(_context: Any, left: Any, right: Any) -> Any:
-        def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-            return getattr(builder, instruction)(*args, flags=("contract",))
+    @type_callable(symbol)
+    def find_type(_context: Any) -> Any:
+        return lambda left, right: left if isinstance(left, Vector) and left == right else None
 
-        return left(left, left), build
-
-    @overload(symbol)
-    def implement(left: Any, right: Any) -> Any:
-        def on_vectors(left: Any, right: Any) -> Any:
-            return apply(left, right)
-
-        return on_vectors if isinstance(left, Vector) and left == right else None
+    @lower_builtin(symbol, Vector, Vector)
+    def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return getattr(builder, instruction)(*args, flags=("contract",))
 
 
 _define(operator.add, "fadd")

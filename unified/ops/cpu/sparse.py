@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from partition.caching import compiled
-from unified.ops.compiled import pointer, prefetch, prefetch_row
-from unified.ops.cpu.lanes import load, span, splat, store, total
+from unified.ops.compiled import keep_alive, pointer, prefetch, prefetch_row
+from unified.ops.cpu.lanes import load, prefetch_vector, span, splat, store, total
 
 Located = tuple[int, int, int]
 """Where a [rows, heads, width] tensor lies: (the address of row 0, bytes from row to row, bytes from head to head).
@@ -21,15 +21,16 @@ If the second is -1, the first is the address of a table of the rows' addresses.
 Lanes = tuple[Any, ...]
 
 _AHEAD = 16  # How many edges ahead to prefetch a source's row.
+_GROUP = 16  # How many edges are summed at once.
 
 
-@compiled(inline="always")
+@compiled(internal=True)
 def address(rows: Located, j: int) -> int:
     """Returns the address of row j."""
     return rows[0] + j * rows[1] if rows[1] >= 0 else pointer(rows[0], rows[0])[j]
 
 
-@compiled(inline="always")
+@compiled(internal=True)
 def ahead(rows: Located, sources: np.ndarray, edge: int) -> int:
     """Returns the address of a row that will soon be read."""
     return address(rows, sources[np.uint64(min(edge + _AHEAD, len(sources) - 1))])
@@ -51,44 +52,60 @@ def aggregate(
 ) -> None:
     """Computes `ops.aggregate`. `out` is [destinations, heads or 1, width], and `weight` is [edges, heads].
 
-    Where `out` has one head and `weight` has several, they are added up. A destination's sum stays in registers, for
-    one vector of columns at a time.
+    Where `out` has one head and `weight` has several, they are added up. A group of edges is summed in registers, for
+    one strip of columns after another, so a wide row is read whole while it is in the fastest cache. The last strip
+    overlaps the one before, since a vector that is only partly read is slow.
     """
     _, heads, width = out.shape
-    itemsize, one, out_address = out.itemsize, out.dtype.type(1), np.int64(out.ctypes.data)
-    heads_per_output, weighted, scaled = weight.shape[1] // heads, len(weight) > 0, len(src_scale) > 0
-    row_bytes = width * itemsize + (weight.shape[1] - 1) * rows[2]
+    itemsize = out.itemsize
+    out_address = np.int64(out.ctypes.data)
+    weight_heads = weight.shape[1]
+    heads_per_output = weight_heads // heads
+    row_bytes = (weight_heads - 1) * rows[2] + width * itemsize
+    strip = span(lanes) if span(lanes) > 4 else min(width, 4)  # `lanes_within` sees to it that a row fills any other.
+
+    # Each edge of a group has the address of its source's row, that of a row to prefetch, and its source's scale.
+    scratch = np.empty(3 * _GROUP + heads * (width + span(lanes)), np.int64)
+    scratch_address = np.int64(scratch.ctypes.data)
+    starts = pointer(scratch_address, scratch)
+    upcoming = pointer(scratch_address + 8 * _GROUP, scratch)
+    scales = pointer(scratch_address + 16 * _GROUP, out)
+    weights = pointer(np.int64(weight.ctypes.data), out)
     for i in range(first, last):
-        begin, end = np.uint64(offsets[i]), np.uint64(offsets[i + 1])
-        for head in range(heads):
-            for column in range(0, width, span(lanes)):
-                count, byte_offset = min(width - column, span(lanes)), head * rows[2] + column * itemsize
-                acc = splat(lanes, 0)
-                # The first pass asks for short rows whole, and each pass for its own part of long ones.
-                prefetch_bytes = (
-                    row_bytes * (head + column == 0)
-                    if row_bytes <= 512
-                    else count * itemsize * (head == 0 or rows[2] > 0)
-                )
-                for edge in range(begin, end):
-                    j = np.uint64(sources[edge])
-                    if prefetch_bytes:
-                        next_row = ahead(rows, sources, np.int64(edge)) + byte_offset
-                        for k in range(1 if row_bytes <= 512 else heads_per_output):
-                            prefetch_row(next_row + k * rows[2], prefetch_bytes)
-                    at, scale = address(rows, np.int64(j)) + byte_offset, src_scale[j] if scaled else one
-                    if heads_per_output == 1:
-                        factor = scale * weight[edge, np.uint64(head)] if weighted else scale
-                        acc = acc + splat(lanes, factor) * load(lanes, at, count)
-                        continue
-                    for k in range(heads_per_output):
-                        acc = acc + splat(lanes, scale * weight[edge, k]) * load(lanes, at + k * rows[2], count)
-                if len(dst_scale):
-                    acc = acc * splat(lanes, dst_scale[i])
-                for k in range(heads_per_output if i < len(self_weight) else 0):
-                    at = address(rows, np.int64(i)) + byte_offset + k * rows[2]
-                    acc = acc + splat(lanes, self_weight[i]) * load(lanes, at, count)
-                store(out_address + ((i * heads + head) * width + column) * itemsize, acc, count)
+        begin, end = offsets[i], offsets[i + 1]
+        for group in range(begin, max(end, begin + 1), _GROUP):
+            num_edges = min(_GROUP, end - group)
+            for k in range(num_edges):
+                j = sources[np.uint64(group + k)]
+                starts[k] = address(rows, j)
+                upcoming[k] = ahead(rows, sources, group + k)
+                scales[k] = src_scale[np.uint64(j)] if len(src_scale) else np.float32(1)
+                prefetch(upcoming[k] + row_bytes - 1)
+
+            partial_sum = scratch_address + 24 * _GROUP
+            for output in range(heads):
+                for column in range(0, width, span(lanes)):
+                    at = min(column, width - strip) * itemsize
+                    acc = splat(lanes, 0) if group == begin else load(lanes, partial_sum, span(lanes))
+                    for head in range(output, output + heads_per_output):
+                        offset = head * rows[2] + at
+                        for k in range(num_edges):
+                            prefetch_vector(lanes, upcoming[k] + offset)
+                            factor = scales[k]
+                            if len(weight):
+                                factor *= weights[(group + k) * weight_heads + head]
+                            acc = acc + splat(lanes, factor) * load(lanes, starts[k] + offset, strip)
+                    if group + _GROUP < end:
+                        store(partial_sum, acc, span(lanes))
+                    else:
+                        if len(dst_scale):
+                            acc = acc * splat(lanes, dst_scale[np.uint64(i)])
+                        for head in range(output, output + heads_per_output if i < len(self_weight) else 0):
+                            own = load(lanes, address(rows, i) + head * rows[2] + at, strip)
+                            acc = acc + splat(lanes, self_weight[np.uint64(i)]) * own
+                        store(out_address + (i * heads + output) * width * itemsize + at, acc, strip)
+                    partial_sum += span(lanes) * itemsize
+    keep_alive(scratch)
 
 
 @compiled

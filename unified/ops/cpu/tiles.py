@@ -19,7 +19,7 @@ _LANES_32 = LANES_64[:8]
 _LANES_8 = LANES_64[:2]
 
 
-@compiled(internal=True)
+@compiled(internal=True, forceinline=False)
 def multiply(
     a: tuple[int, int, int], b: tuple[int, int, int], c: tuple[int, int], rows: int, depth: int, columns: int, add: bool
 ) -> None:
@@ -65,7 +65,7 @@ def multiply(
                 store(at + r5 * c[1], s5, count)
 
 
-@compiled(internal=True)
+@compiled(internal=True, forceinline=False)
 def add_sparse_product(
     a: tuple[int, int, int], masks: int, b: int, c: int, rows: int, strip: int, upcoming: tuple[int, int]
 ) -> None:
