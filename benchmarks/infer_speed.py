@@ -34,9 +34,9 @@ def infer_with_dgl(peer: Peer, batch_size: int) -> Tensor:
 
     sampler = MultiLayerFullNeighborSampler(1)
     h = peer.features
-    convs = peer.model.convs
+    convs: Any = peer.model.convs
     for conv in convs:
-        result = torch.empty(len(h), peer.model.readout.in_features)
+        result = torch.empty(len(h), convs[-1].fc_self.out_features)
         for seeds in torch.arange(len(h)).split(batch_size):
             inputs, _, (block,) = sampler.sample_blocks(peer.graph, seeds)
             rows = conv(block, h.index_select(0, inputs))

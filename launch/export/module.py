@@ -55,7 +55,9 @@ class ExportedModel(nn.Module):
             given[port.role, port.table] = tensor if scaler is None else scaler(tensor)
         features = {ntype: self._join_features(given, ntype) for ntype in self.model.schema.node_types}
         embedded = self.model.embed(self._build_graph(given, features), features)
-        embeddings = {(ntype,): embedded[ntype] for ntype in features} if isinstance(embedded, dict) else {(): embedded}
+        embeddings: dict[tuple[str, ...], Tensor] = {(): embedded}
+        if isinstance(embedded, dict):
+            embeddings = {(ntype,): embedded[ntype] for ntype in features}
         return tuple(
             embeddings[port.table] if port.role == "embedding" else self._compute_logits(given, embeddings, port.table)
             for port in self.outputs
@@ -124,7 +126,8 @@ class ExportedModel(nn.Module):
         dst_rows = embeddings[key[2],]
         src = _check_positions(pairs[0], src_rows.shape[0])
         dst = _check_positions(pairs[1], dst_rows.shape[0])
-        number = [relation.key for relation in list_target_relations(self.saved)].index(key)
+        target_keys: list[tuple[str, ...]] = [relation.key for relation in list_target_relations(self.saved)]
+        number = target_keys.index(key)
         relations = torch.full_like(src, number)
         if not isinstance(self.head, LabelHead):
             return self.head.get_submodule("decoder")(src_rows[src], dst_rows[dst], relations)

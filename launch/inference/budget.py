@@ -10,6 +10,7 @@ from sampling.device.copies import measure_free_memory
 from sampling.device.pipeline import PIECE_BYTES, ChunkPipeline
 
 _MAX_DEVICE_CHUNK_BYTES = 1 << 34  # No tensor of such a chunk has 2**31 elements, which some kernels could not index.
+_MAX_IN_PLACE_GROWTH = 4
 _HOST_NODE_BYTES = 256
 _HOST_EDGE_BYTES = 64
 _HOST_COPIES = 4  # Two chunks are on their way at once, and torch rounds a pinned buffer up to a power of two.
@@ -37,6 +38,9 @@ class PassBudget:
         self.pipeline = ChunkPipeline(device, min(PIECE_BYTES, self.host_bytes // _HOST_COPIES))
         self.state_room = 0
         """The bytes of states that this rank's GPU may keep."""
+        num_fitting = memory // (4 * graph.ranks.local_size * max(self.host_bytes, 1))
+        self.in_place_growth = 1 if self.pipeline.is_gpu else min(max(num_fitting, 1), _MAX_IN_PLACE_GROWTH)
+        """How many chunks the budget has room to join, for a layer so fast that setting each one up would show."""
         self._weight_of_host_byte = 0.0
         if self.pipeline.is_gpu:
             free = measure_free_memory(device)

@@ -127,6 +127,7 @@ class LayerwisePass:
         self.fanouts = fanouts or [ALL] * self.model_hops
         self.model_needs = derive_needs(model, False, device)
         budget = PassBudget(graph, memory, device, max(model.width, *model.widths), has_halo=True)
+        self._in_place_growth = budget.in_place_growth
         halo = HaloCache(graph, self.coverage, self.model_needs, self.model_hops, budget.host_bytes)
         self.keeper = StateKeeper(graph, self.coverage, halo, budget)
 
@@ -398,7 +399,10 @@ class LayerwisePass:
         if not hops:
             return self.keeper.cut(ntype, node_bytes, runs=runs)
         edge_bytes = 96
-        if not inputs.needs.in_place:
+        if inputs.needs.in_place:
+            node_bytes //= self._in_place_growth
+            edge_bytes //= self._in_place_growth
+        else:
             edge_bytes += 2 * (state_bytes + message_bytes)
             if any(group.message.per_edge for group in layer.groups()):
                 edge_bytes += 4 * message_bytes

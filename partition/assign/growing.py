@@ -59,7 +59,7 @@ def _grow_parts(
                 if parts[neighbour] == last_part:
                     weight_into_part[neighbour] += weights[edge]
                     share = weight_into_part[neighbour] / max(open_weight[neighbour], weights[edge])
-                    heapq.heappush(frontier, (-share, neighbour))
+                    heapq.heappush(frontier, (-share, neighbour))  # type: ignore[misc]
         for node in members:
             for edge in range(offsets[node], offsets[node + 1]):
                 open_weight[neighbours[edge]] -= weights[edge]

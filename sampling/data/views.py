@@ -170,7 +170,7 @@ def arrange_edges(
     if timed:
         arranged["degree"] = segment_cumsum(visible_weights[order], lengths).astype(np.float32)
         arranged["looped"] = (segment_cumsum(is_visible_loop[order], lengths) > 0).astype(np.uint8)
-    node_values = {
+    node_values: dict[str, np.ndarray] = {
         relation_column("in_degree", index): segment_sums(visible_weights, lengths).astype(np.float32),
         relation_column("looped", index): (segment_sums(is_visible_loop, lengths) > 0).astype(np.uint8),
     }

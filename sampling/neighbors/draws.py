@@ -55,6 +55,8 @@ class _Choice(NamedTuple):
     """Their numbers, which may be left out if no further column is to be read."""
     edge_columns: dict[str, np.ndarray]
     node_columns: dict[str, np.ndarray]
+    offsets: np.ndarray | None = None
+    """Those of `num_taken`, if they have been computed."""
 
 
 @dataclass(frozen=True)
@@ -131,13 +133,14 @@ class EdgeSampler:
         # Fill in the columns that the choice has left open.
         node_columns |= choice.node_columns
         if "inverse_probability" not in node_columns:
-            num_taken = np.maximum(choice.num_taken, 1).astype(np.float32)
+            num_taken = np.maximum(choice.num_taken.astype(np.float32), 1)
             node_columns["inverse_probability"] = node_columns["count"] / num_taken
         edge_columns = choice.edge_columns
         for name in ("src", *self._list_carried_columns(relation)):
             if name not in edge_columns:
                 edge_columns[name] = graph.edge_column(relation, name).take(choice.edges)
-        return SampledEdges(offsets_of(choice.num_taken), edge_columns, node_columns)
+        offsets = offsets_of(choice.num_taken) if choice.offsets is None else choice.offsets
+        return SampledEdges(offsets, edge_columns, node_columns)
 
     def _list_carried_columns(self, relation: int) -> list[str]:
         stored = self.graph.manifest.relations[relation].columns
@@ -167,7 +170,7 @@ class EdgeSampler:
             removed = self._removed_edges(request.relation)
             edges[slots] = among_visible + np.searchsorted(removed - np.arange(len(removed)), among_visible, "right")
             sources[slots] = stored_sources.take(edges[slots])
-        return _Choice(num_taken, edges, {"src": sources}, {})
+        return _Choice(num_taken, edges, {"src": sources}, {}, offsets)
 
     def _draw_by_probability(self, request: EdgeRequest, spans: np.ndarray, is_weighted: bool) -> _Choice:
         """Draws edges that each have a probability of their own: by weight, by LABOR, or both."""

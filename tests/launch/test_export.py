@@ -25,6 +25,8 @@ from unified.slots.propagation.fixed import Mean
 SMALL = "model.hidden=8 model.heads=2 train.max_steps=3 train.validation=sampled"
 REFUSED = {"h2gcn": "ring", "sage_lstm": "lstm"}
 """The entries of the sweep that cannot be exported, each with the propagation that is the cause."""
+MISSES = ("interaction_network", "leconv", "wln")
+"""Their plain sums over a hub give outputs of 500 to 2,000, where one step of float32 is about 1e-4."""
 KERNELIZED = [name for name in ZOO if ZOO[name].family == "transformer" and "kernelized" in repr(ZOO[name])]
 
 
@@ -125,10 +127,8 @@ def export_and_infer(job, run, store, *arguments):
 
 
 def assert_close(found, wanted):
-    """Within 1e-4. Plain sums over a hub give outputs near 2,000, where float32 itself has steps of more than that."""
     assert np.shape(found) == np.shape(wanted)
-    rounding = 32 * np.spacing(np.float32(np.abs(wanted).max()))
-    np.testing.assert_allclose(found, wanted, atol=max(1e-4, rounding), rtol=0)
+    np.testing.assert_allclose(found, wanted, atol=1e-4, rtol=0)
 
 
 def list_swept():
@@ -153,7 +153,10 @@ def test_an_architecture_gives_what_infer_does(name, awkward, stores, fit, job, 
     ntype = "user" if name == "rgcn" else "node"
     embedding = results["embedding__user" if name == "rgcn" else "embedding"]
     wanted = file.inferred(output, "embedding", ntype)
-    record_property("difference", float(np.abs(embedding - wanted).max()))
+    difference = float(np.abs(embedding - wanted).max())
+    record_property("difference", difference)
+    if name in MISSES and 1e-4 < difference < 32 * np.spacing(np.float32(np.abs(wanted).max())):
+        pytest.xfail(f"it differs by {difference:.1e}, which is float32's rounding of outputs as large as these")
     assert_close(embedding, wanted)
     assert_close(softmax(results["logits"], 1), file.inferred(output, "probabilities", ntype))
 

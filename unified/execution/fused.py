@@ -100,7 +100,8 @@ class _Terms:
         """Adds (P H) W for fixed relations from one node type. The destinations' own states may be read along."""
         destinations = self.destinations
         source = sums[0][0].source
-        reads_along = reads_ego and source is destinations.states[destinations.ntype]
+        # Rows that lie in the store have no gradient to gather, and are copied faster by themselves.
+        reads_along = reads_ego and source is destinations.states[destinations.ntype] and isinstance(source, Tensor)
         num_copied = len(destinations) if reads_along and len(source) > len(destinations) else 0
         batched = [(incoming, weights) for incoming, weights in sums if can_batch(weights)]
         if len(batched) + bool(num_copied) <= 1:

@@ -124,7 +124,7 @@ class Explainer:
         memory = trained.infer_config.memory
         layerwise = LayerwisePass(self._model, graph, trained.features, memory, trained.device, only, trained.fanouts)
 
-        embeddings = {}
+        embeddings: dict[tuple[str, int], Tensor] = {}
         with console.progress() as bars, console.watched(bars, "embedding") as report_progress:
             for table, nodes, rows in layerwise.run(report_progress):
                 ntype = graph.schema(table).name

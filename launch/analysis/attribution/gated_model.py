@@ -74,7 +74,7 @@ class GatedModel:
             graphs, *states = arguments
             h, h0 = (own and {key: rows[:].detach() for key, rows in own.items()} for own in states)
             for number, group in enumerate(layer.groups()):
-                contributions = []
+                contributions: list[Tensor] = []
                 for destinations in layer.destinations(graphs, h, h0) if group.propagation.hops else []:
                     if relations := group.relations_into(destinations):
                         messages = [incoming.message(incoming) for incoming in relations]

@@ -105,7 +105,7 @@ class AdditionsReader:
         """Returns the number of each of these stored or new nodes, or -1 for an id that is neither."""
         nodes = self.indexes[ntype].find_nodes(ids)
         numbers = {name: number for number, name in enumerate(new_ids[ntype], self._count_nodes(ntype))}
-        for position in np.flatnonzero(nodes < 0):
+        for position in np.flatnonzero(nodes < 0).tolist():
             nodes[position] = numbers.get(ids[position], -1)
         return nodes
 
@@ -123,7 +123,7 @@ class AdditionsReader:
             by_type[node.ntype].append(node)
         all_ids = {ntype: [node.id for node in members] for ntype, members in by_type.items()}
         columns = {}
-        links = {}
+        links: dict[tuple[str, str], Keys] = {}
         for ntype, ids in all_ids.items():
             if not ids:
                 continue

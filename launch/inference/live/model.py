@@ -70,11 +70,11 @@ class LiveModel:
         """Answers a made-up request, so that no real one waits for an import or for a kernel to be loaded."""
         graph = self.trained.graph
         ids = {}
-        for nodes in graph.manifest.node_types:
-            rows = np.arange(min(nodes.count, _EXAMPLE_NEIGHBORS))
-            ids[nodes.name] = list(map(str, graph.user_ids(graph.nodes(nodes.name), rows).to_pylist()))
-        for numbers in ([0, 0], [0, 1 << 30], [0, 1 << 40]):  # It has a kernel for each range of numbers.
-            relabel(np.array(numbers))
+        for stored in graph.manifest.node_types:
+            rows = np.arange(min(stored.count, _EXAMPLE_NEIGHBORS))
+            ids[stored.name] = list(map(str, graph.user_ids(graph.nodes(stored.name), rows).to_pylist()))
+        for highest in (0, 1 << 30):  # It has a kernel for each range of numbers, and each of their types.
+            relabel(np.array([0, highest]), np.zeros(1, np.int32))
         with suppress(DataError):  # It may be past a limit, or hold what the store takes for no value.
             nodes, edges = self.reader.make_example(ids)
             request = LiveRequest(self, nodes, edges)

@@ -1,5 +1,7 @@
 """Ranks all the items for a few users, by a run's own decoder, without those that each user has seen."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -53,7 +55,7 @@ class Recommender:
         num_stored = len(self._item_rows)
         new_items = num_stored + np.arange(len(request.additions.ids[self.item_type]))
         new_rows = request.embed(self.item_type, new_items, np.zeros(len(new_items), bool))[1]
-        decoder = self._trained.head.decoder
+        decoder: Any = self._trained.head.decoder
         pair_values = decoder.cost + 4 * self._trained.meta.target.pair_width
         tile = max(1, _VALUES_AT_ONCE // (user_rows.shape[1] + pair_values * min(len(users), _USERS_AT_ONCE)))
         starts = range(0, num_stored, tile)
@@ -94,7 +96,7 @@ class Recommender:
             histories = torch.from_numpy(described)
         relations = torch.full((len(users), 1), self._decoder_relation)
         ends = torch.tensor(user_rows)[:, None], torch.tensor(item_rows)[None]
-        return trained.head.decoder(*ends, relations, histories)[..., 0].contiguous()
+        return trained.head.get_submodule("decoder")(*ends, relations, histories)[..., 0].contiguous()
 
     def _list_seen(self, request: LiveRequest, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the pairs to leave out: a position among some sorted users, and an item's row."""
@@ -102,7 +104,7 @@ class Recommender:
         stored = users[users < graph.manifest.node_type(self.user_type).count]
         if self._transpose is None:
             spans = np.stack([self._offsets[stored], self._offsets[stored + 1]], 1)
-            take_items = self._out_neighbors.take
+            take_items: Any = self._out_neighbors.take
         else:
             spans = graph.spans[self._transpose].take(stored)
             take_items = graph.edge_column(self._transpose, "src").take

@@ -1,7 +1,5 @@
 """Starts the compiled CPU kernels on tensors. `unified.ops.fused` has their gradients and says what each computes."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,7 +7,7 @@ from torch import Tensor
 from unified.graph.adjacency import Adjacency
 from unified.ops.compiled import in_parallel
 from unified.ops.cpu import attention, sparse
-from unified.ops.cpu.lanes import lanes_for, lanes_within
+from unified.ops.cpu.lanes import lanes_for, round_down_to_lanes
 from unified.ops.rows import Rows
 from unified.ops.score import Score
 
@@ -36,13 +34,10 @@ def _locate(x: Tensor | Rows | None) -> sparse.Located:
     return x.data_ptr(), heads * width * size, width * size * (heads > 1)
 
 
-def _over_edges(
-    kernel: Any, edges: Adjacency, *args: object, width: int, lanes: int, like: Tensor, choose_lanes: Any = lanes_for
-) -> None:
+def _over_edges(kernel: object, edges: Adjacency, *args: object, width: int, lanes: int, like: Tensor) -> None:
     """Runs a kernel over all destinations. `width` is a row's, and `lanes` that of the vectors that it needs."""
     offsets_array = _array(edges.offsets)
-    vector = choose_lanes(_array(like).dtype, lanes)
-    in_parallel(kernel, offsets_array, offsets_array, *args, vector, cost=1 + width // 16)
+    in_parallel(kernel, offsets_array, offsets_array, *args, lanes_for(_array(like).dtype, lanes), cost=1 + width // 16)  # type: ignore[arg-type]
 
 
 def sum_rows(
@@ -57,7 +52,7 @@ def sum_rows(
     out = torch.empty(edges.num_dst, heads, width, dtype=x.dtype)
     factors = _optional_array(weight, out, heads), *(_optional_array(scale, out) for scale in scales)
     arguments = _array(edges.sources), _locate(x), *factors, out.numpy()
-    _over_edges(sparse.aggregate, edges, *arguments, width=heads * width, lanes=width, like=out, choose_lanes=lanes_within)
+    _over_edges(sparse.aggregate, edges, *arguments, width=heads * width, lanes=round_down_to_lanes(width), like=out)
     return out
 
 
@@ -112,7 +107,7 @@ def attend(
         after_dropout.numpy(),
         out.numpy(),
     )
-    _over_edges(attention.attend, edges, *arguments, width=heads * width, lanes=width, like=out, choose_lanes=lanes_within)
+    _over_edges(attention.attend, edges, *arguments, width=heads * width, lanes=round_down_to_lanes(width), like=out)
     return out, probabilities, after_dropout
 
 

@@ -20,9 +20,9 @@ def lanes_for(element: np.dtype, width: int) -> tuple[Any, ...]:
     return (element.type(0),) * (16 if width > 32 else 4 if width > 4 else 1)
 
 
-def lanes_within(element: np.dtype, width: int) -> tuple[Any, ...]:
-    """Returns the `lanes` of the longest such vector that a row fills, or else of the shortest."""
-    return lanes_for(element, 64 if width >= 64 else 16 if width >= 16 else 4)
+def round_down_to_lanes(width: int) -> int:
+    """Returns the length of the longest such vector that a row fills, or else of the shortest."""
+    return 64 if width >= 64 else 16 if width >= 16 else 4
 
 
 class Vector(types.Type):

@@ -62,7 +62,7 @@ def aggregate(
     weight_heads = weight.shape[1]
     heads_per_output = weight_heads // heads
     row_bytes = (weight_heads - 1) * rows[2] + width * itemsize
-    strip = span(lanes) if span(lanes) > 4 else min(width, 4)  # `lanes_within` sees to it that a row fills any other.
+    strip = span(lanes) if span(lanes) > 4 else min(width, 4)  # A row must fill any longer vector.
 
     # Each edge of a group has the address of its source's row, that of a row to prefetch, and its source's scale.
     scratch = np.empty(3 * _GROUP + heads * (width + span(lanes)), np.int64)
