@@ -6,7 +6,7 @@ import torch
 
 from tests.unified.primitives import ATTENTION, assert_same, attention_by_loop, attention_case
 from tests.unified.samples import needs_dgl
-from unified import Graph, LayerError, ops, unplanned
+from unified import Adjacency, Graph, LayerError, ops, unplanned
 from unified.ops import portable
 from unified.ops.rows import Rows, row_addresses
 
@@ -33,6 +33,19 @@ def test_aggregate_equals_a_loop_over_edges(backend, weight_shape, learned_scale
         expected[i] += dst_scale[i] * src_scale[j] * x[j] * (1 if weight is None else weight[e].reshape(-1, 1))
     torch.testing.assert_close(backend.aggregate(edges, x, weight, dst_scale, src_scale), expected)
     assert torch.autograd.gradcheck(lambda *args: backend.aggregate(edges, *args), (x, weight, dst_scale, src_scale))
+
+
+@pytest.mark.parametrize("width", [1, 4, 5, 16, 17, 63, 64, 100, 129])
+@pytest.mark.parametrize(("heads", "weight_heads"), [(1, 1), (3, 3), (1, 3)])
+def test_our_sums_equal_a_dense_product_at_the_ends_of_strips_and_groups(width, heads, weight_heads):
+    dst = torch.repeat_interleave(torch.tensor([0, 1, 15, 16, 17, 32, 33, 0, 70]))
+    edges = Adjacency.of(torch.randint(40, dst.shape), dst, 40, 9)
+    x, weight = torch.randn(40, heads, width, requires_grad=True), torch.randn(len(dst), weight_heads)
+    dst_scale, src_scale, own = torch.randn(9), torch.randn(40), torch.randn(9)
+    matrices = torch.zeros(9, 40, weight_heads).index_put((dst, edges.sources), weight, accumulate=True)
+    matrices = matrices * dst_scale[:, None, None] * src_scale[:, None] + (own[:, None] * torch.eye(9, 40))[..., None]
+    expected = torch.einsum("ijk,jkc->ikc", matrices, x.expand(-1, weight_heads, -1))
+    assert_same(ops.aggregate(edges, x, weight, dst_scale, src_scale, own), expected, [x])
 
 
 def test_softmax_of_scores_equals_torch_for_each_destination(backend):
