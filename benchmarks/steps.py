@@ -26,7 +26,12 @@ MODELS = ("sage", "gcn", "gat", "rgcn")
 RELATION_FANOUTS = "sampler.fanouts=[4,3,1]"  # for each of four, which gives about the reference's batches
 LINKS = "task.name=link_prediction"
 CHECKED = range(8)
-TOLERANCES = {"dgl": 0.02, "graphbolt": 0.02, "pyg": 0.1}  # PyG draws for a node once, and not at each hop.
+TOLERANCES = {
+    "dgl": 0.02,
+    "graphbolt": 0.02,
+    "pyg": 0.1,  # It draws for a node once, and not at each hop.
+    "dgl with exclusion": 0.04,  # It drops excluded edges from its draw, where we draw others in their place.
+}
 
 
 def collect_seeds(trainer: Trainer) -> list[Tensor]:
@@ -106,12 +111,13 @@ def compare_links(trainer: Trainer) -> dict[str, Any]:
     examples = collect_link_examples(trainer, STEPS)
     seeds = collect_seeds(trainer)
     samples = (peer.sample(seeds[step], examples[step].excluded) for step in CHECKED)
-    check_edges(trainer, [[block.num_edges() for block in blocks] for _, _, blocks in samples], "dgl")
+    check_edges(trainer, [[block.num_edges() for block in blocks] for _, _, blocks in samples], "dgl with exclusion")
     steps = {"ours": time_training(trainer), "dgl": time_steps(lambda step: peer.link_step(examples[step]))}
     return {"links": with_ratios(milliseconds(steps | {"floor": time_floor(trainer)}))}
 
 
 def with_ratios(times: dict[str, float]) -> dict[str, Any]:
+    print({name: round(ms, 1) for name, ms in times.items()}, file=sys.stderr)  # The whole run takes many minutes.
     return {"ms": times, "over_ours": {name: ms / times["ours"] for name, ms in times.items() if name != "ours"}}
 
 
