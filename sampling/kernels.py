@@ -292,7 +292,7 @@ def _relabel_by_table(
         table[np.uint64(node)] = index
         indices[entry] = index
         distinct[np.uint64(num_distinct)] = node  # If it is old, the next node overwrites it.
-        num_distinct += 1 - is_old
+        num_distinct += 1 - int(is_old)
     return num_distinct
 
 

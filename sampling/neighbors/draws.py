@@ -112,7 +112,7 @@ class EdgeSampler:
         removed = self._removed_edges(relation)
         removed_spans = find_spans_in(removed, spans) if len(removed) else None  # Each node's span of `removed`.
         num_visible = span_lengths(spans if removed_spans is None else spans - removed_spans)
-        node_columns = {"count": num_visible.astype(np.float32)}
+        node_columns: dict[str, np.ndarray] = {"count": num_visible.astype(np.float32)}
         if edge_filter.alters_degrees or "weight" in schema.columns or schema.self_loops:
             node_columns |= self._read_degrees(request, spans, removed_spans, num_visible)
 
