@@ -80,7 +80,10 @@ def test_neighbours_are_those_of_an_exact_search(client, run):
     found = client.post("/neighbors", json={"ids": [*ids, "nobody"]}).json()
     assert found["neighbors"].pop() is None and found["unknown"] == ["nobody"]
     assert np.mean([np.isin(ours, theirs) for ours, theirs in zip(found["neighbors"], ids[exact], strict=True)]) >= 0.95
-    assert found["scores"][0] == pytest.approx(cosines[0, exact[0]], abs=1e-4)
+    position = {name: index for index, name in enumerate(ids)}
+    of_found = np.take_along_axis(cosines, np.vectorize(position.get)(found["neighbors"]), 1)
+    np.testing.assert_allclose(found["scores"][:-1], of_found, atol=1e-4)
+    assert (np.diff(found["scores"][:-1]) <= 0).all()
     by_vector = client.post("/neighbors", json={"vectors": [rows["n5"]], "k": 1}).json()
     assert by_vector["neighbors"] == [["n5"]]
 
@@ -276,7 +279,12 @@ def stall(client):
 def test_stalled_clients_are_dropped(run, tmp_path):
     with server_process(tmp_path, f"run={run}", "serve.timeout=1") as (process, client):
         connections, server = stall(client), psutil.Process(process.pid)
-        jobs.wait_for(lambda: time.sleep(0.1) or len(server.net_connections()) == 1, process, seconds=60)
+
+        def only_listens_on_loopback():
+            time.sleep(0.1)
+            return {(own.status, own.laddr.ip) for own in server.net_connections()} == {("LISTEN", "127.0.0.1")}
+
+        jobs.wait_for(only_listens_on_loopback, process, seconds=60)
         assert client.post("/embeddings", json={"ids": ["n1"]}).is_success
         process.terminate()
         assert "Traceback" not in process.communicate(timeout=60)[1]
