@@ -6,6 +6,7 @@ one which only imports torch. A cold one has an empty cache of compiled kernels,
 
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -40,10 +41,11 @@ def measure_seconds(command: list[str], cache: Path) -> float:
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
-def compare(command: list[str], cache: Path) -> dict[str, float]:
+def compare(command: list[str], cache: Path, run: Path) -> dict[str, float]:
     """Runs a command cold and then warm, each time beside `import torch`."""
     beyond = []
     for _ in range(1 + _WARM_REPEATS):
+        shutil.rmtree(run, ignore_errors=True)  # Or training would resume it.
         # It ends without unloading torch, which takes a while and is no part of a start.
         baseline = measure_seconds([sys.executable, "-c", "import os, torch; os._exit(0)"], cache)
         beyond.append(measure_seconds(command, cache) - baseline)
@@ -63,4 +65,5 @@ if __name__ == "__main__":
             "first_step": [sys.executable, "-c", _EXIT_AFTER_A_STEP, *train],
             "one_step_with_scoring": [*UGNN, *train],
         }
-        console.report({job: compare(command, folder / f"cache-{job}") for job, command in commands.items()}, "table")
+        results = {job: compare(command, folder / f"cache-{job}", folder / "run") for job, command in commands.items()}
+    console.report(results, "table")

@@ -156,4 +156,4 @@ def test_after_the_images_script_a_job_compiles_no_kernel(tmp_path):
     jobs.ugnn("partition", f"data.dir={tmp_path / 'tables'}", paths[0], **env)
     jobs.ugnn("train", *paths, *SMALL, **env)
     jobs.ugnn("infer", paths[1], "device=cpu", **env)
-    assert compiled and set(cache.rglob("*.nbc")) == compiled
+    assert compiled and [file.name for file in set(cache.rglob("*.nbc")) - compiled] == []
