@@ -5,7 +5,7 @@ folder=$(mktemp -d)
 trap 'rm -r "$folder"' EXIT
 cd "$folder"
 
-ugnn generate out=tables nodes=30000 edges=600000
+ugnn generate out=tables
 ugnn partition data.dir=tables store=store partition.parts=2 partition.method=streaming
 for job in model.name=sage model.name=gcn model.name=gat task.name=link_prediction; do
     ugnn train store=store run="${job#*=}" device=cpu train.max_steps=2 "$job"
