@@ -13,9 +13,9 @@ from sampling.data.column import Column
 from sampling.data.shards import ShardedGraph
 from sampling.distributed.ranks import Ranks
 from sampling.spans import find_segment, offsets_of
+from unified.ops.rows import allocate_aligned
 
 _BLOCK_BYTES = 1 << 24
-_LINE_BYTES = 64
 _VALUES_AT_ONCE = 1 << 22
 
 
@@ -67,9 +67,7 @@ class _InMemory:
     """Stands in for a `HostFile`, for a host with one rank."""
 
     def __init__(self, size: int) -> None:
-        buffer = np.empty(size + _LINE_BYTES, np.uint8)
-        skipped = -buffer.ctypes.data % _LINE_BYTES  # Rows that start on a cache line are summed faster.
-        self._bytes = buffer[skipped : skipped + size]
+        self._bytes = allocate_aligned(size)
 
     def write(self, offset: int, values: np.ndarray) -> None:
         self._bytes[offset : offset + values.nbytes] = np.ascontiguousarray(values).reshape(-1).view(np.uint8)

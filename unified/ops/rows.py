@@ -10,6 +10,7 @@ from partition.caching import compiled
 from unified.ops.compiled import copy_bytes, in_parallel, prefetch, prefetch_row
 
 _AHEAD = 16  # How many rows ahead to prefetch.
+_LINE_BYTES = 64
 
 
 @dataclass(eq=False)
@@ -60,6 +61,13 @@ class Rows:
 def dense(x: Tensor | Rows) -> Tensor:
     """Returns `x` as a tensor, copying `Rows` out of their store."""
     return x[:] if isinstance(x, Rows) else x
+
+
+def allocate_aligned(num_bytes: int) -> np.ndarray:
+    """Returns bytes that start on a cache line, where the kernels read rows fastest. They are not cleared."""
+    buffer = np.empty(num_bytes + _LINE_BYTES, np.uint8)
+    skipped = -buffer.ctypes.data % _LINE_BYTES
+    return buffer[skipped : skipped + num_bytes]
 
 
 def row_addresses(matrix: np.ndarray) -> np.ndarray:

@@ -13,7 +13,8 @@ from torch import Tensor
 from unified.ops.compiled import in_parallel
 from unified.ops.cpu import dense
 from unified.ops.cpu.processor import HAS_AVX2, HAS_AVX512, PANEL
-from unified.ops.cpu.tiles import LINE_BYTES, NARROW_STRIP, WIDE_STRIP
+from unified.ops.cpu.tiles import NARROW_STRIP, WIDE_STRIP
+from unified.ops.rows import allocate_aligned
 from unified.ops.switches import refuse_second_derivatives
 
 LEVELS = 1 << 16
@@ -131,9 +132,9 @@ def _round_up(count: int, multiple: int) -> int:
 
 def _allocate_zeros(num_bytes: int) -> np.ndarray:
     """Returns float32 zeros that start on a cache line."""
-    buffer = np.zeros(num_bytes + LINE_BYTES, np.uint8)
-    skipped = -buffer.ctypes.data % LINE_BYTES
-    return buffer[skipped : skipped + num_bytes].view(np.float32)
+    zeros = allocate_aligned(num_bytes).view(np.float32)
+    zeros.fill(0)
+    return zeros
 
 
 def _run_kernel(
