@@ -10,7 +10,7 @@ from partition.expander import build_expander, require_plain
 from partition.external.budget import Budget, Size, format_bytes, require_disk
 from partition.external.workspace import Watch, Workspace, scratch_folder, unwatched
 from partition.files.location import Location
-from partition.graph import Graph
+from partition.graph import Edges, EdgeType, Graph
 from partition.ingest import GraphReader, Sources, open_sources
 from partition.ingest.overlap import refuse_store_among_tables
 from partition.store.manifest import KIND
@@ -61,10 +61,11 @@ def build_store(
     with work.hold():
         nodes = work.stage("nodes", inputs, Graph, reader.read_nodes)
         graph = work.stage("edges", inputs, Graph, lambda: reader.read_edges(nodes))
-        work.budget.plan(graph.size)
+        size = graph.measure(work.team)
+        work.budget.plan(size)
         if data.expander:
             require_plain(graph)
-        log.info(f"Read {sum(map(len, graph.nodes.values())):,} nodes and {graph.size.edges:,} edge rows")
+        log.info(f"Read {graph.num_nodes:,} nodes and {size.edges:,} edge rows")
         placement_inputs = [inputs, config.model_dump(exclude={"scratch"})]
         placement = work.stage(
             "placement", placement_inputs, Placement, lambda: place_nodes(work, graph, config, seed, inputs)
@@ -73,10 +74,27 @@ def build_store(
         if data.expander:  # After the placement, which random edges would only blur.
             graph.edges.append(build_expander(work, graph, data.expander, seed))
         log.info(f"Writing {publication.root}")
-        write_store(work, graph, placement, publication)
+        write_store(work, _split_relations(work, graph), placement, publication)
     for line in list_table_lines(graph.tables):
         log.info(line)
     return Store(store)
+
+
+class _OneRelation(Edges, EdgeType):
+    """What the writer takes."""
+
+
+def _split_relations(work: Workspace, graph: Graph) -> Graph:
+    relations = []
+    for edges in graph.edges:
+        for code, relation in enumerate(edges.relations):
+            spills = {"src": edges.src, "dst": edges.dst, **edges.columns}
+            if edges.codes is not None:
+                is_own = edges.codes.mapped() == code
+                spills = {name: work.spill().append(spill.mapped()[is_own]) for name, spill in spills.items()}
+            own = {"src": spills.pop("src"), "dst": spills.pop("dst"), "columns": spills, "codes": None}
+            relations.append(_OneRelation(**dict(edges) | dict(relation) | own))
+    return graph.model_copy(update={"edges": relations})
 
 
 def _check_resources(work: Workspace, size: Size, data: DataConfig, config: PartitionConfig, root: Location) -> None:

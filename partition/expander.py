@@ -4,13 +4,13 @@ import numpy as np
 
 from partition.errors import DataError
 from partition.external.workspace import Workspace
-from partition.graph import Edges, Graph
+from partition.graph import Edges, EdgeType, Graph
 from partition.store.manifest import EXPANDER
 
 
 def require_plain(graph: Graph) -> None:
     """Refuses to add an expander to a typed graph or to a set of graphs."""
-    names = [edges.name for edges in graph.edges if not edges.reverse_of]
+    names = [relation.name for edges in graph.edges if not edges.is_reverse for relation in edges.relations]
     if graph.graphs or len(graph.nodes) > 1 or len(names) > 1 or EXPANDER in names:
         raise DataError("data.expander is for one graph with one node type and one relation")
 
@@ -21,9 +21,9 @@ def build_expander(work: Workspace, graph: Graph, cycles: int, seed: int) -> Edg
     src = work.spill()
     dst = work.spill()
     rng = np.random.default_rng(seed)
-    order = np.arange(len(nodes), dtype=np.int32)
+    order = np.arange(nodes.count, dtype=np.int32)
     for _ in range(cycles):
         rng.shuffle(order)
         src.append(order)
         dst.append(np.roll(order, 1))
-    return Edges(src_type=ntype, name=EXPANDER, dst_type=ntype, src=src, dst=dst, mirrored=True)
+    return Edges(src_type=ntype, dst_type=ntype, relations=[EdgeType(name=EXPANDER)], src=src, dst=dst, mirrored=True)

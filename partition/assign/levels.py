@@ -129,7 +129,7 @@ def build_simple_graph(work: Workspace, graph: Graph) -> SimpleGraph:
 
     The order and the direction of the rows do not matter.
     """
-    sizes = [len(nodes) for nodes in graph.nodes.values()]
+    sizes = [nodes.count for nodes in graph.nodes.values()]
     add_offset = {ntype: partial(np.add, sum(sizes[:index])) for index, ntype in enumerate(graph.nodes)}
     in_degrees = np.zeros(sum(sizes), np.int64)
     is_mirrored = any(edges.mirrored for edges in graph.edges)
@@ -140,7 +140,7 @@ def build_simple_graph(work: Workspace, graph: Graph) -> SimpleGraph:
     edge_lists = [
         EdgeList(edges.src, edges.dst, add_offset[edges.src_type], add_offset[edges.dst_type])
         for edges in graph.edges
-        if not edges.reverse_of
+        if not edges.is_reverse
     ]
     # The edges' data decides which rows pair off, and so the degrees.
     data = graph.edges[0].columns if is_mirrored else {}

@@ -90,7 +90,7 @@ def _measure_loads(graph: Graph, adjacency: SimpleGraph) -> dict[str, np.ndarray
     }
     if graph.graphs is not None:
         graph_of_node = _list_graph_of_nodes(graph)
-        loads = {name: np.bincount(graph_of_node, load, len(graph.graphs)) for name, load in loads.items()}
+        loads = {name: np.bincount(graph_of_node, load, graph.graphs.count) for name, load in loads.items()}
         if graph.graphs.description.splits:
             loads["train"] = graph.graphs.find_training_rows()
     return loads

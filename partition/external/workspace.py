@@ -20,6 +20,7 @@ from pydantic import BaseModel
 from partition.errors import DataError
 from partition.external.budget import Budget
 from partition.external.spill import Ids, Spill
+from partition.external.team import Team
 from partition.files.location import FULL_DISK, Location, cache_folder
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,8 @@ def scratch_folder(store: Location, parent: str | None) -> Path:
 class Workspace:
     """Hands out scratch files and threads, and remembers finished stages."""
 
-    def __init__(self, folder: Path, budget: Budget, watch: Watch = unwatched) -> None:
+    def __init__(self, folder: Path, budget: Budget, watch: Watch = unwatched, team: Team | None = None) -> None:
+        self.team = team or Team()
         self.folder = folder
         self.budget = budget
         self.watch = watch

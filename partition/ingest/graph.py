@@ -14,7 +14,7 @@ from partition.external.budget import Size
 from partition.external.sparse import FeatureWriter, SparseSpill
 from partition.external.spill import Spill
 from partition.external.workspace import Workspace
-from partition.graph import Edges, ForeignKey, Graph, Nodes
+from partition.graph import Edges, EdgeType, ForeignKey, Graph, Nodes
 from partition.ingest.encoders import RelationEncoder
 from partition.ingest.ids import IdMap
 from partition.ingest.links import LINK, build_link_relations, inherit_times
@@ -135,7 +135,7 @@ class GraphReader:
             graph.tables.append(reader.make_record(graph.nodes[ntype].description.times))
         if graph.graphs is None and len(graph_ids):  # The graphs have no table, and are those that the nodes name.
             ids, new_rows = graph_ids.sort()
-            graph.graphs = Nodes(ids=ids)
+            graph.graphs = Nodes(ids=ids, bounds=[0, len(ids)])
             for nodes in graph.nodes.values():
                 if "graph" in nodes.columns:
                     nodes.columns["graph"] = self._renumber(nodes.columns["graph"], new_rows)
@@ -178,7 +178,7 @@ class GraphReader:
         features = feature_writer.finish()
         if isinstance(features, Spill):
             columns["feat"] = features
-        nodes = Nodes(ids=ids.ids, columns=columns, description=self._describe(reader, columns))
+        nodes = Nodes(ids=ids.ids, bounds=[0, len(ids)], columns=columns, description=self._describe(reader, columns))
         if isinstance(features, SparseSpill):
             nodes.sparse_features = features
             nodes.description.columns = nodes.list_columns()
@@ -239,10 +239,10 @@ class GraphReader:
         id_maps |= {ntype: IdMap(self.work) for ntype in tableless}
         edges: list[Edges] = []
         for key, reader in self._edge_readers.items():
-            relations = self._read_relations(key, reader, graph, id_maps)
-            times = [relation.columns["time"] for relation in relations if "time" in relation.columns]
+            table = self._read_edge_table(key, reader, graph, id_maps)
+            times = [table.columns["time"]] if "time" in table.columns else []
             graph.tables.append(reader.make_record(self._measure_range(reader, times)))
-            edges += relations
+            edges.append(table)
         links = build_link_relations(self.work, graph, id_maps, self.data)
         for ntype in tableless:
             graph.nodes[ntype] = self._make_nodes_from_ends(ntype, id_maps.pop(ntype), edges)
@@ -252,12 +252,12 @@ class GraphReader:
             for span in self.work.spans(len(link.src), 32):
                 ends = {"src": link.src.read(*span), "dst": link.dst.read(*span)}
                 types = {"src": link.src_type, "dst": link.dst_type}
-                _check_within_graphs(graph, types, ends, f"the column {link.name!r}")
+                _check_within_graphs(graph, types, ends, f"the column {link.relations[0].name!r}")
         edges += links
-        if not graph.directed and len(graph.nodes) == len(edges) == 1:
+        if not graph.directed and len(graph.nodes) == len(edges) == len(edges[0].relations) == 1:
             edges[0].mirrored = True
         elif self.data.both_ways:
-            edges += [_make_reverse(relation) for relation in edges]
+            edges += [table.reverse() for table in edges]
         _refuse_repeated_relations(edges)
         return graph.model_copy(update={"edges": edges})
 
@@ -273,43 +273,40 @@ class GraphReader:
                 relation.src = self._renumber(relation.src, new_rows)
             if relation.dst_type == ntype:
                 relation.dst = self._renumber(relation.dst, new_rows)
-        return Nodes(ids=ids)
+        return Nodes(ids=ids, bounds=[0, len(ids)])
 
-    def _read_relations(
+    def _read_edge_table(
         self, key: tuple[str, str, str], reader: RowReader, graph: Graph, id_maps: dict[str, IdMap]
-    ) -> list[Edges]:
+    ) -> Edges:
         """Reads one edge table, which a `relation` column may divide into several relations."""
         src_type, table_name, dst_type = key
-        columns_by_code: dict[int, dict[str, Spill]] = {}
+        columns: dict[str, Spill] = {}
         for batch in self._number_ends(key, reader, graph, id_maps):
-            codes = batch.pop("relation", None)
-            if codes is None:
-                self._append(columns_by_code.setdefault(0, {}), batch)
-                continue
-            order = codes.argsort(kind="stable")
-            for code, rows in enumerate(np.split(order, np.bincount(codes).cumsum()[:-1])):
-                if len(rows):
-                    selected = {name: values[rows] for name, values in batch.items()}
-                    self._append(columns_by_code.setdefault(code, {}), selected)
-        if not columns_by_code:
-            src, dst = self.work.spill("i4"), self.work.spill("i4")
-            return [Edges(src_type=src_type, name=table_name, dst_type=dst_type, src=src, dst=dst)]
+            self._append(columns, batch)
+        src, dst = (columns.pop(end, self.work.spill("i4")) for end in _ENDS)
+        codes = columns.pop("relation", None)
+        edges = Edges(src_type=src_type, dst_type=dst_type, relations=[EdgeType(name=table_name)], src=src, dst=dst)
         encoder = reader.encoders.get("relation")
-        names = encoder.vocabulary.words if isinstance(encoder, RelationEncoder) else [table_name]
-        relations = []
-        for code, columns in sorted(columns_by_code.items()):
-            src, dst = columns.pop("src"), columns.pop("dst")
-            relation = Edges(
-                src_type=src_type,
-                name=str(names[code]),
-                dst_type=dst_type,
-                src=src,
-                dst=dst,
-                columns=columns,
-                description=self._describe(reader, columns),
-            )
-            relations.append(relation)
-        return relations
+        if not len(src) and (codes is not None or not reader.num_rows or not columns):
+            return edges
+        edges.columns = columns
+        description = self._describe(reader, columns)
+        if codes is None or not isinstance(encoder, RelationEncoder):
+            edges.relations[0].description = description
+            return edges
+        names = encoder.vocabulary.words
+        used = np.flatnonzero(np.bincount(codes.mapped()))
+        edges.codes = self._renumber(codes, np.searchsorted(used, np.arange(len(names))).astype(np.int32))
+        edges.relations = [EdgeType(name=str(names[code]), description=description.model_copy()) for code in used]
+        if description.times:
+            times = columns["time"].mapped()
+            firsts = np.full(len(used), times.max())
+            lasts = np.full(len(used), times.min())
+            np.minimum.at(firsts, edges.codes.mapped(), times)
+            np.maximum.at(lasts, edges.codes.mapped(), times)
+            for relation, first, last in zip(edges.relations, firsts.tolist(), lasts.tolist(), strict=True):
+                relation.description.times = description.times.model_copy(update={"first": first, "last": last})
+        return edges
 
     def _number_ends(
         self, key: tuple[str, str, str], reader: RowReader, graph: Graph, id_maps: dict[str, IdMap]
@@ -380,11 +377,6 @@ def _check_within_graphs(graph: Graph, types: dict[str, str], columns: dict[str,
         )
 
 
-def _make_reverse(edges: Edges) -> Edges:
-    ends = {"src_type": edges.dst_type, "dst_type": edges.src_type, "src": edges.dst, "dst": edges.src}
-    return edges.model_copy(update={**ends, "name": f"rev_{edges.name}", "reverse_of": edges.name})
-
-
 def _require_graph_ids(graph: Graph, tableless: list[str]) -> None:
     lacking = tableless + [ntype for ntype, nodes in graph.nodes.items() if "graph" not in nodes.columns]
     if lacking:
@@ -393,8 +385,8 @@ def _require_graph_ids(graph: Graph, tableless: list[str]) -> None:
 
 def _refuse_repeated_relations(edges: list[Edges]) -> None:
     seen = set()
-    for relation in edges:
-        key = (relation.src_type, relation.name, relation.dst_type)
+    for table, relation in ((one, relation) for one in edges for relation in one.relations):
+        key = (table.src_type, relation.name, table.dst_type)
         if key in seen and relation.reverse_of:
             raise DataError(f"the relation {relation.name!r} is also the reverse of another; set data.directed=true")
         if key in seen:

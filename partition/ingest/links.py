@@ -11,7 +11,7 @@ from partition.config import DataConfig
 from partition.errors import DataError
 from partition.external.spill import Spill
 from partition.external.workspace import Workspace
-from partition.graph import Edges, ForeignKey, Graph, Nodes
+from partition.graph import Edges, EdgeType, ForeignKey, Graph, Nodes
 from partition.ingest.arrow import to_mask
 from partition.ingest.cells import DOUBTFUL_ID, Cells
 from partition.ingest.ids import IdMap
@@ -53,7 +53,13 @@ def build_link_relations(work: Workspace, graph: Graph, id_maps: dict[str, IdMap
 
 
 def _look_keys_up(work: Workspace, ntype: str, key: ForeignKey, targets: IdMap, data: DataConfig) -> Edges:
-    relation = Edges(src_type=ntype, name=key.column, dst_type=key.target, src=work.spill("i4"), dst=work.spill("i4"))
+    relation = Edges(
+        src_type=ntype,
+        dst_type=key.target,
+        relations=[EdgeType(name=key.column)],
+        src=work.spill("i4"),
+        dst=work.spill("i4"),
+    )
     all_ids = key.ids.mapped()
     null_words = pa.array([] if data.verbatim else DOUBTFUL_ID, pa.large_string())
     num_dangling = 0
@@ -90,7 +96,8 @@ def inherit_times(work: Workspace, graph: Graph, links: list[Edges], edges: list
     last, so that no earlier example sees it. `edges` are the relations that come from edge tables.
     """
     tables: list[Nodes | Edges] = [*graph.nodes.values(), *edges]
-    ranges = [table.description.times for table in tables if table.description.times]
+    described: list[Nodes | EdgeType] = [*graph.nodes.values(), *(kind for table in edges for kind in table.relations)]
+    ranges = [table.description.times for table in described if table.description.times]
     inheriting = [link for link in links if data.nodes[link.src_type].inherit_time]
     timed = _find_timed_types(graph, inheriting)
     heirs = [ntype for ntype in graph.nodes if ntype in timed and graph.nodes[ntype].foreign_keys]
@@ -107,7 +114,7 @@ def inherit_times(work: Workspace, graph: Graph, links: list[Edges], edges: list
         times = timeline.times[ntype]
         if timeline.lacks_own[ntype].any():
             _set_time_column(graph, ntype, work.spill().append(times), _with_range(ranges[0], times.min(), times.max()))
-            sources = [link.name for link in inheriting if link.src_type == ntype]
+            sources = [link.relations[0].name for link in inheriting if link.src_type == ntype]
             for record in graph.tables:
                 if record.key == f"data.nodes.{ntype}" and sources:
                     record.columns["source of missing times"] = sources
@@ -147,9 +154,9 @@ def _add_link_times(work: Workspace, link: Edges, row_times: np.ndarray, unit: T
         column.append(times)
         extremes += [times.min(), times.max()]
     link.columns = {"time": column}
-    link.description = Schema(columns=["time"])
+    link.relations[0].description = Schema(columns=["time"])
     if extremes:
-        link.description.times = _with_range(unit, min(extremes), max(extremes))
+        link.relations[0].description.times = _with_range(unit, min(extremes), max(extremes))
 
 
 class _Timeline:
@@ -166,8 +173,8 @@ class _Timeline:
         self.lacks_own: dict[str, np.ndarray] = {}
         for ntype in heirs:
             nodes = graph.nodes[ntype]
-            self.times[ntype] = np.full(len(nodes), self._no_time)
-            self.lacks_own[ntype] = np.ones(len(nodes), bool)
+            self.times[ntype] = np.full(len(nodes.ids), self._no_time)
+            self.lacks_own[ntype] = np.ones(len(nodes.ids), bool)
             if "time" in nodes.columns:
                 own = nodes.columns["time"].mapped()
                 self.lacks_own[ntype] = own == choose_no_time(own.dtype)
