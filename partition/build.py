@@ -49,7 +49,7 @@ def build_store(
     publication.check()
     like = None if data.like is None else Store(data.like)
     work = Workspace(scratch_folder(publication.root, config.scratch), Budget(config.memory, threads), watch)
-    reader = GraphReader(work, sources or open_sources(data, work.folder), data, like, seed)
+    reader = GraphReader(work, sources or open_sources(data, work.folder, work.team), data, like, seed)
     _check_resources(work, reader.estimate(), data, config, publication.root)
     inputs = [
         version("unified-gnn"),

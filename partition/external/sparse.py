@@ -77,7 +77,7 @@ class FeatureWriter:
     def _create(self, is_sparse: bool) -> Spill | SparseSpill:
         if is_sparse:
             return SparseSpill.create(self._work, choose_index_type(self._width).str, self._element.str)
-        return self._work.spill()
+        return self._work.spill().append(np.empty((0, self._width), self._element))
 
     def append(self, matrix: np.ndarray) -> None:
         matrix = np.ascontiguousarray(matrix)
@@ -90,16 +90,24 @@ class FeatureWriter:
         _append_dense(self._kept, matrix)
 
     def finish(self) -> Spill | SparseSpill | None:
-        """Returns all the rows, or None if there were none."""
-        kept = self._kept
-        if kept is None:
+        """Returns this rank's rows, in the form that suits those of all, or None if no rank has any. Collective."""
+        num_own = self._num_rows
+        own = [self._num_rows, self._num_entries, self._width, self._element.str]
+        shares = [share for share in self._work.team.gather_json(own) if share[0]]
+        if not shares:
             return None
+        rows_by_rank, entries_by_rank, widths, elements = zip(*shares, strict=True)
+        self._num_rows = sum(rows_by_rank)
+        self._num_entries = sum(entries_by_rank)
+        self._width = widths[0]
+        self._element = np.dtype(elements[0])
+        kept = self._create(False) if self._kept is None else self._kept
         row_bytes = self._width * self._element.itemsize
         is_sparse = self._is_sparse_enough() and self._num_rows * row_bytes >= _LEAST_DENSE_BYTES
         if is_sparse == isinstance(kept, SparseSpill):
             return kept
         converted = self._create(is_sparse)
-        for first, last in self._work.spans(self._num_rows, row_bytes):
+        for first, last in self._work.spans(num_own, row_bytes):
             if isinstance(kept, Spill):
                 matrix = kept.read(first, last)
             else:

@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from partition.errors import DataError
+from partition.external.team import Team
+from partition.ingest.agreement import find_last
 from partition.ingest.arrow import to_mask
 from partition.ingest.cells import Cells
 from partition.ingest.vocabulary import Vocabulary
@@ -25,18 +27,29 @@ class Encoder:
     width = 1
     gives_codes = False
     """Whether its features are the digits of a category's code."""
+    needs_row_numbers = False
+    """Whether it goes by `Cells.rows_before`, for which the ranks must first count their rows."""
+    warning: str | None = None
+    """What `encode` has met that the user should hear of, once."""
 
     def peek(self, *cells: Cells) -> None:
         """Sees the first rows before anything else, and may decide by them whether it `surveys`."""
 
     def survey(self, *cells: Cells) -> None:
-        """Sees the column's batches in order, before `settle`."""
+        """Sees the column's batches in order, before `settle`. Of many ranks, each sees its own, and maybe none."""
+
+    def merge(self, team: Team) -> None:
+        """Takes in the other ranks' surveys, so that all settle alike. Collective, and only for one that `surveys`."""
 
     def settle(self) -> None:
         """Comes before the first `encode`, which may then run on several threads."""
 
     def encode(self, *cells: Cells) -> np.ndarray | pa.Array:
         raise NotImplementedError
+
+    def count_entries(self, *cells: Cells) -> int:
+        """Returns how many of these rows' encoded values are not 0."""
+        return int(np.count_nonzero(self.encode(*cells)))
 
 
 class Conversion(Encoder):
@@ -56,12 +69,22 @@ class RelationEncoder(Encoder):
 
     def __init__(self) -> None:
         self.vocabulary = Vocabulary(MAX_RELATIONS)
+        self._where = ""
 
     def survey(self, *cells: Cells) -> None:
+        self._where = cells[0].where
         cells[0].refuse_line_breaks()
         self.vocabulary.add(cells[0], cells[0].values)
+        self._refuse_overflow()
+
+    def merge(self, team: Team) -> None:
+        self._where = find_last(team, self._where)
+        self.vocabulary.merge(team)
+        self._refuse_overflow()
+
+    def _refuse_overflow(self) -> None:
         if self.vocabulary.has_overflowed:
-            raise DataError(f'{cells[0].where} names over {MAX_RELATIONS:,} relations; `relation: ""` ignores it')
+            raise DataError(f'{self._where} names over {MAX_RELATIONS:,} relations; `relation: ""` ignores it')
 
     def settle(self) -> None:
         self.vocabulary.settle()
@@ -69,7 +92,7 @@ class RelationEncoder(Encoder):
     def encode(self, *cells: Cells) -> np.ndarray:
         codes = self.vocabulary.encode(cells[0].values)
         cells[0].refuse(codes < 0, "a relation is needed")
-        return codes
+        return codes.astype(np.min_scalar_type(len(self.vocabulary.words)))
 
 
 class FeatureEncoder(Encoder):

@@ -15,25 +15,25 @@ from partition.files.location import Location
 from partition.ingest.files import open_content
 from partition.ingest.tables import Batches, Table
 
-Feed = Callable[[int], Iterator[np.ndarray]]
-"""Yields a column's rows from the start, about this many at a time."""
+Feed = Callable[[int, int], Iterator[np.ndarray]]
+"""`feed(rows, first)` yields a column from its row `first` on, about `rows` rows at a time."""
 
 _STREAMS = 4  # A compressed stream can only seek forwards cheaply, so each of a few columns gets its own.
 
 
 def feed_array(values: np.ndarray) -> Feed:
     """Returns a feed of an array in memory."""
-    return lambda rows: (values[first : first + rows] for first in range(0, len(values), rows))
+    return lambda rows, first: (values[start : start + rows] for start in range(first, len(values), rows))
 
 
-def feed_range(count: int, first: int = 0) -> Feed:
-    """Returns a feed of the `count` integers from `first` on."""
-    return lambda rows: (first + np.arange(start, min(start + rows, count)) for start in range(0, count, rows))
+def feed_range(count: int, least: int = 0) -> Feed:
+    """Returns a feed of the `count` integers from `least` on."""
+    return lambda rows, first: (least + np.arange(row, min(row + rows, count)) for row in range(first, count, rows))
 
 
 def feed_column(feed: Feed, column: int) -> Feed:
     """Returns a feed of one column of a feed of matrices."""
-    return lambda rows: (values[:, column] for values in feed(rows))
+    return lambda rows, first: (values[:, column] for values in feed(rows, first))
 
 
 class NpyFeed:
@@ -73,19 +73,19 @@ class NpyFeed:
         self.shape = self.shape[::-1]
         self._by_column = not self._by_column
 
-    def __call__(self, rows: int) -> Iterator[np.ndarray]:
+    def __call__(self, rows: int, first: int) -> Iterator[np.ndarray]:
         num_rows = self.shape[0]
         width = math.prod(self.shape[1:])
         num_streams = min(width, _STREAMS) if self._by_column else 1
         with ExitStack() as stack:
             streams = [stack.enter_context(self._open()) for _ in range(num_streams)]
-            for first in range(0, num_rows, rows):
-                length = min(rows, num_rows - first)
+            for start in range(first, num_rows, rows):
+                length = min(rows, num_rows - start)
                 if self._by_column:
-                    columns = [self._read(streams[at % _STREAMS], at * num_rows + first, length) for at in range(width)]
+                    columns = [self._read(streams[at % _STREAMS], at * num_rows + start, length) for at in range(width)]
                     values = np.stack(columns, 1)
                 else:
-                    values = self._read(streams[0], first * width, length * width)
+                    values = self._read(streams[0], start * width, length * width)
                 yield values.reshape(length, *self.shape[1:])
 
     def _read(self, stream: IO[bytes], first: int, count: int) -> np.ndarray:
@@ -102,8 +102,8 @@ class NpyFeed:
 class Cursor:
     """Takes a feed's rows in runs of any length."""
 
-    def __init__(self, feed: Feed, rows: int) -> None:
-        self._chunks = feed(rows)
+    def __init__(self, feed: Feed, rows: int, first: int) -> None:
+        self._chunks = feed(rows, first)
         self._rest = np.empty(0)
 
     def take(self, count: int) -> pa.Array:
@@ -135,10 +135,13 @@ class FeedTable(Table):
         self._feeds = feeds
 
     def batches(self, positions: list[int], rows: int) -> Batches:
-        cursors = {name: Cursor(self._feeds[name], rows) for name in map(self.name, positions)}
+        return self.batches_from(0, positions, rows)
+
+    def batches_from(self, first: int, positions: list[int], rows: int) -> Batches:
+        cursors = {name: Cursor(self._feeds[name], rows, first) for name in map(self.name, positions)}
         # The last, empty batch asks for one more row, to find a feed that is too long.
-        for first in [*range(0, self.rows, rows), self.rows]:
-            count = min(rows, self.rows - first)
+        for start in [*range(first, self.rows, rows), self.rows]:
+            count = min(rows, self.rows - start)
             batch = {name: cursor.take(count or 1) for name, cursor in cursors.items()}
             if uneven := [name for name, values in batch.items() if len(values) != count]:
                 raise DataError(f"{self.file} has {self.rows:,} rows, but its {uneven[0]!r} has another number")

@@ -1,5 +1,7 @@
 """Maps users' ids to row numbers. Memory holds a hash table of row numbers; the ids themselves stay on disk."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -23,7 +25,8 @@ class IdMap:
     def __init__(self, work: Workspace, ids: Ids | None = None) -> None:
         self._work = work
         self.ids = work.ids(text=False) if ids is None else ids
-        self._types: set[str] = set()
+        self.types: set[str] = set()
+        """Those in which ids were given."""
         self._slots = np.full(16, -1, np.int32)
         self._num_indexed = 0
         self._first_id: int | None = 0
@@ -40,12 +43,11 @@ class IdMap:
     def find(self, ids: pa.Array) -> np.ndarray:
         """Returns each id's row, or -1 for an unknown id."""
         if not self._holds_text:
-            ids = _narrow(ids)
+            ids = narrow_ids(ids)
             if is_text(ids):
-                return self._find_spelled_integers(ids)
+                return _find_spelled_integers(ids, self.find)
         if self._first_id is not None:
-            rows = ids.to_numpy() - self._first_id  # Wrapping round keeps distinct ids distinct.
-            return np.where(rows.view(np.uint64) < len(self), rows, -1).astype(np.int32)
+            return find_in_range(ids, self._first_id, len(self))
         rows = np.empty(len(ids), np.int32)
         if not len(ids):
             return rows
@@ -56,20 +58,11 @@ class IdMap:
             _find_integers(view_buffers(ids)[1], self._values, self._slots, rows)
         return rows
 
-    def _find_spelled_integers(self, text: pa.Array) -> np.ndarray:
-        """Looks text up among integer ids. Only text that spells an int64 can be one of them."""
-        is_integer = pc.match_substring_regex(text, r"^(0|-?[1-9]\d{0,18})$")
-        numbers = pc.if_else(is_integer, text, None).cast(pa.decimal128(20))  # Any 19 digits fit.
-        fits = to_mask(pc.and_(pc.less_equal(numbers, _MAX_INT64), pc.greater_equal(numbers, -_MAX_INT64 - 1)))
-        rows = np.full(len(text), -1, np.int32)
-        rows[fits] = self.find(text.filter(fits).cast(pa.int64()))
-        return rows
-
     def add(self, ids: pa.Array) -> np.ndarray:
         """Returns each id's row. New ids get the next rows, in order of appearance."""
-        self._types.add("string" if is_text(ids) else str(ids.type))
+        self.types.add(name_id_type(ids))
         if not self._holds_text:
-            ids = ids if is_text(ids) else _narrow(ids)
+            ids = ids if is_text(ids) else narrow_ids(ids)
             if is_text(ids):
                 self._turn_to_text()
         ids = ids.cast(pa.large_string() if self._holds_text else pa.int64())
@@ -81,25 +74,20 @@ class IdMap:
             rows[is_new] = new_ids.indices.to_numpy() + num_known
             self.ids.append(new_ids.dictionary)
             self._index_rows_from(num_known)
-        if len(self._types) == 1:
-            self.ids.type = next(iter(self._types))
-        else:
-            self.ids.type = "string" if self._holds_text else "int64"
         return rows
+
+    def settle_type(self) -> None:
+        """Brings the ids of all the ranks' maps into one type, after the last `add`. Collective."""
+        team = self._work.team
+        types = set().union(*team.gather_json(list(self.types)))
+        if team.any(self._holds_text) and not self._holds_text:
+            self._turn_to_text()
+        self.ids.type = types.pop() if len(types) == 1 else "string" if self._holds_text else "int64"
 
     def sort(self) -> tuple[Ids, np.ndarray]:
         """Returns the ids in order, and each old row's new one. The map is of no use afterwards."""
         self._slots = self._slots[:0].copy()
-        values = self.ids.mapped()
-        order = pc.sort_indices(values).to_numpy().view(np.int64)
-        ids = self._work.ids(self.ids.offsets is not None)
-        new_rows = np.empty(len(order), np.int32)
-        for first, last in self._work.spans(len(order), 16 + len(self.ids.values) // len(order)):
-            ids.append(values.take(order[first:last]))
-            new_rows[order[first:last]] = np.arange(first, last)
-        ids.type = self.ids.type
-        self.ids.remove()
-        return ids, new_rows
+        return sort_ids(self._work, self.ids)
 
     def _turn_to_text(self) -> None:
         integers = self.ids
@@ -132,7 +120,57 @@ class IdMap:
         self._num_indexed = len(self)
 
 
-def _narrow(ids: pa.Array) -> pa.Array:
+def sort_ids(work: Workspace, ids: Ids) -> tuple[Ids, np.ndarray]:
+    """Returns the ids in order, and each old row's new one. The old ids are removed."""
+    values = ids.mapped()
+    order = pc.sort_indices(values).to_numpy().view(np.int64)
+    result = work.ids(ids.offsets is not None)
+    new_rows = np.empty(len(order), np.int32)
+    for first, last in list_id_spans(work, ids):
+        result.append(values.take(order[first:last]))
+        new_rows[order[first:last]] = np.arange(first, last)
+    result.type = ids.type
+    ids.remove()
+    return result, new_rows
+
+
+def list_id_spans(work: Workspace, ids: Ids) -> list[tuple[int, int]]:
+    """Cuts ids into runs of a chunk each, with room for the arrays that go with them."""
+    return work.spans(len(ids), 64 + len(ids.values) // max(len(ids), 1))
+
+
+def name_id_type(ids: pa.Array) -> str:
+    return "string" if is_text(ids) else str(ids.type)
+
+
+def find_first_id(ids: Ids) -> int | None:
+    """Returns the first of some ids if they are integers that count up from it, and otherwise None."""
+    if ids.offsets is not None:
+        return None
+    _, values = view_buffers(ids.mapped())
+    return int(values[0]) if _counts_up(values, 0) else None
+
+
+def find_in_range(ids: pa.Array, first_id: int, count: int) -> np.ndarray:
+    """Returns each id's row among the `count` integers from `first_id` on, or -1."""
+    ids = narrow_ids(ids)
+    if is_text(ids):
+        return _find_spelled_integers(ids, lambda integers: find_in_range(integers, first_id, count))
+    rows = ids.to_numpy() - first_id  # Wrapping round keeps distinct ids distinct.
+    return np.where(rows.view(np.uint64) < count, rows, -1).astype(np.int32)
+
+
+def _find_spelled_integers(text: pa.Array, find: Callable[[pa.Array], np.ndarray]) -> np.ndarray:
+    """Looks text up among integer ids. Only text that spells an int64 can be one of them."""
+    is_integer = pc.match_substring_regex(text, r"^(0|-?[1-9]\d{0,18})$")
+    numbers = pc.if_else(is_integer, text, None).cast(pa.decimal128(20))  # Any 19 digits fit.
+    fits = to_mask(pc.and_(pc.less_equal(numbers, _MAX_INT64), pc.greater_equal(numbers, -_MAX_INT64 - 1)))
+    rows = np.full(len(text), -1, np.int32)
+    rows[fits] = find(text.filter(fits).cast(pa.int64()))
+    return rows
+
+
+def narrow_ids(ids: pa.Array) -> pa.Array:
     """Returns the ids as int64 if all of them fit, and otherwise as text."""
     if is_text(ids):
         return as_integers(ids)

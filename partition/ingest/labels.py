@@ -10,6 +10,8 @@ import pyarrow.compute as pc
 from partition.arrays import to_arrow
 from partition.config import TableConfig
 from partition.errors import DataError
+from partition.external.team import Team
+from partition.ingest.agreement import find_last
 from partition.ingest.arrow import is_list, is_text, simplify, to_mask
 from partition.ingest.cells import Cells
 from partition.ingest.encoders import Encoder, flatten_lists
@@ -70,6 +72,13 @@ class LabelEncoder(Encoder):
         values = null_missing(values, self._config.missing) if self._lengths == {1} else values
         self._num_labels += len(values) - values.is_null(nan_is_null=True).true_count
         self._vocabulary.add(cells[0], values)
+
+    def merge(self, team: Team) -> None:
+        self._where, self._columns = find_last(team, self._where and [self._where, self._columns]) or ("", [])
+        self._lengths = set().union(*team.gather_json(list(self._lengths)))
+        self._has_floats = team.any(self._has_floats)
+        self._num_labels = team.sum(self._num_labels)
+        self._vocabulary.merge(team)
 
     def settle(self) -> None:
         vocabulary = self._vocabulary

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from partition.errors import DataError
 from partition.files.location import Location
-from partition.ingest.tables import Batches, Table
+from partition.ingest.tables import Batches, Table, skip_rows
 
 DELTA_LOG = "_delta_log"
 
@@ -40,6 +40,7 @@ class DeltaTable(Table):
     """The latest version, as it was when it was opened."""
 
     names: list[str]
+    is_counted = False
 
     def __init__(self, folder: Location) -> None:
         try:
@@ -52,6 +53,10 @@ class DeltaTable(Table):
             self._table: Any = deltalake.DeltaTable(str(folder))
             self.names = [field.name for field in self._table.schema().fields]
             self.width = len(self.names)
+            self.version: int = self._table.version()
+            protocol = self._table.protocol()
+            features = set(protocol.reader_features or []) - {"timestampNtz"}
+            self.keeps_order = protocol.min_reader_version != 2 and not features
             self.rows = self._table.count()
             self.rows = self.rows or sum(len(batch[0]) for batch in self.batches([0], 1 << 16))  # It has no statistics.
 
@@ -63,17 +68,24 @@ class DeltaTable(Table):
             raise DataError(f"cannot read the Delta table {self.file}: {str(error)[:300]}") from error
 
     def batches(self, positions: list[int], rows: int) -> Batches:
-        names = [self.names[position] for position in positions]
-        with self._reading():
-            for batch in self._scan(names, rows):
-                yield [batch[name] for name in names]
+        return self.batches_from(0, positions, rows)
 
-    def _scan(self, names: list[str], rows: int) -> Iterator[pa.RecordBatch]:
+    def batches_from(self, first: int, positions: list[int], rows: int) -> Batches:
         """Reads file after file, so that rows keep their order. Newer features need the engine, which has no order."""
-        protocol = self._table.protocol()
-        if protocol.min_reader_version == 2 or set(protocol.reader_features or []) - {"timestampNtz"}:
-            yield from pa.RecordBatchReader.from_stream(self._table.scan(columns=names))
-            return
-        dataset = self._table.to_pyarrow_dataset()
-        for fragment in sorted(dataset.get_fragments(), key=lambda fragment: fragment.path):
-            yield from fragment.to_batches(dataset.schema, names, batch_size=rows, batch_readahead=1, use_threads=False)
+        names = [self.names[position] for position in positions]
+
+        def list_columns(batches: Iterator[pa.RecordBatch]) -> Batches:
+            return ([batch[name] for name in names] for batch in batches)
+
+        with self._reading():
+            if not self.keeps_order:
+                yield from list_columns(pa.RecordBatchReader.from_stream(self._table.scan(columns=names)))
+                return
+            dataset = self._table.to_pyarrow_dataset()
+            options = {"batch_size": rows, "batch_readahead": 1, "use_threads": False}
+            for fragment in sorted(dataset.get_fragments(), key=lambda fragment: fragment.path):
+                if first and first >= (num_rows := fragment.metadata.num_rows):
+                    first -= num_rows
+                    continue
+                yield from skip_rows(list_columns(fragment.to_batches(dataset.schema, names, **options)), first)
+                first = 0

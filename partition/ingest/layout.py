@@ -7,7 +7,9 @@ from typing import Any
 
 from partition.config import Config, DataConfig, EdgeTableConfig, GraphTableConfig, NodeTableConfig
 from partition.errors import DataError
+from partition.external.team import Team
 from partition.files.location import Location
+from partition.ingest.agreement import comparing_absence, require_same
 from partition.ingest.feeds import FeedTable, feed_range
 from partition.ingest.files import COMPRESSED
 from partition.ingest.keys import guess_ends
@@ -38,27 +40,31 @@ def list_split_files(folder: Location) -> list[Location]:
     return files if "train" in splits and len(splits) > 1 else []
 
 
-def open_sources(data: DataConfig, scratch: Path | None = None) -> Sources:
+def open_sources(data: DataConfig, scratch: Path | None = None, team: Team | None = None) -> Sources:
     """Opens every table that the `data` section names, or that its folder holds.
 
-    Those of a database are copied to the disk of the folder `scratch`.
+    Those of a database are copied to the disk of the folder `scratch`. With a `team` it is a collective.
     """
+    team = team or Team()
     if data.dir is not None:
-        folder = open_folder(data.dir)
+        with comparing_absence(team, "data.dir"):
+            folder = open_folder(data.dir)
+        names = [file.name for file in folder.entries() if LAYOUT.fullmatch(file.name) or split_of_file(file.name)]
+        require_same(team, "data.dir", dict.fromkeys(names + ["raw"] * is_ogb(folder), True))
         if not is_ogb(folder):
-            return _scan_folder(folder, data)
+            return _scan_folder(folder, data, team)
         if data.tables:
             raise DataError(f"{folder} is an OGB data set, whose tables take no keys; remove {min(data.tables)}")
-        return open_ogb(folder)
+        return open_ogb(folder, team)
     if data.url and not data.tables:
         raise DataError("data.url alone names no table; `ugnn init` with the same data.url writes a config for them")
     if not data.edges and not any(nodes.links for nodes in data.nodes.values()):
         raise DataError("no edge table is given; set data.dir, data.edges.<name>.path or data.nodes.<name>.links")
     sources = Sources()
-    with Databases(scratch) as databases:
+    with Databases(scratch, team=team) as databases:
 
         def open_table(key: str, config: Config) -> Source[Config]:
-            return Source.open(key, data.with_defaults(config), databases=databases)
+            return Source.open(key, data.with_defaults(config), databases=databases, team=team)
 
         sources.nodes = {name: open_table(f"data.nodes.{name}", table) for name, table in data.nodes.items()}
         sources.graphs = open_table("data.graphs", data.graphs) if data.graphs else None
@@ -83,7 +89,7 @@ def _add_edges(sources: Sources, edges: list[tuple[str, Source[EdgeTableConfig]]
         if isinstance(matrix, MatrixMarketTable):
             for name, count in zip(key[::2], matrix.shape, strict=True):
                 if name not in sources.nodes and len(edges) == 1:  # Its size counts nodes that no edge names.
-                    table = FeedTable(matrix.file, count, {"id": feed_range(count, first=1)})
+                    table = FeedTable(matrix.file, count, {"id": feed_range(count, least=1)})
                     config = NodeTableConfig(path=str(matrix.file))
                     sources.nodes[name] = Source(f"data.nodes.{name}", config, [table], [matrix.file])
     return sources
@@ -139,7 +145,7 @@ def _name_ends(source: Source[EdgeTableConfig]) -> list[str]:
     return [table.name(pick) if isinstance(pick, int) else "" for pick in picks]
 
 
-def _scan_folder(folder: Location, data: DataConfig) -> Sources:
+def _scan_folder(folder: Location, data: DataConfig, team: Team) -> Sources:
     """Opens the tables of a folder by their names, such as nodes_user.csv or edges_user__buys__item.csv."""
     table_files: dict[tuple[str, str | None], Location] = {}
     for file in folder.entries():
@@ -152,14 +158,15 @@ def _scan_folder(folder: Location, data: DataConfig) -> Sources:
     sources = Sources()
     edges = []
     keys = set[str]()
+    configs = data.tables
 
     def open_table(
         key: str, config_type: type[Config], at: Location | list[Location], **settings: Any
     ) -> Source[Config]:
         keys.add(key)
         path = str(folder if isinstance(at, list) else at)
-        config: Any = data.tables.get(key, config_type()).model_copy(update={"path": path, **settings})
-        return Source.open(key, data.with_defaults(config), at)
+        config: Any = configs.get(key, config_type()).model_copy(update={"path": path, **settings})
+        return Source.open(key, data.with_defaults(config), at, team=team)
 
     for (role, name), file in sorted(table_files.items(), key=lambda entry: entry[0][0] == "edges"):
         if role == "nodes":
@@ -185,6 +192,6 @@ def _scan_folder(folder: Location, data: DataConfig) -> Sources:
     unread = [name for name in unread if re.search(rf"\.({_FORMATS}){COMPRESSED}$", name)]
     if unread:
         log.warning(f"Not read, since data.dir knows no table by such a name: {', '.join(unread):.400}")
-    if unknown := data.tables.keys() - keys:
+    if unknown := configs.keys() - keys:
         raise DataError(f"{min(unknown)} is not a table of data.dir, which has {', '.join(sorted(keys)):.400}")
     return _add_edges(sources, edges)

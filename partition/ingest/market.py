@@ -20,6 +20,7 @@ class MatrixMarketTable(Table):
 
     file: Location
     is_text = True
+    is_counted = False
 
     def __init__(self, file: Location, key: str) -> None:
         with open_content(file) as (content, _):

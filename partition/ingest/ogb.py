@@ -13,7 +13,9 @@ import pyarrow.csv
 
 from partition.config import EdgeTableConfig, GraphTableConfig, NodeTableConfig
 from partition.errors import DataError
+from partition.external.team import Team
 from partition.files.location import Location
+from partition.ingest.agreement import require_same_files
 from partition.ingest.feeds import Feed, FeedTable, NpyFeed, feed_array, feed_column, feed_range
 from partition.ingest.files import open_content
 from partition.ingest.sources import DEFAULT_RELATION, DEFAULT_TYPE, Source, Sources
@@ -32,7 +34,7 @@ def is_ogb(folder: Location) -> bool:
 def _feed_csv(file: Location, dtype: pa.DataType) -> Feed:
     """Returns a feed of one of OGB's CSV files, which have no header."""
 
-    def feed(rows: int) -> Iterator[np.ndarray]:
+    def feed(rows: int, first: int) -> Iterator[np.ndarray]:
         with open_content(file) as (content, _):
             line = content.readline()
             if not line:
@@ -46,21 +48,24 @@ def _feed_csv(file: Location, dtype: pa.DataType) -> Feed:
             )
             with pyarrow.csv.open_csv(content, *options) as blocks:
                 for block in blocks:
-                    yield np.stack([column.to_numpy(zero_copy_only=False) for column in block.columns], 1)
+                    if first < len(block):
+                        yield np.stack([column.to_numpy(zero_copy_only=False) for column in block[first:].columns], 1)
+                    first = max(first - len(block), 0)
 
     return feed
 
 
 def _read_whole(feed: Feed | None) -> np.ndarray:
     """Returns all of a feed's values as one vector, which is empty where there is no feed."""
-    chunks = [values.reshape(-1) for values in feed(_ROWS)] if feed else []
+    chunks = [values.reshape(-1) for values in feed(_ROWS, 0)] if feed else []
     return np.concatenate([np.empty(0, np.int64), *chunks])
 
 
 def _feed_graph_ids(counts: np.ndarray) -> Feed:
     """Returns a feed of each node's graph, given how many nodes each graph has."""
     ends = np.cumsum(counts)
-    return lambda rows: (np.searchsorted(ends, numbers, "right") for numbers in feed_range(int(ends[-1]))(rows))
+    feed_nodes = feed_range(int(ends[-1]))
+    return lambda rows, first: (np.searchsorted(ends, nodes, "right") for nodes in feed_nodes(rows, first))
 
 
 @dataclass
@@ -103,7 +108,7 @@ class _OgbFolder:
                 codes_by_split.setdefault(folders[1], np.zeros(count, np.int8))[rows] = _SPLITS.tolist().index(stem)
 
         def feed_words(codes: np.ndarray) -> Feed:
-            return lambda rows: map(_SPLITS.take, feed_array(codes)(rows))
+            return lambda rows, first: map(_SPLITS.take, feed_array(codes)(rows, first))
 
         return {
             "split" if len(codes_by_split) == 1 else f"split_{name}": feed_words(codes)
@@ -157,9 +162,9 @@ class _OgbFolder:
             first_nodes = np.cumsum(nodes) - nodes
             edge_ends = np.cumsum(counts)
 
-            def feed(rows: int) -> Iterator[np.ndarray]:
-                num_read = 0
-                for local in feed_column(pairs, side)(rows):
+            def feed(rows: int, first: int) -> Iterator[np.ndarray]:
+                num_read = first
+                for local in feed_column(pairs, side)(rows, first):
                     graphs = np.searchsorted(edge_ends[:-1], np.arange(num_read, num_read + len(local)), "right")
                     yield local + first_nodes[graphs]
                     num_read += len(local)
@@ -189,8 +194,9 @@ class _OgbFolder:
         return dict(sorted(sizes.items())), keys
 
 
-def open_ogb(root: Location) -> Sources:
+def open_ogb(root: Location, team: Team) -> Sources:
     folder = _OgbFolder(root)
+    require_same_files(team, "data.dir", list(folder.files.values()), root / "raw")
     sizes, relations = folder.read_types()
     is_typed = bool(sizes)
     if not is_typed:

@@ -14,7 +14,6 @@ from partition.ingest.arrow import simplify
 from partition.ingest.cells import Cells
 from partition.ingest.encoders import FeatureEncoder
 from partition.ingest.features.build import build_feature_encoder, join_features
-from partition.ingest.features.categories import CategoryEncoder
 from partition.ingest.features.sentences import LoadedSentenceEncoder
 from partition.ingest.labels import LabelEncoder
 from partition.ingest.links import Keys, read_keys
@@ -112,10 +111,7 @@ class RecordEncoder:
     def _build_encoder(self, encoding: Encoding) -> FeatureEncoder:
         if encoding.model:
             return LoadedSentenceEncoder(encoding)
-        encoder = build_feature_encoder(FeatureConfig(column=encoding.column), self._source, encoding, None)
-        if isinstance(encoder, CategoryEncoder):
-            encoder.warns = False
-        return encoder
+        return build_feature_encoder(FeatureConfig(column=encoding.column), self._source, encoding, None)
 
     def group_equal(self, records: Sequence[Record]) -> np.ndarray:
         """Returns a number for each row, which two share if they agree in all the columns that a store holds."""

@@ -1,10 +1,9 @@
-"""Reads one source, over all its files, as batches of the columns that the store holds."""
+"""Reads a rank's share of one source, over all its files, as batches of the columns that the store holds."""
 
+import logging
 from collections.abc import Collection, Iterator
-from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial, reduce
-from itertools import chain
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -15,39 +14,26 @@ from partition.config import DataConfig, NodeTableConfig
 from partition.errors import DataError
 from partition.external.budget import require_disk
 from partition.external.workspace import Workspace
-from partition.files.location import Location
-from partition.ingest.arrow import is_list, is_text, simplify, to_mask
-from partition.ingest.cells import AS_IS, Cells, combine_masks
+from partition.ingest.agreement import find_first, read_in_step
+from partition.ingest.arrow import is_list, simplify
+from partition.ingest.cells import Cells, combine_masks
 from partition.ingest.columns import MASKS, Picks, guess_columns, pick_columns
-from partition.ingest.encoders import (
-    Conversion,
-    Encoder,
-    FeatureEncoder,
-    RelationEncoder,
-)
+from partition.ingest.encoders import Conversion, Encoder, FeatureEncoder, RelationEncoder
 from partition.ingest.features.build import build_feature_encoder, join_features
 from partition.ingest.features.numbers import PositionEncoder
-from partition.ingest.feeds import Cursor, NpyFeed
 from partition.ingest.labels import LabelEncoder
 from partition.ingest.links import LINK, read_keys
-from partition.ingest.missing import null_missing
-from partition.ingest.sources import Pick, Source
+from partition.ingest.scanner import Fields, Scanner, count_rows
+from partition.ingest.sources import Source
 from partition.ingest.tables import Table, fold_name
 from partition.ingest.times import OptionalTimeEncoder, TimeEncoder
 from partition.sparse import measure_row_bytes
 from partition.store.manifest import Features, Schema, TableRecord, Times, split_column
 
+log = logging.getLogger(__name__)
+
 _ENDS = ("src", "dst")
-_PEEK_ROWS = 64
 _MOST_BATCH_BYTES = 1 << 24
-
-
-def _list_distinct(picks: Picks) -> list[Pick]:
-    return list(dict.fromkeys(pick for columns in picks.values() for pick in columns))
-
-
-def _count_rows(cells: dict[str, list[Cells]]) -> int:
-    return len(next(iter(cells.values()))[0].values)
 
 
 @dataclass
@@ -62,7 +48,8 @@ class RowReader:
     """Reads the files of one source.
 
     A *field* is something that the store holds, such as `id`, `label` or `feat/0`. Each is made of some of the
-    table's columns, its *picks*, and has an encoder.
+    table's columns, its *picks*, and has an encoder. Every rank guesses from the same first rows, surveys its own
+    share, and settles its encoders on the surveys of all. The constructor, `measure_times` and reading are collectives.
     """
 
     def __init__(
@@ -75,36 +62,45 @@ class RowReader:
         self.data = data
         self.like = like
         self.num_rows = sum(table.rows for table in source.tables)
-        self.num_dropped = 0
-        """How many edges the last pass left out for a missing end."""
         self._left_out = guesses.left_out
-        self._listed = listed
-        self._picks = [pick_columns(self.source, table) for table in source.tables]
+        self._is_stopped = False
+        self._picks = self._pick_columns()
         self._features = self._name_features(source.tables[0], self._picks[0]) if source.tables else {}
-        self._check_tables_agree()
         self.encoders = self._make_encoders() if source.tables else {}
-        first_picks = _list_distinct(self._picks[0]) if self._picks else []
-        self._arrays = {path: NpyFeed(Location.of(path)) for path in first_picks if isinstance(path, str)}
+        self._scanner = Scanner(work.team, self.source, self._picks, data, listed)
         if source.files is not None:
-            source.files.extend(array.file for array in self._arrays.values())
-        with closing(self._read_cells(list(self.encoders), _PEEK_ROWS)) as batches:  # type: ignore[type-var]
-            self._first_cells = next(batches, (None, {}))[1]
+            source.files.extend(array.file for array in self._scanner.arrays.values())
+        self._first_cells = self._scanner.peek()
         earlier = like.features if like else None
         self._normalize = data.normalize or (earlier.normalize if earlier else "none")
         self._dtype = data.dtype or (earlier.dtype if earlier else "float32")
+
+    @property
+    def num_dropped(self) -> int:
+        """Returns how many edges this rank's last pass left out for a missing end."""
+        return self._scanner.num_dropped
 
     def _name_features(self, table: Table, picks: Picks) -> dict[str, str]:
         """Returns the name of each feature field's column. A .npy file is called `feat`."""
         features = {name: columns[0] for name, columns in picks.items() if name.startswith("feat/")}
         return {name: fold_name(table.name(at)) if isinstance(at, int) else "feat" for name, at in features.items()}
 
-    def _check_tables_agree(self) -> None:
-        for table, picks in zip(self.source.tables, self._picks, strict=True):
-            files = f"{self.source.tables[0].file} and {table.file}"
-            if self._name_features(table, picks) != self._features:
+    def _pick_columns(self) -> list[Picks]:
+        """Returns each table's picks, which must give the same fields. Tables with the same header share theirs."""
+        tables = self.source.tables
+        headers = [(table.width, *(table.names or [])) for table in tables]
+        picks_by_header: dict[tuple, Picks] = {}
+        for table, header in zip(tables, headers, strict=True):
+            if header in picks_by_header:
+                continue
+            picks = picks_by_header[header] = pick_columns(self.source, table)
+            first_picks = picks_by_header[headers[0]]
+            files = f"{tables[0].file} and {table.file}"
+            if self._name_features(table, picks) != self._name_features(tables[0], first_picks):
                 raise DataError(f"{files} do not have the same feature columns")
-            if differing := sorted(picks.keys() ^ self._picks[0].keys()):
+            if differing := sorted(picks.keys() ^ first_picks.keys()):
                 raise DataError(f"only one of {files} has the column {differing[0]!r}")
+        return [picks_by_header[header] for header in headers]
 
     def _make_encoders(self) -> dict[str, Encoder]:
         source = self.source
@@ -145,6 +141,7 @@ class RowReader:
             return None
         for _, cells in self._read_with_progress("surveying", ["time"]):
             encoder.measure(cells["time"][0])
+        encoder.merge(self.work.team)
         return encoder if encoder.where else None
 
     def estimate_row_bytes(self) -> int:
@@ -175,10 +172,11 @@ class RowReader:
         """Refuses features that the scratch disk cannot hold, going by the density of the first rows."""
         if not (self._features and self._first_cells):
             return
-        matrices = [self.encoders[name].encode(*self._first_cells[name]) for name in self._features]
+        num_entries = sum(self.encoders[name].count_entries(*self._first_cells[name]) for name in self._features)
         width = sum(self.encoders[name].width for name in self._features)
-        entries_per_row = sum(np.count_nonzero(matrix) / len(matrix) for matrix in matrices)
-        feature_bytes = self.num_rows * self._estimate_feature_bytes(width, float(entries_per_row))
+        team = self.work.team
+        rows_on_host = self.num_rows * len(team.local_ranks) // team.size
+        feature_bytes = rows_on_host * self._estimate_feature_bytes(width, num_entries / count_rows(self._first_cells))
         require_disk({f"the features of {self.source.key}": (self.work.folder, feature_bytes)})
 
     def _choose_batch_rows(self, fields: list[str], encoded_bytes: int = 0) -> int:
@@ -187,117 +185,62 @@ class RowReader:
         row_bytes = sum(values.nbytes // len(values) for values in peeked) + encoded_bytes
         return max(min(self.work.budget.chunk_bytes // 2, _MOST_BATCH_BYTES) // max(row_bytes, 8), 1)
 
-    def _read_cells(self, fields: list[str], rows: int) -> Iterator[tuple[Table, dict[str, list[Cells]]]]:
-        """Yields the fields' columns, `rows` at a time. The ids come too, since messages name rows by them."""
-        keys = ("id", *_ENDS) if self.data.dangling == "drop" else ("id",)
-        fields = list(dict.fromkeys([name for name in keys if name in self.encoders] + fields))
-        self.num_dropped = 0
-        num_read = 0
-        picks_by_table = [{name: picks[name] for name in fields} for picks in self._picks]
-        cursors = {
-            path: Cursor(array, rows)
-            for path, array in self._arrays.items()
-            if path in _list_distinct(picks_by_table[0])
-        }
-        for table, picks in zip(self.source.tables, picks_by_table, strict=True):
-            positions = [pick for pick in _list_distinct(picks) if isinstance(pick, int)] or [0]
-            row_in_table = 0
-            for block in table.batches(positions, rows):
-                for first in range(0, len(block[0]), rows):
-                    count = min(rows, len(block[0]) - first)
-                    values: dict[Pick, Any] = {}
-                    for position, column in zip(positions, block, strict=True):
-                        values[position] = column.slice(first, count)
-                    values |= {path: cursor.take(count) for path, cursor in cursors.items()}
-                    self._check_arrays(num_read + count, finished=False)
-                    cells = self._wrap_cells(table, picks, values, range(row_in_table, row_in_table + count))
-                    kept = self._find_whole_edges(cells) if "src" in cells else None
-                    if kept is not None:
-                        values = {pick: simplify(column).take(kept) for pick, column in values.items()}
-                        cells = self._wrap_cells(table, picks, values, row_in_table + kept)
-                    if _count_rows(cells):
-                        yield table, cells
-                    num_read += count
-                    row_in_table += count
-        self._check_arrays(num_read, finished=True)
-
-    def _find_whole_edges(self, cells: dict[str, list[Cells]]) -> np.ndarray | None:
-        """Returns the rows that have both ends, or None if all do."""
-        missing = {end: cells[end][0].find_missing_ids(doubtful=end not in self._listed) for end in _ENDS}
-        either: pa.Array = reduce(pc.or_, missing.values())
-        if not either.true_count:
-            return None
-        if self.data.dangling == "error":
-            for end in _ENDS:
-                (column,) = cells[end]
-                reason = "an end is missing"
-                if self.source.key.startswith("data."):
-                    reason += "; data.dangling=drop leaves such edges out"
-                if is_text(column.values) and not column.values.null_count:
-                    reason += AS_IS
-                column.refuse(missing[end], reason)
-        self.num_dropped += either.true_count
-        return np.flatnonzero(~to_mask(either))
-
-    def _wrap_cells(
-        self, table: Table, picks: Picks, values: dict[Pick, Any], rows: range | np.ndarray
-    ) -> dict[str, list[Cells]]:
-        """Wraps a batch's columns as each field's `Cells`. `rows` are their row numbers in the table."""
-        noun = "node" if isinstance(self.source.config, NodeTableConfig) else "graph"
-
-        def name_row(field: str, row: int) -> str:
-            row_id = values[picks["id"][0]][row].as_py() if "id" in picks and field != "id" else None
-            return f"row {rows[row] + 1}" if row_id is None else f"{noun} {row_id!r:.80}"
-
-        def make_cells(field: str, pick: Pick) -> Cells:
-            name = table.name(pick) if isinstance(pick, int) else pick
-            column = null_missing(simplify(values[pick]), self.source.config.missing)
-            return Cells(table, name, column, partial(name_row, field), self.data.verbatim)
-
-        return {field: [make_cells(field, pick) for pick in columns] for field, columns in picks.items()}
-
-    def _check_arrays(self, rows: int, finished: bool) -> None:
-        """Refuses a .npy file that has fewer rows than were read or, once `finished`, more."""
-        for path, array in self._arrays.items():
-            if rows > array.shape[0] or (finished and rows < array.shape[0]):
-                more = f"{rows:,}" if finished else "more"
-                raise DataError(f"{path} has {array.shape[0]:,} rows, but {self.source.config.origin} has {more}")
-
     def _read_with_progress(
         self, verb: str, fields: list[str], encoded_bytes: int = 0
-    ) -> Iterator[tuple[Table, dict[str, list[Cells]]]]:
+    ) -> Iterator[tuple[Table, Fields]]:
         with self.work.watch(f"{verb} {self.source.key}") as report_progress:
             num_read = 0
-            for table, cells in self._read_cells(fields, self._choose_batch_rows(fields, encoded_bytes)):
-                for column in chain.from_iterable(cells.values()):
-                    column.rows_before = num_read
+            for table, cells in self._scanner.scan(fields, self._choose_batch_rows(fields, encoded_bytes)):
                 yield table, cells
-                num_read += _count_rows(cells)
-                report_progress(min(num_read / self.num_rows, 1))
+                num_read += count_rows(cells)
+                report_progress(min(num_read / self._scanner.estimated_rows, 1))
 
     def _survey(self) -> None:
         """Shows each encoder the first rows or, if it needs them, all rows, and then settles it."""
         for name, columns in self._first_cells.items():
             self.encoders[name].peek(*columns)
         surveying = [name for name, encoder in self.encoders.items() if encoder.surveys]
-        for name in self._first_cells.keys() - surveying:
-            self.encoders[name].survey(*self._first_cells[name])
+        for name, columns in self._first_cells.items():
+            if name not in surveying:
+                self.encoders[name].survey(*columns)
+        if any(encoder.needs_row_numbers for encoder in self.encoders.values()):
+            self._scanner.number_rows(surveying, self._choose_batch_rows(surveying))
         if surveying:
             for _, cells in self._read_with_progress("surveying", surveying):
                 for name in surveying:
                     self.encoders[name].survey(*cells[name])
+        for name in surveying:
+            self.encoders[name].merge(self.work.team)
         for encoder in self.encoders.values():
             encoder.settle()
 
     def read(self) -> Iterator[Rows]:
-        """Yields every row, encoded, in batches and in order."""
+        """Yields each of this rank's rows, encoded, in batches and in order."""
+        return filter(None, self.read_in_step(exchanges=False))
+
+    def read_in_step(self, exchanges: bool) -> Iterator[Rows | None]:
+        """Is `read`. If the loop over it `exchanges` anything, it yields None while only other ranks have rows left."""
+        team = self.work.team
         self._survey()
         self._require_disk_for_features()
+        yield from read_in_step(team, self._encode_all()) if exchanges else self._encode_all()
+        if self._scanner.take_earlier_marks():
+            for _ in self._encode_all():  # This refuses the first cell with the other mark.
+                pass
+        for name in self._features:
+            if self.like and (warning := find_first(team, self.encoders[name].warning)):
+                log.warning(warning)
+
+    def stop(self) -> None:
+        """Ends this rank's batches early, where it has met a fault that it will report with the others."""
+        self._is_stopped = True
+
+    def _encode_all(self) -> Iterator[Rows]:
         encoded_bytes = 4 * sum(encoder.width for encoder in self.encoders.values())
         batches = self._read_with_progress("reading", list(self.encoders), encoded_bytes)
-        yield from self.work.map(lambda batch: self._encode(*batch), batches)
+        return self.work.map(lambda batch: self._encode(*batch), takewhile(lambda _: not self._is_stopped, batches))
 
-    def _encode(self, table: Table, cells: dict[str, list[Cells]]) -> Rows:
+    def _encode(self, table: Table, cells: Fields) -> Rows:
         columns = {name: encoder.encode(*cells[name]) for name, encoder in self.encoders.items()}
         if MASKS in columns:
             columns[split_column("split")] = columns.pop(MASKS)
@@ -334,6 +277,11 @@ class RowReader:
             if difference:
                 raise DataError(f"the features of {self.source.key} differ from those of data.like: {difference}")
         return schema
+
+    def describe_times(self, extremes: tuple[float, float] | None) -> Times | None:
+        """Returns what stored times mean that run from one of the `extremes` to the other."""
+        encoder = self.encoders.get("time")
+        return encoder.describe(*extremes) if extremes and isinstance(encoder, TimeEncoder) else None
 
     def _summarize_encodings(self) -> dict[str, str]:
         """Names the encoding of each feature column that is not just taken as it is."""

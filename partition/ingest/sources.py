@@ -18,50 +18,21 @@ from partition.config import (
     TableConfig,
 )
 from partition.errors import DataError
+from partition.external.team import Team
 from partition.files.location import Location
-from partition.ingest.feeds import open_npy_table
-from partition.ingest.files import COMPRESSED, list_files, open_content
+from partition.ingest.agreement import comparing_absence, require_same, require_same_files
+from partition.ingest.files import list_files
 from partition.ingest.lakes import DELTA_LOG, DeltaTable, is_delta, refuse_table_formats
-from partition.ingest.market import BANNER, MatrixMarketTable
 from partition.ingest.names import abridge, mask_split, split_of_file
-from partition.ingest.sql import SQLITE_MAGIC, Databases
-from partition.ingest.tables import ArrowTable, JsonTable, ParquetTable, Table, WithConstants, fold_name
-from partition.ingest.text import TextTable, read_two_long_rows
+from partition.ingest.opening import open_files
+from partition.ingest.sql import Databases
+from partition.ingest.tables import Table, WithConstants, fold_name
 
 DEFAULT_TYPE = "node"
 DEFAULT_RELATION = "edge"
 
 Pick = int | str
 """A column's position, or the path of a .npy file with a row for each of the table's."""
-
-
-def open_table(file: Location, config: TableConfig, key: str, known: Collection[str] = ()) -> Table:
-    """Opens a file by its first bytes, since Spark's and Hive's have no suffix. `key` is the config's."""
-    with open_content(file) as (content, _):
-        start = content.read(16)
-    if start.startswith(b"PAR1") or (start and file.name.lower().endswith(".parquet")):
-        return ParquetTable(file)
-    if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
-        return ArrowTable(file, is_stream=start[0] == 0xFF)
-    if start.startswith(b"\x93NUMPY"):
-        return open_npy_table(file, edges=isinstance(config, EdgeTableConfig))
-    if re.search(rf"\.(jsonl?|ndjson){COMPRESSED}$", file.name.lower()):
-        return JsonTable(file, config.encoding, key)
-    if start == SQLITE_MAGIC:
-        raise DataError(f"{file} is a SQLite database; set {key}.url=sqlite:///{file} and {key}.table, and no path")
-    if start.startswith(BANNER):
-        return MatrixMarketTable(file, key)
-    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise DataError(f"{file} is a workbook or a zip archive; save its table as CSV or Parquet")
-    return read_two_long_rows(file, config, key) or TextTable(file, config, key, known)
-
-
-def _follow_training_file(files: list[Location], config: TableConfig, key: str) -> TableConfig:
-    """Where train.txt has no header, the much shorter test.txt beside it has none either."""
-    training = [file for file in files if split_of_file(file.name) == "train"]
-    if len(files) > 1 and config.header is None and training and open_table(training[0], config, key).names is None:
-        return config.model_copy(update={"header": False})
-    return config
 
 
 def _is_split_by_file(files: list[Location], tables: list[Table], config: TableConfig) -> bool:
@@ -104,15 +75,17 @@ class Source(Generic[Config]):
         at: Location | list[Location] | None = None,
         known: Collection[str] = (),
         databases: Databases | None = None,
+        team: Team | None = None,
     ) -> "Source[Config]":
         """Opens the config's files or database, or the files `at` a place. A first row with a `known` name is a header.
 
-        Sources that are given the same `databases` see one state of each.
+        Sources that are given the same `databases` see one state of each. With a `team` it is a collective.
         """
+        team = team or Team()
         if config.is_sql:
             if config.url is None:
                 raise DataError(f"{key}.url is required, to say which database holds {config.origin}")
-            with nullcontext(databases) if databases else Databases() as connections:
+            with nullcontext(databases) if databases else Databases(team=team) as connections:
                 copy = connections.copy_table(config.url, config.table, config.query, key)
             return cls(key, config, [copy] if copy.rows else [], [], copy.digest)
         if not (at or config.path):
@@ -123,13 +96,16 @@ class Source(Generic[Config]):
             at = files[0]
         elif is_delta(at):
             delta = DeltaTable(at)
+            require_same(team, key, {at.name: [delta.version, delta.rows, delta.names]})
             return cls(key, config, [delta] if delta.rows else [], list_files(at / DELTA_LOG, f"{key}.path"))
         else:
-            files = list_files(at, f"{key}.path")
+            with comparing_absence(team, key):
+                files = list_files(at, f"{key}.path")
             if files != [at]:
                 refuse_table_formats(files, f"{key}.path")
-        opening_config = _follow_training_file(files, config, key)
-        tables = [_add_hive_columns(open_table(file, opening_config, key, known), file, at) for file in files]
+        require_same_files(team, key, files, at)
+        tables = open_files(files, config, key, known, team)
+        tables = [_add_hive_columns(table, file, at) for file, table in zip(files, tables, strict=True)]
         if _is_split_by_file(files, tables, config):
             tables = [
                 WithConstants(table, {"split": split_of_file(file.name)})
@@ -145,6 +121,10 @@ class Source(Generic[Config]):
     def links(self) -> dict[str, str]:
         """Returns the node type that each of its foreign keys points to. Only node tables have any."""
         return self.config.links if isinstance(self.config, NodeTableConfig) else {}
+
+    def list_shapes(self) -> list[tuple[list[str] | None, int]]:
+        """Returns each table's columns and number of rows."""
+        return [(table.names, table.rows) for table in self.tables]
 
     def find(self, table: Table, setting: str, column: Column | None, usual: str) -> Pick | None:
         """Returns the column that a setting names or, when it is unset, the one called `usual`, if any."""
@@ -222,9 +202,12 @@ class Sources:
     edges: dict[tuple[str, str, str], Source[EdgeTableConfig]] = field(default_factory=dict)
     graphs: Source[GraphTableConfig] | None = None
 
+    def list_all(self) -> list[Source]:
+        return [*self.nodes.values(), *self.edges.values(), *([self.graphs] if self.graphs else [])]
+
     def stamp(self) -> Any:
         """Returns a value that changes when any of the files, or of the databases' rows, does."""
-        sources: list[Source] = [*self.nodes.values(), *self.edges.values(), *([self.graphs] if self.graphs else [])]
+        sources = self.list_all()
         stamps = [
             secrets.token_hex() if source.files is None else [file.fs.info(file.path) for file in source.files]
             for source in sources

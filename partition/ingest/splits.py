@@ -19,22 +19,28 @@ SHARES = (0.6, 0.2, 0.2)
 def draw_split(
     work: Workspace, ids: IdMap, labels: Spill, seed: int, earlier: Store | None, like: NodeType | None
 ) -> np.ndarray:
-    """Returns each row's split, by a hash of its id. Rows that `like`, a table of `earlier`, had drawn keep theirs."""
+    """Returns each row's split, by a hash of its id. Rows that `like`, a table of `earlier`, had drawn keep theirs.
+
+    `ids` and `labels` are this rank's. Collective.
+    """
     codes = np.zeros(len(labels), np.int8)
     values = ids.ids.mapped()
     for first, last in work.spans(len(labels), labels.row_bytes + 64):
         drawn = split_codes(hash_ids(values[first:last], seed), SHARES)
         codes[first:last] = np.where(is_labelled(labels.read(first, last)), drawn, 0)
     is_new = codes > 0
-    if earlier and like and like.random_split:
+    if earlier and like and like.random_split and len(codes):
         for old_ids, old_codes in _read_split(earlier, like):
             rows = ids.find(old_ids.cast(pa.large_string()))
             kept = (rows >= 0) & (old_codes > 0) & (codes[rows] > 0)
             codes[rows[kept]] = old_codes[kept]
             is_new[rows[kept]] = False
-    if codes.any() and not (codes == SPLITS["train"]).any():
-        rows = np.flatnonzero(is_new if is_new.any() else codes)
-        codes[rows[hash_ids(values.take(rows), seed).argmin()]] = SPLITS["train"]
+    team = work.team
+    if team.any(codes.any()) and not team.any((codes == SPLITS["train"]).any()):
+        rows = np.flatnonzero(is_new if team.any(is_new.any()) else codes)
+        hashes = hash_ids(values.take(rows), seed)
+        least = team.concatenate(np.sort(hashes)[:1]).min()
+        codes[rows[hashes == least]] = SPLITS["train"]
     return codes
 
 

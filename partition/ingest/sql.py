@@ -1,13 +1,10 @@
 """Tables and queries of SQLite and PostgreSQL, through ADBC.
 
-Each is streamed once into an unnamed file, which every later pass reads. All that one command takes from a database
+Each is streamed once, by rank 0, into a copy which every later pass reads. All that one command takes from a database
 comes from one read-only transaction, so the tables agree with each other whatever is being written meanwhile.
 """
 
-import hashlib
 import importlib
-import mmap
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,9 +15,11 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from partition.errors import DataError
+from partition.external.team import Team
 from partition.files.credentials import drop_hidden_password, hide_in_message, remove_password
 from partition.files.location import FULL_DISK
-from partition.ingest.tables import BLOCK_BYTES, Batches, Table
+from partition.ingest.copies import CopiedTable
+from partition.ingest.tables import BLOCK_BYTES
 
 SQLITE_MAGIC = b"SQLite format 3\0"
 
@@ -197,11 +196,12 @@ class Postgres(Database):
 class Databases(ExitStack):
     """Keeps one transaction for each URL until it is closed. The tables that it has copied outlive it."""
 
-    def __init__(self, scratch: Path | None = None, most_rows: int | None = None) -> None:
+    def __init__(self, scratch: Path | None = None, most_rows: int | None = None, team: Team | None = None) -> None:
         """The copies lie on the disk of `scratch`, and hold the first `most_rows` rows, or all."""
         super().__init__()
         self._folder = scratch and next(folder for folder in (scratch, *scratch.parents) if folder.is_dir())
         self._most_rows = most_rows
+        self._team = team or Team()
         self._open: dict[str, Database] = {}
 
     def connect(self, url: str, key: str) -> Database:
@@ -210,81 +210,15 @@ class Databases(ExitStack):
             self.callback(self._open[url].close)
         return self._open[url]
 
-    def copy_table(self, url: str, table: str | None, query: str | None, key: str) -> "CopiedTable":
-        """Copies a table, or the result of a query. `key` is the config's, for messages."""
+    def copy_table(self, url: str, table: str | None, query: str | None, key: str) -> CopiedTable:
+        """Copies a table, or the result of a query. `key` is the config's, for messages. Collective."""
+        name = f"the result of {key}.query" if table is None else f"the table {table!r} of {remove_password(url)}"
+        if self._team.rank:
+            return CopiedTable(name, iter(()), self._folder, self._team)
         database = self.connect(url, key)
-        if table is None:
-            name = f"the result of {key}.query"
-            rows = f"(\n{str(query).strip().rstrip(';')}\n) AS query"  # It may end in a comment.
-        else:
-            name = f"the table {table!r} of {database.name}"
-            rows = database.quote_table(table)
+        subquery = f"(\n{str(query).strip().rstrip(';')}\n) AS query"  # It may end in a comment.
+        rows = subquery if table is None else database.quote_table(table)
         if self._most_rows is not None:
             rows = f"(SELECT * FROM {rows} LIMIT {self._most_rows}) AS first_rows"
         with database.reporting(f"cannot read {name}"):
-            return CopiedTable(name, database.stream(rows), self._folder)
-
-
-def _name_postgres_type(field: pa.Field) -> str | None:
-    """Names a type that the driver passes on as text or as bytes, since Arrow has none like it."""
-    return (
-        getattr(field.type, "type_name", None) or (field.metadata or {}).get(b"ADBC:postgresql:typname", b"").decode()
-    )
-
-
-class CopiedTable(Table):
-    """Batches that were streamed into an unnamed file, which the system removes when the process ends."""
-
-    names: list[str]
-
-    def __init__(self, name: str, batches: Iterator[pa.RecordBatch], folder: Path | None) -> None:
-        self.file = name
-        self.rows = 0
-        self._decimals: dict[int, pa.DataType] = {}
-        """The type to read each of PostgreSQL's `numeric` columns as: int64 if all its values are, or float64."""
-        content = hashlib.sha256()
-        with tempfile.TemporaryFile(dir=folder) as file:
-            writer = None
-            for batch in batches:
-                writer = writer or pa.ipc.new_stream(file, batch.schema)
-                writer.write_batch(batch)
-                content.update(batch.serialize())
-                self._survey_decimals(batch)
-                self.rows += len(batch)
-            assert writer is not None
-            writer.close()
-            file.flush()
-            self._content = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        self._schema = pa.ipc.open_stream(self._content).schema
-        self.names = self._schema.names
-        self.width = len(self.names)
-        content.update(self._schema.serialize())
-        self.digest = content.hexdigest()
-
-    def _survey_decimals(self, batch: pa.RecordBatch) -> None:
-        for at, field in enumerate(batch.schema):
-            if _name_postgres_type(field) == "numeric" and self._decimals.setdefault(at, pa.int64()) == pa.int64():
-                try:
-                    getattr(batch[at], "storage", batch[at]).cast(pa.int64())
-                except pa.ArrowInvalid:
-                    self._decimals[at] = pa.float64()
-
-    def _convert(self, at: int, values: pa.Array) -> pa.Array:
-        if at in self._decimals:
-            return getattr(values, "storage", values).cast(self._decimals[at])
-        if _name_postgres_type(self._schema.field(at)) == "uuid":
-            return getattr(values, "storage", values).cast(pa.binary(16))
-        return values
-
-    def batches(self, positions: list[int], rows: int) -> Batches:
-        # SQLite's batches are short, and a column's type is guessed from the first.
-        names = list(map(str, positions))
-        waiting = list[pa.RecordBatch]()
-        for batch in pa.ipc.open_stream(self._content):
-            if len(batch):
-                waiting.append(pa.record_batch([self._convert(at, batch[at]) for at in positions], names))
-            if waiting and (sum(map(len, waiting)) >= rows or sum(part.nbytes for part in waiting) >= BLOCK_BYTES):
-                yield pa.Table.from_batches(waiting).columns
-                waiting = []
-        if waiting:
-            yield pa.Table.from_batches(waiting).columns
+            return CopiedTable(name, database.stream(rows), self._folder, self._team)

@@ -1,5 +1,6 @@
 """A table is a stream of batches of columns. These are the formats that carry their own types."""
 
+import copy
 import io
 import itertools
 from abc import ABC, abstractmethod
@@ -14,6 +15,7 @@ import pyarrow.parquet as pq
 from partition.errors import DataError
 from partition.files.location import Location
 from partition.ingest.files import count_lines, open_content
+from partition.ingest.lines import ByteRange, find_line_range, open_range
 
 Batches = Iterator[list[pa.Array | pa.ChunkedArray]]
 
@@ -25,6 +27,23 @@ def fold_name(name: str) -> str:
     return name.strip().casefold()
 
 
+def skip_rows(batches: Batches, count: int) -> Batches:
+    """Yields all but the first `count` rows."""
+    for batch in batches:
+        if count < len(batch[0]):
+            yield [column[count:] for column in batch] if count else batch
+        count = max(count - len(batch[0]), 0)
+
+
+def limit_rows(batches: Batches, count: int) -> Batches:
+    """Yields the first `count` rows, and reads no further."""
+    for batch in batches:
+        yield [column[:count] for column in batch]
+        count -= len(batch[0])
+        if count <= 0:
+            return
+
+
 class Table(ABC):
     """One file, or something that stands for one, whose columns are read by position."""
 
@@ -34,6 +53,10 @@ class Table(ABC):
     width: int
     rows: int
     """About how many it has, found without reading them all. 0 only if it has none."""
+    is_counted = True
+    """Whether `rows` is exact."""
+    keeps_order = True
+    """Whether its rows come in the same order in every pass. Only a table that is not counted may fail to."""
     index: str | None = None
     """The column that pandas recorded as the index."""
     constants = 0
@@ -47,6 +70,14 @@ class Table(ABC):
     @abstractmethod
     def batches(self, positions: list[int], rows: int) -> Batches:
         """Yields the columns at these distinct positions, at most about `rows` rows at a time."""
+
+    def batches_from(self, first: int, positions: list[int], rows: int) -> Batches:
+        """Yields the batches from row `first` on. A format that can seek does not read the rows before."""
+        return skip_rows(self.batches(positions, rows), first)
+
+    def cut_lines(self, first: int, last: int) -> "Table | None":
+        """Returns the table of a text file's bytes from about one row to another, or None if it cannot be cut there."""
+        return None
 
     @property
     def stored_width(self) -> int:
@@ -66,8 +97,9 @@ class ParquetTable(Table):
         with open_content(file) as (content, _):
             parquet = pq.ParquetFile(content)
             self.rows = parquet.metadata.num_rows
-            self.names = parquet.schema_arrow.names
-            indexes = (parquet.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+            schema = parquet.schema_arrow
+        self.names = schema.names
+        indexes = (schema.pandas_metadata or {}).get("index_columns", [])
         self._range: dict | None = None
         """pandas keeps an index of evenly spaced integers in the metadata alone."""
         index = indexes[0] if len(indexes) == 1 else None
@@ -82,6 +114,9 @@ class ParquetTable(Table):
         self.width = len(self.names)
 
     def batches(self, positions: list[int], rows: int) -> Batches:
+        return self.batches_from(0, positions, rows)
+
+    def batches_from(self, first: int, positions: list[int], rows: int) -> Batches:
         names = [self.names[position] for position in positions]
         if repeated := [name for name in names if self.names.count(name) > 1]:
             raise DataError(f"{self.file} has several columns named {repeated[0]!r}")
@@ -89,14 +124,20 @@ class ParquetTable(Table):
             # Buffered, or a whole row group would be held, however large.
             buffer_bytes = max(2 * BLOCK_BYTES // len(names), 1 << 12)
             stored_names = [name for name in names if not (self._range and name == self.index)]
-            num_read = 0
             parquet = pq.ParquetFile(content, buffer_size=buffer_bytes, pre_buffer=False)
-            for batch in parquet.iter_batches(rows, None, stored_names or self.names[:1]):
+            groups = range(parquet.num_row_groups)
+            num_read = 0
+            while groups and num_read + (group_rows := parquet.metadata.row_group(groups[0]).num_rows) <= first:
+                num_read += group_rows
+                groups = groups[1:]
+            for batch in parquet.iter_batches(rows, groups, stored_names or self.names[:1]):
                 if self._range and self.index in names:
                     index = self._range["start"] + self._range["step"] * np.arange(num_read, num_read + len(batch))
                     batch = batch.append_column(self.index, pa.array(index))
+                num_skipped = max(first - num_read, 0)
                 num_read += len(batch)
-                yield [batch[name] for name in names]
+                if num_skipped < len(batch):
+                    yield [batch[name][num_skipped:] for name in names]
 
 
 class ArrowTable(Table):
@@ -122,11 +163,16 @@ class ArrowTable(Table):
             yield reader.schema, reader if self._is_stream else map(reader.get_batch, range(reader.num_record_batches))
 
     def batches(self, positions: list[int], rows: int) -> Batches:
+        return self.batches_from(0, positions, rows)
+
+    def batches_from(self, first: int, positions: list[int], rows: int) -> Batches:
         with self._open() as (_, batches):
             for batch in batches:
-                batch = batch.select(positions)
-                batch.validate(full=True)  # Arrow trusts the offsets in a file, and so would our kernels.
-                yield from (batch.slice(first, rows).columns for first in range(0, len(batch), rows))
+                if first < len(batch):
+                    batch = batch.select(positions)
+                    batch.validate(full=True)  # Arrow trusts the offsets in a file, and so would our kernels.
+                    yield from (batch.slice(start, rows).columns for start in range(first, len(batch), rows))
+                first = max(first - len(batch), 0)
 
 
 class JsonTable(Table):
@@ -134,6 +180,8 @@ class JsonTable(Table):
 
     file: Location
     names: list[str]
+    is_counted = False
+    _span: ByteRange | None = None
 
     def __init__(self, file: Location, encoding: str | None, key: str) -> None:
         self.file = file
@@ -145,8 +193,15 @@ class JsonTable(Table):
         self.width = len(self.names)
         self.rows = count_lines(file) if self.names else 0
 
+    def cut_lines(self, first: int, last: int) -> Table | None:
+        if self._encoding != "utf-8":
+            return None
+        piece = copy.copy(self)
+        piece._span = find_line_range(self.file, (first / self.rows, last / self.rows))
+        return piece if piece._span else None
+
     def _read_blocks(self) -> Iterator[pa.Table]:
-        with open_content(self.file, " (JSON Lines has one object on each line)", self._key) as (content, _):
+        with open_range(self.file, self._span, " (JSON Lines has one object on each line)", self._key) as content:
             lines = io.TextIOWrapper(content, self._encoding)
             while text := lines.read(BLOCK_BYTES) + lines.readline():
                 block = text.removeprefix("\ufeff").encode()
@@ -171,16 +226,27 @@ class WithConstants(Table):
     """A file of a Hive-style folder, whose path holds some of its columns: edges/relation=cites/0.parquet."""
 
     def __init__(self, table: Table, constants: dict[str, str | None]) -> None:
-        vars(self).update(vars(table), is_text=table.is_text)
+        vars(self).update(vars(table), is_text=table.is_text, is_counted=table.is_counted)
         self._table = table
         self._values = list(constants.values())
         self.names = table.names and [*table.names, *constants]
         self.width = table.width + len(constants)
         self.constants = table.constants + len(constants)
 
+    def cut_lines(self, first: int, last: int) -> Table | None:
+        lines = self._table.cut_lines(first, last)
+        if lines is None:
+            return None
+        piece = copy.copy(self)
+        piece._table = lines
+        return piece
+
     def batches(self, positions: list[int], rows: int) -> Batches:
+        return self.batches_from(0, positions, rows)
+
+    def batches_from(self, first: int, positions: list[int], rows: int) -> Batches:
         stored = [position for position in positions if position < self._table.width] or [0]
-        for batch in self._table.batches(stored, rows):
+        for batch in self._table.batches_from(first, stored, rows):
             columns = dict(zip(stored, batch, strict=True))
             for position, value in enumerate(self._values, self._table.width):
                 columns[position] = pa.repeat(pa.scalar(value, pa.string()), len(batch[0]))

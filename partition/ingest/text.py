@@ -1,5 +1,6 @@
 """Delimited text. Arrow parses it; this module settles the delimiter, the header, and which lines are not data."""
 
+import copy
 import csv
 import io
 import logging
@@ -20,6 +21,7 @@ from partition.files.location import Location
 from partition.hashing import hash_ids, hash_pairs
 from partition.ingest.feeds import FeedTable, feed_array
 from partition.ingest.files import count_lines, open_content
+from partition.ingest.lines import ByteRange, find_line_range, open_range
 from partition.ingest.names import ENDS, is_id_name
 from partition.ingest.tables import BLOCK_BYTES, Batches, Table, fold_name
 
@@ -106,9 +108,12 @@ class TextTable(Table):
 
     file: Location
     is_text = True
+    is_counted = False
+    _span: ByteRange | None = None
+    """The bytes that it reads, if it is a piece of the file."""
 
     def __init__(self, file: Location, config: TableConfig, key: str, known: Collection[str] = ()) -> None:
-        self._known = set(map(fold_name, known))
+        self._known = list(map(fold_name, known))
         self.file = file
         self._key = key
         self._config = config
@@ -187,7 +192,7 @@ class TextTable(Table):
         """Tells whether the first row is a header, and raises an error where it may be either."""
         first = [fold_name(cell) for cell in rows[0]]
         usual = _USUAL_NAMES.intersection(first)
-        if self._list_configured_names() or len(usual) >= 2 or "id" in usual or self._known.intersection(first):
+        if self._list_configured_names() or len(usual) >= 2 or "id" in usual or set(self._known) & set(first):
             return True
         if not first[0] and all(first[1:]) and all(row[0].strip() for row in rows[1:]):  # pandas' index has no name.
             return True
@@ -244,9 +249,19 @@ class TextTable(Table):
             balance += int(hashes[src < dst].sum()) - int(hashes[src > dst].sum())
         return balance % 2**64 == 0
 
+    def cut_lines(self, first: int, last: int) -> Table | None:
+        if self._config.encoding not in (None, "utf-8") or not self._delimiter.isascii():
+            return None
+        piece = copy.copy(self)
+        piece._span = find_line_range(self.file, (first / self.rows, last / self.rows), self._skip, self._delimiter)
+        piece._skip = 0 if first else self._skip
+        return piece if piece._span else None
+
     def batches(self, positions: list[int], rows: int) -> Batches:
+        if self._span and self._span[0] == self._span[1]:
+            return
         wanted = list(dict.fromkeys([0, *positions]))
-        has_header = self.names is not None
+        has_header = self.names is not None and not (self._span and self._span[0])
         read_blocks = self._read_padded if self._config.pad_rows else self._read_blocks
         for cells in read_blocks(wanted):
             if not len(cells[0]):
@@ -298,7 +313,7 @@ class TextTable(Table):
                 include_columns=names if by_line else [names[position] for position in wanted],
             ),
         )
-        with open_content(self.file, key=self._key) as (content, _):
+        with open_range(self.file, self._span, key=self._key) as content:
             try:
                 with pyarrow.csv.open_csv(content, *options) as blocks:
                     for block in blocks:
@@ -310,7 +325,7 @@ class TextTable(Table):
 
     def _read_padded(self, wanted: list[int]) -> Iterator[list[pa.Array]]:
         """Arrow can only skip a short row, so these files go through Python's slower reader."""
-        with open_content(self.file, key=self._key) as (content, _):
+        with open_range(self.file, self._span, key=self._key) as content:
             lines = islice(_decode(content, self._config), self._skip, None)
             parsed = csv.reader(lines, delimiter=self._delimiter) if self._delimiter else map(str.split, lines)
             rows = filter(self._is_data_row, parsed)

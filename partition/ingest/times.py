@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from partition.config import TableConfig
 from partition.errors import DataError
+from partition.external.team import Team
 from partition.ingest.arrow import as_integers, is_text, to_mask
 from partition.ingest.cells import Cells
 from partition.ingest.encoders import Encoder
@@ -147,8 +148,9 @@ class TimeEncoder(Encoder):
         self.dated = self.in_nanoseconds = self.has_nanoseconds = self.has_numbers = False
         self.first = np.inf
         self.last = -np.inf
-        self.instants: np.ndarray | None = np.empty(0, np.int64)
-        """The distinct dates in nanoseconds, or None where they are too many to keep."""
+        self._instants: list[np.ndarray] | None = [np.empty(0, np.int64)]
+        """This rank's dates in nanoseconds, or None where the distinct ones are too many to keep."""
+        self._num_instants = 0
         self._dtype = np.dtype(np.int64)
 
     @property
@@ -158,18 +160,63 @@ class TimeEncoder(Encoder):
     def measure(self, cells: Cells) -> None:
         """Takes in a batch. Every batch of every table comes before `settle_unit`."""
         times = parse_times(cells, self.config, self.key)
-        if self.where and times.dated != self.dated:
-            raise DataError(f"{cells.where} mixes dates and numbers; set {self.key}.time_unit to s, ms, us or ns")
-        self.where = self.where or cells.where
-        self.dated = times.dated
-        self.first = min(self.first, times.values.min().item())
-        self.last = max(self.last, times.values.max().item())
-        self._dtype = np.promote_types(self._dtype, times.values.dtype)
-        self.has_nanoseconds |= bool(np.any(times.nanoseconds))
-        self.has_numbers |= bool(re.match(NUMBER, str(cells.values[0].cast(pa.large_string()))))
-        if times.dated and self.instants is not None:
-            instants = np.union1d(self.instants, times.in_nanoseconds())
-            self.instants = instants if len(instants) <= _MOST_COMPARED else None
+        self._take_in(
+            where=cells.where,
+            dated=times.dated,
+            first=times.values.min().item(),
+            last=times.values.max().item(),
+            dtype=times.values.dtype.str,
+            has_nanoseconds=bool(np.any(times.nanoseconds)),
+            has_numbers=bool(re.match(NUMBER, str(cells.values[0].cast(pa.large_string())))),
+        )
+        if times.dated:
+            self._keep_instants(times.in_nanoseconds())
+
+    def _take_in(
+        self, where: str, dated: bool, first: float, last: float, dtype: str, has_nanoseconds: bool, has_numbers: bool
+    ) -> None:
+        if self.where and dated != self.dated:
+            raise DataError(f"{where} mixes dates and numbers; set {self.key}.time_unit to s, ms, us or ns")
+        self.where = self.where or where
+        self.dated = dated
+        self.first = min(self.first, first)
+        self.last = max(self.last, last)
+        self._dtype = np.promote_types(self._dtype, dtype)
+        self.has_nanoseconds |= has_nanoseconds
+        self.has_numbers |= has_numbers
+
+    def merge(self, team: Team) -> None:
+        names = ("where", "dated", "first", "last", "has_nanoseconds", "has_numbers")
+        measured = team.gather_json({name: getattr(self, name) for name in names} | {"dtype": self._dtype.str})
+        self.where = ""
+        for findings in measured:
+            if findings["where"]:
+                self._take_in(**findings)
+
+    def _keep_instants(self, instants: np.ndarray) -> None:
+        """Repeats are removed only now and then, or each small file would cost a sort of all."""
+        if self._instants is not None:
+            self._instants.append(instants)
+            self._num_instants += len(instants)
+            if self._num_instants > 2 * _MOST_COMPARED:
+                self._drop_repeated_instants()
+
+    def _drop_repeated_instants(self) -> None:
+        if self._instants is not None:
+            distinct = _sort_distinct(np.concatenate(self._instants))
+            self._instants = [distinct] if len(distinct) <= _MOST_COMPARED else None
+            self._num_instants = len(distinct)
+
+    def gather_instants(self, team: Team) -> np.ndarray | None:
+        """Returns all ranks' distinct dates in nanoseconds, or None where they are too many to keep. Collective."""
+        self._drop_repeated_instants()
+        if team.any(self._instants is None):
+            return None
+        (own,) = self._instants or []
+        for rank in range(team.size):  # One at a time, so that memory does not grow with the ranks.
+            self._keep_instants(team.concatenate(own if rank == team.rank else own[:0]))
+        self._drop_repeated_instants()
+        return self._instants[0] if self._instants else None
 
     def encode(self, *cells: Cells) -> np.ndarray:
         times = parse_times(cells[0], self.config, self.key)
@@ -178,6 +225,11 @@ class TimeEncoder(Encoder):
     def describe(self, first: float, last: float) -> Times:
         dated = self.dated and not self.in_nanoseconds
         return Times(dated=dated, first=first, last=last, nanoseconds=self.in_nanoseconds or None)
+
+
+def _sort_distinct(values: np.ndarray) -> np.ndarray:
+    values = np.sort(values)
+    return values[np.r_[True, values[1:] != values[:-1]][: len(values)]]
 
 
 def choose_no_time(dtype: np.dtype) -> np.generic:
@@ -204,7 +256,7 @@ class OptionalTimeEncoder(TimeEncoder):
         return to_mask(drop_missing(cells.values, keep_places=True).is_valid())
 
 
-def settle_unit(columns: list[TimeEncoder], like: Times | None) -> None:
+def settle_unit(columns: list[TimeEncoder], like: Times | None, team: Team) -> None:
     """Refuses columns that may be in different units. Keeps nanoseconds where microseconds would merge two times."""
     dates = [column for column in columns if column.dated]
     numbers = sorted((column for column in columns if not column.dated), key=lambda column: column.magnitude)
@@ -223,7 +275,7 @@ def settle_unit(columns: list[TimeEncoder], like: Times | None) -> None:
                 f"in {column.config.time_unit}, {column.where} ends early in 1970, long before the other times; "
                 f"set {column.key}.time_unit to its own unit, or save it as dates"
             )
-    keep = bool(like.nanoseconds) if like else _would_merge(dates)
+    keep = bool(like.nanoseconds) if like else _would_merge(dates, team)
     for column in dates:
         if keep and column.magnitude * 1000 >= 2**63:
             raise DataError(f"{column.where} has dates outside the years 1678 to 2261, beside others in nanoseconds")
@@ -245,9 +297,9 @@ def _check_magnitudes(rising: list[TimeEncoder]) -> None:
         )
 
 
-def _would_merge(dates: list[TimeEncoder]) -> bool:
+def _would_merge(dates: list[TimeEncoder], team: Team) -> bool:
     """Tells whether rounding to microseconds may make two different times equal."""
     if not any(column.has_nanoseconds for column in dates):
         return False
-    kept = [column.instants for column in dates if column.instants is not None]
+    kept = [instants for column in dates if (instants := column.gather_instants(team)) is not None]
     return len(kept) < len(dates) or bool((np.diff(np.unique(np.concatenate(kept)) // 1000) == 0).any())

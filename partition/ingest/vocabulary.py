@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from partition.errors import DataError
+from partition.external.team import Team
 from partition.ingest.arrow import is_text, simplify
 from partition.ingest.cells import AS_IS, Cells
 from partition.ingest.missing import NO_VALUE
@@ -46,6 +47,17 @@ class Vocabulary:
             distinct = values.unique()
             self._seen.update(filter(_has_value, distinct[: self.limit + 2].to_pylist()))
             self.has_overflowed = len(self._seen) > self.limit
+
+    def merge(self, team: Team) -> None:
+        """Takes in what the other ranks have added. Collective."""
+        added = team.gather_json([list(self._seen), self._may_parse_text, self._typed_by_hand_in])
+        self._seen = set()
+        for seen, may_parse_text, typed_by_hand_in in added:
+            self._may_parse_text &= may_parse_text
+            self._typed_by_hand_in = typed_by_hand_in or self._typed_by_hand_in
+            if len(self._seen) <= self.limit:
+                self._seen.update(seen)
+        self.has_overflowed = len(self._seen) > self.limit
 
     def parse_values(self) -> dict[Any, Any]:
         """Maps each value that was seen to a boolean, an integer, a float or text, or to None for no value."""

@@ -1,21 +1,19 @@
 """Encodes categories: as a feature for each, or as a code whose embedding the model learns."""
 
-import logging
-
 import numpy as np
 import pyarrow as pa
 
 from partition.config import FeatureConfig
 from partition.errors import DataError
+from partition.external.team import Team
 from partition.hashing import hash_ids
+from partition.ingest.agreement import find_last
 from partition.ingest.arrow import to_mask
 from partition.ingest.cells import Cells
 from partition.ingest.encoders import MAX_CATEGORIES, FeatureEncoder, flatten_lists
 from partition.ingest.missing import drop_missing
 from partition.ingest.vocabulary import MISSING, UNKNOWN, Vocabulary
 from partition.store.manifest import CODE_BASE, FIRST_CODE, Encoding
-
-log = logging.getLogger(__name__)
 
 MOST_ONE_HOT = 200
 """With `encode: categorical`, a node's column of more categories than this gets an embedding."""
@@ -39,8 +37,6 @@ class CategoryEncoder(FeatureEncoder):
         self._is_hashed = bool(like and like.hashed)
         self._vocabulary = Vocabulary(MAX_CATEGORIES if self._is_one_hot else MOST_EMBEDDED)
         self._where = ""
-        self.warns = True
-        """Whether it is still to log that a value is not among the categories of `like`."""
         self.surveys = like is None or self._is_one_hot
 
     @property
@@ -57,6 +53,14 @@ class CategoryEncoder(FeatureEncoder):
         self._where = cells[0].where
         cells[0].refuse_line_breaks()
         self._vocabulary.add(cells[0], self._list_values(cells[0])[1])
+        self._refuse_overflow()
+
+    def merge(self, team: Team) -> None:
+        self._where = find_last(team, self._where)
+        self._vocabulary.merge(team)
+        self._refuse_overflow()
+
+    def _refuse_overflow(self) -> None:
         if self._vocabulary.has_overflowed and self._is_one_hot:
             raise DataError(f"{self._where} has over {MAX_CATEGORIES:,} categories, and each would be a feature")
 
@@ -88,10 +92,11 @@ class CategoryEncoder(FeatureEncoder):
     def encode(self, *cells: Cells) -> np.ndarray:
         rows, values = self._list_values(cells[0])
         places = self._find_places(cells[0], values)
-        if self.warns and (places == UNKNOWN).any():
-            self.warns = False
+        if self.warning is None and (places == UNKNOWN).any():
             value = values[int(places.argmin())].as_py()
-            log.warning(f"{self._where} has categories that data.like has not, such as {value!r}; they set no feature")
+            self.warning = (
+                f"{self._where} has categories that data.like has not, such as {value!r}; they set no feature"
+            )
         if not self._is_one_hot:
             return np.stack(np.divmod(places - UNKNOWN, CODE_BASE), 1).astype(np.float32)
         matrix = np.zeros((len(cells[0].values), self.width), np.float32)

@@ -9,6 +9,8 @@ import pyarrow.compute as pc
 
 from partition.config import Fill
 from partition.errors import DataError
+from partition.external.team import Team
+from partition.ingest.agreement import find_last
 from partition.ingest.arrow import is_list, is_text, to_mask
 from partition.ingest.cells import Cells
 from partition.ingest.encoders import FeatureEncoder
@@ -54,10 +56,21 @@ class NumberEncoder(FeatureEncoder):
         if self._needs_fill_values and self._fill == "mean":
             matrix = cells[0].to_matrix()
             finite = np.isfinite(matrix)
-            self._sums_and_counts = np.pad(
-                self._sums_and_counts, [(0, 0), (0, max(matrix.shape[1] - self._sums_and_counts.shape[1], 0))]
-            )
+            self._widen_sums(matrix.shape[1])
             self._sums_and_counts[:, : matrix.shape[1]] += matrix.sum(0, np.float64, where=finite), finite.sum(0)
+
+    def _widen_sums(self, width: int) -> None:
+        num_missing = max(width - self._sums_and_counts.shape[1], 0)
+        self._sums_and_counts = np.pad(self._sums_and_counts, [(0, 0), (0, num_missing)])
+
+    def merge(self, team: Team) -> None:
+        self._where = find_last(team, self._where)
+        self._has_flag = team.any(self._has_flag)
+        counted = team.gather_json([(int(length), int(count)) for length, count in self._lengths.items()])
+        self._lengths = sum((Counter(dict(lengths)) for lengths in counted), Counter[int]())
+        if self._fill == "mean":
+            self._widen_sums(team.max(self._sums_and_counts.shape[1]))
+            self._sums_and_counts = team.reduce(np.add, self._sums_and_counts)
 
     def settle(self) -> None:
         lengths = {length: count for length, count in self._lengths.items() if length}

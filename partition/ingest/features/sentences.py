@@ -10,6 +10,7 @@ import numpy as np
 
 from partition.errors import DataError
 from partition.external.spill import Spill
+from partition.external.team import Team
 from partition.external.workspace import Workspace, digest
 from partition.ingest.cells import Cells
 from partition.ingest.encoders import FeatureEncoder
@@ -83,9 +84,11 @@ class SentenceEncoder(FeatureEncoder):
 
     The survey embeds the column, a block of rows at a time, into a scratch file that outlives a failed build. Each
     block ends in a checksum of its texts and its vectors, by which the next build knows what it can keep.
+    A block that is on several ranks is embedded whole by each, so that no vector depends on the number of ranks.
     """
 
     surveys = True
+    needs_row_numbers = True
 
     def __init__(self, name: str, work: Workspace, key: str) -> None:
         self._name = name
@@ -93,35 +96,47 @@ class SentenceEncoder(FeatureEncoder):
         self._key = key
         self._model: Any = None
         self._weights = ""
-        self._waiting: list[str] = []
+        self._waiting: dict[int, list[str]] = {}
+        """The texts of each block that is not yet full, by the block's number."""
+        self._first_block: int | None = None
+        """The number of the block with which this rank's file starts."""
         self._num_blocks = 0
         self._num_reused = 0
 
-    def _start(self, column: str) -> None:
+    def peek(self, *cells: Cells) -> None:
         self._work.budget.reserve("a text model", _LIBRARY_BYTES)
         self._model = load_sentence_model(self._name)
         self._weights = _hash_weights(self._model)
         self.width = self._model.encode([""]).shape[1]
         self._vector_bytes = 4 * BLOCK_ROWS * self.width
-        self._path = self._work.keep(f"text-{digest([self._key, column, self._weights])}") / "blocks"
+        self._path = self._work.keep(f"text-{digest([self._key, cells[0].name, self._weights])}") / "blocks"
         self._path.touch()
 
     def survey(self, *cells: Cells) -> None:
-        if self._model is None:
-            self._start(cells[0].name)
         text = read_text(cells[0])
+        row = cells[0].rows_before
+        if self._first_block is None:
+            self._first_block = row // BLOCK_ROWS
         while len(text):
-            room = BLOCK_ROWS - len(self._waiting)
-            self._waiting += text[:room].to_pylist()
+            block = row // BLOCK_ROWS
+            room = BLOCK_ROWS - row % BLOCK_ROWS
+            self._waiting.setdefault(block, []).extend(text[:room].to_pylist())
             text = text[room:]
-            if len(self._waiting) == BLOCK_ROWS:
-                self._finish_block()
+            row += room
+            if len(self._waiting[block]) == BLOCK_ROWS:
+                self._finish_block(block)
 
-    def _finish_block(self) -> None:
-        """Embeds the waiting texts, unless the file has their vectors already."""
-        texts, self._waiting = self._waiting, []
-        start = self._num_blocks * (self._vector_bytes + _CHECKSUM_BYTES)
-        self._num_blocks += 1
+    def merge(self, team: Team) -> None:
+        runs = [run for waiting in team.gather_json(list(self._waiting.items())) for run in waiting]
+        for block in self._waiting:
+            self._waiting[block] = [text for other_block, texts in runs if other_block == block for text in texts]
+
+    def _finish_block(self, block: int) -> None:
+        """Embeds a block's waiting texts, unless the file has their vectors already."""
+        texts = self._waiting.pop(block)
+        place = block - (self._first_block or 0)
+        start = place * (self._vector_bytes + _CHECKSUM_BYTES)
+        self._num_blocks = max(self._num_blocks, place + 1)
 
         def compute_checksum(vectors: bytes) -> bytes:
             return hashlib.sha256(json.dumps(texts).encode() + vectors).digest()
@@ -139,19 +154,23 @@ class SentenceEncoder(FeatureEncoder):
         return _embed_texts(self._model, texts, (BLOCK_ROWS, self.width))
 
     def settle(self) -> None:
-        if self._waiting:
-            self._finish_block()
+        for block in list(self._waiting):
+            self._finish_block(block)
         self._model = None
-        if self._num_reused:
-            log.info(f"{self._num_reused:,} texts of {self._key} were embedded by an earlier run")
+        if num_reused := self._work.team.sum(self._num_reused):
+            log.info(f"{num_reused:,} texts of {self._key} were embedded by an earlier run")
 
     def encode(self, *cells: Cells) -> np.ndarray:
-        first, count = cells[0].rows_before, len(cells[0].values)
+        first = cells[0].rows_before - BLOCK_ROWS * (self._first_block or 0)
+        count = len(cells[0].values)
         block_values = (self._vector_bytes + _CHECKSUM_BYTES) // 4
         file = Spill(path=str(self._path), dtype="<f4", shape=(block_values,), rows=self._num_blocks)
         blocks = file.read(first // BLOCK_ROWS, (first + count - 1) // BLOCK_ROWS + 1)
         vectors = blocks[:, : BLOCK_ROWS * self.width].reshape(-1, self.width)
         return vectors[first % BLOCK_ROWS :][:count]
+
+    def count_entries(self, *cells: Cells) -> int:
+        return self.width * sum(bool(text.strip()) for text in read_text(cells[0]).to_pylist())
 
     def describe(self, column: str) -> Encoding:
         return Encoding(column=column, width=self.width, encode="text", model=self._name, weights=self._weights)

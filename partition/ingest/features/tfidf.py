@@ -5,7 +5,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from partition.errors import DataError
+from partition.external.team import Team
 from partition.hashing import hash_ids
+from partition.ingest.agreement import find_last
 from partition.ingest.arrow import is_text, to_mask
 from partition.ingest.cells import Cells
 from partition.ingest.encoders import FeatureEncoder
@@ -53,6 +55,11 @@ class TfidfEncoder(FeatureEncoder):
         for first in range(0, len(text), _ROWS_AT_ONCE):
             _, terms, _ = _count_terms(text[first : first + _ROWS_AT_ONCE])
             np.add.at(self._row_counts, terms, 1)
+
+    def merge(self, team: Team) -> None:
+        self._where = find_last(team, self._where)
+        self._num_rows = team.sum(self._num_rows)
+        self._row_counts = team.reduce(np.add, self._row_counts)
 
     def settle(self) -> None:
         if self.surveys:
