@@ -80,7 +80,7 @@ def trainer_for(arguments: list[str]) -> Iterator[Trainer]:
 
 def read_column(column: Column) -> Tensor:
     """Returns all of a column's rows, in memory."""
-    return torch.from_numpy(np.concatenate(list(column.pieces.values())))
+    return torch.from_numpy(column.take(np.arange(column.bounds[-1])))
 
 
 def read_csc(graph: ShardedGraph, relation: int = 0) -> tuple[Tensor, Tensor]:

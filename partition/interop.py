@@ -204,13 +204,13 @@ def to_dgl(store: str | os.PathLike[str]) -> tuple[Any, dict[str, list]]:
     parts = list(range(opened.manifest.parts))
     opened.map(parts)
 
-    def read_column(role: FileRole, index: int, name: str, skip: int = 0) -> Any:
+    def read_column(role: FileRole, index: int, name: str) -> Any:
         columns = [opened.table(part, role, index)[name] for part in parts]
         schema = manifest.table(role, index) if name == "feat" else None
         if schema and schema.sparse and schema.features:
             pieces = [SparseRows.from_arrow(column).to_dense(schema.features.width) for column in columns]
         else:
-            pieces = [to_numpy(column)[skip:] for column in columns]
+            pieces = [to_numpy(column) for column in columns]
         return torch.from_numpy(np.concatenate(pieces))
 
     def copy_columns(data: Any, role: FileRole, index: int, schema: Any) -> None:
@@ -223,8 +223,13 @@ def to_dgl(store: str | os.PathLike[str]) -> tuple[Any, dict[str, list]]:
 
     ends = {}
     for index, relation in enumerate(manifest.relations):
-        in_degrees = read_column("offsets", index, "offset", skip=1).diff(prepend=torch.zeros(1, dtype=torch.int64))
-        ends[relation.key] = read_column("edges", index, "src").long(), torch.repeat_interleave(in_degrees)
+        dst = []
+        for part in parts:
+            lists = opened.lists(part, index)
+            bounds = manifest.node_type(relation.dst_type).bounds
+            listed = np.arange(bounds[part], bounds[part + 1]) if lists.nodes is None else lists.nodes
+            dst.append(listed.repeat(np.diff(lists.offsets)))
+        ends[relation.key] = read_column("edges", index, "src").long(), torch.from_numpy(np.concatenate(dst)).long()
     graph = dgl.heterograph(ends, {nodes.name: nodes.count for nodes in manifest.node_types})
     ids = {}
     for index, nodes in enumerate(manifest.node_types):

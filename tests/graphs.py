@@ -37,10 +37,28 @@ class Stored:
         self.types = [node_type["name"] for node_type in self.manifest["node_types"]]
 
     def files(self, role, index=0):
-        found = {
-            f["part"]: name for name, f in self.manifest["files"].items() if (f["role"], f["index"]) == (role, index)
-        }
-        return [pa.ipc.open_file(self.root / found[part]).read_all() for part in sorted(found)]
+        """Each part's rows of one node type or relation."""
+        tables = self.manifest["node_types" if role in ("nodes", "clusters") else "relations"]
+        number = tables[index]["file"] if role in ("nodes", "edges") else 0
+        listed = self.manifest["files"].items()
+        names = {f["part"]: name for name, f in listed if (f["role"], f["index"]) == (role, number)}
+        files = [pa.ipc.open_file(self.root / names[part]).read_all() for part in sorted(names)]
+        if role == "graphs":
+            return files
+        if role == "clusters":
+            return [file.filter(file["node_type"].to_numpy() == index) for file in files]
+        if role == "offsets":
+            counts = [np.diff(table["list_bounds"]) + 1 for table in tables[: index + 1]]
+        else:
+            counts = [np.diff(table["bounds"]) for table in tables[: index + 1] if table["file"] == number]
+        firsts = np.sum(counts, 0) - counts[-1]
+        return [file.slice(first, count) for file, first, count in zip(files, firsts, counts[-1], strict=True)]
+
+    def by_list(self, column, relation=0):
+        """A column of a relation's offsets by the destination's id, with 0 for a node that has no row."""
+        ids = self.nodes(self.manifest["relations"][relation]["dst_type"])["id"]
+        rows = pa.concat_tables(table[:-1] for table in self.files("offsets", relation)).to_pydict()
+        return dict.fromkeys(ids, 0) | {ids[node]: x for node, x in zip(rows["node"], rows[column], strict=True)}
 
     def nodes(self, name=None):
         """The columns of a node type, in the store's order."""
@@ -67,9 +85,10 @@ class Stored:
         """Sorted (source id, destination id, *columns)."""
         schema = self.manifest["relations"][relation]
         sources, targets = self.nodes(schema["src_type"])["id"], self.nodes(schema["dst_type"])["id"]
-        counts = np.concatenate([np.diff(table["offset"]) for table in self.files("offsets", relation)])
+        lists = self.files("offsets", relation)
+        dst = np.concatenate([table["node"].to_numpy()[:-1].repeat(np.diff(table["offset"])) for table in lists])
         rows = pa.concat_tables(self.files("edges", relation)).to_pydict()
-        ends = [sources[j] for j in rows["src"]], [targets[i] for i in np.repeat(np.arange(len(targets)), counts)]
+        ends = [sources[j] for j in rows["src"]], [targets[i] for i in dst]
         return sorted(zip(*ends, *(rows[column] for column in columns), strict=True))
 
     def relations(self):

@@ -29,24 +29,23 @@ def stream_edges(
     """
     for index in relations:
         relation = graph.manifest.relations[index]
-        spans = graph.spans[index]
+        lists = graph.lists[index]
         sources = graph.edge_column(index, "src")
         num_src = graph.manifest.node_type(relation.src_type).count
         src_offset = graph.type_offsets[relation.src_type] if global_ids else 0
         dst_offset = graph.type_offsets[relation.dst_type] if global_ids else 0
         for part in graph.parts:
-            span_starts, span_stops = spans.pieces[part].T
+            span_starts, span_stops = lists.spans.pieces[part].T
             for start in range(relation.bounds[part], relation.bounds[part + 1], size):
                 src = sources.pieces[part][start - relation.bounds[part] :][:size].astype(np.int64)
                 stop = start + len(src)
-                first_dst = np.searchsorted(span_stops, start, "right")
-                last_dst = np.searchsorted(span_starts, stop)
-                counts = span_stops[first_dst:last_dst].clip(max=stop) - span_starts[first_dst:last_dst].clip(min=start)
-                dst = np.arange(first_dst, last_dst).repeat(counts)
+                first = np.searchsorted(span_stops, start, "right")
+                last = np.searchsorted(span_starts, stop)
+                counts = span_stops[first:last].clip(max=stop) - span_starts[first:last].clip(min=start)
+                dst = lists.find_nodes(lists.bounds[part] + np.arange(first, last)).repeat(counts)
                 if src.min() < 0 or src.max() >= num_src or len(dst) != len(src):
                     raise DataError("the store is damaged: it refers to a node or an edge that it does not have")
-                dst += spans.bounds[part] + dst_offset
-                yield src + src_offset, dst
+                yield src + src_offset, dst + dst_offset
 
 
 def count_in_degrees(graph: ShardedGraph, ntype: str) -> np.ndarray:
@@ -55,7 +54,8 @@ def count_in_degrees(graph: ShardedGraph, ntype: str) -> np.ndarray:
     for index in list_relations(graph):
         if graph.manifest.relations[index].dst_type != ntype:
             continue
-        spans = graph.spans[index]
+        lists = graph.lists[index]
         for part in graph.parts:
-            in_degree[spans.bounds[part] : spans.bounds[part + 1]] += np.diff(spans.pieces[part])[:, 0]
+            nodes = lists.find_nodes(np.arange(*lists.bounds[part : part + 2]))
+            in_degree[nodes] += np.diff(lists.spans.pieces[part])[:, 0]
     return in_degree

@@ -48,7 +48,7 @@ def place_on_hosts(loader: Loader, sampler: Sampler, steps: int) -> None:
 def _replicate(loader: Loader, sampler: Sampler) -> None:
     graph = loader.graph
     columns = list_sampled_columns(graph, loader.needs.edge_data)
-    edge_bytes = sum(column.num_bytes for column in [*columns.values(), *graph.spans])
+    edge_bytes = sum(column.num_bytes for column in columns.values()) + sum(lists.num_bytes for lists in graph.lists)
     feature_bytes = sum(column.num_bytes for column in loader.features.values())
     room = measure_room(graph)
     placement = sampler.config.placement

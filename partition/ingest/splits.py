@@ -48,13 +48,15 @@ def _read_split(store: Store, table: NodeType) -> Iterator[tuple[pa.Array, np.nd
     """Yields the ids and the split of each part, and reads no other column."""
     manifest = store.manifest
     names = ["id", split_column("split")]
-    wanted = ("graphs", 0) if table is manifest.graphs else ("nodes", manifest.node_types.index(table))
+    role, index = ("graphs", 0) if table is manifest.graphs else ("nodes", manifest.node_types.index(table))
     for name, file in manifest.files.items():
-        if (file.role, file.index) == wanted:
+        place = store.layout.find(file.part, role, index)
+        if (file.role, file.index) == (role, place.index):
             with open_content(store.root / name) as (content, _):
                 schema = pa.ipc.open_file(content).schema
                 options = pa.ipc.IpcReadOptions(included_fields=list(map(schema.get_field_index, names)))
                 batch = pa.ipc.open_file(content, options=options).get_batch(0)
                 batch.validate(full=True)
+            batch = batch.slice(place.first, place.count)
             if len(batch):
                 yield batch[names[0]], batch[names[1]].to_numpy()

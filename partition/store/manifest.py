@@ -14,7 +14,7 @@ from partition.files.location import Location
 from partition.store.publish import MANIFEST, read_manifest, verify_manifest
 
 KIND = "store"
-VERSION = 1
+VERSION = 2
 SPLITS = {"train": 1, "val": 2, "test": 3}  # 0: in none of them
 UNLABELLED = -1
 EXPANDER = "expander"
@@ -171,6 +171,8 @@ class NodeType(Schema):
     bounds: list[int]
     """Part p holds the nodes numbered from bounds[p] up to bounds[p + 1]."""
     id_type: str
+    file: int | None = optional()
+    """Which of a part's `nodes` files has its rows. In format 1, that of its own position."""
 
     @property
     def count(self) -> int:
@@ -188,6 +190,11 @@ class Relation(Schema):
     reverse_of: str | None
     self_loops: int
     cut: int
+    file: int | None = optional()
+    """Which of a part's `edges` files has its rows. In format 1, that of its own position."""
+    list_bounds: list[int] | None = optional()
+    """Part p has the neighbour lists numbered from list_bounds[p] up to list_bounds[p + 1]. A list is one node's
+    in-edges in this relation. In format 1 every node has one."""
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -204,7 +211,7 @@ class File(BaseModel):
     part: int
     role: FileRole
     index: int
-    """Which node type, or which relation."""
+    """Its number among the part's files of this role."""
     size: int
     crc32: int
 
@@ -292,6 +299,11 @@ class Manifest(BaseModel):
         """Returns the indices of the relations whose destinations are of this type."""
         return list(self._index.relations_into.get(ntype, ()))
 
+    def list_bounds(self, index: int) -> list[int]:
+        """Returns the bounds of a relation's neighbour lists. They are its destinations' if every node has a list."""
+        relation = self.relations[index]
+        return relation.list_bounds or self.node_type(relation.dst_type).bounds
+
     def split_origin(self, table: Schema) -> int | str | None:
         """Returns a value that two tables share if their drawn splits agree on every id, or None for a given split."""
         if not table.random_split:
@@ -328,9 +340,9 @@ class Manifest(BaseModel):
         raw = read_manifest(root, KIND)
         if raw is None:
             raise DataError(f"there is no store at {root} ({MANIFEST} is missing); `ugnn partition` builds one")
-        if raw.get("version") != VERSION:
+        if raw.get("version") not in range(1, VERSION + 1):
             raise DataError(
-                f"{root / MANIFEST} has format version {raw.get('version')}; this release reads version {VERSION}"
+                f"{root / MANIFEST} has format version {raw.get('version')}; this release reads 1 to {VERSION}"
             )
         verify_manifest(root, raw)
         try:
@@ -349,8 +361,8 @@ def split_column(name: str) -> str:
     return f"split:{name}"
 
 
-def relation_column(name: Literal["in_degree", "out_degree", "looped"], relation: int) -> str:
-    """Names a column of the node files that describes one relation over the whole graph."""
+def relation_column(name: Literal["in_degree", "looped"], relation: int) -> str:
+    """Names a column of the nodes that describes one relation. Format 1 stores it, and a job derives it."""
     return f"{name}:{relation}"
 
 

@@ -4,23 +4,42 @@ import os
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
+from partition.arrays import to_numpy
 from partition.errors import DataError
 from partition.files.cache import DRAFT_SUFFIX, CachedCopy
 from partition.files.checksums import compute_crc32
 from partition.files.location import Location, name_full_disk
-from partition.store.manifest import File, FileRole, Manifest, part_folder
+from partition.store.layout import Layout
+from partition.store.manifest import File, FileRole, Manifest, part_folder, relation_column
+
+
+class StoredLists(NamedTuple):
+    """One part's neighbour lists in one relation. List i has the edges from `offsets[i]` up to `offsets[i + 1]`."""
+
+    nodes: np.ndarray | None
+    """Whose in-edges each list is, in rising order. None stands for all the part's nodes."""
+    offsets: np.ndarray
+    in_degree: np.ndarray
+    looped: np.ndarray
 
 
 class Store:
-    """A partitioned graph in a folder or at a URL. `map` some parts, and then read their files with `table`."""
+    """A partitioned graph in a folder or at a URL. `map` some parts, and then read their tables."""
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
         self.root = Location.of(url)
         self.manifest = Manifest.read(self.root)
         self._mapped: dict[tuple[int, FileRole, int], pa.RecordBatch] = {}
+        self._arrays: dict[tuple[int, FileRole, int, str], np.ndarray] = {}
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.manifest)
 
     def parts_present(self) -> list[int]:
         """Returns the parts of which this copy has any file. A host's copy needs only some."""
@@ -78,8 +97,37 @@ class Store:
             self._mapped[file.part, file.role, file.index] = batch
 
     def table(self, part: int, role: FileRole, index: int = 0) -> pa.RecordBatch:
-        """Returns one file of a mapped part. `index` says which node type or relation."""
-        return self._mapped[part, role, index]
+        """Returns the rows of one node type or relation, which `index` names, in a mapped part."""
+        if role != "clusters":
+            place = self.layout.find(part, role, index)
+            return self._mapped[part, role, place.index].slice(place.first, place.count)
+        if self.manifest.version == 1:
+            return self._mapped[part, role, index]
+        first, last = np.searchsorted(self._view_column(part, role, 0, "node_type"), [index, index + 1])
+        return self._mapped[part, role, 0].slice(first, last - first)
+
+    def array(self, part: int, role: FileRole, index: int, name: str) -> np.ndarray:
+        """Returns a read-only view of one column of what `table` gives. The column must be numbers or vectors."""
+        place = self.layout.find(part, role, index)
+        return self._view_column(part, role, place.index, name)[place.first : place.first + place.count]
+
+    def lists(self, part: int, relation: int) -> StoredLists:
+        """Returns read-only views of a relation's neighbour lists in a mapped part."""
+        offsets = self.array(part, "offsets", relation, "offset")
+        if self.manifest.version == 1:
+            ntype = self.manifest.node_types.index(self.manifest.node_type(self.manifest.relations[relation].dst_type))
+            in_degree = self.array(part, "nodes", ntype, relation_column("in_degree", relation))
+            looped = self.array(part, "nodes", ntype, relation_column("looped", relation))
+            return StoredLists(None, offsets, in_degree, looped)
+        nodes, in_degree, looped = (
+            self.array(part, "offsets", relation, name)[:-1] for name in ("node", "in_degree", "looped")
+        )
+        return StoredLists(nodes, offsets, in_degree, looped)
+
+    def _view_column(self, part: int, role: FileRole, file: int, name: str) -> np.ndarray:
+        if (part, role, file, name) not in self._arrays:
+            self._arrays[part, role, file, name] = to_numpy(self._mapped[part, role, file][name])
+        return self._arrays[part, role, file, name]
 
     def _files(self, parts: Iterable[int]) -> list[tuple[str, File]]:
         wanted = set(parts)

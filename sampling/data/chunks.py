@@ -2,8 +2,9 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -60,6 +61,18 @@ class Chunker:
         self._relation = relation
         self.budget = min(memory // (4 * graph.ranks.local_size), _MAX_CHUNK_BYTES)
 
+    def cut_lists(self, list_bytes: int, edge_bytes: int) -> list[Chunk]:
+        """Works like `cut`, but over the relation's neighbour lists. Their chunks run on through adjacent parts."""
+        assert self._relation is not None
+        lists = self.graph.lists[self._relation]
+        chunks: list[Chunk] = []
+        for local in lists.list_local_ranges():
+            chunks += self._cut_by_cost(local, list_bytes, edge_bytes, partial(lists.count_edges_before, local))
+        ranks = self.graph.ranks
+        # Each relation starts at another rank, so that they share the work of many small relations.
+        first_turn = (ranks.local_rank - self._relation) % ranks.local_size
+        return ranks.main.pad_to_longest(chunks[first_turn :: ranks.local_size], Chunk())
+
     def cut(self, ntype: str, node_bytes: int, edge_bytes: int, runs: list[range] | None = None) -> list[Chunk]:
         """Returns this rank's chunks, given what a node and an in-edge cost. Collective.
 
@@ -83,24 +96,32 @@ class Chunker:
         """Cuts some nodes of one part. A node that alone exceeds the budget is a chunk of its own."""
         if not nodes:
             return
-        bounds = self.graph.manifest.node_type(ntype).bounds
-        part = bisect_right(bounds, nodes.start) - 1
-        relations = self.graph.relations_into(ntype) if self._relation is None else [self._relation]
-        spans = [self.graph.spans[relation].pieces[part] for relation in relations if edge_bytes]
+        graph = self.graph
+        part = bisect_right(graph.manifest.node_type(ntype).bounds, nodes.start) - 1
+        relations = graph.relations_into(ntype) if self._relation is None else [self._relation]
+        all_lists = [graph.lists[relation] for relation in relations if edge_bytes]
 
-        def edges_before(node: int) -> int:
-            return sum(int(relation_spans[node - bounds[part], 0]) for relation_spans in spans)
+        def count_edges_before(node: int) -> int:
+            return sum(lists.count_edges_before_node(part, node) for lists in all_lists)
 
-        def edges_through(node: int) -> int:
-            return sum(int(relation_spans[node - bounds[part], 1]) for relation_spans in spans)
+        yield from self._cut_by_cost(nodes, node_bytes, edge_bytes, count_edges_before)
 
-        def bytes_through(node: int) -> int:
-            return (node + 1) * node_bytes + edges_through(node) * edge_bytes
+    def _cut_by_cost(
+        self, rows: range, row_bytes: int, edge_bytes: int, count_edges_before: Callable[[int], int]
+    ) -> Iterator[Chunk]:
+        """Cuts some nodes or lists. The edges that a view hides count too."""
 
-        first = nodes.start
-        while first < nodes.stop:
-            limit = first * node_bytes + edges_before(first) * edge_bytes + self.budget
-            last = bisect_right(range(nodes.stop), limit, lo=first + 1, key=bytes_through)
-            fits = (edges_through(first) - edges_before(first)) * edge_bytes <= self.budget
+        def bytes_before(row: int) -> int:
+            return row * row_bytes + count_edges_before(row) * edge_bytes
+
+        first = rows.start
+        total = bytes_before(rows.stop)
+        while first < rows.stop:
+            limit = bytes_before(first) + self.budget
+            last = rows.stop
+            if total > limit:
+                last = bisect_right(range(rows.stop), limit, lo=first + 2, key=bytes_before) - 1
+            num_edges = count_edges_before(first + 1) - count_edges_before(first)
+            fits = num_edges * edge_bytes <= self.budget
             yield Chunk(first, last, piece=0 if fits else max(1, self.budget // edge_bytes))
             first = last

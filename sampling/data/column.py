@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -38,6 +39,7 @@ class Column:
         """Whether every host has been given all the rows."""
         self.fetched = 0
         """How many rows this rank has asked other hosts for."""
+        self._owners: list[Any] = [pieces]
         self._starts = np.zeros(len(bounds) - 1, np.int64)
         self._strides = np.zeros(len(bounds) - 1, np.int64)
         for part, piece in pieces.items():
@@ -66,7 +68,17 @@ class Column:
         in_range = in_parallel(_locate, len(numbers), numbers, self.bounds, self._starts, self._strides, addresses)
         if not all(in_range):
             raise DataError("the store is damaged: it refers to a node or an edge that it does not have")
-        return Rows(addresses, int(np.prod(self.shape)), self.element, list(self.pieces.values()))
+        return Rows(addresses, math.prod(self.shape), self.element, list(self._owners))
+
+    @property
+    def part_addresses(self) -> np.ndarray:
+        """The address of each part's first row, or 0 for a remote part."""
+        return self._starts
+
+    @property
+    def part_strides(self) -> np.ndarray:
+        """The bytes from one row to the next in each part."""
+        return self._strides
 
     def starts(self, spans: np.ndarray) -> np.ndarray:
         """Returns the address of each span's first row. That of an empty span must not be read."""
@@ -79,6 +91,21 @@ class Column:
         if not rows.addresses.all():
             raise DataError("the store is damaged: a part refers to rows that belong to another")
         return rows.copy().reshape(len(numbers), *self.shape)
+
+
+def concatenate_columns(columns: Sequence[Column]) -> Column:
+    """Returns the rows of some plain columns of one shape, numbered through, and copies none.
+
+    Its parts are those of the first column, then those of the second, and so on. It lists no `pieces`.
+    """
+    ends = np.cumsum([column.bounds[-1] for column in columns])
+    joined = Column([0], {}, columns[0].shape, columns[0].element)
+    firsts = [column.bounds[:-1] + (end - column.bounds[-1]) for column, end in zip(columns, ends, strict=True)]
+    joined.bounds = np.concatenate([*firsts, ends[-1:]])
+    joined._starts = np.concatenate([column._starts for column in columns])
+    joined._strides = np.concatenate([column._strides for column in columns])
+    joined._owners = [columns]
+    return joined
 
 
 class TransformedColumn(Column):

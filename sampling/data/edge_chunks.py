@@ -32,5 +32,5 @@ def iterate_edge_chunks(graph: ShardedGraph, relation: int, memory: int) -> Iter
         in_degrees = span_lengths(spans)
         edges = expand_spans(spans)
         src = graph.edge_column(relation, "src").take(edges).astype(np.int64)
-        first_edge = int(spans[0, 0]) if len(nodes) else 0
+        first_edge = int(edges[0]) if len(edges) else 0
         yield EdgeChunk(chunk.first, first_edge, in_degrees, edges, src, np.repeat(nodes, in_degrees))

@@ -118,12 +118,14 @@ class ViewExtender:
             spans[index] = PatchedColumn(spans[index], nodes, np.stack([offsets[:-1], offsets[1:]], 1))
             for name, rows in edge_values.items():
                 columns[view.edges(index), name] = append_rows(view.edge_column(index, name), rows)
-            for name, rows in node_values.items():
+            for kind in ("in_degree", "looped"):
+                name, rows = relation_column(kind, index), node_values[kind]
                 stored = view.node_column(relation.dst_type, name)
                 columns[view.nodes(relation.dst_type), name] = PatchedColumn(stored, nodes, rows)
-            if node_values[relation_column("looped", index)].any():  # Samplers look for loops only where there are any.
+            if node_values["looped"].any():  # Samplers look for loops only where there are any.
                 relations[index] = relation.model_copy(update={"self_loops": max(1, relation.self_loops)})
         extended = view.with_columns(columns, spans)
+        extended.is_extended = True
         extended.manifest = view.manifest.model_copy(update={"relations": relations})
         return extended
 

@@ -12,8 +12,8 @@ from typing import Literal
 
 import numpy as np
 
-from partition.store.manifest import relation_column
 from sampling.data.column import Column
+from sampling.data.lists import NeighborLists
 from sampling.data.pages import find_usable_memory
 from sampling.data.scratch import ScratchColumn
 from sampling.data.shards import ShardedGraph, Table
@@ -25,12 +25,11 @@ _SHARE_OF_ROOM = 0.5  # The rest of a host's memory and disk is left for batches
 
 
 def list_sampled_columns(graph: ShardedGraph, edge_data: Sequence[str]) -> dict[tuple[Table, str], Column]:
-    """Returns the columns that drawing blocks may read, apart from the spans. `edge_data` is that of `Needs`."""
+    """Returns the columns that drawing blocks may read, apart from the lists. `edge_data` is that of `Needs`."""
     keys = {key for key in graph.derived_columns if key[1] != "feat"}
     for index, relation in enumerate(graph.manifest.relations):
         names = {"src", *({"weight", *edge_data} & set(relation.columns))}
         keys |= {(graph.edges(index), name) for name in names}
-        keys |= {(graph.nodes(relation.dst_type), relation_column(name, index)) for name in ("in_degree", "looped")}
     for nodes in graph.manifest.node_types:
         keys |= {(graph.nodes(nodes.name), name) for name in ("pos", "time") if name in nodes.columns}
     return {key: graph.column(*key) for key in sorted(keys)}
@@ -57,9 +56,14 @@ def choose_placement(edge_bytes: int, feature_bytes: int, room: int) -> Placemen
 def replicate_edges(graph: ShardedGraph, columns: Mapping[tuple[Table, str], Column], room: int) -> ShardedGraph:
     """Returns a view in which this host can draw any node's edges, given `list_sampled_columns`. Collective."""
     copies = {key: replicate_column(graph, column, room) for key, column in columns.items()}
-    view = graph.with_columns(copies, [replicate_column(graph, spans, room) for spans in graph.spans])
+    view = graph.with_lists(copies, [replicate_lists(graph, lists, room) for lists in graph.lists])
     view.has_all_edges = True
     return view
+
+
+def replicate_lists(graph: ShardedGraph, lists: NeighborLists, room: int = 0) -> NeighborLists:
+    """Returns a relation's neighbour lists with all their rows on every host. Collective."""
+    return lists.map_columns(lambda column: replicate_column(graph, column, room))
 
 
 def replicate_column(graph: ShardedGraph, column: Column, room: int = 0) -> Column:

@@ -15,6 +15,9 @@ from sampling.distributed.ranks import Ranks
 from sampling.spans import find_segment, offsets_of
 from unified.ops.rows import allocate_aligned
 
+SMALL_COLUMN_BYTES = 1 << 16
+"""A column up to this size is not worth a file. A view of thousands of relations has many such columns."""
+
 _BLOCK_BYTES = 1 << 24
 _VALUES_AT_ONCE = 1 << 22
 

@@ -9,13 +9,14 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from partition.arrays import to_numpy
 from partition.errors import DataError
 from partition.sparse import SparseRows
 from partition.store.manifest import FileRole, NodeType, Relation
 from partition.store.reader import Store
 from sampling.data.column import Column
+from sampling.data.lists import NeighborLists, open_lists
 from sampling.data.sparse import open_sparse_column
+from sampling.data.stack import RelationStack
 from sampling.distributed.channel import Channel
 from sampling.distributed.ownership import assign_parts
 from sampling.distributed.ranks import Ranks
@@ -53,6 +54,8 @@ class ShardedGraph:
         self.is_multi_host = len(ranks.hosts) > 1
         self.has_all_edges = not self.is_multi_host
         """Whether this host can draw any node's edges by itself."""
+        self.is_extended = False
+        """Whether this view has added edges, which are in `spans` but not in `lists`."""
         self.derived_columns: frozenset[tuple[Table, str]] = frozenset()
         """In a view, the columns that are not the stored ones."""
         with ranks.fail_together():
@@ -87,18 +90,22 @@ class ShardedGraph:
         for layouts in ranks.main.gather_json(self._read_local_layouts()):
             self._layouts.update(layouts)
         self._columns: dict[tuple[Table, str], Column] = {}
+        with ranks.fail_together():
+            self.lists = [open_lists(self.store, index, self.parts) for index in range(len(self.manifest.relations))]
+            """For each relation, its nodes' neighbour lists."""
 
     def _read_local_layouts(self) -> dict[str, tuple[tuple[int, ...], str]]:
         """Returns the row shape and the dtype of every column, as this host's first part has them."""
-        layouts = {}
-        for file in self.manifest.files.values():
-            if self.parts and file.part == self.parts[0]:
-                table = self.store.table(file.part, file.role, file.index)
-                for name in set(table.schema.names) - {"id"}:
-                    if not self._is_sparse((file.role, file.index), name):
-                        values = to_numpy(table[name])
-                        layouts[f"{file.role}/{file.index}/{name}"] = values.shape[1:], values.dtype.str
+        layouts: dict[str, tuple[tuple[int, ...], str]] = {}
+        for table in self._list_stored_tables() if self.parts else []:
+            for name in [*self.schema(table).columns, *(["src"] if table[0] == "edges" else [])]:
+                if not self._is_sparse(table, name):
+                    values = self.store.array(self.parts[0], *table, name)
+                    layouts[f"{table[0]}/{table[1]}/{name}"] = values.shape[1:], values.dtype.str
         return layouts
+
+    def _list_stored_tables(self) -> list[Table]:
+        return [*self.node_and_edge_tables(), *([GRAPHS] if self.manifest.graphs else [])]
 
     def _is_sparse(self, table: Table, name: str) -> bool:
         return table[0] == "nodes" and name == "feat" and bool(self.schema(table).sparse)
@@ -124,14 +131,21 @@ class ShardedGraph:
         return self.manifest.table(*table)
 
     def column(self, table: Table, name: str) -> Column:
-        if (table, name) not in self._columns and self._is_sparse(table, name):
-            self._columns[table, name] = self._open_sparse_features(table)
-        if (table, name) not in self._columns:
-            pieces = {part: to_numpy(self.store.table(part, *table)[name]) for part in self.parts}
-            role, index = table
-            shape, dtype = self._layouts[f"{role}/{index}/{name}"]
-            self._columns[table, name] = Column(self.schema(table).bounds, pieces, tuple(shape), np.dtype(dtype))
-        return self._columns[table, name]
+        if (table, name) in self._columns:
+            return self._columns[table, name]
+        kind, _, relation = name.partition(":")
+        if kind in ("in_degree", "looped"):  # as `relation_column` names them
+            lists = self.lists[int(relation)]
+            return lists.by_node(lists.in_degree if kind == "in_degree" else lists.looped)
+        column = self._open_sparse_features(table) if self._is_sparse(table, name) else self._open_column(table, name)
+        self._columns[table, name] = column
+        return column
+
+    def _open_column(self, table: Table, name: str) -> Column:
+        role, index = table
+        shape, dtype = self._layouts[f"{role}/{index}/{name}"]
+        pieces = {part: self.store.array(part, role, index, name) for part in self.parts}
+        return Column(self.schema(table).bounds, pieces, tuple(shape), np.dtype(dtype))
 
     def _open_sparse_features(self, table: Table) -> Column:
         schema = self.schema(table)
@@ -148,57 +162,50 @@ class ShardedGraph:
     @cached_property
     def has_integer_times(self) -> bool:
         """Whether no table has a fractional time."""
-        tables = [*self.node_and_edge_tables(), *([GRAPHS] if self.manifest.graphs else [])]
-        timed = [table for table in tables if "time" in self.schema(table).columns]
+        timed = [table for table in self._list_stored_tables() if "time" in self.schema(table).columns]
         return all(self.column(table, "time").element.kind == "i" for table in timed)
 
     @cached_property
     def spans(self) -> list[Column]:
-        """For each relation, a column with each destination's span `[start, stop]` of in-edges.
+        """For each relation, a column with each destination's span `[start, stop]` of in-edges."""
+        return [lists.by_node(lists.spans) for lists in self.lists]
 
-        Edges are sorted by destination, so these are the store's CSR offsets, read as overlapping pairs.
-        """
-        columns = []
-        for index, relation in enumerate(self.manifest.relations):
-            pieces = {}
-            for part in self.parts:
-                offsets = self._offsets(index, part)
-                # The sampler reads between the offsets by address, so they must be right.
-                matches_bounds = offsets[[0, -1]].tolist() == relation.bounds[part : part + 2]
-                if not matches_bounds or (offsets[1:] < offsets[:-1]).any():
-                    raise DataError(f"part {part} of the store is damaged: its offsets do not match its edges")
-                pieces[part] = np.lib.stride_tricks.as_strided(offsets, (len(offsets) - 1, 2), offsets.strides * 2)
-            columns.append(Column(self.manifest.node_type(relation.dst_type).bounds, pieces, (2,), np.dtype(np.int64)))
-        return columns
+    @cached_property
+    def stack(self) -> RelationStack:
+        """All the relations as one, for work that must not take a turn for each."""
+        return RelationStack(self.lists, self.manifest, self.edge_column)
 
-    def _offsets(self, relation: int, part: int) -> np.ndarray:
-        return to_numpy(self.store.table(part, "offsets", relation)["offset"])
-
-    def with_columns(self, columns: Mapping[tuple[Table, str], Column], spans: list[Column]) -> "ShardedGraph":
-        """Returns a view of the same store that has these columns and spans in place of the stored ones."""
+    def with_columns(
+        self, columns: Mapping[tuple[Table, str], Column], spans: list[Column] | None = None
+    ) -> "ShardedGraph":
+        """Returns a view of the same store that has these columns, and any `spans`, in place of its own."""
         view = copy.copy(self)
         view._columns = self._columns | dict(columns)
         view.derived_columns = self.derived_columns.union(columns)
-        view.spans = spans
+        view.spans = self.spans if spans is None else spans
         view.has_integer_times = self.has_integer_times  # Its own times may be ordered ones, which are all integers.
+        if any(role == "edges" for (role, _), _ in columns):
+            view.__dict__.pop("stack", None)
+        return view
+
+    def with_lists(self, columns: Mapping[tuple[Table, str], Column], lists: list[NeighborLists]) -> "ShardedGraph":
+        """Returns a view that has these columns, and in which the same neighbour lists have other spans and degrees."""
+        view = self.with_columns(columns, [of_relation.by_node(of_relation.spans) for of_relation in lists])
+        view.lists = lists
+        view.__dict__.pop("stack", None)
         return view
 
     def local_view(self) -> "ShardedGraph":
         """Returns a view that asks no other host, and so has no collective. A remote row must be in a cache."""
-        view = self.with_columns({}, self.spans)
+        view = self.with_columns({})
         view.is_multi_host = False
         return view
 
     def edge_endpoints(self, relation: int, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the sources and the destinations of some sorted local edges."""
-        schema = self.manifest.relations[relation]
-        node_bounds = self.manifest.node_type(schema.dst_type).bounds
-        cuts = np.searchsorted(edges, schema.bounds)
-        dst = [EMPTY]
-        for part in self.parts:
-            edges_of_part = edges[cuts[part] : cuts[part + 1]]
-            dst.append(node_bounds[part] + find_segment(self._offsets(relation, part), edges_of_part))
-        return self.edge_column(relation, "src").take(edges).astype(np.int64), np.concatenate(dst)
+        lists = self.lists[relation]
+        dst = lists.find_nodes(lists.find_lists_of_edges(edges))
+        return self.edge_column(relation, "src").take(edges).astype(np.int64), dst
 
     def local_nodes(self, ntype: str) -> np.ndarray:
         """Returns all the nodes of a type that are on this host."""

@@ -4,17 +4,16 @@ Each node's edges keep their numbers and are rearranged among them, so that thos
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from partition.hashing import hash_pairs
-from partition.store.manifest import relation_column
 from sampling.data.chunks import Chunk, Chunker
 from sampling.data.column import Column
-from sampling.data.edge_chunks import iterate_edge_chunks
 from sampling.data.ids import hash_node_ids
-from sampling.data.scratch import ScratchColumn
+from sampling.data.scratch import SMALL_COLUMN_BYTES, ScratchColumn
 from sampling.data.shards import ShardedGraph, Table
 from sampling.data.time_inputs import TimeInputs
 from sampling.data.times import ordered_times
@@ -50,32 +49,32 @@ def build_edge_view(
     """
     id_hashes = {ntype: hash_node_ids(graph, ntype, 0, memory) for ntype in graph.ntypes if timed and history}
     columns: dict[tuple[Table, str], Column] = {}
-    spans = []
+    all_lists = []
     for index, relation in enumerate(graph.manifest.relations):
-        dst_table = graph.nodes(relation.dst_type)
+        lists = graph.lists[index]
         edge_columns: dict[str, ScratchColumn] = {}
-        node_columns: dict[str, ScratchColumn] = {}
+        list_columns: dict[str, ScratchColumn] = {}
         edge_bytes = 128 + 8 * (relation.features.width if relation.features else 0)
         if history:
             edge_bytes += 64 * (history.inputs.labels.width if history.inputs and history.inputs.labels else 1)
-        chunks = Chunker(graph, memory, index).cut(relation.dst_type, node_bytes=64, edge_bytes=edge_bytes)
-        for chunk in [Chunk(), *chunks]:  # The empty chunk creates the columns, even if the type has no nodes.
-            first_edge, edge_values, node_values = _rearrange(graph, index, chunk, hidden, timed, history, id_hashes)
-            _write_columns(graph, graph.edges(index), edge_columns, first_edge, edge_values)
-            _write_columns(graph, dst_table, node_columns, chunk.first, node_values)
-        spans.append(node_columns.pop("spans").finish())
+        chunks = Chunker(graph, memory, index).cut_lists(list_bytes=64, edge_bytes=edge_bytes)
+        for chunk in chunks or [Chunk()]:  # Even a relation without edges has its columns.
+            first_edge, edge_values, list_values = _rearrange(graph, index, chunk, hidden, timed, history, id_hashes)
+            _write_columns(graph, relation.bounds, edge_columns, first_edge, edge_values)
+            _write_columns(graph, lists.bounds, list_columns, chunk.first, list_values)
         columns |= {(graph.edges(index), name): scratch.finish() for name, scratch in edge_columns.items()}
-        columns |= {(dst_table, name): scratch.finish() for name, scratch in node_columns.items()}
-    return graph.with_columns(columns, spans)
+        finished: dict[str, Any] = {name: scratch.finish() for name, scratch in list_columns.items()}
+        all_lists.append(replace(lists, **finished))
+    return graph.with_lists(columns, all_lists)
 
 
 def _write_columns(
-    graph: ShardedGraph, table: Table, columns: dict[str, ScratchColumn], first: int, values: dict[str, np.ndarray]
+    graph: ShardedGraph, bounds: list[int], columns: dict[str, ScratchColumn], first: int, values: dict[str, np.ndarray]
 ) -> None:
     """Writes each of the values to the column of its name, which is created on first use."""
     for name, rows in values.items():
         if name not in columns:
-            columns[name] = ScratchColumn(graph, graph.schema(table).bounds, rows.shape[1:], rows.dtype)
+            columns[name] = ScratchColumn(graph, bounds, rows.shape[1:], rows.dtype, SMALL_COLUMN_BYTES)
         columns[name].write(first, rows)
 
 
@@ -88,10 +87,20 @@ def derive_edge_codes(
     be collective too.
     """
     about = graph.manifest.relations[relation]
-    codes = ScratchColumn(graph, about.bounds, element=np.int8)
-    for chunk in iterate_edge_chunks(graph, relation, memory):
-        codes.write(chunk.first_edge, compute(chunk.src, chunk.dst))
+    codes = ScratchColumn(graph, about.bounds, element=np.int8, room=SMALL_COLUMN_BYTES)
+    for chunk in Chunker(graph, memory, relation).cut_lists(list_bytes=64, edge_bytes=128):
+        spans, edges, dst = _list_edges(graph, relation, chunk)
+        src = graph.edge_column(relation, "src").take(edges).astype(np.int64)
+        codes.write(int(spans[0, 0]) if len(spans) else 0, compute(src, dst))
     return codes.finish()
+
+
+def _list_edges(graph: ShardedGraph, relation: int, chunk: Chunk) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the spans of a chunk of neighbour lists, their edges, and each edge's destination."""
+    lists = graph.lists[relation]
+    numbers = chunk.nodes()
+    spans = lists.spans.take(numbers)
+    return spans, expand_spans(spans), lists.find_nodes(numbers).repeat(span_lengths(spans))
 
 
 def _rearrange(
@@ -103,16 +112,13 @@ def _rearrange(
     history: HistoryOptions | None,
     id_hashes: dict[str, Column],
 ) -> tuple[int, dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """Returns the number of the chunk's first edge, the new columns of its edges, and those of its nodes."""
+    """Returns the number of the chunk's first edge, the new columns of its edges, and those of its lists."""
     relation = graph.manifest.relations[index]
-    nodes = chunk.nodes()
-    spans = graph.spans[index].take(nodes)
-    edges = expand_spans(spans)
+    spans, edges, dst = _list_edges(graph, index, chunk)
     lengths = span_lengths(spans)
     names = [name for name in _CARRIED if name in ("src", *relation.columns)]
     edge_values = {name: graph.edge_column(index, name).take(edges) for name in names}
     src = edge_values["src"].astype(np.int64)
-    dst = np.repeat(nodes, lengths)
     with graph.ranks.fail_together():
         is_visible = np.ones(len(edges), bool) if hidden is None else ~hidden(index, edges, src, dst)
     ties = None
@@ -171,8 +177,8 @@ def arrange_edges(
         arranged["degree"] = segment_cumsum(visible_weights[order], lengths).astype(np.float32)
         arranged["looped"] = (segment_cumsum(is_visible_loop[order], lengths) > 0).astype(np.uint8)
     node_values: dict[str, np.ndarray] = {
-        relation_column("in_degree", index): segment_sums(visible_weights, lengths).astype(np.float32),
-        relation_column("looped", index): (segment_sums(is_visible_loop, lengths) > 0).astype(np.uint8),
+        "in_degree": segment_sums(visible_weights, lengths).astype(np.float32),
+        "looped": (segment_sums(is_visible_loop, lengths) > 0).astype(np.uint8),
     }
     return arranged, node_values
 

@@ -3,18 +3,16 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from partition.errors import DataError
-from partition.store.manifest import relation_column
 from sampling.data.column import Column
-from sampling.data.placement import replicate_column
+from sampling.data.placement import replicate_lists
 from sampling.data.shards import ShardedGraph
-from sampling.device.copies import allocate_rows, to_device, upload_column
+from sampling.device.copies import allocate_rows, to_device
 from sampling.device.route import assign_servers
 from sampling.neighbors.draws import EdgeRequest, EdgeSampler
 from sampling.spans import expand_ranges, offsets_of, span_lengths
@@ -72,8 +70,9 @@ class DeviceTopology:
     def _upload_relation(self, index: int, edge_data: Sequence[str], servers: Tensor | None) -> DeviceRelation:
         graph = self.graph
         relation = graph.manifest.relations[index]
-        spans = replicate_column(graph, graph.spans[index])
-        first_edges, stops = spans.take(np.arange(spans.bounds[-1])).T
+        lists = replicate_lists(graph, graph.lists[index])
+        nodes = np.arange(lists.node_bounds[-1])
+        first_edges, stops = lists.by_node(lists.spans).take(nodes).T
         counts = stops - first_edges
         num_served = counts if servers is None else counts * (self._servers[relation.dst_type] == graph.ranks.rank)
         starts = offsets_of(num_served)
@@ -89,15 +88,11 @@ class DeviceTopology:
                         raise DataError("the store is damaged: it refers to a node that it does not have")
                     columns[name][rows] = torch.from_numpy(values)
 
-        def upload_node_column(name: Literal["in_degree", "looped"]) -> Tensor:
-            column = graph.node_column(relation.dst_type, relation_column(name, index))
-            return upload_column(replicate_column(graph, column), self.device)
-
         return DeviceRelation(
             starts=torch.from_numpy(starts).to(self.device),
             counts=torch.from_numpy(counts.astype(np.int32)).to(self.device),
-            degrees=upload_node_column("in_degree"),
-            loops=upload_node_column("looped"),
+            degrees=torch.from_numpy(lists.by_node(lists.in_degree).take(nodes)).to(self.device),
+            loops=torch.from_numpy(lists.by_node(lists.looped).take(nodes)).to(self.device),
             columns=columns,
             servers=servers,
         )
@@ -138,12 +133,14 @@ def estimate_topology_bytes(graph: ShardedGraph, edge_data: Sequence[str], is_sp
     ranks = graph.ranks
     total = 0
     for index, relation in enumerate(graph.manifest.relations):
-        spans = graph.spans[index]
+        lists = graph.lists[index]
         num_edges = 0
-        for part, piece in spans.pieces.items():
+        for part, spans in lists.spans.pieces.items():
+            lengths = span_lengths(spans)
             if is_split:
-                piece = piece[(ranks.local_rank - spans.bounds[part]) % ranks.local_size :: ranks.local_size]
-            num_edges += int(span_lengths(piece).sum())
+                nodes = lists.find_nodes(np.arange(*lists.bounds[part : part + 2]))
+                lengths = lengths[nodes % ranks.local_size == ranks.local_rank]
+            num_edges += int(lengths.sum())
         total += num_edges * sum(column.row_bytes for column in _list_edge_columns(graph, index, edge_data).values())
         total += _NODE_BYTES * graph.manifest.node_type(relation.dst_type).count
     return total

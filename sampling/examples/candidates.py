@@ -53,7 +53,8 @@ class Candidates:
         """Returns about the most edges of a relation that join one node to a pool."""
         graph = self.graph
         src_type = graph.manifest.relations[index].src_type
-        in_degree = max((span_lengths(spans).max(initial=0) for spans in graph.spans[index].pieces.values()), default=0)
+        all_spans = graph.lists[index].spans.pieces.values()
+        in_degree = max((span_lengths(spans).max(initial=0) for spans in all_spans), default=0)
         from_pool = int(in_degree) * len(self.pools[src_type]) // max(1, graph.manifest.node_type(src_type).count)
         return max(from_pool, self._into_pool[index].largest_degree)
 

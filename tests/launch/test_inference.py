@@ -61,7 +61,7 @@ def test_a_hub_of_a_million_under_a_budget_smaller_than_its_neighbourhood(hub, r
     torch.manual_seed(0)
     model = Model(ModelConfig(name=name, hidden=8, heads=2, layers=1, encoder="linear"), 1, 2).eval()
     x = np.concatenate(list(graph.node_column("node", "feat").pieces.values()))
-    centre = np.flatnonzero(np.concatenate([np.diff(piece)[:, 0] for piece in graph.spans[0].pieces.values()]))
+    centre = np.flatnonzero(np.diff(graph.spans[0].take(np.arange(len(x)))))
     exact = LayerwisePass(model, graph, stored_features(graph), memory, torch.device("cpu"), {"node": centre})
     with profile(profile_memory=True) as profiler:
         ((_, nodes, found),) = exact.run(lambda share: None)

@@ -37,9 +37,8 @@ def test_any_small_graph_comes_back_whole(tmp_path, monkeypatch, method, seed):
     expected = Counter(rows) if directed else Counter(rows) | Counter((v, u, w) for u, v, w in rows)
     assert Counter(stored.edges("weight")) == expected
     assert stored.by_id("feat") == dict(zip(ids, features, strict=True))
-    for column, end in (("out_degree:0", 0), ("in_degree:0", 1)):
-        assert stored.by_id(column) == {i: sum(e[2] for e in expected.elements() if e[end] == i) for i in ids}
-    assert stored.by_id("looped:0") == {i: any(e[:2] == (i, i) for e in expected) for i in ids}
+    assert stored.by_list("in_degree") == {i: sum(e[2] for e in expected.elements() if e[1] == i) for i in ids}
+    assert stored.by_list("looped") == {i: any(e[:2] == (i, i) for e in expected) for i in ids}
     part = {i: p for p, table in enumerate(stored.files("nodes")) for i in table["id"].to_pylist()}
     cut = sum(part[u] != part[v] for u, v, _ in expected.elements()) / expected.total()
     assert summarize(Store(stored.root))["edge_cut"] == pytest.approx(cut)
@@ -78,7 +77,7 @@ def test_a_directed_graph_can_keep_its_out_edges(tmp_path):
 def test_an_expander_is_the_same_for_any_parts_and_moves_no_node(tables, store, tmp_path):
     four, seven = (Stored(build(tmp_path / str(parts), parts, dir=str(tables), expander=2)) for parts in (4, 7))
     assert four.relations() == seven.relations() and four.nodes()["id"] == Stored(store).nodes()["id"]
-    assert list(four.by_id("in_degree:1").values()).count(4) > 1490  # Two cycles may share an edge.
+    assert list(four.by_list("in_degree", 1).values()).count(4) > 1490  # Two cycles may share an edge.
 
 
 def test_the_library_finds_communities_and_clusters_tile_the_parts(tables, store, tmp_path):
@@ -130,7 +129,7 @@ def test_a_damaged_file_is_refused_by_name(store, tmp_path, damage, message):
         (lambda text: text[:200], "_manifest.json is truncated"),
         (
             lambda text: json.dumps(json.loads(text) | {"version": 99}),
-            "format version 99; this release reads version 1",
+            "format version 99; this release reads 1 to 2",
         ),
         (lambda text: json.dumps(json.loads(text) | {"files": {"../other": {}}}), "outside its folder"),
     ],

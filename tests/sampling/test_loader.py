@@ -10,6 +10,7 @@ import pytest
 
 from partition.errors import DataError
 from sampling.distributed.ownership import assign_parts
+from sampling.distributed.ranks import JobError
 from sampling.kernels import permutation_slice
 from sampling.loader import prefetch
 from sampling.neighbors.needs import Needs
@@ -132,5 +133,6 @@ def test_numbers_out_of_range_in_a_store_are_an_error_and_not_a_crash(store, ran
     content = file.read_bytes()
     values = pa.ipc.open_file(content).get_batch(0)[0].to_numpy()
     file.write_bytes(content.replace(values.tobytes(), np.full_like(values, value).tobytes()))
-    with pytest.raises(DataError, match="damaged"):
+    # Offsets are checked as the store is opened, where all ranks fail together.
+    with pytest.raises(JobError if role == "offsets" else DataError, match="damaged"):
         loader(tmp_path / "store", ranks, "verify=false").batch(0)

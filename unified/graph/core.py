@@ -14,12 +14,10 @@ from torch import Tensor
 
 from unified.errors import LayerError
 from unified.graph.adjacency import GATE, Adjacency, united
+from unified.graph.bundle import Bundle, RelationKey
 from unified.graph.indexing import upload
 from unified.graph.reduction import GlobalReduction
 from unified.graph.segments import Segments
-
-RelationKey = tuple[str, str, str]
-"""Source type, relation, destination type."""
 
 NODE = "node"
 PLAIN: RelationKey = (NODE, "edge", NODE)
@@ -62,7 +60,8 @@ class Graph:
     num_src: dict[str, int]
     num_dst: dict[str, int]
     """This and `num_src` count the rows by node type."""
-    relations: dict[RelationKey, Adjacency]
+    relations: Mapping[RelationKey, Adjacency]
+    """A dict or, in a sampled block of many relations, a `Bundle`."""
     population: GlobalReduction = field(default_factory=GlobalReduction)
     """Computes sums over the whole graph, of which this may be one rank's share."""
     undirected: bool = False
@@ -179,7 +178,8 @@ class Graph:
     def with_edge_features(self, features: Mapping[RelationKey, Tensor]) -> "Graph":
         """Returns the same whole graph, with these for the features of some relations' edges."""
         self.require_whole("a layer that is given edge states")
-        relations = self.relations | {key: self.relation(key).with_features(rows) for key, rows in features.items()}
+        relations = dict(self.relations)
+        relations |= {key: self.relation(key).with_features(rows) for key, rows in features.items()}
         for src_type, name, dst_type in features:
             reverse = (dst_type, REVERSE + name, src_type)
             if reverse in relations and reverse not in features:
@@ -253,13 +253,19 @@ class Graph:
         return segments.spread(sums[:, :-1] / sums[:, -1:].clamp(min=1))
 
     def to(self, device: torch.device) -> "Graph":
+        if isinstance(self.relations, Bundle):
+            return self.moved(lambda tensor: tensor.to(device))
         relations = {key: edges.to(device) for key, edges in self.relations.items()}
         return replace(replace(self, relations={}).moved(lambda tensor: tensor.to(device)), relations=relations)
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Graph":
+        if isinstance(self.relations, Bundle):
+            relations: Mapping[RelationKey, Adjacency] = self.relations.moved(move)
+        else:
+            relations = {key: edges.moved(move) for key, edges in self.relations.items()}
         return replace(
             self,
-            relations={key: edges.moved(move) for key, edges in self.relations.items()},
+            relations=relations,
             pos=None if self.pos is None else move(self.pos),
             time_features={ntype: move(rows) for ntype, rows in self.time_features.items()},
             known_labels=None if self.known_labels is None else move(self.known_labels),

@@ -163,7 +163,7 @@ class TypedNodes(Domain):
             (ntype, SELF_LOOP, ntype): Adjacency.of_loops(graph.num_src[ntype], count, self.schema.edge_width, device)
             for ntype, count in graph.num_dst.items()
         }
-        return replace(graph, relations=graph.relations | loops)
+        return replace(graph, relations={**graph.relations, **loops})
 
 
 @filling("domain", "points")

@@ -1,0 +1,175 @@
+"""The neighbour lists of one relation. A *list* is one node's in-edges, and a node that has none may have no list."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from partition.caching import compiled
+from partition.errors import DataError
+from partition.store.reader import Store
+from sampling.data.column import Column
+from sampling.spans import find_segment
+from unified.ops.compiled import pointer
+from unified.ops.rows import Rows
+
+NO_LIST = -1
+"""What `search_lists` gives for a node that has no list."""
+REMOTE = -2
+"""What it gives for a node of another host."""
+
+_ZEROS = np.zeros(2, np.int64)  # as many bytes as a list's widest row
+
+
+@dataclass(frozen=True)
+class NeighborLists:
+    """Columns with a row for each list. Lists are numbered by their nodes, and so part after part."""
+
+    node_bounds: list[int]
+    """The bounds of the parts among the destination type's nodes."""
+    bounds: list[int]
+    """And among the lists."""
+    offsets: Mapping[int, np.ndarray]
+    """For each part that this host owns, where its lists start in the store, and where the last one stops."""
+    nodes: Column | None
+    """Each list's node. With None, every node has a list, which has the node's own number."""
+    spans: Column
+    """Each list's span `[start, stop]` of edges. In a view that hides edges, it stops before those."""
+    in_degree: Column
+    looped: Column
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(column.num_bytes for column in (self.nodes, self.spans, self.in_degree, self.looped) if column)
+
+    def map_columns(self, change: Callable[[Column], Column]) -> "NeighborLists":
+        nodes = self.nodes and change(self.nodes)
+        return replace(
+            self, nodes=nodes, spans=change(self.spans), in_degree=change(self.in_degree), looped=change(self.looped)
+        )
+
+    def by_node(self, column: Column) -> Column:
+        """Returns one of its columns as a column of the nodes, in which a node without a list has zeros."""
+        return column if self.nodes is None else _ColumnByNode(self.node_bounds, self.nodes, column)
+
+    def find_nodes(self, lists: np.ndarray) -> np.ndarray:
+        """Returns the nodes of some local lists."""
+        return lists if self.nodes is None else self.nodes.take(lists).astype(np.int64)
+
+    def find_lists_of_edges(self, edges: np.ndarray) -> np.ndarray:
+        """Returns the list of each of some sorted edges that this host owns."""
+        lists = [np.empty(0, np.int64)]
+        for part, offsets in self.offsets.items():
+            first, last = np.searchsorted(edges, [offsets[0], offsets[-1]])
+            lists.append(self.bounds[part] + find_segment(offsets, edges[first:last]))
+        return np.concatenate(lists)
+
+    def list_local_ranges(self) -> list[range]:
+        """Returns the lists that this host owns. Those of adjacent parts are one range."""
+        ranges: list[range] = []
+        for part in self.offsets:
+            first, last = self.bounds[part : part + 2]
+            if ranges and ranges[-1].stop == first:
+                first = ranges.pop().start
+            if first < last:
+                ranges.append(range(first, last))
+        return ranges
+
+    def count_edges_before(self, local: range, number: int) -> int:
+        """Returns how many stored edges precede a list of one of the local ranges, or the end of that range."""
+        part = bisect_right(self.bounds, min(number, local.stop - 1)) - 1
+        return int(self.offsets[part][number - self.bounds[part]])
+
+    def count_edges_before_node(self, part: int, node: int) -> int:
+        """Returns how many stored edges precede those of a node of a local part, or the end of that part."""
+        if self.nodes is None:
+            return int(self.offsets[part][node - self.node_bounds[part]])
+        return int(self.offsets[part][self.nodes.pieces[part].searchsorted(np.int32(node))])
+
+
+def open_lists(store: Store, index: int, parts: list[int]) -> NeighborLists:
+    """Maps a relation's lists in some parts. Kernels read edges by their offsets and nodes, so those are checked."""
+    manifest = store.manifest
+    relation = manifest.relations[index]
+    node_bounds = manifest.node_type(relation.dst_type).bounds
+    bounds = manifest.list_bounds(index)
+    stored = {part: store.lists(part, index) for part in parts}
+    listed = {}
+    for part, (nodes, offsets, *_) in stored.items():
+        is_sound = len(offsets) and _rises_between(offsets, *relation.bounds[part : part + 2])
+        if bounds != node_bounds and nodes is not None:
+            is_sound = is_sound and _lists_each_once(nodes, *node_bounds[part : part + 2])
+            listed[part] = nodes
+        if not is_sound:
+            raise DataError(f"part {part} of the store is damaged: its offsets do not match its edges")
+    # Edges are sorted by destination, so the spans are the offsets, read as overlapping pairs.
+    spans = {
+        part: np.ndarray((len(lists.offsets) - 1, 2), np.int64, lists.offsets, strides=(8, 8))
+        for part, lists in stored.items()
+    }
+    return NeighborLists(
+        node_bounds=node_bounds,
+        bounds=bounds,
+        offsets={part: lists.offsets for part, lists in stored.items()},
+        nodes=None if bounds == node_bounds else Column(bounds, listed, (), np.dtype(np.int32)),
+        spans=Column(bounds, spans, (2,), np.dtype(np.int64)),
+        in_degree=Column(bounds, {part: lists.in_degree for part, lists in stored.items()}, (), np.dtype(np.float32)),
+        looped=Column(bounds, {part: lists.looped for part, lists in stored.items()}, (), np.dtype(np.uint8)),
+    )
+
+
+def _rises_between(offsets: np.ndarray, first: int, last: int) -> bool:
+    return offsets.dtype == np.int64 and (offsets[0], offsets[-1]) == (first, last) and _is_sorted(offsets)
+
+
+def _is_sorted(values: np.ndarray) -> bool:
+    return not (values[1:] < values[:-1]).any()
+
+
+def _lists_each_once(nodes: np.ndarray, first: int, last: int) -> bool:
+    return not len(nodes) or (first <= nodes[0] and nodes[-1] < last and bool((nodes[1:] > nodes[:-1]).all()))
+
+
+class _ColumnByNode(Column):
+    """Finds each node's list, and reads that list's row. It has no `pieces` of its own."""
+
+    def __init__(self, node_bounds: list[int], nodes: Column, rows_by_list: Column) -> None:
+        super().__init__(node_bounds, {}, rows_by_list.shape, rows_by_list.element)
+        self._nodes = nodes
+        self._rows_by_list = rows_by_list
+        self.is_replicated = rows_by_list.is_replicated
+
+    def rows(self, numbers: np.ndarray) -> Rows:
+        if len(numbers) and not 0 <= numbers.min() <= numbers.max() < self.bounds[-1]:
+            raise DataError("the store is damaged: it refers to a node that it does not have")
+        parts = find_segment(self.bounds, numbers)
+        lists = search_lists(numbers, parts, self._nodes.bounds, self._nodes.part_addresses)
+        rows = self._rows_by_list.rows(lists[lists >= 0])
+        addresses = np.where(lists == NO_LIST, _ZEROS.ctypes.data, 0)
+        addresses[lists >= 0] = rows.addresses
+        return replace(rows, addresses=addresses)
+
+
+@compiled
+def search_lists(nodes: np.ndarray, parts: np.ndarray, bounds: np.ndarray, addresses: np.ndarray) -> np.ndarray:
+    """Returns each node's list, `NO_LIST` or `REMOTE`, given its part in the column of the lists' nodes.
+
+    `bounds` and `addresses` are that column's.
+    """
+    lists = np.empty(len(nodes), np.int64)
+    like = np.empty(0, np.int32)
+    for i in range(len(nodes)):
+        part = parts[i]
+        length = bounds[part + 1] - bounds[part]
+        if not length or not addresses[part]:
+            lists[i] = REMOTE if length else NO_LIST
+            continue
+        listed = pointer(addresses[part], like)
+        at = 0
+        while length > 1:  # A binary search with no branch.
+            half = length >> 1
+            at += half * (listed[at + half] <= nodes[i])
+            length -= half
+        lists[i] = bounds[part] + at if listed[at] == nodes[i] else NO_LIST
+    return lists

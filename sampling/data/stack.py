@@ -1,0 +1,160 @@
+"""All the relations of a graph as one, so that work on thousands of them is one call and not a loop.
+
+Lists and edges are numbered through: those of the first relation, then those of the second, and so on. These are
+their *stacked* numbers. Nothing is copied, and nodes keep the numbers that they have within their types.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from partition.caching import compiled
+from partition.errors import DataError
+from partition.store.manifest import Manifest
+from sampling.data.column import Column, concatenate_columns
+from sampling.data.lists import REMOTE, NeighborLists, search_lists
+from sampling.spans import find_segment, offsets_of
+from unified.ops.compiled import pointer
+
+
+class RelationStack:
+    """Reads the rows of any mix of relations that this host has. Nothing in it is collective."""
+
+    def __init__(
+        self, lists: Sequence[NeighborLists], manifest: Manifest, open_edge_column: Callable[[int, str], Column]
+    ) -> None:
+        self._lists = lists
+        self._manifest = manifest
+        self._open_edge_column = open_edge_column
+        self._edge_columns: dict[str, Column | None] = {}
+        relations = manifest.relations
+        self.first_edges = offsets_of(np.array([relation.count for relation in relations], np.int64))
+        self.first_lists = offsets_of(np.array([of_relation.bounds[-1] for of_relation in lists], np.int64))
+        """This and `first_edges` are the stacked number of each relation's first, and then the total."""
+        positions = {nodes.name: position for position, nodes in enumerate(manifest.node_types)}
+        self.src_types = np.array([positions[relation.src_type] for relation in relations], np.int64)
+        self.dst_types = np.array([positions[relation.dst_type] for relation in relations], np.int64)
+        """This and `src_types` are, for each relation, a position among the manifest's node types."""
+        self.first_nodes = offsets_of(np.array([nodes.count for nodes in manifest.node_types]))
+        """The homogeneous number of each type's first node, and then the total."""
+        self._lists_every_node = np.array([of_relation.nodes is None for of_relation in lists], bool)
+
+    @cached_property
+    def _spans(self) -> Column:
+        return concatenate_columns([lists.spans for lists in self._lists])
+
+    @cached_property
+    def in_degree(self) -> Column:
+        """Each list's weighted degree."""
+        return concatenate_columns([lists.in_degree for lists in self._lists])
+
+    @cached_property
+    def looped(self) -> Column:
+        """Whether each list has a self-loop."""
+        return concatenate_columns([lists.looped for lists in self._lists])
+
+    @cached_property
+    def _nodes(self) -> Column:
+        """Each list's node. A relation that lists every node has no rows to read here."""
+        columns = [lists.nodes or Column(lists.bounds, {}, (), np.dtype(np.int32)) for lists in self._lists]
+        return concatenate_columns(columns)
+
+    def edge_column(self, name: str) -> Column:
+        """Returns a column of all the edges, such as `src`. It must be one that `can_stack`."""
+        assert self.can_stack(name)
+        column = self._edge_columns[name]
+        assert column is not None
+        return column
+
+    def can_stack(self, name: str) -> bool:
+        """Tells whether all the relations have this column, plain and of one type. A missing `weight` is 1."""
+        if name not in self._edge_columns:
+            columns = [self._open_or_fill(index, name) for index in range(len(self._lists))]
+            plain = [column for column in columns if type(column) is Column]
+            is_alike = len(plain) == len(columns) and len({(column.shape, column.element) for column in plain}) == 1
+            self._edge_columns[name] = concatenate_columns(plain) if is_alike else None
+        return self._edge_columns[name] is not None
+
+    def _open_or_fill(self, index: int, name: str) -> Column | None:
+        relation = self._manifest.relations[index]
+        if name == "weight" and name not in relation.columns:
+            ones = {part: np.broadcast_to(np.float32(1), count) for part, count in enumerate(np.diff(relation.bounds))}
+            return Column(relation.bounds, ones, (), np.dtype(np.float32))
+        try:
+            return self._open_edge_column(index, name)
+        except KeyError:
+            return None
+
+    def stack_edges(self, edges: Mapping[int, np.ndarray]) -> np.ndarray:
+        """Returns the sorted stacked numbers of some relations' sorted edges."""
+        stacked = (self.first_edges[relation] + edges[relation] for relation in sorted(edges))
+        return np.concatenate([np.empty(0, np.int64), *stacked])
+
+    def split_edges(self, edges: np.ndarray) -> dict[int, np.ndarray]:
+        """Undoes `stack_edges`. A relation with none of the edges is left out."""
+        relations = find_segment(self.first_edges, edges)
+        present, starts = np.unique(relations, return_index=True)
+        return dict(zip(present.tolist(), np.split(edges - self.first_edges[relations], starts)[1:], strict=True))
+
+    def read_spans(self, relations: np.ndarray, lists: np.ndarray) -> np.ndarray:
+        """Returns the spans of stacked edges of some stacked lists, given each one's relation."""
+        return self._spans.take(lists) + self.first_edges[relations, None]
+
+    def find_spans(self, relations: np.ndarray, nodes: np.ndarray) -> np.ndarray:
+        """Returns the span of stacked edges into `nodes[i]` in `relations[i]`, which is empty if there are none."""
+        parts = find_segment(self._part_starts, self.first_nodes[self.dst_types[relations]] + nodes)
+        parts = relations * self._manifest.parts + parts % self._manifest.parts
+        lists = self.first_lists[relations] + nodes
+        searched = np.flatnonzero(~self._lists_every_node[relations])
+        lists[searched] = search_lists(nodes[searched], parts[searched], self._nodes.bounds, self._nodes.part_addresses)
+        if (lists == REMOTE).any():
+            raise DataError("the store is damaged: a part refers to rows that belong to another")
+        spans = np.zeros((len(nodes), 2), np.int64)
+        found = np.flatnonzero(lists >= 0)
+        spans[found] = self.read_spans(relations[found], lists[found])
+        return spans
+
+    @cached_property
+    def _part_starts(self) -> np.ndarray:
+        """The homogeneous number of the first node of each part of each type."""
+        bounds = np.array([nodes.bounds[:-1] for nodes in self._manifest.node_types])
+        return (self.first_nodes[:-1, None] + bounds).ravel()
+
+    def find_nodes(self, relations: np.ndarray, lists: np.ndarray) -> np.ndarray:
+        """Returns the nodes of some stacked lists, given each one's relation."""
+        nodes = lists - self.first_lists[relations]
+        listed = np.flatnonzero(~self._lists_every_node[relations])
+        nodes[listed] = self._nodes.take(lists[listed])
+        return nodes
+
+    def find_endpoints(self, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the relations, the sources and the destinations of some stacked edges, in any order."""
+        sources = self.edge_column("src")
+        src = sources.take(edges).astype(np.int64)
+        parts = find_segment(sources.bounds, edges)
+        relations = parts // self._manifest.parts
+        spans = self._spans
+        own_numbers = edges - self.first_edges[relations]
+        lists = _search_spans(own_numbers, parts, spans.bounds, spans.part_addresses, spans.part_strides)
+        return relations, src, self.find_nodes(relations, lists)
+
+
+@compiled
+def _search_spans(
+    edges: np.ndarray, parts: np.ndarray, bounds: np.ndarray, addresses: np.ndarray, strides: np.ndarray
+) -> np.ndarray:
+    """Returns the last list of each edge's part that starts at or before it. The rest describe the spans' column."""
+    lists = np.empty(len(edges), np.int64)
+    for i in range(len(edges)):
+        part = parts[i]
+        starts = pointer(addresses[part], lists)
+        step = strides[part] // 8
+        length = bounds[part + 1] - bounds[part]
+        at = 0
+        while length > 1:
+            half = length >> 1
+            at += half * (starts[(at + half) * step] <= edges[i])
+            length -= half
+        lists[i] = bounds[part] + at
+    return lists
