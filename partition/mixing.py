@@ -13,6 +13,7 @@ import numpy as np
 from partition.caching import compiled
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+_INVERSE_RATIO = np.uint64(pow(int(_GOLDEN_RATIO), -1, 2**64))
 
 
 @compiled
@@ -45,6 +46,23 @@ def random_key(*counters: int) -> int:
     for counter in counters:
         key = int(random_bits(key, counter)) >> 1
     return key
+
+
+@compiled
+def _fold_substreams(start: int, substreams: np.ndarray, counters: np.ndarray) -> np.ndarray:
+    folded = np.empty(len(counters), np.int64)
+    for i in range(len(counters)):
+        key = random_bits(start, substreams[i]) >> np.uint64(1)
+        folded[i] = np.int64(np.uint64(counters[i]) + key * _INVERSE_RATIO)
+    return folded
+
+
+def fold_substreams(key: int, substreams: np.ndarray, counters: np.ndarray) -> np.ndarray:
+    """Returns counters that give, under the key 0, what each counter gives under `random_key(key, its substream)`.
+
+    All keys are places in one stream, so one kernel call can then draw under many keys.
+    """
+    return _fold_substreams(random_key(key), substreams, counters)
 
 
 @compiled(inline="always")

@@ -17,6 +17,7 @@ from sampling.distributed.channel import Channel
 from sampling.kernels import random_integers
 from sampling.spans import offsets_of, segment_sums
 from unified import Adjacency, Graph
+from unified.graph.bundle import Bundle
 
 _DRAWS_OF_A_TIMED_DONOR = 8
 
@@ -53,14 +54,27 @@ def drop_edges(graph: ShardedGraph, batch: Batch, rate: float, key: int) -> list
     nodes = {ntype: graph.type_offsets[ntype] + inputs for ntype, inputs in batch.inputs.items()}
     blocks = []
     for block in batch.blocks:
-        relations = {}
-        for (src_type, name, dst_type), edges in block.relations.items():
-            src = nodes[src_type][edges.sources.cpu().numpy()]
-            dst = nodes[dst_type][edges.targets.cpu().numpy()]
-            is_kept = fractions(key, np.minimum(src, dst) << 32 | np.maximum(src, dst)) >= rate
-            relations[src_type, name, dst_type] = _keep_edges(edges, is_kept | (src == dst))
-        blocks.append(replace(block, relations=relations))
+        if isinstance(bundle := block.relations, Bundle):
+            src = np.concatenate([nodes[ntype][:count] for ntype, count in bundle.num_src.items()])
+            dst = np.concatenate([nodes[ntype][:count] for ntype, count in bundle.num_dst.items()])
+            edges = _drop(bundle.edges, src, dst[bundle.targets.cpu().numpy()], rate, key)
+            first_edges = edges.offsets.cpu().numpy()[bundle.first_lists]
+            blocks.append(replace(block, relations=replace(bundle, edges=edges, first_edges=first_edges)))
+        else:
+            relations = {
+                relation: _drop(edges, nodes[relation[0]], nodes[relation[2]], rate, key)
+                for relation, edges in block.relations.items()
+            }
+            blocks.append(replace(block, relations=relations))
     return blocks
+
+
+def _drop(edges: Adjacency, src_nodes: np.ndarray, dst_nodes: np.ndarray, rate: float, key: int) -> Adjacency:
+    """Drops a share of the edges, given the homogeneous node of each of their source and destination rows."""
+    src = src_nodes[edges.sources.cpu().numpy()]
+    dst = dst_nodes[edges.targets.cpu().numpy()]
+    is_kept = fractions(key, np.minimum(src, dst) << 32 | np.maximum(src, dst)) >= rate
+    return _keep_edges(edges, is_kept | (src == dst))
 
 
 def _keep_edges(edges: Adjacency, is_kept: np.ndarray) -> Adjacency:

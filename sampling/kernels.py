@@ -192,12 +192,16 @@ def find_spans_in(members: np.ndarray, spans: np.ndarray) -> np.ndarray:
 
 
 @compiled
-def mark_sources(lists: np.ndarray, spans: np.ndarray, marks: np.ndarray) -> None:
-    """Sets `marks[source]` to 1 for the source of every edge in the spans."""
+def mark_sources(
+    lists: np.ndarray, spans: np.ndarray, src_types: np.ndarray, first_nodes: np.ndarray, marks: np.ndarray
+) -> None:
+    """Sets the mark of the source of every edge in the spans. Type t's marks start at `first_nodes[t]`."""
     for i in range(len(lists)):
+        first = first_nodes[src_types[i]]
+        count = first_nodes[src_types[i] + 1] - first
         for source in carray(pointer(lists[i], np.empty(0, np.int32)), spans[i, 1] - spans[i, 0]):
-            if 0 <= source < len(marks) and not marks[source]:
-                marks[source] = 1
+            if 0 <= source < count and not marks[first + source]:
+                marks[first + source] = 1
 
 
 @compiled

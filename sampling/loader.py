@@ -185,7 +185,8 @@ class Loader:
             weighted=sampler.config.weighted,
         )
         needs = replace(self.needs, labelled_type=None)  # Labels reach a batch only through the step's mask.
-        return BlockSampler(edge_sampler, needs, local_seeds=batch.seeds if batch.has_local_seeds else None)
+        local_seeds = batch.seeds if batch.has_local_seeds else None
+        return BlockSampler(edge_sampler, needs, local_seeds=local_seeds, may_bundle=True)
 
     def fetch(self, batch: Batch) -> Batch:
         """Sets `batch.features` to the features of `batch.inputs`, from whichever hosts have them."""

@@ -49,6 +49,11 @@ def find_segment(offsets: Sequence[int] | np.ndarray, numbers: np.ndarray) -> np
     return np.searchsorted(offsets, numbers, side="right") - 1
 
 
+def stable_order(groups: np.ndarray, num_groups: int) -> np.ndarray:
+    """Returns the order that sorts some group numbers and keeps ties in place. NumPy sorts 16 bits in linear time."""
+    return np.argsort(groups.astype(np.min_scalar_type(num_groups)), kind="stable")
+
+
 def isin_sorted(numbers: np.ndarray, sorted_values: np.ndarray) -> np.ndarray:
     """Returns whether each number is in the sorted array, which may be far longer and is not read whole."""
     return np.searchsorted(sorted_values, numbers, "right") > np.searchsorted(sorted_values, numbers)

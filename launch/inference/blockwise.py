@@ -135,7 +135,7 @@ class BlockwisePass:
         channel = graph.ranks.main
         pipeline = self._budget.pipeline
         needs = self.traits.needs
-        sampler = BlockSampler(EdgeSampler(graph, channel, data=needs.edge_data), needs.copied())
+        sampler = BlockSampler(EdgeSampler(graph, channel, data=needs.edge_data), needs.copied(), may_bundle=True)
         fanouts = fanouts_by_block(self.fanouts, self.traits.hops)
         if times is None:
             blocks, inputs = sampler.expand({ntype: nodes}, fanouts)

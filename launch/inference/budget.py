@@ -52,12 +52,18 @@ class PassBudget:
         self._host_edge_bytes = _HOST_EDGE_BYTES + 4 * _HOST_COPIES * edge_width
 
     def cut(
-        self, ntype: str, node_bytes: int, edge_bytes: int = 0, reach: int = 1, runs: list[range] | None = None
+        self,
+        ntype: str,
+        node_bytes: int,
+        edge_bytes: int = 0,
+        reach: int = 1,
+        runs: list[range] | None = None,
+        list_bytes: int = 0,
     ) -> list[Chunk]:
         """Works like `Chunker.cut`. `reach` is how many edges lie behind each in-edge, over all the hops."""
         node_cost = self._weigh(node_bytes, self._host_node_bytes)
         edge_cost = self._weigh_edge(edge_bytes, reach) if edge_bytes else 0
-        return self._chunker.cut(ntype, node_cost, edge_cost, runs)
+        return self._chunker.cut(ntype, node_cost, edge_cost, runs, reach * self._weigh(list_bytes, _HOST_NODE_BYTES))
 
     def cut_evenly(self, ntype: str, edge_bytes: int, reach: int, runs: list[range] | None) -> list[Chunk]:
         """Works like `cut`, where `reach` edges lie behind each node, whatever its degree."""

@@ -15,13 +15,14 @@ from sampling.cache import cache_remote_rows
 from sampling.data.column import Column
 from sampling.data.coverage import Coverage
 from sampling.data.known_labels import KNOWN_LABEL
-from sampling.data.shards import ShardedGraph
+from sampling.data.shards import EMPTY, ShardedGraph
 from sampling.device.full_blocks import FullBlockSampler, InPlaceEdgeSampler
 from sampling.device.pipeline import ChunkPipeline
 from sampling.neighbors.blocks import BlockSampler, Fanout
 from sampling.neighbors.draws import EdgeSampler
 from sampling.neighbors.filters import EdgeFilter
 from sampling.neighbors.needs import Needs
+from sampling.spans import span_lengths
 from unified import Graph
 from unified.execution.chunked import reduce_over_edge_chunks
 
@@ -72,32 +73,36 @@ class HaloCache:
         """
         graph = self.graph if len(fanouts) > 1 else self.local_graph
         arguments = (graph, graph.ranks.main, edge_filter or EdgeFilter(), needs.edge_data)
-        if pipeline.is_gpu and len(fanouts) <= 1:
+        sampler = BlockSampler(EdgeSampler(*arguments), needs, may_bundle=True)
+        if sampler.bundles:  # Such a store may have many node types too, of which a chunk reads few.
+            sampler = replace(sampler, prunes=len(fanouts) == 1 and bool(graph.relations_into(ntype)))
+        elif pipeline.is_gpu and len(fanouts) <= 1:
             host_reads_sources |= bool(_list_source_columns(graph, needs))
-            sampler: BlockSampler = FullBlockSampler(
+            sampler = FullBlockSampler(
                 InPlaceEdgeSampler(*arguments), needs, pipeline=pipeline, host_reads_sources=host_reads_sources
             )
-        else:
-            sampler = BlockSampler(EdgeSampler(*arguments), needs)
         blocks, sources = sampler.expand({ntype: nodes}, fanouts or [0])
         blocks[-1] = replace(blocks[-1], num_dst={ntype: len(nodes)})
         return pipeline.move_blocks(blocks), sources
+
+    def bundles(self, needs: Needs) -> bool:
+        """Tells whether the blocks for these needs have a `Bundle`."""
+        edge_sampler = EdgeSampler(self.graph, self.graph.ranks.main, data=needs.edge_data)
+        return BlockSampler(edge_sampler, needs, may_bundle=True).bundles
 
     def compute_hub(
         self, ntype: str, hub: np.ndarray, max_edges: int, compute: Callable[[EdgeFilter], _Result]
     ) -> _Result:
         """Runs `compute` for one node, about `max_edges` in-edges at a time. Edges from one source stay together."""
-        spans = {}
-        for index, relation in enumerate(self.graph.manifest.relations):
-            if relation.dst_type == ntype:
-                start, stop = self.graph.spans[index].take(hub)[0]
-                if stop != start:
-                    spans[index] = start, stop
-        stride = max(1, max_edges // max(1, len(spans)))
-        boundaries = [np.array([0, 2**31 - 1])]
-        for index, (start, stop) in spans.items():
-            boundaries.append(self.graph.edge_column(index, "src").take(np.arange(start + stride, stop, stride)))
-        windows = list(pairwise(np.unique(np.concatenate(boundaries)).tolist()))
+        stack = self.graph.stack
+        relations = np.array(self.graph.relations_into(ntype), np.int64)
+        spans = stack.find_spans(relations, hub.repeat(len(relations)))
+        spans = spans[span_lengths(spans) > 0]
+        # A window has fewer than `len(spans)` of the sampled sources inside it, and one stride more in each list.
+        stride = max(1, max_edges // max(1, 2 * len(spans) - 1))
+        sampled = np.concatenate([EMPTY, *(np.arange(start + stride, stop, stride) for start, stop in spans)])
+        boundaries = np.sort(stack.edge_column("src").take(sampled))[:: max(1, len(spans))]
+        windows = list(pairwise(np.union1d(boundaries, [0, 2**31 - 1]).tolist()))
         return reduce_over_edge_chunks(len(windows), lambda piece: compute(EdgeFilter(window=windows[piece])))
 
 

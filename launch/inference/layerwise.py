@@ -14,6 +14,7 @@ from torch import Tensor
 
 from launch.console import ReportProgress
 from launch.inference.budget import PassBudget
+from launch.inference.chunk_costs import estimate_chunk_costs, estimate_walk_edge_bytes
 from launch.inference.halo import HaloCache
 from launch.inference.states import ChunkInputs, ChunkReads, State, StateKeeper
 from launch.models.build import derive_needs
@@ -37,9 +38,6 @@ States = dict[str, State]
 Runs = Mapping[str, list[range]]
 """By type, the runs of this host's nodes to be yielded. One rank yields all of a run, in order."""
 _Results = Iterator[tuple[np.ndarray, Tensor | None]]
-
-_FEATURE_MAP_BYTES = 6144  # a node's random features, with their temporaries, at the default sizes
-_WALK_TEMPORARIES = 8  # how many rows of float64 an edge has at once, in a sum over walks
 
 
 @dataclass
@@ -78,11 +76,7 @@ class _LayerInputs:
     @property
     def walk_edge_bytes(self) -> int:
         """What an edge costs, if the layer's two hops can be taken a piece at a time. Otherwise 0."""
-        groups = [group for group in self.layer.groups() if group.propagation.hops]
-        if self.hops != 2 or not all(group.propagation.sums_walks for group in groups):
-            return 0
-        columns = sum(group.channels.count * (group.message.width + 2) for group in groups)
-        return 256 + 8 * self.layer.in_width + 8 * _WALK_TEMPORARIES * columns
+        return estimate_walk_edge_bytes(self.layer) if self.hops == 2 else 0
 
     @property
     def can_split_hubs(self) -> bool:
@@ -128,8 +122,8 @@ class LayerwisePass:
         self.model_needs = derive_needs(model, False, device)
         budget = PassBudget(graph, memory, device, max(model.width, *model.widths), has_halo=True)
         self._in_place_growth = budget.in_place_growth
-        halo = HaloCache(graph, self.coverage, self.model_needs, self.model_hops, budget.host_bytes)
-        self.keeper = StateKeeper(graph, self.coverage, halo, budget)
+        self._halo = HaloCache(graph, self.coverage, self.model_needs, self.model_hops, budget.host_bytes)
+        self.keeper = StateKeeper(graph, self.coverage, self._halo, budget)
 
     @torch.no_grad()
     def compute_hop_features(self) -> dict[Any, list[Any]]:
@@ -387,23 +381,15 @@ class LayerwisePass:
 
     def _cut_chunks(self, inputs: _LayerInputs, ntype: str, hops: int, runs: list[range] | None = None) -> list[Chunk]:
         """Returns this rank's chunks, from an estimate of what the layer holds for each node and each edge."""
-        layer = inputs.layer
-        state_bytes = 4 * layer.in_width
-        message_bytes = 4 * sum(group.channels.count * group.message.width for group in layer.groups())
-        node_bytes = (4 + 2 * layer.hops) * state_bytes + 8 * message_bytes + 16 * layer.width
-        if layer.global_support:
-            node_bytes += 4 * message_bytes + _FEATURE_MAP_BYTES
-        node_bytes += 4 * message_bytes * sum(len(group.channels.paths) for group in layer.groups())
-        if hops and inputs.walk_edge_bytes:
-            return self.keeper.cut(ntype, node_bytes, inputs.walk_edge_bytes, 2, runs)
+        num_relations = len(self.graph.relations_into(ntype))
+        costs = estimate_chunk_costs(
+            inputs.layer, inputs.needs.in_place, num_relations, self._halo.bundles(inputs.needs)
+        )
         if not hops:
-            return self.keeper.cut(ntype, node_bytes, runs=runs)
-        edge_bytes = 96
-        if inputs.needs.in_place:
-            node_bytes //= self._in_place_growth
-            edge_bytes //= self._in_place_growth
-        else:
-            edge_bytes += 2 * (state_bytes + message_bytes)
-            if any(group.message.per_edge for group in layer.groups()):
-                edge_bytes += 4 * message_bytes
-        return self.keeper.cut(ntype, node_bytes, edge_bytes, estimate_edges_within(self.graph, hops - 1), runs)
+            return self.keeper.cut(ntype, costs.node, runs=runs, list_bytes=costs.list)
+        if inputs.walk_edge_bytes:
+            return self.keeper.cut(ntype, costs.node, inputs.walk_edge_bytes, 2, runs)
+        growth = self._in_place_growth if inputs.needs.in_place else 1
+        node_bytes, edge_bytes, list_bytes = (cost // growth for cost in costs)
+        reach = estimate_edges_within(self.graph, hops - 1)
+        return self.keeper.cut(ntype, node_bytes, edge_bytes, reach, runs, list_bytes)

@@ -83,12 +83,18 @@ class StateKeeper:
         self._on_device: WeakSet[ShardedRows] = WeakSet()
 
     def cut(
-        self, ntype: str, node_bytes: int, edge_bytes: int = 0, reach: int = 1, runs: list[range] | None = None
+        self,
+        ntype: str,
+        node_bytes: int,
+        edge_bytes: int = 0,
+        reach: int = 1,
+        runs: list[range] | None = None,
+        list_bytes: int = 0,
     ) -> list[Chunk]:
         """Works like `PassBudget.cut`. Unless it is given `runs`, a GPU gets the nodes whose states it would keep."""
         if runs is None and self._pipeline.is_gpu:
             runs = self._shards[ntype].list_host_shards()
-        return self._budget.cut(ntype, node_bytes, edge_bytes, reach, runs)
+        return self._budget.cut(ntype, node_bytes, edge_bytes, reach, runs, list_bytes)
 
     def prepare_sources(self, state: State, ntype: str, level: int) -> State:
         """Returns the state in a form that the nodes of this level of the `Coverage` can read along their edges."""
@@ -260,6 +266,8 @@ class StateKeeper:
         has_own_nodes = reads.follows_shards or all(len(host) == 1 for host in graph.ranks.hosts)
         source_rows: dict[str, Any] = {}
         for ntype, state in reads.sources.items():
+            if ntype not in sources:  # A block may leave out the types that it cannot reach.
+                continue
             if isinstance(state, ShardedRows):
                 source_rows[ntype] = self._request(state, sources[ntype], has_own_nodes and not reads.fanouts)
             else:

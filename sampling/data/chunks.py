@@ -12,6 +12,7 @@ from sampling.data.shards import ShardedGraph
 from sampling.spans import slice_between
 
 _MAX_CHUNK_BYTES = 1 << 27  # Larger chunks are no faster.
+_LIST_BYTES = 160  # a list's numbers, while a bundle is drawn
 
 
 @dataclass(frozen=True)
@@ -73,30 +74,46 @@ class Chunker:
         first_turn = (ranks.local_rank - self._relation) % ranks.local_size
         return ranks.main.pad_to_longest(chunks[first_turn :: ranks.local_size], Chunk())
 
-    def cut(self, ntype: str, node_bytes: int, edge_bytes: int, runs: list[range] | None = None) -> list[Chunk]:
-        """Returns this rank's chunks, given what a node and an in-edge cost. Collective.
+    def cut(
+        self, ntype: str, node_bytes: int, edge_bytes: int, runs: list[range] | None = None, list_bytes: int = 0
+    ) -> list[Chunk]:
+        """Returns this rank's chunks, given what a node, an in-edge and a list of a bundle cost. Collective.
 
         The list is padded with empty chunks, so that every rank makes the same collective calls. If `runs` gives some
         ranges of local nodes, only those are cut, and all the chunks of one range go to one rank.
         """
         ranks = self.graph.ranks
         this_ranks_turns = slice(ranks.local_rank, None, ranks.local_size)
+        cut_range = partial(self._cut_range, ntype, node_bytes, edge_bytes, list_bytes)
         chunks: list[Chunk] = []
         if runs is None:
             bounds = self.graph.manifest.node_type(ntype).bounds
             for part in self.graph.parts:
-                chunks += self._cut_range(ntype, range(bounds[part], bounds[part + 1]), node_bytes, edge_bytes)
+                chunks += cut_range(range(bounds[part], bounds[part + 1]))
             chunks = chunks[this_ranks_turns]
         else:
             for nodes in runs[this_ranks_turns]:
-                chunks += self._cut_range(ntype, nodes, node_bytes, edge_bytes)
+                chunks += cut_range(nodes)
         return ranks.main.pad_to_longest(chunks, Chunk())
 
-    def _cut_range(self, ntype: str, nodes: range, node_bytes: int, edge_bytes: int) -> Iterator[Chunk]:
+    def _cut_range(
+        self, ntype: str, node_bytes: int, edge_bytes: int, list_bytes: int, nodes: range
+    ) -> Iterator[Chunk]:
         """Cuts some nodes of one part. A node that alone exceeds the budget is a chunk of its own."""
         if not nodes:
             return
         graph = self.graph
+        if self._relation is None and graph.lists_by_node is not None:
+            offset = graph.type_offsets[ntype]
+            lists_before, edges_before = graph.lists_by_node.count_before(offset + nodes.start, offset + nodes.stop)
+            yield from self._cut_by_cost(
+                nodes,
+                node_bytes,
+                edge_bytes,
+                lambda node: int(edges_before[node - nodes.start]),
+                lambda node: int(lists_before[node - nodes.start]) * (_LIST_BYTES + list_bytes),
+            )
+            return
         part = bisect_right(graph.manifest.node_type(ntype).bounds, nodes.start) - 1
         relations = graph.relations_into(ntype) if self._relation is None else [self._relation]
         all_lists = [graph.lists[relation] for relation in relations if edge_bytes]
@@ -107,12 +124,17 @@ class Chunker:
         yield from self._cut_by_cost(nodes, node_bytes, edge_bytes, count_edges_before)
 
     def _cut_by_cost(
-        self, rows: range, row_bytes: int, edge_bytes: int, count_edges_before: Callable[[int], int]
+        self,
+        rows: range,
+        row_bytes: int,
+        edge_bytes: int,
+        count_edges_before: Callable[[int], int],
+        list_bytes_before: Callable[[int], int] = lambda row: 0,
     ) -> Iterator[Chunk]:
         """Cuts some nodes or lists. The edges that a view hides count too."""
 
         def bytes_before(row: int) -> int:
-            return row * row_bytes + count_edges_before(row) * edge_bytes
+            return row * row_bytes + count_edges_before(row) * edge_bytes + list_bytes_before(row)
 
         first = rows.start
         total = bytes_before(rows.stop)

@@ -86,25 +86,38 @@ class Coverage:
                     host_nodes = slice_between(wanted.get(ntype, EMPTY), first, last)
                 nodes = graph.ranks.local_slice(host_nodes)
                 marks[graph.type_offsets[ntype] + nodes] = 1
-                for relation in graph.relations_into(ntype):
-                    src_type = graph.manifest.node_type(graph.manifest.relations[relation].src_type)
-                    src_marks = marks[graph.type_offsets[src_type.name] :][: src_type.count]
-                    spans = graph.spans[relation].take(nodes)
-                    mark_sources(graph.edge_column(relation, "src").starts(spans), spans, src_marks)
+                self._mark_sources(ntype, nodes, marks)
         return marks
+
+    def _mark_sources(self, ntype: str, nodes: np.ndarray, marks: np.ndarray) -> None:
+        """Flags the sources of all the in-edges of some local nodes."""
+        graph = self.graph
+        stack = graph.stack
+        if graph.lists_by_node is None:
+            for relation in graph.relations_into(ntype):
+                spans = graph.spans[relation].take(nodes)
+                src_types = np.full(len(spans), stack.src_types[relation])
+                lists = graph.edge_column(relation, "src").starts(spans)
+                mark_sources(lists, spans, src_types, stack.first_nodes, marks)
+            return
+        for relations, lists in graph.lists_by_node.iterate(graph.type_offsets[ntype] + nodes, _NODES_AT_ONCE):
+            spans = stack.read_spans(relations, lists)
+            addresses = stack.edge_column("src").starts(spans)
+            mark_sources(addresses, spans, stack.src_types[relations], stack.first_nodes, marks)
 
     def _list_marked(self, marks: np.ndarray, local: bool) -> Nodes:
         """Returns the marked nodes of this host's parts or, if not `local`, those of the other parts."""
         graph = self.graph
         ranks = graph.ranks
         parts = np.flatnonzero((graph.owners == ranks.host) == local).tolist() if ranks.local_rank == 0 else []
-        marked = {}
+        file = HostFile(ranks)  # This also waits for every rank's marks.
+        num_written = 0
+        ends = []
         for ntype, offset in graph.type_offsets.items():
-            file = HostFile(ranks)  # This also waits for every rank's marks.
-            num_written = 0
             for first, last in self._iterate_ranges(ntype, parts):
                 nodes = first + np.flatnonzero(marks[offset + first : offset + last])
-                file.write(num_written, nodes)
-                num_written += nodes.nbytes
-            marked[ntype] = file.finish(np.int64)
-        return marked
+                file.write(nodes.itemsize * num_written, nodes)
+                num_written += len(nodes)
+            ends.append(num_written)
+        host_ends = ranks.main.gather_json(ends)[ranks.hosts[ranks.host][0]]
+        return dict(zip(graph.ntypes, np.split(file.finish(np.int64), host_ends[:-1]), strict=True))

@@ -1,7 +1,7 @@
 """The neighbour lists of one relation. A *list* is one node's in-edges, and a node that has none may have no list."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -40,14 +40,14 @@ class NeighborLists:
     looped: Column
 
     @property
-    def num_bytes(self) -> int:
-        return sum(column.num_bytes for column in (self.nodes, self.spans, self.in_degree, self.looped) if column)
+    def columns(self) -> dict[str, Column]:
+        """Its columns, by the names of their fields."""
+        named = {"nodes": self.nodes, "spans": self.spans, "in_degree": self.in_degree, "looped": self.looped}
+        return {name: column for name, column in named.items() if column}
 
-    def map_columns(self, change: Callable[[Column], Column]) -> "NeighborLists":
-        nodes = self.nodes and change(self.nodes)
-        return replace(
-            self, nodes=nodes, spans=change(self.spans), in_degree=change(self.in_degree), looped=change(self.looped)
-        )
+    @property
+    def num_bytes(self) -> int:
+        return sum(column.num_bytes for column in self.columns.values())
 
     def by_node(self, column: Column) -> Column:
         """Returns one of its columns as a column of the nodes, in which a node without a list has zeros."""

@@ -4,19 +4,22 @@ A host that keeps more asks other hosts for less. Which host takes which example
 wherever it is made, so no result depends on the placement.
 """
 
-import copy
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
-from typing import Literal
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, Literal
 
 import numpy as np
 
-from sampling.data.column import Column
+from sampling.data.column import Column, concatenate_columns
 from sampling.data.lists import NeighborLists
+from sampling.data.lists_by_node import ListsByNode
 from sampling.data.pages import find_usable_memory
-from sampling.data.scratch import ScratchColumn
+from sampling.data.scratch import open_host_buffer
 from sampling.data.shards import ShardedGraph, Table
+from sampling.spans import find_segment, offsets_of
 
 Placement = Literal["replicated", "edges", "sharded"]
 
@@ -55,34 +58,66 @@ def choose_placement(edge_bytes: int, feature_bytes: int, room: int) -> Placemen
 
 def replicate_edges(graph: ShardedGraph, columns: Mapping[tuple[Table, str], Column], room: int) -> ShardedGraph:
     """Returns a view in which this host can draw any node's edges, given `list_sampled_columns`. Collective."""
-    copies = {key: replicate_column(graph, column, room) for key, column in columns.items()}
-    view = graph.with_lists(copies, [replicate_lists(graph, lists, room) for lists in graph.lists])
+    copies = dict(zip(columns, replicate_columns(graph, list(columns.values()), room), strict=True))
+    view = graph.with_lists(copies, replicate_lists(graph, graph.lists, room))
     view.has_all_edges = True
+    if graph.lists_by_node is not None:
+        view.lists_by_node = ListsByNode(view.stack, np.ones(graph.manifest.parts, bool), graph.ranks)
     return view
 
 
-def replicate_lists(graph: ShardedGraph, lists: NeighborLists, room: int = 0) -> NeighborLists:
-    """Returns a relation's neighbour lists with all their rows on every host. Collective."""
-    return lists.map_columns(lambda column: replicate_column(graph, column, room))
+def replicate_lists(graph: ShardedGraph, all_lists: Sequence[NeighborLists], room: int = 0) -> list[NeighborLists]:
+    """Returns some relations' neighbour lists with all their rows on every host. Collective."""
+    copies = iter(replicate_columns(graph, [column for lists in all_lists for column in lists.columns.values()], room))
+    replicas = []
+    for lists in all_lists:
+        columns: dict[str, Any] = {name: next(copies) for name in lists.columns}
+        replicas.append(replace(lists, **columns))
+    return replicas
 
 
 def replicate_column(graph: ShardedGraph, column: Column, room: int = 0) -> Column:
-    """Returns a column that has all the rows on every host. Collective.
+    """Returns a column that has all the rows on every host. Collective."""
+    return replicate_columns(graph, [column], room)[0]
+
+
+def replicate_columns(graph: ShardedGraph, columns: Sequence[Column], room: int = 0) -> list[Column]:
+    """Does the same for many columns. The plain ones that have rows of one shape and type travel together."""
+    groups: dict[Hashable, list[int]] = {}
+    for position, column in enumerate(columns):
+        if graph.is_multi_host and not column.is_replicated:
+            key = (column.shape, column.element) if type(column) is Column else position
+            groups.setdefault(key, []).append(position)
+    replicas = list(columns)
+    num_parts = graph.manifest.parts
+    for positions in groups.values():
+        group = [columns[position] for position in positions]
+        pieces = _exchange_parts(graph, group[0] if len(group) == 1 else concatenate_columns(group), room)
+        for number, (position, column) in enumerate(zip(positions, group, strict=True)):
+            own_pieces = dict(enumerate(pieces[number * num_parts : (number + 1) * num_parts]))
+            replicas[position] = Column(column.bounds.tolist(), own_pieces, column.shape, column.element)
+            replicas[position].is_replicated = True
+    return replicas
+
+
+def _exchange_parts(graph: ShardedGraph, column: Column, room: int) -> list[np.ndarray]:
+    """Returns the rows of every part of a column, or of some that are concatenated. The copy lies host after host.
 
     In each round, one rank of every host sends a run of its host's rows to one rank of every host. So no host needs
     another's files, and what a job has derived, such as a view without the held-out edges, is not derived again.
     """
-    if column.is_replicated or not graph.is_multi_host:
-        return column
     ranks = graph.ranks
-    as_sole_host = copy.copy(graph)
-    as_sole_host.owners = np.full_like(graph.owners, ranks.host)
-    as_sole_host.parts = list(range(len(graph.owners)))
-    replica = ScratchColumn(as_sole_host, column.bounds.tolist(), column.shape, column.element, room)
+    num_hosts = len(ranks.hosts)
+    sizes = np.diff(column.bounds)
+    owners = np.resize(graph.owners, len(sizes))
+    by_host = np.argsort(owners, kind="stable")
+    starts = offsets_of(sizes[by_host])
+    host_starts = starts[np.searchsorted(owners[by_host], np.arange(num_hosts + 1))].tolist()
+    replica = open_host_buffer(ranks, column.num_bytes, column.num_bytes <= room)
 
-    runs_by_host = _cut_runs(graph, column)
-    for turn in range(max(map(len, runs_by_host))):
-        runs = [host_runs[turn] if turn < len(host_runs) else range(0) for host_runs in runs_by_host]
+    max_rows = max(1, _BYTES_AT_ONCE // (num_hosts * (16 + column.row_bytes)))
+    for turn, done in enumerate(range(0, int(np.diff(host_starts).max()), max_rows)):
+        runs = [range(first, last)[done : done + max_rows] for first, last in pairwise(host_starts)]
         active_ranks = [host_ranks[turn % len(host_ranks)] for host_ranks in ranks.hosts]
         sending = np.zeros(ranks.size, np.int64)
         receiving = np.zeros(ranks.size, np.int64)
@@ -91,23 +126,13 @@ def replicate_column(graph: ShardedGraph, column: Column, room: int = 0) -> Colu
             own_run = runs[ranks.host]
             sending[active_ranks] = len(own_run)
             receiving[active_ranks] = [len(run) for run in runs]
-        rows = column.take(np.arange(own_run.start, own_run.stop))
-        received = ranks.main.exchange(np.concatenate([rows] * len(runs)), sending, receiving)
+        places = np.arange(own_run.start, own_run.stop)
+        rows = column.take(places + (column.bounds[by_host] - starts[:-1])[find_segment(starts, places)])
+        received = ranks.main.exchange(np.concatenate([rows] * num_hosts), sending, receiving)
         rows_by_rank = np.split(received, receiving.cumsum()[:-1])
         with ranks.fail_together():
             for run, rank in zip(runs, active_ranks, strict=True):
-                replica.write(run.start, rows_by_rank[rank])
-    replicated = replica.finish()
-    replicated.is_replicated = True
-    return replicated
-
-
-def _cut_runs(graph: ShardedGraph, column: Column) -> list[list[range]]:
-    """Returns each host's rows, in runs that are small enough to send to all hosts at once."""
-    num_hosts = len(graph.ranks.hosts)
-    max_rows = max(1, _BYTES_AT_ONCE // (num_hosts * (16 + column.row_bytes)))
-    runs_by_host: list[list[range]] = [[] for _ in range(num_hosts)]
-    for part, host in enumerate(graph.owners):
-        rows = range(*column.bounds[part : part + 2])
-        runs_by_host[host] += [rows[start : start + max_rows] for start in range(0, len(rows), max_rows)]
-    return runs_by_host
+                replica.write(run.start * column.row_bytes, rows_by_rank[rank].astype(column.element, copy=False))
+    all_rows = replica.finish(column.element).reshape(starts[-1], *column.shape)
+    pieces = np.split(all_rows, starts[1:-1])
+    return [pieces[place] for place in np.argsort(by_host)]

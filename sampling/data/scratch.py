@@ -4,20 +4,23 @@ import math
 import mmap
 import os
 import tempfile
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from sampling.data.column import Column
-from sampling.data.shards import ShardedGraph
 from sampling.distributed.ranks import Ranks
 from sampling.spans import find_segment, offsets_of
 from unified.ops.rows import allocate_aligned
 
-SMALL_COLUMN_BYTES = 1 << 16
-"""A column up to this size is not worth a file. A view of thousands of relations has many such columns."""
+if TYPE_CHECKING:  # It keeps an index in scratch files.
+    from sampling.data.shards import ShardedGraph
 
+SMALL_COLUMN_BYTES = 1 << 16
+"""A column up to this size is not worth a file. A store of thousands of relations has many such columns."""
+
+_ALIGNMENT = 64
 _BLOCK_BYTES = 1 << 24
 _VALUES_AT_ONCE = 1 << 22
 
@@ -56,6 +59,10 @@ class HostFile:
                 f"cannot write a scratch file in {tempfile.gettempdir()} ({error.strerror}); TMPDIR chooses the folder"
             ) from error
 
+    def reserve(self, size: int) -> None:
+        """Gives the file this size, which must cover all that any rank writes."""
+        self._file.truncate(size)
+
     def finish(self, element: Any, writable: bool = False) -> np.ndarray:
         """Waits for every rank's writes, and returns the file as a flat array. Its space is freed with the array."""
         self._ranks.main.barrier()
@@ -79,21 +86,26 @@ class _InMemory:
         return self._bytes.view(element)
 
 
-def shared_counters(ranks: Ranks, count: int) -> np.ndarray:
+def open_host_buffer(ranks: Ranks, size: int, fits_in_memory: bool) -> HostFile | _InMemory:
+    """Returns a `HostFile` or, if it fits and every host has one rank, memory that stands in for one. Collective."""
+    return _InMemory(size) if fits_in_memory and ranks.size == len(ranks.hosts) else HostFile(ranks, size)
+
+
+def shared_counters(ranks: Ranks, count: int, element: Any = np.uint32) -> np.ndarray:
     """Returns an array of zeros that all of the host's ranks see and may change. Collective."""
     file = HostFile(ranks)
-    size = 4 * count
+    size = np.dtype(element).itemsize * count
     with ranks.fail_together():
         if ranks.local_rank == 0:
             for offset in range(0, size, _BLOCK_BYTES):
                 file.write(offset, np.zeros(min(_BLOCK_BYTES, size - offset), np.uint8))
-    return file.finish(np.uint32, writable=True)
+    return file.finish(element, writable=True)
 
 
 class HostRows:
     """The layout of an array that holds a table's local rows, part after part."""
 
-    def __init__(self, graph: ShardedGraph, bounds: Sequence[int]) -> None:
+    def __init__(self, graph: "ShardedGraph", bounds: Sequence[int]) -> None:
         local_sizes = np.where(graph.owners == graph.ranks.host, np.diff(bounds), 0)
         self._bounds = np.array(bounds)
         self._parts = graph.parts
@@ -115,7 +127,7 @@ class ScratchColumn:
 
     def __init__(
         self,
-        graph: ShardedGraph,
+        graph: "ShardedGraph",
         bounds: Sequence[int],
         shape: Sequence[int] = (),
         element: Any = np.float32,
@@ -129,10 +141,8 @@ class ScratchColumn:
         self._shape = tuple(shape)
         self._element = np.dtype(element)
         self._row_bytes = self._element.itemsize * math.prod(shape)
-        ranks = graph.ranks
         size = self._rows.count * self._row_bytes
-        fits_in_memory = ranks.size == len(ranks.hosts) and 0 < bounds[-1] * self._row_bytes <= room
-        self._file = _InMemory(size) if fits_in_memory else HostFile(ranks, size)
+        self._file = open_host_buffer(graph.ranks, size, 0 < bounds[-1] * self._row_bytes <= room)
 
     def write(self, first: int, rows: np.ndarray) -> None:
         """Writes consecutive rows, from the one numbered `first` on."""
@@ -157,7 +167,53 @@ class ScratchColumn:
         return self._rows.column(self._file.finish(self._element).reshape(self._rows.count, *self._shape))
 
 
-def join_columns(graph: ShardedGraph, left: Column, right: Column) -> Column:
+class ScratchColumns:
+    """New columns in one file, for work on thousands of relations. Making and finishing it are collective.
+
+    All of a host's ranks must add the same columns in the same order, and they write the rows between them.
+    """
+
+    def __init__(self, graph: "ShardedGraph") -> None:
+        self._graph = graph
+        self._file = HostFile(graph.ranks)
+        self._size = 0
+        self._slots: dict[Hashable, _Slot] = {}
+
+    def write(self, key: Hashable, bounds: Sequence[int], first: int, rows: np.ndarray) -> None:
+        """Writes consecutive rows of a column, from `first` on. Its first rows, which may be none, add the column."""
+        if key not in self._slots:
+            slot = _Slot(self._size, HostRows(self._graph, bounds), rows.shape[1:], rows.dtype)
+            self._slots[key] = slot
+            self._size += -(-slot.rows.count * slot.row_bytes // _ALIGNMENT) * _ALIGNMENT
+        if len(rows):
+            slot = self._slots[key]
+            offset = slot.start + int(slot.rows.places(np.array(first))) * slot.row_bytes
+            self._file.write(offset, rows.astype(slot.element, copy=False))
+
+    def finish(self) -> dict[Any, Column]:
+        """Waits for every rank's writes, and returns the columns by their keys."""
+        self._file.reserve(self._size)
+        content = self._file.finish(np.uint8)
+        return {
+            key: rows.column(np.ndarray((rows.count, *shape), element, content, start))
+            for key, (start, rows, shape, element) in self._slots.items()
+        }
+
+
+class _Slot(NamedTuple):
+    """Where one of some `ScratchColumns` lies in their file."""
+
+    start: int
+    rows: HostRows
+    shape: tuple[int, ...]
+    element: np.dtype
+
+    @property
+    def row_bytes(self) -> int:
+        return self.element.itemsize * math.prod(self.shape)
+
+
+def join_columns(graph: "ShardedGraph", left: Column, right: Column) -> Column:
     """Returns a float32 column whose rows are those of two others, side by side. Collective."""
     bounds = left.bounds.tolist()
     width = left.shape[0] + right.shape[0]

@@ -15,6 +15,7 @@ from partition.store.manifest import FileRole, NodeType, Relation
 from partition.store.reader import Store
 from sampling.data.column import Column
 from sampling.data.lists import NeighborLists, open_lists
+from sampling.data.lists_by_node import ListsByNode
 from sampling.data.sparse import open_sparse_column
 from sampling.data.stack import RelationStack
 from sampling.distributed.channel import Channel
@@ -31,6 +32,9 @@ GRAPHS: Table = ("graphs", 0)
 LABELS: Table = ("labels", 0)
 """The rows of a run's label table, in a view that has them."""
 EMPTY = np.empty(0, np.int64)
+
+MOST_SEPARATE_RELATIONS = 12
+"""A store with more relations than this is sampled in all of them at once, and its blocks are bundles."""
 
 _MOST_OPEN_FILES = 1 << 16  # Linux maps no more files than this for a process.
 
@@ -93,6 +97,10 @@ class ShardedGraph:
         with ranks.fail_together():
             self.lists = [open_lists(self.store, index, self.parts) for index in range(len(self.manifest.relations))]
             """For each relation, its nodes' neighbour lists."""
+        self.lists_by_node: ListsByNode | None = None
+        """In a store of many relations, the index that finds all of a node's lists."""
+        if len(self.lists) > MOST_SEPARATE_RELATIONS:
+            self.lists_by_node = ListsByNode(self.stack, self.owners == ranks.host, ranks)
 
     def _read_local_layouts(self) -> dict[str, tuple[tuple[int, ...], str]]:
         """Returns the row shape and the dtype of every column, as this host's first part has them."""
@@ -309,3 +317,7 @@ class ShardedGraph:
     def peers(self, bounds: Sequence[int] | np.ndarray, nodes: np.ndarray) -> np.ndarray:
         """Returns, for each node, which of its host's ranks this rank asks about it."""
         return self._peer_of_part[find_segment(bounds, nodes)]
+
+    def peers_of_homogeneous(self, nodes: np.ndarray) -> np.ndarray:
+        """Works like `peers`, for nodes of any types under their homogeneous numbers."""
+        return self._peer_of_part[find_segment(self.stack.part_starts, nodes) % self.manifest.parts]

@@ -6,6 +6,7 @@ their *stacked* numbers. Nothing is copied, and nodes keep the numbers that they
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,24 @@ from partition.errors import DataError
 from partition.store.manifest import Manifest
 from sampling.data.column import Column, concatenate_columns
 from sampling.data.lists import REMOTE, NeighborLists, search_lists
-from sampling.spans import find_segment, offsets_of
+from sampling.spans import find_segment, offsets_of, stable_order
+from unified.graph.bundle import RelationTable
 from unified.ops.compiled import pointer
+
+
+class StackedParts(NamedTuple):
+    """Where the lists of each relation lie in some parts, with a row for each pair of a relation and a part."""
+
+    relation: np.ndarray
+    node_part: np.ndarray
+    """The part of the destinations' type, as a position in `RelationStack.part_starts`."""
+    first_list: np.ndarray
+    num_lists: np.ndarray
+    first_node: np.ndarray
+    node_address: np.ndarray
+    """That of the lists' nodes, or 0 if every node from the first on has a list."""
+    span_address: np.ndarray
+    span_stride: np.ndarray
 
 
 class RelationStack:
@@ -28,6 +45,8 @@ class RelationStack:
         self._manifest = manifest
         self._open_edge_column = open_edge_column
         self._edge_columns: dict[str, Column | None] = {}
+        self._columns_by_relation: dict[str, list[Column | None]] = {}
+        self._presence: dict[str, tuple[bool, bool]] = {}
         relations = manifest.relations
         self.first_edges = offsets_of(np.array([relation.count for relation in relations], np.int64))
         self.first_lists = offsets_of(np.array([of_relation.bounds[-1] for of_relation in lists], np.int64))
@@ -38,7 +57,15 @@ class RelationStack:
         """This and `src_types` are, for each relation, a position among the manifest's node types."""
         self.first_nodes = offsets_of(np.array([nodes.count for nodes in manifest.node_types]))
         """The homogeneous number of each type's first node, and then the total."""
+        self.has_self_loops = any(relation.self_loops for relation in relations)
         self._lists_every_node = np.array([of_relation.nodes is None for of_relation in lists], bool)
+
+    @cached_property
+    def table(self) -> RelationTable:
+        """What the bundles of this graph share."""
+        relations = self._manifest.relations
+        has_weights = ["weight" in relation.columns for relation in relations]
+        return RelationTable([relation.key for relation in relations], has_weights)
 
     @cached_property
     def _spans(self) -> Column:
@@ -70,11 +97,45 @@ class RelationStack:
     def can_stack(self, name: str) -> bool:
         """Tells whether all the relations have this column, plain and of one type. A missing `weight` is 1."""
         if name not in self._edge_columns:
-            columns = [self._open_or_fill(index, name) for index in range(len(self._lists))]
+            columns = self._open_all(name)
             plain = [column for column in columns if type(column) is Column]
             is_alike = len(plain) == len(columns) and len({(column.shape, column.element) for column in plain}) == 1
             self._edge_columns[name] = concatenate_columns(plain) if is_alike else None
         return self._edge_columns[name] is not None
+
+    def has_anywhere(self, name: str) -> bool:
+        """Tells whether any relation has this column."""
+        return self._find_presence(name)[0]
+
+    def has_everywhere(self, name: str) -> bool:
+        """Tells whether `read_edges` can read this column: all relations have it, with rows of one shape and type."""
+        return self._find_presence(name)[1]
+
+    def _find_presence(self, name: str) -> tuple[bool, bool]:
+        if name not in self._presence:
+            layouts = {column and (column.shape, column.element) for column in self._open_all(name)}
+            is_anywhere = any(self.table.has_weights) if name == "weight" else layouts != {None}
+            self._presence[name] = is_anywhere, len(layouts) == 1 and None not in layouts
+        return self._presence[name]
+
+    def read_edges(self, name: str, edges: np.ndarray) -> np.ndarray:
+        """Returns a column's rows for some stacked edges. One that is not plain takes a call for each relation."""
+        if self.can_stack(name):
+            return self.edge_column(name).take(edges)
+        columns = [column for column in self._open_all(name) if column]
+        assert len(columns) == len(self._lists)
+        rows = np.empty((len(edges), *columns[0].shape), columns[0].element)
+        relations = find_segment(self.first_edges, edges)
+        order = stable_order(relations, len(columns))
+        present, starts = np.unique(relations[order], return_index=True)
+        for relation, places in zip(present.tolist(), np.split(order, starts)[1:], strict=True):
+            rows[places] = columns[relation].take(edges[places] - self.first_edges[relation])
+        return rows
+
+    def _open_all(self, name: str) -> list[Column | None]:
+        if name not in self._columns_by_relation:
+            self._columns_by_relation[name] = [self._open_or_fill(index, name) for index in range(len(self._lists))]
+        return self._columns_by_relation[name]
 
     def _open_or_fill(self, index: int, name: str) -> Column | None:
         relation = self._manifest.relations[index]
@@ -103,7 +164,7 @@ class RelationStack:
 
     def find_spans(self, relations: np.ndarray, nodes: np.ndarray) -> np.ndarray:
         """Returns the span of stacked edges into `nodes[i]` in `relations[i]`, which is empty if there are none."""
-        parts = find_segment(self._part_starts, self.first_nodes[self.dst_types[relations]] + nodes)
+        parts = find_segment(self.part_starts, self.first_nodes[self.dst_types[relations]] + nodes)
         parts = relations * self._manifest.parts + parts % self._manifest.parts
         lists = self.first_lists[relations] + nodes
         searched = np.flatnonzero(~self._lists_every_node[relations])
@@ -116,10 +177,29 @@ class RelationStack:
         return spans
 
     @cached_property
-    def _part_starts(self) -> np.ndarray:
+    def part_starts(self) -> np.ndarray:
         """The homogeneous number of the first node of each part of each type."""
         bounds = np.array([nodes.bounds[:-1] for nodes in self._manifest.node_types])
         return (self.first_nodes[:-1, None] + bounds).ravel()
+
+    def describe_parts(self, parts: np.ndarray) -> StackedParts:
+        """Tells where every relation's lists lie in some local parts, relation after relation."""
+        num_parts = self._manifest.parts
+        relations = np.arange(len(self._lists)).repeat(len(parts))
+        parts = np.tile(parts, len(self._lists))
+        stacked = relations * num_parts + parts
+        node_parts = self.dst_types[relations] * num_parts + parts
+        spans = self._spans
+        return StackedParts(
+            relation=relations,
+            node_part=node_parts,
+            first_list=spans.bounds[stacked],
+            num_lists=np.diff(spans.bounds)[stacked],
+            first_node=self.part_starts[node_parts] - self.first_nodes[self.dst_types[relations]],
+            node_address=self._nodes.part_addresses[stacked],
+            span_address=spans.part_addresses[stacked],
+            span_stride=spans.part_strides[stacked],
+        )
 
     def find_nodes(self, relations: np.ndarray, lists: np.ndarray) -> np.ndarray:
         """Returns the nodes of some stacked lists, given each one's relation."""

@@ -5,7 +5,6 @@ Each node's edges keep their numbers and are rearranged among them, so that thos
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from partition.hashing import hash_pairs
 from sampling.data.chunks import Chunk, Chunker
 from sampling.data.column import Column
 from sampling.data.ids import hash_node_ids
-from sampling.data.scratch import SMALL_COLUMN_BYTES, ScratchColumn
+from sampling.data.scratch import SMALL_COLUMN_BYTES, ScratchColumn, ScratchColumns
 from sampling.data.shards import ShardedGraph, Table
 from sampling.data.time_inputs import TimeInputs
 from sampling.data.times import ordered_times
@@ -48,34 +47,25 @@ def build_edge_view(
     one has `pair_src`, `pair_time` and any `pair_label_sums`, which are in order of source and then of time.
     """
     id_hashes = {ntype: hash_node_ids(graph, ntype, 0, memory) for ntype in graph.ntypes if timed and history}
-    columns: dict[tuple[Table, str], Column] = {}
-    all_lists = []
+    edge_columns = ScratchColumns(graph)
+    list_columns = ScratchColumns(graph)
     for index, relation in enumerate(graph.manifest.relations):
-        lists = graph.lists[index]
-        edge_columns: dict[str, ScratchColumn] = {}
-        list_columns: dict[str, ScratchColumn] = {}
         edge_bytes = 128 + 8 * (relation.features.width if relation.features else 0)
         if history:
             edge_bytes += 64 * (history.inputs.labels.width if history.inputs and history.inputs.labels else 1)
         chunks = Chunker(graph, memory, index).cut_lists(list_bytes=64, edge_bytes=edge_bytes)
         for chunk in chunks or [Chunk()]:  # Even a relation without edges has its columns.
             first_edge, edge_values, list_values = _rearrange(graph, index, chunk, hidden, timed, history, id_hashes)
-            _write_columns(graph, relation.bounds, edge_columns, first_edge, edge_values)
-            _write_columns(graph, lists.bounds, list_columns, chunk.first, list_values)
-        columns |= {(graph.edges(index), name): scratch.finish() for name, scratch in edge_columns.items()}
-        finished: dict[str, Any] = {name: scratch.finish() for name, scratch in list_columns.items()}
-        all_lists.append(replace(lists, **finished))
-    return graph.with_lists(columns, all_lists)
-
-
-def _write_columns(
-    graph: ShardedGraph, bounds: list[int], columns: dict[str, ScratchColumn], first: int, values: dict[str, np.ndarray]
-) -> None:
-    """Writes each of the values to the column of its name, which is created on first use."""
-    for name, rows in values.items():
-        if name not in columns:
-            columns[name] = ScratchColumn(graph, bounds, rows.shape[1:], rows.dtype, SMALL_COLUMN_BYTES)
-        columns[name].write(first, rows)
+            for name, rows in edge_values.items():
+                edge_columns.write((graph.edges(index), name), relation.bounds, first_edge, rows)
+            for name, rows in list_values.items():
+                list_columns.write((index, name), graph.lists[index].bounds, chunk.first, rows)
+    by_list = list_columns.finish()
+    all_lists = [
+        replace(lists, spans=by_list[i, "spans"], in_degree=by_list[i, "in_degree"], looped=by_list[i, "looped"])
+        for i, lists in enumerate(graph.lists)
+    ]
+    return graph.with_lists(edge_columns.finish(), all_lists)
 
 
 def derive_edge_codes(

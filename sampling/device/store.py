@@ -23,6 +23,7 @@ from sampling.distributed.order import LOADER_THREAD
 from sampling.neighbors.blocks import BlockSampler, Fanout
 from sampling.neighbors.needs import Needs
 
+_MOST_RELATIONS = 64  # A GPU keeps rows for every node in every relation, and launches kernels for each relation.
 _PINNED_SHARE = 0.5  # of a host's usable memory
 
 
@@ -45,7 +46,7 @@ class DeviceStore:
         self.features: dict[str, WholeFeatures | SplitFeatures] = {}
         self._notes = {"edges": "none of the edges", "features": "none of the features"}
         self._is_split = False
-        if wants_edges and not (needs.positions or needs.out_degrees):
+        if wants_edges and len(graph.lists) <= _MOST_RELATIONS and not (needs.positions or needs.out_degrees):
             room -= self._place_edges(needs, room)
         if features:
             self._place_features(features, room)

@@ -70,7 +70,7 @@ class DeviceTopology:
     def _upload_relation(self, index: int, edge_data: Sequence[str], servers: Tensor | None) -> DeviceRelation:
         graph = self.graph
         relation = graph.manifest.relations[index]
-        lists = replicate_lists(graph, graph.lists[index])
+        (lists,) = replicate_lists(graph, [graph.lists[index]])
         nodes = np.arange(lists.node_bounds[-1])
         first_edges, stops = lists.by_node(lists.spans).take(nodes).T
         counts = stops - first_edges

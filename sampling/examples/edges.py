@@ -21,7 +21,7 @@ from sampling.data.shards import EMPTY
 from sampling.data.times import ordered_times
 from sampling.distributed.channel import Channel
 from sampling.examples.base import Examples, PlanOptions
-from sampling.neighbors.blocks import NODE_BITS
+from sampling.neighbors.bundles import NODE_BITS
 from sampling.neighbors.filters import EdgeFilter, Subgraph
 from sampling.neighbors.history import History
 from sampling.neighbors.lookup import find_induced_edges

@@ -8,7 +8,7 @@ from sampling.batch import Batch
 from sampling.data.times import latest_visible
 from sampling.examples.base import NodeExamples, PlanOptions
 from sampling.kernels import relabel
-from sampling.neighbors.blocks import NODE_BITS
+from sampling.neighbors.bundles import NODE_BITS
 from sampling.neighbors.filters import Subgraph
 
 

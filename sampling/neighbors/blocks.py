@@ -6,6 +6,7 @@ It is written `context << 32 | node`, where the context stands for the seed's ti
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -16,21 +17,21 @@ from sampling.data.known_labels import KNOWN_LABEL
 from sampling.data.shards import EMPTY
 from sampling.data.time_inputs import list_timed_relations
 from sampling.kernels import relabel
+from sampling.neighbors.bundled_draws import BundledEdgeSampler
+from sampling.neighbors.bundles import NODE_BITS, assemble_bundle, join_types
 from sampling.neighbors.draws import ALL, EdgeRequest, EdgeSampler, SampledEdges
 from sampling.neighbors.filters import Subgraph
 from sampling.neighbors.history import History
 from sampling.neighbors.needs import Needs
 from sampling.spans import expand_spans, span_lengths
 from unified import Adjacency, Graph
+from unified.graph import RelationKey
 from unified.graph.segments import Segments
 
 Fanout = int | Sequence[int]
 """How many neighbours to draw at one hop: one number for all relations, or a number for each."""
 Frontier = dict[str, np.ndarray]
 """For each node type, the nodes, or copies of nodes, that sampling has reached."""
-
-NODE_BITS = 0xFFFFFFFF
-"""The mask that takes the node out of a copy."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class BlockSampler:
     prunes: bool = False
     """A block leaves out the node types that no relation can have reached yet, and the relations into them. In a
     database of many tables, most of a step would otherwise go on empty ones."""
+    may_bundle: bool = False
+    """In a store of many relations, blocks have them as one `Bundle`, wherever the draws and the needs allow it."""
 
     def expand(self, frontier: Frontier, fanouts: Sequence[Fanout], key: int = 0) -> tuple[list[Graph], Frontier]:
         """Samples a block for each fanout around some distinct seeds, with the seeds' own fanout first.
@@ -81,7 +84,9 @@ class BlockSampler:
             edge_sampler = replace(edge_sampler, data=(*edge_sampler.data, "time", "known_label"))
         graph = edge_sampler.graph
         prunes = bool(self.needs.time_inputs) and not self.needs.out_degrees and all(map(graph.relations_into, seeds))
-        sampler = BlockSampler(edge_sampler, self.needs, copies=True, tags=distinct_times, prunes=prunes)
+        sampler = BlockSampler(
+            edge_sampler, self.needs, copies=True, tags=distinct_times, prunes=prunes, may_bundle=self.may_bundle
+        )
         blocks, sources = sampler.expand(copies, fanouts, key)
         if self.needs.time_inputs:
             history = History(graph, self.needs.time_inputs, edge_sampler.channel)
@@ -111,7 +116,7 @@ class BlockSampler:
     def build_graph_batch(self, node_spans: Mapping[str, np.ndarray]) -> tuple[Graph, Frontier]:
         """Returns a batch of whole graphs and its nodes, given [graphs, 2] spans of the nodes of each type."""
         nodes = {ntype: expand_spans(spans) for ntype, spans in node_spans.items()}
-        block, nodes = self.sample_block(nodes, ALL, key=0, distinct=True)
+        block, nodes = replace(self, may_bundle=False).sample_block(nodes, ALL, key=0, distinct=True)
         relations = {key: replace(edges, inverse_probability=None) for key, edges in block.relations.items()}
         segments = {ntype: Segments(torch.from_numpy(span_lengths(spans))) for ntype, spans in node_spans.items()}
         return replace(block, relations=relations, batch=segments), nodes
@@ -122,9 +127,42 @@ class BlockSampler:
         Unless the sources must be `distinct`, every edge gets a source row of its own, which saves relabelling.
         """
         graph = self.edge_sampler.graph
-        relations = graph.manifest.relations
         is_local = frontier is self.local_seeds
         frontier = {ntype: frontier.get(ntype, EMPTY) for ntype in graph.ntypes if ntype in frontier or not self.prunes}
+        sample_relations = self._sample_bundle if self.bundles else self._sample_each_relation
+        relations, sources = sample_relations(frontier, fanout, key, distinct, is_local)
+        block = Graph(_count_rows(sources), _count_rows(frontier), relations, undirected=graph.manifest.undirected)
+        if self.needs.positions:
+            block.pos = torch.from_numpy(self._read_column(block.ntype, "pos", sources[block.ntype]))
+        if (labelled := self.needs.labelled_type) is not None:
+            block.known_labels = torch.from_numpy(self._read_column(labelled, KNOWN_LABEL, sources[labelled]))
+        return block, sources
+
+    @cached_property
+    def bundles(self) -> bool:
+        """Whether its blocks have a `Bundle`. One has no place for the degrees of sources, or for ages by relation."""
+        if not self.may_bundle or self.needs.source_degrees or self.needs.out_degrees or self._describes_edges:
+            return False
+        return self._bundled_sampler.can_draw()
+
+    @cached_property
+    def _bundled_sampler(self) -> BundledEdgeSampler:
+        return BundledEdgeSampler(self.edge_sampler)
+
+    def _sample_bundle(
+        self, frontier: Frontier, fanout: Fanout, key: int, distinct: bool, is_local: bool
+    ) -> tuple[Mapping[RelationKey, Adjacency], Frontier]:
+        graph = self.edge_sampler.graph
+        destinations = join_types(graph, frontier)
+        nodes, tags = self._split_copies(destinations)
+        fanouts = np.broadcast_to(fanout, len(graph.lists))
+        draw = self._bundled_sampler.draw(nodes, tags, fanouts, key, is_local)
+        return assemble_bundle(graph, _count_rows(frontier), destinations, draw, distinct)
+
+    def _sample_each_relation(
+        self, frontier: Frontier, fanout: Fanout, key: int, distinct: bool, is_local: bool
+    ) -> tuple[Mapping[RelationKey, Adjacency], Frontier]:
+        relations = self.edge_sampler.graph.manifest.relations
         draws = self._draw_edges(frontier, fanout, key, is_local)
         sources, source_rows = self._number_sources(frontier, draws, distinct)
 
@@ -132,8 +170,7 @@ class BlockSampler:
         if self.needs.source_degrees:
             within_one_type = [i for i in draws if relations[i].src_type == relations[i].dst_type]
             source_degrees = self._read_degrees(within_one_type, sources)
-        num_src = {ntype: len(nodes) for ntype, nodes in sources.items()}
-        num_dst = {ntype: len(nodes) for ntype, nodes in frontier.items()}
+        num_src = _count_rows(sources)
         adjacencies = {
             relation.key: _build_adjacency(draws[i], source_rows[i], num_src[relation.src_type], source_degrees.get(i))
             for i, relation in enumerate(relations)
@@ -141,12 +178,7 @@ class BlockSampler:
         }
         if self.needs.out_degrees:
             self._set_out_degrees(list(adjacencies.values()), sources)
-        block = Graph(num_src, num_dst, adjacencies, undirected=graph.manifest.undirected)
-        if self.needs.positions:
-            block.pos = torch.from_numpy(self._read_column(block.ntype, "pos", sources[block.ntype]))
-        if (labelled := self.needs.labelled_type) is not None:
-            block.known_labels = torch.from_numpy(self._read_column(labelled, KNOWN_LABEL, sources[labelled]))
-        return block, sources
+        return adjacencies, sources
 
     def _draw_edges(self, frontier: Frontier, fanout: Fanout, key: int, is_local: bool) -> dict[int, SampledEdges]:
         """Returns the frontier's sampled in-edges, for each relation into one of its types."""
@@ -203,11 +235,15 @@ class BlockSampler:
         return self.edge_sampler.channel.any(has_grown) if self.edge_sampler.graph.is_multi_host else has_grown
 
     def _build_request(self, relation: int, rows: np.ndarray, fanout: int, key: int = 0) -> EdgeRequest:
+        nodes, tags = self._split_copies(rows)
+        return EdgeRequest(relation, nodes, fanout, key, tags)
+
+    def _split_copies(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """Returns the rows' nodes and, if they are copies, their tags."""
         if not self.copies:
-            return EdgeRequest(relation, rows, fanout, key)
+            return rows, None
         contexts = rows >> 32
-        tags = contexts if self.tags is None else self.tags[contexts]
-        return EdgeRequest(relation, rows & NODE_BITS, fanout, key, tags)
+        return rows & NODE_BITS, contexts if self.tags is None else self.tags[contexts]
 
     def _read_column(self, ntype: str, name: str, rows: np.ndarray) -> np.ndarray:
         graph = self.edge_sampler.graph
@@ -261,6 +297,10 @@ def _build_adjacency(
 def _get_degree(node_columns: dict[str, np.ndarray]) -> np.ndarray:
     """Returns the weighted degree, which a draw leaves out where it equals the count of edges."""
     return node_columns["degree"] if "degree" in node_columns else node_columns["count"]
+
+
+def _count_rows(rows: Frontier) -> dict[str, int]:
+    return {ntype: len(of_type) for ntype, of_type in rows.items()}
 
 
 def _strip_contexts(rows: Frontier) -> Frontier:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from partition.store.manifest import relation_column
+from sampling.data.column import Column
 from sampling.data.shards import EMPTY, ShardedGraph
 from sampling.distributed.channel import Channel
 from sampling.distributed.route import request_neighbor_lists
@@ -154,22 +155,16 @@ class EdgeSampler:
         stored_sources = self.graph.edge_column(request.relation, "src")
         num_taken = num_visible if request.fanout == ALL else np.minimum(num_visible, request.fanout)
         offsets = offsets_of(num_taken)
-        needs_numbers = removed_spans is not None or self._list_carried_columns(request.relation)
-        edges = np.empty(offsets[-1] if needs_numbers else 0, np.int64)
-        sources = np.empty(offsets[-1], stored_sources.element)
-        if len(sources):
-            visible_spans = spans if removed_spans is None else np.stack([spans[:, 0], spans[:, 0] + num_visible], 1)
-            lists = stored_sources.starts(spans)
-            streams = _random_streams(request)
-            in_parallel(draw_edges, offsets, streams, visible_spans, lists, offsets, request.key, edges, sources)
-        if removed_spans is not None:
-            # The kernel took a node's visible edges to be its first ones, which is wrong where some were removed.
-            affected = np.flatnonzero(span_lengths(removed_spans))
-            slots = expand_ranges(offsets[affected], num_taken[affected])
-            among_visible = edges[slots] - removed_spans[affected, 0].repeat(num_taken[affected])
-            removed = self._removed_edges(request.relation)
-            edges[slots] = among_visible + np.searchsorted(removed - np.arange(len(removed)), among_visible, "right")
-            sources[slots] = stored_sources.take(edges[slots])
+        edges, sources = draw_without_replacement(
+            stored_sources,
+            spans,
+            self._removed_edges(request.relation),
+            removed_spans,
+            offsets,
+            tag_streams(request.nodes, request.tags),
+            request.key,
+            needs_numbers=bool(self._list_carried_columns(request.relation)),
+        )
         return _Choice(num_taken, edges, {"src": sources}, {}, offsets)
 
     def _draw_by_probability(self, request: EdgeRequest, spans: np.ndarray, is_weighted: bool) -> _Choice:
@@ -178,7 +173,7 @@ class EdgeSampler:
         results = in_parallel(
             draw_edges_by_probability,
             offsets_of(span_lengths(spans)),
-            _random_streams(request),
+            tag_streams(request.nodes, request.tags),
             spans,
             self.graph.edge_column(relation, "src").starts(spans),
             self.graph.edge_column(relation, "weight").starts(spans) if is_weighted else EMPTY,
@@ -258,8 +253,43 @@ class EdgeSampler:
         return {"degree": np.where(has_edges, degree.clip(min=0), np.float32(0)), "looped": looped}
 
 
-def _random_streams(request: EdgeRequest) -> np.ndarray:
+def draw_without_replacement(
+    stored_sources: Column,
+    spans: np.ndarray,
+    removed: np.ndarray,
+    removed_spans: np.ndarray | None,
+    offsets: np.ndarray,
+    streams: np.ndarray,
+    key: int,
+    needs_numbers: bool,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Draws edges uniformly from each span. Returns their numbers, if they are needed, and their sources.
+
+    Args:
+        removed: The sorted edges that must not be drawn.
+        removed_spans: Each span's share of those, or None if there are none.
+        offsets: Where each span's draws start in the results, which also says how many there are.
+        streams: What each span's draws follow from, together with the key.
+    """
+    edges = np.empty(offsets[-1] if needs_numbers or removed_spans is not None else 0, np.int64)
+    sources = np.empty(offsets[-1], stored_sources.element)
+    if len(sources):
+        visible_spans = spans
+        if removed_spans is not None:
+            visible_spans = np.stack([spans[:, 0], spans[:, 1] - span_lengths(removed_spans)], 1)
+        lists = stored_sources.starts(spans)
+        in_parallel(draw_edges, offsets, streams, visible_spans, lists, offsets, key, edges, sources)
+    if removed_spans is not None:
+        # The kernel took a node's visible edges to be its first ones, which is wrong where some were removed.
+        affected = np.flatnonzero(span_lengths(removed_spans))
+        num_taken = offsets[affected + 1] - offsets[affected]
+        slots = expand_ranges(offsets[affected], num_taken)
+        among_visible = edges[slots] - removed_spans[affected, 0].repeat(num_taken)
+        edges[slots] = among_visible + np.searchsorted(removed - np.arange(len(removed)), among_visible, "right")
+        sources[slots] = stored_sources.take(edges[slots])
+    return edges, sources
+
+
+def tag_streams(nodes: np.ndarray, tags: np.ndarray | None) -> np.ndarray:
     """Returns, for each node, the number that its random draws follow from, together with the key."""
-    if request.tags is None:
-        return request.nodes
-    return request.nodes ^ (request.tags * _TAG_MULTIPLIER)
+    return nodes if tags is None else nodes ^ (tags * _TAG_MULTIPLIER)

@@ -19,7 +19,8 @@ from launch.inference.states import ChunkInputs, ChunkReads, State
 from sampling.data.column import Column
 from sampling.data.extension import Additions, PatchedColumn
 from sampling.data.shards import EMPTY, ShardedGraph
-from sampling.neighbors.blocks import NODE_BITS, BlockSampler, Frontier
+from sampling.neighbors.blocks import BlockSampler, Frontier
+from sampling.neighbors.bundles import NODE_BITS
 from sampling.neighbors.draws import EdgeRequest
 from sampling.spans import isin_sorted, span_lengths
 from unified import Graph
