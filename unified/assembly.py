@@ -82,7 +82,7 @@ class Assembly:
         return built
 
     def _build_copies(self, slot: str, choice: Choice, count: int, **settled: Any) -> Any:
-        """Builds `count` of a filling, unless that is 1 or the filling tells relations apart itself."""
+        """Builds `count` of a filling, unless that is 1, or one can serve all the relations."""
 
         def build_copy(copy: int) -> Any:
             numbered = {"copy": copy} if self.shape.views and count > 1 else {}
@@ -90,6 +90,11 @@ class Assembly:
 
         first = build_copy(0)
         if count <= 1 or getattr(first, "relational", False):
+            return first
+        # Thousands of copies without weights would only slow every walk over the modules. A filling is also the key of
+        # its terms along a path, and of its sums over the whole graph, so those keep their copies.
+        is_keyed = bool(self.shape.views) or first.global_support
+        if slot in ("propagation", "message") and not (is_keyed or first.state_dict()):
             return first
         return Copies([first, *map(build_copy, range(1, count))])
 

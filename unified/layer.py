@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from unified.assembly import Assembly
 from unified.errors import LayerError
+from unified.execution.bundled import can_sum_bundle
 from unified.execution.ordering import commutes
 from unified.execution.planner import planned
 from unified.graph import Graph, Schema
@@ -132,7 +133,7 @@ class UnifiedLayer(nn.Module):
 
     def fillings_for(self, ntype: str) -> tuple[Ego, BeforeMix | None, Update]:
         """Returns the ego, any step before the mix, and the update that serve one node type."""
-        index = 0 if self.domain.shared else self.domain.schema.node_types.index(ntype)
+        index = 0 if self.domain.shared else self.domain.schema.type_positions[ntype]
         before_mix = self._modules.get("before_mix")
         return pick(self.ego, index), None if before_mix is None else pick(before_mix, index), pick(self.update, index)
 
@@ -224,6 +225,12 @@ class UnifiedLayer(nn.Module):
         """The motions of the positions that it respects, or None if it reads none."""
         motions = {filling.symmetry for filling in self._fillings() if "positions" in filling.needs}
         return max(motions, default=None)  # The weakest sorts last.
+
+    @cached_property
+    def runs_on_bundles(self) -> bool:
+        """Whether its memory on a `Bundle` follows the nodes and edges, and not destinations times relations."""
+        reading = [group for group in self.groups() if group.propagation.hops]
+        return self.hops == 1 and all(can_sum_bundle(self.domain, group) for group in reading)
 
     @cached_property
     def reads_in_place(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, cast
 
 import torch
@@ -12,8 +12,10 @@ from unified.config import ModelConfig, Stage
 from unified.errors import LayerError, TypedGraphError, WidthError
 from unified.features import CategoryEmbeddings, FeatureLayout
 from unified.graph import Graph, Schema
+from unified.graph.bundle import Bundle
 from unified.graph.convert import as_graphs
 from unified.layer import UnifiedLayer
+from unified.operations.encoders import Encoder, encode_together
 from unified.operations.encodings import Encodings
 from unified.operations.labels import LabelEmbedding
 from unified.operations.pooling import Pool, combine_states
@@ -25,7 +27,6 @@ from unified.slots.domain import Domain
 from unified.slots.filling import Filling, Shape, States
 from unified.slots.maps import glorot
 from unified.slots.registry import build
-from unified.slots.update.base import Closing
 from unified.stages import StageLayout, Step
 
 Features = Tensor | Rows | Mapping[str, Tensor | Rows]
@@ -107,7 +108,9 @@ class Model(nn.Module):
         widths = self.domain.input_widths({ntype: widths[ntype] + self.encodings.width for ntype in schema.node_types})
         encoded = config.encoder != "auto" or len(widths) > 1 or self.domain.has_memory
         encoded = encoded or _needs_encoder(stages, hidden, schema)
-        self.encoders = nn.ModuleList(_Encoder(width, hidden, config) for width in widths.values() if encoded)
+        self.encoders = nn.ModuleList(
+            Encoder(width, hidden, config.dropout, config.encoder == "linear") for width in widths.values() if encoded
+        )
 
         initial_width = self.domain.state_width(hidden) if encoded else sum(widths.values())
         layout = StageLayout(stages, initial_width, schema, config.virtual_node)
@@ -214,11 +217,14 @@ class Model(nn.Module):
         graph, lifted = self.domain.lift(graph, x)
         if not self.encoders:
             return graph, lifted
-        ntypes = self.domain.schema.node_types
-        h0 = {}
-        for ntype, rows in lifted.items():
-            encoder = self.encoders[ntypes.index(ntype) if len(ntypes) > 1 else 0]
-            h0[ntype] = self.domain.start(graph, encoder(dense(rows)))
+        positions = self.domain.schema.type_positions
+        all_encoders = list(self.encoders)
+        encoders = {ntype: all_encoders[positions[ntype] if len(positions) > 1 else 0] for ntype in lifted}
+        if isinstance(graph.relations, Bundle):
+            scalars = encode_together(encoders, lifted)
+        else:
+            scalars = {ntype: encoders[ntype](dense(rows)) for ntype, rows in lifted.items()}
+        h0 = {ntype: self.domain.start(graph, rows) for ntype, rows in scalars.items()}
         return graph, self.domain.derive_states(graph, h0)
 
     def _add_labels(self, graph: Graph, x: dict[str, Any]) -> dict[str, Any]:
@@ -298,9 +304,13 @@ class Model(nn.Module):
 
     def set_step(self, step: int) -> None:
         """Tells the fillings that redraw random features which training step is next. Call it for every step."""
-        for module in self.stack.modules():
-            if hasattr(module, "set_step"):
-                module.set_step(step)  # type: ignore[operator]
+        for module in self._stepped_modules:
+            module.set_step(step)
+
+    @cached_property
+    def _stepped_modules(self) -> list[Any]:
+        """They are found once, since a model may have thousands of modules."""
+        return [module for module in self.stack.modules() if hasattr(module, "set_step")]
 
     @property
     def layers(self) -> list[UnifiedLayer]:
@@ -355,22 +365,6 @@ class Model(nn.Module):
         plain = self.on_blocks and not (self.encoders or self.categories or self.config.input_dropout)
         plain = plain and self.label_embedding is None
         return plain and len(self.layers) == 1 and bool(self.layers[0].hop_filters())
-
-
-class _Encoder(nn.Module):
-    """Maps one node type's features to the scalars of H0. A type without features starts from the bias alone."""
-
-    def __init__(self, in_width: int, width: int, config: ModelConfig) -> None:
-        super().__init__()
-        self.map = glorot(in_width, width) if in_width else None
-        self.activation = Closing(width, "relu", "none", config.dropout, last=config.encoder == "linear")
-        if not in_width:
-            nn.init.uniform_(self.activation.bias)
-
-    def forward(self, features: Tensor) -> Tensor:
-        if self.map is None:
-            return self.activation(None, features.new_zeros(len(features), len(self.activation.bias)))
-        return self.activation(None, self.map(features))
 
 
 def _build_domain(config: ModelConfig, hidden: int, schema: Schema, name: str | None) -> Domain:

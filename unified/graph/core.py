@@ -6,7 +6,7 @@ a whole graph is simply the case in which every source is a destination.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -49,8 +49,19 @@ class Schema:
     @property
     def is_plain(self) -> bool:
         """Whether there is one node type and one relation, apart from that relation's reverse and an expander."""
-        names = [name for _, name, _ in self.relations]
-        return len(self.node_types) == 1 and bool(names) and set(names[1:]) <= {REVERSE + names[0], EXPANDER}
+        if len(self.node_types) != 1 or not self.relations:
+            return False
+        return all(name in (REVERSE + self.relations[0][1], EXPANDER) for _, name, _ in self.relations[1:])
+
+    @cached_property
+    def type_positions(self) -> dict[str, int]:
+        """Each node type's position in `node_types`."""
+        return {ntype: position for position, ntype in enumerate(self.node_types)}
+
+    @cached_property
+    def relation_positions(self) -> dict[RelationKey, int]:
+        """Each relation's position in `relations`."""
+        return {key: position for position, key in enumerate(self.relations)}
 
 
 @dataclass(eq=False)
@@ -153,9 +164,8 @@ class Graph:
     @property
     def is_whole(self) -> bool:
         """Whether it has all its nodes' edges, and is no sampled block."""
-        return self.num_src == self.num_dst and all(
-            edges.inverse_probability is None for edges in self.relations.values()
-        )
+        relations = [self.relations.edges] if isinstance(self.relations, Bundle) else self.relations.values()
+        return self.num_src == self.num_dst and all(edges.inverse_probability is None for edges in relations)
 
     def require_whole(self, what: str) -> None:
         if not self.is_whole:
@@ -188,6 +198,9 @@ class Graph:
 
     def without_edges(self, counts: Mapping[str, int]) -> "Graph":
         """Returns a block with no edges, whose rows are the leading `counts` of each type."""
+        if isinstance(self.relations, Bundle):
+            bundle = self.relations.without_edges(counts)
+            return replace(self, num_src=dict(counts), num_dst=dict(counts), relations=bundle)
         none = self.edges.sources[:0]
         relations = {
             key: Adjacency.of(none, none, counts.get(key[0], 0), counts.get(key[2], 0)) for key in self.relations

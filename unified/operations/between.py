@@ -79,7 +79,7 @@ class Between(nn.Module):
         super().__init__()
         if (norm != "none" or skip or virtual_node) and (layout := layer.domain.layout) != "scalars":
             raise LayerError(f"norms, skips and a virtual node would break the symmetry of states that hold {layout}")
-        self.ntypes = layer.domain.schema.node_types
+        self.ntypes = layer.domain.schema.type_positions
         self.has_memory = layer.domain.has_memory
         self.width = layer.domain.width if self.has_memory else layer.width
         self.skip = skip and (self.has_memory or layer.in_width == layer.width)
@@ -97,7 +97,7 @@ class Between(nn.Module):
     def _apply_operations(self, graph: Graph, before: States, after: dict[str, Tensor]) -> dict[str, Tensor]:
         result = {}
         for ntype, x in after.items():
-            index = self.ntypes.index(ntype) if len(self.ntypes) > 1 else 0
+            index = self.ntypes[ntype] if len(self.ntypes) > 1 else 0
             h = self.norms[index](x, graph, ntype) if self.norms else x
             h = h + self.virtual[index](x, graph, ntype) if self.virtual else h
             result[ntype] = h + before[ntype][: len(x)] if self.skip else h

@@ -59,7 +59,7 @@ def affine(
     fused_products = [product for product in products if _is_worth_fusing(product)]
     addends = [*addends, *(product.compute_in_torch() for product in products if not _is_worth_fusing(product))]
     has_elementwise_work = (function != "none" or rate) and addends and addends[0].numel()
-    if not ((fused_products or has_elementwise_work) and _can_fuse(*addends, bias)):
+    if not ((fused_products or has_elementwise_work) and can_fuse(*addends, bias)):
         terms = [*addends, *(product.compute_in_torch() for product in fused_products)]
         total = reduce(torch.add, terms if bias is None else [*terms, bias])
         activated = total if function == "none" else getattr(nn.functional, function)(total)
@@ -90,7 +90,7 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     return affine((), [x.flatten(1)], rate=rate).view(x.shape) if rate else x
 
 
-def _can_fuse(*tensors: Tensor | None) -> bool:
+def can_fuse(*tensors: Tensor | None) -> bool:
     """Whether our kernel may be used, and can read these tensors."""
     if not planning() or requested_backend() == "torch":
         return False
@@ -108,4 +108,4 @@ def _is_worth_fusing(product: Product) -> bool:
     if HAS_BFLOAT16 and torch.is_autocast_enabled("cpu"):  # Without such instructions, float32 is faster.
         return False
     columns_per_head = len(product.weight) // product.x.shape[1:-1].numel()
-    return columns_per_head >= _MIN_COLUMNS and _can_fuse(*product) and HOLDS_TILE
+    return columns_per_head >= _MIN_COLUMNS and can_fuse(*product) and HOLDS_TILE

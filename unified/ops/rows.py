@@ -1,12 +1,14 @@
 """A matrix whose rows stay where they lie, such as in a memory-mapped store."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from partition.caching import compiled
+from unified.graph.indexing import gather_rows
 from unified.ops.compiled import copy_bytes, in_parallel, prefetch, prefetch_row
 
 _AHEAD = 16  # How many rows ahead to prefetch.
@@ -61,6 +63,22 @@ class Rows:
 def dense(x: Tensor | Rows) -> Tensor:
     """Returns `x` as a tensor, copying `Rows` out of their store."""
     return x[:] if isinstance(x, Rows) else x
+
+
+def concatenate_rows(parts: Sequence[Tensor | Rows]) -> Tensor | Rows:
+    """Returns one part's rows after another's. If all lie in the store, they stay there."""
+    if len(parts) == 1:
+        return parts[0]
+    stored = [part for part in parts if isinstance(part, Rows)]
+    if len(stored) < len(parts) or len({(part.width, part.element) for part in stored}) > 1:
+        return torch.cat([dense(part) for part in parts])
+    owners = [owner for part in stored for owner in part.owners]
+    return replace(stored[0], addresses=np.concatenate([part.addresses for part in stored]), owners=owners)
+
+
+def take_rows(x: Tensor | Rows, index: Tensor) -> Tensor:
+    """Returns `x[index]`, and copies no other row out of the store."""
+    return replace(x, addresses=x.addresses[index.numpy()])[:] if isinstance(x, Rows) else gather_rows(x, index)
 
 
 def allocate_aligned(num_bytes: int) -> np.ndarray:

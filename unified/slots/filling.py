@@ -12,6 +12,7 @@ from unified import ops
 from unified.errors import LayerError
 from unified.graph import Graph, RelationKey, Schema
 from unified.graph.adjacency import Adjacency
+from unified.graph.bundle import Bundle
 from unified.graph.losses import add_loss
 from unified.graph.paths import Path
 from unified.ops.rows import Rows, dense
@@ -58,6 +59,12 @@ class Filling(nn.Module):
     """For some other slots, a property that the filling there must offer."""
     edge_state_width = 0
     """The width of what it gives to `IncomingEdges.update_edge_states`, or 0 if it never calls that."""
+    takes_bundles = False
+    """It has its slot's methods for all the relations or node types at once. A subclass does not inherit this."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.takes_bundles = vars(cls).get("takes_bundles", False)  # It may change what those methods must mirror.
 
     def follow(self, earlier: Any) -> None:
         """Is told its counterpart in the layer before, if that is of the same stack and has other weights."""
@@ -150,16 +157,18 @@ class Destinations:
         """How many in-edges each has in the whole graph, over all relations, before a domain joined all pairs."""
         if "degrees" in self.graph.lifted:
             return self.graph.lifted["degrees"]
+        if isinstance(self.graph.relations, Bundle):
+            return self.graph.relations.sum_degrees(self.ntype, weighted=False).to(at_least_float32(self.h[:0]))
         counts = [edges.counts for (_, _, dst_type), edges in self.graph.relations.items() if dst_type == self.ntype]
         if self.graph.schema.is_plain:  # Any further relation is the first one's reverse, or an expander.
             return counts[0]
         return sum(counts, self.h.new_zeros(len(self)))
 
-    def compute_once(self, function: Callable[[Tensor], Any], x: Tensor) -> Any:
+    def compute_once(self, function: Callable[[Any], Any], x: Any) -> Any:
         """Returns `function(x)`. In one call of the layer, all the relations and node types that ask share it."""
         key = function, id(x)
         if key not in self.shared:
-            self.shared[key] = function(x), x  # While `x` is kept, no other tensor can get its id.
+            self.shared[key] = function(x), x  # While `x` is kept, nothing else can get its id.
         return self.shared[key][0]
 
     def add_loss(self, name: str, values: Tensor) -> None:
@@ -241,10 +250,7 @@ class IncomingEdges:
 
     def edge_features(self) -> Tensor:
         """Returns E, [edges, shape.schema.edge_width]: the edges' latest states, else their features or weights."""
-        values = self.edges.data.get("feat", self.edges.data.get("weight"))
-        if values is None:
-            raise LayerError("this layer was built for edge features, and the graph has none")
-        return values.reshape(len(values), values.shape[1:].numel()).to(self.dst.dtype)
+        return read_edge_features(self.edges).to(self.dst.dtype)
 
     def update_edge_states(self, values: Tensor) -> None:
         """Makes `values`, [edges, edge_state_width], what `edge_features` returns in the layers that follow."""
@@ -262,6 +268,14 @@ class IncomingEdges:
         """Returns the vector from each edge's destination to its source, [edges, dimensions]."""
         pos = self.graph.positions()
         return (self.at_sources(pos) - self.at_targets(pos)).to(self.dst.dtype)
+
+
+def read_edge_features(edges: Adjacency) -> Tensor:
+    """Returns the edges' features or else their weights, as [edges, width]."""
+    values = edges.data.get("feat", edges.data.get("weight"))
+    if values is None:
+        raise LayerError("this layer was built for edge features, and the graph has none")
+    return values.reshape(len(values), values.shape[1:].numel())
 
 
 def if_any_edge_features(shape: Shape, wanted: bool = True) -> frozenset[Need]:

@@ -57,7 +57,7 @@ class Group:
         if not self.channels.by_relation:
             return [self._incoming(destinations, next(iter(graph.relations)), 0)]
         for key in graph.relations:
-            if key not in self.schema.relations:
+            if key not in self.schema.relation_positions:
                 raise LayerError(f"the layer was built without the relation {key}; pass the graph's `schema`")
         if self.channels.paths:
             ends = (destinations.ntype, ANY_RELATION[2])
@@ -127,8 +127,8 @@ class Group:
         edges = destinations.graph.relation(key)
         incoming = IncomingEdges(destinations, key, edges, source, pick(self.messages, copy), propagation)
         if self.channels.by_relation:
-            incoming.relation = self.schema.relations.index(key)
+            incoming.relation = self.schema.relation_positions[key]
         if self.channels.by_relation or len(self.schema.node_types) > 1:
-            incoming.src_type = self.schema.node_types.index(src_type)
-            incoming.dst_type = self.schema.node_types.index(destinations.ntype)
+            incoming.src_type = self.schema.type_positions[src_type]
+            incoming.dst_type = self.schema.type_positions[destinations.ntype]
         return replace(incoming, edges=propagation.support(incoming))

@@ -10,6 +10,7 @@ from torch import Tensor
 from unified.errors import LayerError, TypedGraphError
 from unified.graph import Graph, Schema
 from unified.graph.adjacency import Adjacency
+from unified.graph.bundle import Bundle
 from unified.slots.filling import ANY_LAYOUT, Destinations, Filling, Layout, Shape, States
 from unified.slots.registry import base_of, filling
 from unified.slots.state import StateParts
@@ -152,12 +153,14 @@ class TypedNodes(Domain):
         self.shared = shared
         self.self_loops = self_loops
         if self_loops:
-            loops = tuple((ntype, SELF_LOOP, ntype) for ntype in self.schema.node_types)
-            self.schema = replace(self.schema, relations=self.schema.relations + loops)
+            self.loops = tuple((ntype, SELF_LOOP, ntype) for ntype in self.schema.node_types)
+            self.schema = replace(self.schema, relations=self.schema.relations + self.loops)
 
     def forward(self, graph: Graph) -> Graph:
         if not self.self_loops:
             return graph
+        if isinstance(graph.relations, Bundle):
+            return replace(graph, relations=graph.relations.with_loops(self.loops, self.schema.edge_width))
         device = graph.edges.offsets.device
         loops = {
             (ntype, SELF_LOOP, ntype): Adjacency.of_loops(graph.num_src[ntype], count, self.schema.edge_width, device)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from unified.errors import LayerError
+from unified.graph.bundle import Bundle
 from unified.slots.ego.base import Ego
 from unified.slots.filling import ANY_LAYOUT, Destinations, Shape
 from unified.slots.maps import Dropout, glorot
@@ -29,7 +30,7 @@ class Nothing(Ego):
 class Identity(Ego):
     """H."""
 
-    linear = True
+    linear = takes_bundles = True
     layouts = ANY_LAYOUT
     offers = frozenset({"whole_state"})
 
@@ -93,7 +94,10 @@ class SelfLoop(Ego):
     def forward(self, destinations: Destinations) -> Tensor:
         h = destinations.h
         degree = h.new_ones(len(h))
-        for (_, _, dst_type), edges in destinations.graph.relations.items():
+        relations = destinations.graph.relations
+        if isinstance(relations, Bundle):
+            return h / (degree + relations.sum_degrees(destinations.ntype, weighted=True))[:, None]
+        for (_, _, dst_type), edges in relations.items():
             if dst_type == destinations.ntype:
                 degree = degree + edges.in_degree[: len(h)]
         return h / degree[:, None]

@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from unified.ops.lists import Lists
+from unified.slots.bundled import BundledEdges, BundleWeights
 from unified.slots.filling import Filling, IncomingEdges, Shape
 from unified.slots.registry import base_of
 
@@ -57,6 +59,29 @@ class Message(Filling):
 
     def forward(self, incoming: IncomingEdges) -> Tensor:
         return self.transform(incoming.src, incoming)
+
+    def sum_bundle(self, incoming: BundledEdges, weights: BundleWeights) -> Tensor:
+        """If it `takes_bundles`, returns each destination's weighted sum of the messages of all its relations.
+
+        The result is [destinations, channels or 1, self.width]. One that `has_matrix` need only give `stack_matrices`.
+        """
+        return self.sum_by_matrices(incoming, incoming.lists.present, weights, incoming.matrices)
+
+    def stack_matrices(self, incoming: BundledEdges) -> Tensor:
+        """Returns the `matrix` of each of `incoming.relations`, [relations, channels * width, shape.state]."""
+        raise NotImplementedError
+
+    def stack_own_matrices(self, incoming: BundledEdges) -> Tensor:
+        """Returns the same for the messages that the destinations would send along those relations."""
+        return incoming.matrices
+
+    def sum_by_matrices(self, incoming: BundledEdges, lists: Lists, weights: BundleWeights, matrices: Tensor) -> Tensor:
+        """Returns what `sum_bundle` does, given a `matrix` for each run of `lists`."""
+        if weights.edge is None or not weights.has_channels:
+            total = incoming.sum_products(lists, weights, incoming.nodes.source, matrices.mT[:, None])
+            return total.view(len(total), self.channels, self.width)
+        by_channel = matrices.unflatten(1, (self.channels, self.width)).expand(-1, weights.edge.shape[1], -1, -1)
+        return incoming.sum_products(lists, weights, incoming.nodes.src[:, None], by_channel.mT)
 
 
 class EdgeMessage(Message):

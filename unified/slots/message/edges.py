@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from unified import ops
 from unified.ops.affine import Product, affine, linear
+from unified.slots.bundled import BundledEdges, BundleWeights
 from unified.slots.filling import IncomingEdges, Shape, if_any_edge_features
 from unified.slots.maps import Heads, glorot, perceptron
 from unified.slots.message.base import EdgeMessage
@@ -90,11 +91,14 @@ class Pairwise(EdgeMessage):
     With `tied`, all channels send one message of the layer's width. Without `edges`, e is left out.
     """
 
+    takes_bundles = True
+
     def __init__(
         self, shape: Shape, *, layers: Count = 2, difference: bool = False, tied: bool = False, edges: bool = True
     ) -> None:
         super().__init__(shape, tied=tied, full=tied)
         width = self.channels * self.width
+        self.layers = layers
         self.difference = difference
         self.needs = if_any_edge_features(shape, edges and not difference)
         self.ends = Ends(shape.state, shape.schema.edge_width * bool(self.needs), width)
@@ -103,6 +107,17 @@ class Pairwise(EdgeMessage):
     def forward(self, incoming: IncomingEdges) -> Tensor:
         extra = incoming.edge_features() if self.needs else None
         return self.split(self.rest(self.ends(incoming, extra, self.difference)))
+
+    def sum_bundle(self, incoming: BundledEdges, weights: BundleWeights) -> Tensor:
+        lists = incoming.lists.present
+        copies = incoming.copies_by(lists.edge_runs)
+        dst = incoming.at_lists(lists.at_destinations(incoming.nodes.dst))
+        src = incoming.at_sources(incoming.nodes.src)
+        ends = [dst, src - dst if self.difference else src]
+        sent = copies.linear(torch.cat([*ends, incoming.edge_features()] if self.needs else ends, 1), "ends.map")
+        for layer in range(self.layers - 1):
+            sent = copies.linear(sent.relu(), f"rest.1.{2 * layer}")
+        return incoming.sum_edges(weights, self.split(sent), per_edge=True)
 
 
 @filling("message", "triple_product")
@@ -127,6 +142,8 @@ class TripleProduct(EdgeMessage):
 class Modulated(EdgeMessage):
     """relu(gamma(h_i) * W h_j + beta(h_i)), where gamma has a bias that starts at `gamma`."""
 
+    takes_bundles = True
+
     def __init__(self, shape: Shape, *, gamma: float = 0.0) -> None:
         super().__init__(shape)
         width = self.channels * self.width
@@ -137,6 +154,13 @@ class Modulated(EdgeMessage):
     def forward(self, incoming: IncomingEdges) -> Tensor:
         beta, gamma = map(incoming.at_targets, self.film(incoming.dst).chunk(2, 1))
         return self.split(torch.addcmul(beta, gamma, incoming.at_sources(self.map(incoming.src))).relu())
+
+    def sum_bundle(self, incoming: BundledEdges, weights: BundleWeights) -> Tensor:
+        lists = incoming.lists.present
+        film = incoming.copies_by(lists.runs).linear(lists.at_destinations(incoming.nodes.dst), "film")
+        beta, gamma = map(incoming.at_lists, film.chunk(2, 1))
+        mapped = incoming.copies_by(lists.edge_runs).linear(incoming.at_sources(incoming.nodes.src), "map")
+        return incoming.sum_edges(weights, self.split(torch.addcmul(beta, gamma, mapped).relu()), per_edge=True)
 
 
 @filling("message", "coface")

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from unified.errors import LayerError, WidthError
 from unified.ops.affine import linear
+from unified.slots.bundled import BundledEdges, BundleWeights
 from unified.slots.filling import ANY_LAYOUT, IncomingEdges, Shape, if_any_edge_features
 from unified.slots.maps import FUNCTIONS, Function, Heads, matrices, perceptron
 from unified.slots.message.base import Message
@@ -16,7 +17,7 @@ from unified.slots.registry import filling
 class Identity(Message):
     """H, the same in every channel."""
 
-    linear = True
+    linear = takes_bundles = True
     layouts = ANY_LAYOUT
 
     def __init__(self, shape: Shape) -> None:
@@ -26,12 +27,17 @@ class Identity(Message):
     def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
         return h[:, None]
 
+    def sum_bundle(self, incoming: BundledEdges, weights: BundleWeights) -> Tensor:
+        if weights.has_channels:
+            return incoming.sum_edges(weights, incoming.nodes.src[:, None])
+        return incoming.sum_edges(weights, incoming.nodes.source)[:, None]
+
 
 @filling("message", "linear")
 class Linear(Message):
     """H W_k. With `tied` the channels share one W, and with `one_for_all_relations` so do the relations."""
 
-    linear = has_matrix = True
+    linear = has_matrix = takes_bundles = True
     layouts = frozenset({"scalars", "cochains"})
     offers = frozenset({"plain_map"})
 
@@ -48,6 +54,17 @@ class Linear(Message):
 
     def channel(self, h: Tensor, incoming: IncomingEdges, k: int) -> Tensor:
         return linear(h, self.map.weight[k * self.width : (k + 1) * self.width])[:, None]
+
+    def sum_bundle(self, incoming: BundledEdges, weights: BundleWeights) -> Tensor:
+        if incoming.message_copies:
+            return super().sum_bundle(incoming, weights)
+        if weights.has_channels:
+            return incoming.sum_edges(weights, self.map(incoming.nodes.src))
+        return self.map(incoming.sum_edges(weights, incoming.nodes.source))
+
+    def stack_matrices(self, incoming: BundledEdges) -> Tensor:
+        stacked = incoming.copies_by(incoming.lists.present.runs).stack("map.weight")
+        return stacked.expand(len(incoming.relations), -1, -1)
 
 
 @filling("message", "dense")
@@ -84,12 +101,20 @@ class Dense(Message):
 class MLP(Message):
     """Two linear maps of H, each followed by relu."""
 
+    takes_bundles = True
+
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
         self.map = perceptron(shape.state, shape.width, self.channels * self.width, closed=True)
 
     def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
         return self.map(h).unflatten(1, (self.channels, self.width))
+
+    def sum_bundle(self, incoming: BundledEdges, weights: BundleWeights) -> Tensor:
+        copies = incoming.copies_by(incoming.lists.present.edge_runs)
+        hidden = copies.linear(incoming.at_sources(incoming.nodes.src), "map.0").relu()
+        sent = copies.linear(hidden, "map.2").relu().unflatten(1, (self.channels, self.width))
+        return incoming.sum_edges(weights, sent, per_edge=True)
 
 
 @filling("message", "diagonal")

@@ -1,9 +1,16 @@
 """Messages whose matrices are chosen by the types at an edge's two ends."""
 
+from collections import defaultdict
+from itertools import accumulate
+
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from unified.graph import REVERSE
+from unified.graph.indexing import gather_rows
 from unified.ops.affine import linear
+from unified.slots.bundled import BundledEdges, BundleWeights
 from unified.slots.filling import IncomingEdges, Shape, if_any_edge_features
 from unified.slots.maps import Heads, glorot, matrices
 from unified.slots.message.typed import Typed
@@ -14,17 +21,31 @@ from unified.slots.registry import filling
 class TypePairLinear(Typed):
     """H W_st, for the source's type s and the destination's type t."""
 
-    linear = has_matrix = True
+    linear = has_matrix = takes_bundles = True
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        types = shape.schema.node_types
-        joined = {(types.index(src), types.index(dst)) for src, _, dst in shape.schema.relations}
-        self.pairs = sorted(joined | {(dst, dst) for _, dst in joined})
+        types = shape.schema.type_positions
+        joined = [(types[src], types[dst]) for src, _, dst in shape.schema.relations]
+        within = [(dst, dst) for _, dst in joined]
+        self.pairs = {pair: position for position, pair in enumerate(sorted({*joined, *within}))}
         self.maps = nn.ModuleList(Heads(shape.state, self.channels, self.width) for _ in self.pairs)
+        self.maps_of_sources = np.array([self.pairs[pair] for pair in joined])
+        self.maps_of_destinations = np.array([self.pairs[pair] for pair in within])
 
     def matrix(self, incoming: IncomingEdges) -> Tensor:
-        return self.maps[self.pairs.index((incoming.src_type, incoming.dst_type))].get_parameter("weight")
+        return self.maps[self.pairs[incoming.src_type, incoming.dst_type]].get_parameter("weight")
+
+    def stack_matrices(self, incoming: BundledEdges) -> Tensor:
+        return self._stack_maps(incoming, self.maps_of_sources)
+
+    def stack_own_matrices(self, incoming: BundledEdges) -> Tensor:
+        return self._stack_maps(incoming, self.maps_of_destinations)
+
+    def _stack_maps(self, incoming: BundledEdges, map_of_relation: np.ndarray) -> Tensor:
+        used, index = np.unique(map_of_relation[incoming.relations], return_inverse=True)
+        stacked = torch.stack([self.maps[position].get_parameter("weight") for position in used.tolist()])
+        return gather_rows(stacked, incoming.lists.runs.upload(index))
 
     def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
         return linear(h, self.matrix(incoming)).unflatten(1, (self.channels, self.width))
@@ -38,17 +59,33 @@ class OrdinalLinear(Typed):
     the reverses are those of a second.
     """
 
-    linear = has_matrix = True
+    linear = has_matrix = takes_bundles = True
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        ratings = [(src, dst, src == dst and name.startswith(REVERSE)) for src, name, dst in shape.schema.relations]
-        self.levels = [[s for s in range(r + 1) if ratings[s] == rating] for r, rating in enumerate(ratings)]
-        self.weight = matrices(len(ratings), self.channels * self.width, shape.state)
+        levels = defaultdict(list)
+        for relation, (src, name, dst) in enumerate(shape.schema.relations):
+            levels[src, dst, src == dst and name.startswith(REVERSE)].append(relation)
+        self.ratings = list(levels.values())
+        self.weight = matrices(len(shape.schema.relations), self.channels * self.width, shape.state)
+
+    def _add_up_levels(self, weight: Tensor) -> dict[int, Tensor]:
+        """Returns each relation's matrix."""
+        steps = weight.unbind()
+        totals: dict[int, Tensor] = {}
+        for levels in self.ratings:
+            totals.update(zip(levels, accumulate(steps[level] for level in levels), strict=True))
+        return totals
 
     def matrix(self, incoming: IncomingEdges) -> Tensor:
-        first, *others = (self.weight[level] for level in self.levels[incoming.relation])
-        return sum(others, first)
+        return incoming.destinations.compute_once(self._add_up_levels, self.weight)[incoming.relation]
+
+    def stack_matrices(self, incoming: BundledEdges) -> Tensor:
+        upload = incoming.lists.runs.upload
+        order = np.concatenate(self.ratings)
+        by_rating = gather_rows(self.weight, upload(order)).split([len(levels) for levels in self.ratings])
+        totals = torch.cat([steps.cumsum(0) for steps in by_rating])
+        return gather_rows(totals, upload(order.argsort()[incoming.relations]))
 
     def transform(self, h: Tensor, incoming: IncomingEdges) -> Tensor:
         return linear(h, self.matrix(incoming)).unflatten(1, (self.channels, self.width))
@@ -62,6 +99,7 @@ class TypeAndEdge(Typed):
     """
 
     offers = frozenset({"embedded_edges"})
+    takes_bundles = True
 
     def __init__(self, shape: Shape, *, slope: float = 0.2) -> None:
         super().__init__(shape, tied=True)
@@ -73,13 +111,20 @@ class TypeAndEdge(Typed):
         if self.per_edge:
             self.edge = glorot(shape.schema.edge_width, self.width)
 
-    def embed_edges(self, incoming: IncomingEdges) -> Tensor:
+    def embed_edges(self, incoming: IncomingEdges | BundledEdges) -> Tensor:
         """Returns f, [edges, self.width]."""
         return nn.functional.leaky_relu(self.edge(incoming.edge_features()), self.slope)
 
     def forward(self, incoming: IncomingEdges) -> Tensor:
+        return self._send(incoming, self.maps[incoming.src_type](incoming.src))
+
+    def sum_bundle(self, incoming: BundledEdges, weights: BundleWeights) -> Tensor:
+        x = incoming.nodes.by_source_type(self.maps).linear(incoming.nodes.src)
+        return incoming.sum_edges(weights, self._send(incoming, x), self.per_edge)
+
+    def _send(self, incoming: IncomingEdges | BundledEdges, x: Tensor) -> Tensor:
         of_nodes, of_edges = self.out.weight.tensor_split([self.width], 1)
-        sent = linear(self.maps[incoming.src_type](incoming.src), of_nodes, self.out.bias)
+        sent = linear(x, of_nodes, self.out.bias)
         if self.per_edge:
             sent = incoming.at_sources(sent) + linear(self.embed_edges(incoming), of_edges)
         return sent[:, None]

@@ -10,7 +10,9 @@ from unified import ops
 from unified.graph.adjacency import Adjacency
 from unified.ops.portable import scaled
 from unified.ops.rows import Rows
+from unified.slots.bundled import BundledEdges, BundleWeights
 from unified.slots.filling import Filling, IncomingEdges, Shape
+from unified.slots.message.base import Message
 from unified.slots.registry import base_of
 
 
@@ -39,6 +41,8 @@ class Propagation(Filling):
     """It works on a relation between two types."""
     divisible = False
     """It reduces over in-edges only through the primitives, so that inference can take a hub's a piece at a time."""
+    zero_without_edges = False
+    """It gives 0 for a destination without in-edges, so in a bundle it is called only for those that have some."""
     relational = False
     """One of it serves all relations, through `across`. Otherwise each relation has its own."""
     follows_paths = False
@@ -80,6 +84,14 @@ class Propagation(Filling):
 
     def across(self, relations: Sequence[IncomingEdges], values: Sequence[Tensor]) -> list[Tensor]:
         """If it is `relational`, returns what `propagate` would for each of the relations into one node type."""
+        raise NotImplementedError
+
+    def takes_bundles_with(self, message: Message) -> bool:
+        """Whether `weigh_bundle` works beside this message, which itself `takes_bundles`."""
+        return self.takes_bundles
+
+    def weigh_bundle(self, incoming: BundledEdges) -> BundleWeights:
+        """If it `takes_bundles`, returns P on the edges of all the relations, with the correction for sampling."""
         raise NotImplementedError
 
     def scaled(self, result: Tensor) -> Tensor:
@@ -130,7 +142,7 @@ def _product(x: Tensor | None, factor: Tensor | None) -> Tensor | None:
 class Local(Propagation):
     """C_k[i] is the sum over the edges from j to i of P_k[i, j] Psi_k[j]. A subclass gives `weigh`."""
 
-    edgewise = bipartite = divisible = True
+    edgewise = bipartite = divisible = zero_without_edges = True
 
     def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
         """Returns P on `incoming.edges`. `values` has the messages, as in `Propagation.propagate`."""

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from unified.graph.adjacency import Adjacency
+from unified.ops.rows import Rows
+from unified.slots.bundled import BundledEdges, BundleWeights
 from unified.slots.filling import ANY_LAYOUT, IncomingEdges, Shape
 from unified.slots.geometry import cosine_cutoff, lengths
 from unified.slots.propagation.base import Local, Propagation, Weights, inverse
@@ -30,7 +32,7 @@ class Identity(Propagation):
 class Sum(Local):
     """P = A or, with `direction: out`, its transpose."""
 
-    fixed = linear = True
+    fixed = linear = takes_bundles = True
     layouts = ANY_LAYOUT
     offers = frozenset({"plain_aggregation"})
 
@@ -44,16 +46,23 @@ class Sum(Local):
         return incoming.graph.reverse if "out_edges" in self.needs else incoming.edges
 
     def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
-        return Weights(incoming.edges.data.get("weight"), unbiased=True)
+        return self._weigh_edges(incoming.edges, values)
+
+    def weigh_bundle(self, incoming: BundledEdges) -> BundleWeights:
+        return incoming.weigh_lists(*self._weigh_edges(incoming.edges, incoming.nodes.source).factors(incoming.edges))
+
+    def _weigh_edges(self, edges: Adjacency, like: Tensor | Rows) -> Weights:
+        return Weights(edges.data.get("weight"), unbiased=True)
 
 
 @filling("propagation", "mean")
 class Mean(Sum):
     """P = D^-1 A or, with `direction: out`, the same of the transpose."""
 
-    def weigh(self, incoming: IncomingEdges, values: Tensor) -> Weights:
-        edges = incoming.edges
-        return Weights(edges.data.get("weight"), inverse(edges.in_degree[: edges.num_dst], values), unbiased=True)
+    takes_bundles = True
+
+    def _weigh_edges(self, edges: Adjacency, like: Tensor | Rows) -> Weights:
+        return Weights(edges.data.get("weight"), inverse(edges.in_degree[: edges.num_dst], like), unbiased=True)
 
 
 def normalized(edges: Adjacency, like: Tensor, self_loops: bool) -> Weights:

@@ -17,7 +17,7 @@ _LEAST_VARIANCE = 1e-5
 class Pooling(Propagation):
     """An aggregation over in-edges that is no weighted sum."""
 
-    edgewise = bipartite = divisible = True
+    edgewise = bipartite = divisible = zero_without_edges = True
 
     @staticmethod
     def message_edges(incoming: IncomingEdges) -> Adjacency:

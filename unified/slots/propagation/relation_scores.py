@@ -7,8 +7,11 @@ from torch import Tensor, nn
 
 from unified import ops
 from unified.errors import LayerError
+from unified.graph.runs import Runs
 from unified.ops.affine import by_head, linear
+from unified.ops.grouped import grouped_product, spread
 from unified.ops.score import Score
+from unified.slots.bundled import BundledEdges
 from unified.slots.domain.scored import ScoredDestinations
 from unified.slots.filling import IncomingEdges, Shape
 from unified.slots.maps import glorot, matrices
@@ -60,6 +63,8 @@ class Residual(Additive):
 class Translation(AcrossRelations):
     """The score is (W_r h_j) . tanh(W_r h_i + e_r), which is high where the edge fits TransR."""
 
+    takes_bundles = True
+
     def __init__(self, shape: Shape, *, dropout: Rate = 0.0) -> None:
         super().__init__(shape, dropout=dropout)
         relations = len(shape.schema.relations)
@@ -73,12 +78,21 @@ class Translation(AcrossRelations):
         queries = by_head((mapped + incoming.of_relation(self.embedding)).tanh(), weight.mT)
         return Score(incoming.src[:, None].expand(-1, len(weight), -1), queries)
 
+    def score_bundle(self, incoming: BundledEdges) -> Tensor:
+        def ask(runs: Runs, dst: Tensor, weight: Tensor, embedding: Tensor) -> Tensor:
+            mapped = grouped_product(dst[:, None], weight.flatten(1, 2).mT[:, None], runs)
+            moved = mapped.view(len(dst), *weight.shape[1:3]) + spread(embedding, runs)
+            return grouped_product(moved.tanh(), weight, runs)
+
+        return incoming.score_lists(incoming.nodes.src[:, None], incoming.nodes.dst, ask, self.weight, self.embedding)
+
 
 @filling("propagation", "typed_edge_attention")
 class TypedEdge(AcrossRelations):
     """The score is leaky_relu(a_k . [x_i, x_j, leaky_relu(e_r), f]), for the message's x and f, and a learned e_r."""
 
     requires = {"channels": "relations", "message": "embedded_edges"}
+    takes_bundles = True
 
     def __init__(self, shape: Shape, *, relation_width: Count = 16, slope: float = 0.2, dropout: Rate = 0.0) -> None:
         super().__init__(shape, dropout=dropout)
@@ -97,3 +111,16 @@ class TypedEdge(AcrossRelations):
         if message.per_edge:
             total = total + linear(message.embed_edges(incoming), of_edge)
         return Score(bias=nn.functional.leaky_relu(total, self.slope))
+
+    def score_bundle(self, incoming: BundledEdges) -> Tensor:
+        message = incoming.message
+        nodes = incoming.nodes
+        lists = incoming.lists
+        of_dst, of_src, of_relation, of_edge = self.map.weight.split(self.sizes, 1)
+        relation = linear(nn.functional.leaky_relu(self.embedding, self.slope), of_relation)
+        src = linear(nodes.by_source_type(message.maps).linear(nodes.src), of_src)
+        dst = linear(nodes.by_destination_type(message.maps).linear(nodes.dst), of_dst)
+        total = ops.edge_score(lists.edges, src, lists.at_destinations(dst) + spread(relation, lists.runs))
+        if message.per_edge:
+            total = total + linear(message.embed_edges(incoming), of_edge)
+        return nn.functional.leaky_relu(total, self.slope)

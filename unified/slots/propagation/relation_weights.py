@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from unified.graph.indexing import gather_rows, sum_by_index
 from unified.graph.paths import number_undirected
+from unified.ops.portable import scaled
+from unified.slots.bundled import BundledEdges, BundleWeights
 from unified.slots.filling import IncomingEdges, Shape
 from unified.slots.propagation.base import Propagation, Weights, inverse
 from unified.slots.registry import Length, filling
@@ -20,7 +24,7 @@ class RelationWeighted(Propagation):
     leaky_relu. A larger scale makes them learn faster. With `undirected`, a relation shares w with its reverse.
     """
 
-    linear = relational = edgewise = bipartite = divisible = True
+    linear = relational = edgewise = bipartite = divisible = takes_bundles = True
     requires = {"channels": "relations"}
 
     def __init__(
@@ -54,6 +58,24 @@ class RelationWeighted(Propagation):
             total = Weights(edges.data.get("weight"), unbiased=True).apply(edges, sent, incoming.message.per_edge)
             results.append((factor[..., None] * total).to(sent.dtype))
         return results
+
+    def weigh_bundle(self, incoming: BundledEdges) -> BundleWeights:
+        bundle = incoming.nodes.bundle
+        edges = incoming.edges
+        like = incoming.nodes.source
+        if self.weight is None:
+            factors = torch.ones(edges.num_dst, 1, dtype=like.dtype, device=like.device)
+        else:
+            numbers = incoming.lists.runs.upload(np.array(self.numbers))[bundle.relations]
+            factors = gather_rows(nn.functional.leaky_relu(self.scale * self.weight, self.slope), numbers)
+        if self.normalize:
+            degrees = sum_by_index(edges.in_degree[:, None] * factors.abs(), bundle.targets, incoming.lists.num_dst)
+            factors = factors * gather_rows(inverse(degrees, like), bundle.targets)
+        edge, scale = Weights(edges.data.get("weight"), unbiased=True).factors(edges)
+        factors = scaled(factors, scale)
+        if factors.shape[1] == 1:
+            return incoming.weigh_lists(edge, factors.squeeze(1))
+        return BundleWeights(scaled(gather_rows(factors, edges.targets), edge))
 
     def _weigh_relation(self, relation: int, like: Tensor) -> Tensor:
         """Returns w_r, [channels or 1]."""

@@ -8,10 +8,15 @@ from torch import Tensor, nn
 from unified import ops
 from unified.graph import EXPANDER
 from unified.graph.adjacency import united
+from unified.graph.runs import Runs
 from unified.ops.affine import by_head
+from unified.ops.grouped import grouped_product, spread
+from unified.ops.lists import permute, place_rows
 from unified.ops.score import Score
+from unified.slots.bundled import BundledEdges, BundleWeights
 from unified.slots.filling import IncomingEdges, Shape, if_any_edge_features
 from unified.slots.maps import Heads, matrices
+from unified.slots.message.base import Message
 from unified.slots.propagation.attention import Attending, additive, projected
 from unified.slots.propagation.base import Weights
 from unified.slots.registry import Count, Rate, filling
@@ -40,14 +45,15 @@ class AcrossRelations(Attending):
     def softmax_jointly(self, relations: Sequence[IncomingEdges], scores: Sequence[Score]) -> Tensor:
         """Returns such weights, given each relation's scores."""
         edges, order = united([incoming.edges for incoming in relations])
-        places = _place_rows(torch.arange(len(order), device=order.device), order)
         logits = [ops.scores(incoming.edges, score) for incoming, score in zip(relations, scores, strict=True)]
-        return _place_rows(ops.edge_softmax(edges, _place_rows(torch.cat(logits), places)), order)
+        return place_rows(ops.edge_softmax(edges, permute(torch.cat(logits), order)), order)
 
+    def weigh_bundle(self, incoming: BundledEdges) -> BundleWeights:
+        return BundleWeights(self.dropout(incoming.softmax(self.score_bundle(incoming))))
 
-def _place_rows(rows: Tensor, places: Tensor) -> Tensor:
-    """Moves row r to places[r]. The gradient is a gather, where that of a gather would be a scattered sum."""
-    return rows.new_empty(rows.shape).index_copy(0, places, rows)
+    def score_bundle(self, incoming: BundledEdges) -> Tensor:
+        """If it `takes_bundles`, returns the scores of all the relations' edges, [edges, heads]."""
+        raise NotImplementedError
 
 
 @filling("propagation", "typed_attention")
@@ -59,6 +65,7 @@ class Additive(AcrossRelations):
     """
 
     edgewise = False
+    takes_bundles = True
 
     def __init__(
         self,
@@ -93,12 +100,35 @@ class Additive(AcrossRelations):
             return dst
         return dst + (self.edge(incoming.of_relation(self.embedding)) * self.vectors).sum(1)
 
+    def takes_bundles_with(self, message: Message) -> bool:
+        return self.takes_bundles and self.joint and message.has_matrix
+
+    def score_bundle(self, incoming: BundledEdges) -> Tensor:
+        """a . W_r h is (W_r^T a) . h, so no message is needed."""
+        nodes = incoming.nodes
+        lists = incoming.lists.present
+        of_src = self._fold(incoming, self.src, incoming.matrices)
+        of_dst = self._fold(incoming, self.dst, incoming.message.stack_own_matrices(incoming))
+        by_list = ops.edge_dot(lists.lists_by_relation, nodes.dst[:, None], of_dst)
+        if self.embedding is not None:
+            by_relation = (self.edge(incoming.of_relations(self.embedding)) * self.vectors).sum(2)
+            by_list = by_list + spread(by_relation, lists.runs)
+        by_edge = ops.edge_dot(lists.edges_by_relation, nodes.src[:, None], of_src)
+        return nn.functional.leaky_relu(by_edge + incoming.at_lists(by_list), self.slope)
+
+    def _fold(self, incoming: BundledEdges, vectors: Tensor, matrices: Tensor) -> Tensor:
+        """Returns W_r^T a for each present relation and head, [relations, heads, shape.state]."""
+        count = len(matrices)
+        own = vectors.expand(count, -1, -1) if self.shares_vectors else incoming.of_relations(vectors)
+        by_channel = matrices.unflatten(1, (-1, own.shape[2])).expand(-1, own.shape[1], -1, -1)
+        return grouped_product(own, by_channel, Runs.of_lengths([1] * count, own.device))
+
 
 @filling("propagation", "typed_dot_attention")
 class Dot(AcrossRelations):
     """The score is mu_r q_i . (k_j W_r) / sqrt(width), with the maps to q and k chosen by node type."""
 
-    ignores_messages = True
+    ignores_messages = takes_bundles = True
 
     def __init__(self, shape: Shape, *, dropout: Rate = 0.0) -> None:
         super().__init__(shape, dropout=dropout)
@@ -116,6 +146,18 @@ class Dot(AcrossRelations):
         # W_r goes on the queries, of which there are fewer.
         scale = incoming.of_relation(self.prior)[:, None, None] / self.relation.shape[2] ** 0.5
         return Score(keys, by_head(queries, incoming.of_relation(self.relation) * scale))
+
+    def score_bundle(self, incoming: BundledEdges) -> Tensor:
+        nodes = incoming.nodes
+        size = self.relation.shape[1:3]
+        keys = nodes.by_source_type(self.key).linear(nodes.src).unflatten(1, size)
+        queries = nodes.by_destination_type(self.query).linear(nodes.dst).unflatten(1, size)
+
+        def ask(runs: Runs, rows: Tensor, maps: Tensor) -> Tensor:
+            return grouped_product(rows, maps.mT, runs)
+
+        scores = incoming.score_lists(keys, queries, ask, self.relation)
+        return scores * spread(self.prior / size[1] ** 0.5, incoming.lists.edge_runs)
 
 
 @filling("propagation", "expander_attention")

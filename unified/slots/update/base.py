@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from unified.errors import WidthError
 from unified.ops.affine import ACTIVATIONS, Product, affine, dropout
+from unified.slots.bundled import CopiesByRun
 from unified.slots.filling import Destinations, Filling, Shape
 from unified.slots.maps import FUNCTIONS, Dropout, Function
+from unified.slots.norms import standardize_rows
 from unified.slots.registry import base_of
 from unified.slots.update.before_mix import BEFORE_MIX
 
@@ -40,6 +42,10 @@ class Update(Filling):
     def apply_at(self, destinations: Destinations, ego: Tensor | None, mixed: Tensor) -> Tensor:
         """Calls `forward`. An update that also sums over the destinations' graph gives this method instead."""
         return self(ego, mixed)
+
+    def forward_by_type(self, updates: CopiesByRun, ego: Tensor | None, mixed: Tensor) -> Tensor:
+        """If it `takes_bundles`, returns what each node type's copy gives for its own run of the rows."""
+        raise NotImplementedError
 
     @property
     def closing(self) -> "Closing | None":
@@ -92,7 +98,21 @@ class Closing(nn.Module):
         if self.fused and isinstance(self.norm, nn.Identity):
             return affine(products, addends, self.bias, self.fused, rate)
         x = self.norm(affine(products, addends, self.bias))
-        return affine([], [x], None, self.fused, rate) if self.fused else dropout(self.function(x), rate)
+        return self._activate([x])
+
+    def of_terms_by_run(self, closings: CopiesByRun, addends: Sequence[Tensor]) -> Tensor:
+        """Closes each run of rows with its own one of some `closings` that have this one's form."""
+        terms = [*addends, closings.spread("bias")]
+        if isinstance(self.norm, nn.LayerNorm):
+            standardized = standardize_rows(affine([], terms))
+            terms = [standardized * closings.spread("norm.weight"), closings.spread("norm.bias")]
+        return self._activate(terms)
+
+    def _activate(self, terms: Sequence[Tensor]) -> Tensor:
+        rate = self.rate if self.training else 0.0
+        if self.fused:
+            return affine([], terms, None, self.fused, rate)
+        return dropout(self.function(affine([], terms)), rate)
 
 
 def between_layers(shape: Shape) -> Dropout:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from unified.ops.affine import Product, affine, linear
+from unified.slots.bundled import CopiesByRun
 from unified.slots.filling import ANY_LAYOUT, Shape
 from unified.slots.maps import FUNCTIONS, Function, glorot
 from unified.slots.registry import Count, Length, filling
@@ -34,7 +35,7 @@ class Sum(Update):
 class Activation(Update):
     """dropout(function(norm(ego + mixed + b))). Unless `always`, a model's last layer has no function or dropout."""
 
-    adds_ego = True
+    adds_ego = takes_bundles = True
 
     def __init__(self, shape: Shape, *, function: Function = "relu", norm: Norm = "none", always: bool = False) -> None:
         require_kept(shape, shape.mixed, "activation", optional=True)
@@ -48,6 +49,9 @@ class Activation(Update):
 
     def forward(self, ego: Tensor | None, mixed: Tensor) -> Tensor:
         return self.outer(ego, mixed)
+
+    def forward_by_type(self, updates: CopiesByRun, ego: Tensor | None, mixed: Tensor) -> Tensor:
+        return self.outer.of_terms_by_run(updates.parts("outer"), [mixed] if ego is None else [mixed, ego])
 
 
 @filling("update", "linear")

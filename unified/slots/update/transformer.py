@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from unified.ops.affine import Product as MatrixProduct
 from unified.ops.affine import affine
+from unified.slots.bundled import CopiesByRun
 from unified.slots.filling import Destinations, Shape
 from unified.slots.maps import Dropout, Function, glorot, perceptron
 from unified.slots.norms import BatchNorm
@@ -105,6 +106,8 @@ class GatedResidual(Update):
 class SkipGate(Update):
     """a (W gelu(mixed) + b) + (1 - a) ego, for one learned a between 0 and 1."""
 
+    takes_bundles = True
+
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
         require_kept(shape, shape.width, "skip_gate")
@@ -114,6 +117,11 @@ class SkipGate(Update):
 
     def forward(self, ego: Tensor, mixed: Tensor) -> Tensor:
         return _interpolate(ego, self.dropout(self.out(nn.functional.gelu(mixed))), self.skip.sigmoid())
+
+    def forward_by_type(self, updates: CopiesByRun, ego: Tensor | None, mixed: Tensor) -> Tensor:
+        assert ego is not None
+        mapped = updates.linear(nn.functional.gelu(mixed), "out")
+        return _interpolate(ego, self.dropout(mapped), updates.spread("skip").sigmoid())
 
 
 @filling("update", "product")
