@@ -147,6 +147,8 @@ class Team:
 
     def gather_json(self, value: Any) -> list[Any]:
         """Returns every rank's value, which JSON must be able to hold, on every rank."""
+        if self.size == 1:  # A build of many tables asks thousands of times.
+            return [json.loads(json.dumps(value))]
         encoded = np.frombuffer(json.dumps(value).encode(), np.uint8)
         return [json.loads(text.tobytes()) for text in self.gather(encoded)]
 

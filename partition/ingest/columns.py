@@ -162,9 +162,12 @@ def guess_columns(source: Source, like: Schema | None = None) -> Guesses:
         _guess_named_encodings(guesses)
     guesses.sample = read_sample(source, guesses.find_unused())
     contents = {at: classify_content(cells) for at, cells in guesses.sample.items()}
-    _guess_time(guesses, contents)
-    _drop_copied_inputs(guesses)
-    _guess_features(guesses, contents)
+    if contents:
+        _guess_time(guesses, contents)
+    if source.find_labels(source.tables[0]):
+        _drop_copied_inputs(guesses)
+    if contents:
+        _guess_features(guesses, contents)
     return guesses
 
 

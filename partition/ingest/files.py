@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 
 from partition.errors import DataError
@@ -42,7 +43,7 @@ def open_content(file: Location, hint: str = "", key: str = "data") -> Iterator[
     """Yields the file's content, and the file as it is stored. A failure to read or parse it names the file."""
     advice = f"if it is text, set {key}.encoding, as in cp1252 or utf-16"
     try:
-        with file.open() as raw:
+        with open(file.path, "rb") if file.is_local else file.open() as raw:  # fsspec's wrapper slows every call.
             codec = _CODECS.get(file.name.lower().rpartition(".")[2])
             # Parquet that compresses its own pages is often named *.gz too.
             if codec is None or _is_parquet(raw):
@@ -70,7 +71,8 @@ def count_lines(file: Location) -> int:
     with open_content(file) as (content, raw):
         sample = content.read(_SAMPLE_BYTES)
         share = raw.tell() / file.size() if len(sample) == _SAMPLE_BYTES else 1
-    return int((1 + max(sample.count(b"\n"), sample.count(b"\r"))) / share)
+    characters = np.frombuffer(sample, np.uint8)
+    return int((1 + max(np.count_nonzero(characters == line_end) for line_end in b"\n\r")) / share)
 
 
 def list_files(location: Location, key: str) -> list[Location]:

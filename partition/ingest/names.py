@@ -1,6 +1,7 @@
 """What the name of a column or of a file suggests."""
 
 import re
+from functools import lru_cache
 
 from partition.ingest.tables import fold_name
 
@@ -51,6 +52,7 @@ def is_time_name(name: str) -> bool:
     return words[-1] in ("timestamp", "ts", "date", "datetime", "unixtime") or (len(words) > 1 and words[-1] == "at")
 
 
+@lru_cache(maxsize=1 << 12)  # It is asked of every column of every table, several times.
 def mask_split(name: str) -> int | None:
     """Returns the split that a column such as `train_mask` or `is_test` marks."""
     words = split_words(name)

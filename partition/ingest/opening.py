@@ -1,7 +1,8 @@
 """Opens files as tables. Each rank looks into some of the files, and tells the others what it has found."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 from partition.config import EdgeTableConfig, TableConfig
@@ -23,16 +24,26 @@ _DESCRIBED: dict[str, type[Table]] = {form.__name__: form for form in (ArrowTabl
 def open_files(files: list[Location], config: TableConfig, key: str, known: Collection[str], team: Team) -> list[Table]:
     """Returns the table of each file, on every rank. Collective."""
     config = _follow_training_file(files, config, key)
-    opened = {index: _open_table(files[index], config, key, known) for index in team.share(len(files))}
+    open_file = partial(_open_table, config=config, key=key, known=known)
+    (first,) = _open_together(team, files[:1], config, open_file)
+    return [first, *_open_together(team, files[1:], config, partial(open_file, model=first))]
+
+
+def _open_together(
+    team: Team, files: list[Location], config: TableConfig, open_file: Callable[[Location], Table]
+) -> list[Table]:
+    if not files:
+        return []
+    step = -(-len(files) // team.size)  # Rounded up, so that a lone file goes to rank 0, whose log is shown.
+    opened = {index: open_file(files[index]) for index in range(len(files))[team.rank * step :][:step]}
     described = team.gather_json([_describe_table(table) for table in opened.values()])
     tables = []
-    for index, description in enumerate(description for share in described for description in share):
+    for index, file in enumerate(files):
+        description = described[index // step][index % step]
         if index in opened:
             tables.append(opened[index])
-        elif description:
-            tables.append(_restore_table(description, files[index], config))
         else:
-            tables.append(_open_table(files[index], config, key, known))
+            tables.append(_restore_table(description, file, config) if description else open_file(file))
     return tables
 
 
@@ -50,7 +61,9 @@ def _restore_table(description: list[Any], file: Location, config: TableConfig) 
     return table
 
 
-def _open_table(file: Location, config: TableConfig, key: str, known: Collection[str] = ()) -> Table:
+def _open_table(
+    file: Location, config: TableConfig, key: str, known: Collection[str] = (), model: Table | None = None
+) -> Table:
     """Opens a file by its first bytes, since Spark's and Hive's have no suffix. `key` is the config's."""
     with open_content(file) as (content, _):
         start = content.read(16)
@@ -68,7 +81,7 @@ def _open_table(file: Location, config: TableConfig, key: str, known: Collection
         return MatrixMarketTable(file, key)
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise DataError(f"{file} is a workbook or a zip archive; save its table as CSV or Parquet")
-    return read_two_long_rows(file, config, key) or TextTable(file, config, key, known)
+    return read_two_long_rows(file, config, key) or TextTable(file, config, key, known, model)
 
 
 def _follow_training_file(files: list[Location], config: TableConfig, key: str) -> TableConfig:

@@ -38,9 +38,10 @@ Pick = int | str
 def _is_split_by_file(files: list[Location], tables: list[Table], config: TableConfig) -> bool:
     """Tells whether files such as train.txt and test.txt are all that says which split a row is in."""
     splits = {split_of_file(file.name) for file in files}
+    if config.split is not None or None in splits or len(splits) < 2:
+        return False
     names = [fold_name(name) for table in tables for name in table.names or []]
-    has_column = any(name.startswith("split") or name == "fold" or mask_split(name) for name in names)
-    return config.split is None and None not in splits and len(splits) > 1 and not has_column
+    return not any(name.startswith("split") or name == "fold" or mask_split(name) for name in names)
 
 
 def _add_hive_columns(table: Table, file: Location, root: Location) -> Table:

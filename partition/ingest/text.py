@@ -6,6 +6,7 @@ import io
 import logging
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import reduce
 from itertools import compress, islice
 from typing import IO
@@ -41,6 +42,7 @@ _COLUMN_KEYS = {"id", "src", "dst", "label", "split", "time", "weight", "relatio
 _COMMENT = r"^([#%]+(\s|$)|%%)"  # "#python,#java" is an edge.
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _SAMPLE_BYTES = 1 << 16
+_FEW_LINES = 32
 _MOST_TITLE_LINES = 20
 _WHITESPACE = ""  # as a delimiter: any run of spaces and tabs
 _LEAST_LONG_ROW = 8
@@ -58,7 +60,7 @@ class UnclearHeaderError(DataError):
 
 
 def _is_data(line: str) -> bool:
-    return bool(line.strip(' \t\n,;|"')) and not re.match(_COMMENT, line)
+    return bool(line.strip(' \t\n,;|"')) and not (line[0] in "#%" and re.match(_COMMENT, line))
 
 
 def _split_lines(lines: list[str], delimiter: str) -> list[list[str]]:
@@ -112,7 +114,10 @@ class TextTable(Table):
     _span: ByteRange | None = None
     """The bytes that it reads, if it is a piece of the file."""
 
-    def __init__(self, file: Location, config: TableConfig, key: str, known: Collection[str] = ()) -> None:
+    def __init__(
+        self, file: Location, config: TableConfig, key: str, known: Collection[str] = (), model: Table | None = None
+    ) -> None:
+        """A `model` is the first of several files. One whose first few lines read as it does is searched no further."""
         self._known = list(map(fold_name, known))
         self.file = file
         self._key = key
@@ -126,26 +131,39 @@ class TextTable(Table):
             if declared:
                 lines.append(line)
                 line = _read_next_data_line(stream, lines)
-            sample = [line, *stream.readlines(_SAMPLE_BYTES)]
+            sample = line + stream.read(_SAMPLE_BYTES) + stream.readline()
             if "\0" in line:
                 raise DataError(f"{file} is not UTF-8 text; if it is text, set {key}.encoding, as in utf-16-le")
             self._has_comments = any(re.match(_COMMENT, line) for line in lines)
-            titles = self._count_title_lines(sample) if config.header is not False else 0
-            self._skip = len(lines) + titles
-            sample = list(filter(_is_data, sample[titles:]))
-            if declared:
-                self._delimiter = declared[1]
-            else:
-                self._delimiter = self._find_delimiter(sample) if sample else ","
-            rows = _split_lines(sample, self._delimiter)
+            delimiter = declared[1] if declared else None
+            if not (isinstance(model, TextTable) and self._follow_model(model, sample, len(lines), delimiter)):
+                self._find_layout(list(io.StringIO(sample)), len(lines), delimiter)
+
+    def _follow_model(self, model: "TextTable", sample: str, num_passed: int, delimiter: str | None) -> bool:
+        """Finds the layout from a few lines, and tells whether it is that of the `model`."""
+        few_lines = list(islice(io.StringIO(sample), _FEW_LINES))
+        with suppress(UnclearHeaderError):
+            self._find_layout(few_lines, num_passed, delimiter)
+            has_later_quotes = '"' in sample if self._delimiter == _WHITESPACE else f'{self._delimiter} "' in sample
+            is_alike = (self._delimiter, self.width, self.names) == (model._delimiter, model.width, model.names)
+            return is_alike and self.rows > 0 and not has_later_quotes
+        return False
+
+    def _find_layout(self, sample: list[str], num_passed: int, delimiter: str | None) -> None:
+        """Settles the titles, the delimiter and the header, from the lines that follow the first `num_passed`."""
+        titles = self._count_title_lines(sample) if self._config.header is not False else 0
+        self._skip = num_passed + titles
+        sample = list(filter(_is_data, sample[titles:]))
+        self._delimiter = delimiter or (self._find_delimiter(sample) if sample else ",")
+        rows = _split_lines(sample, self._delimiter)
         self._spaced_quotes = any(f'{self._delimiter} "' in line for line in sample)
         self._first_line = sample[0] if sample else ""
         self.decimal_comma = self._delimiter in (";", "\t")
         self.width = len(rows[0]) if rows else 0
         self.names = None
-        header = bool(rows) and (self._has_header(rows) if config.header is None else config.header)
+        header = bool(rows) and (self._has_header(rows) if self._config.header is None else self._config.header)
         self.names = rows[0] if header else None
-        self.rows = count_lines(file) if len(rows) > header else 0
+        self.rows = count_lines(self.file) if len(rows) > header else 0
 
     def _find_delimiter(self, lines: list[str]) -> str:
         """Returns the delimiter of the first line that gives every line the same number of cells."""

@@ -91,7 +91,7 @@ def compare_ranks(data, sizes=(2, 3), **options):
     agreed, rows = _find_outcome(1, data, **options)
     for size in sizes:
         other, other_rows = _find_outcome(size, data, **options)
-        assert other == agreed
+        assert other == agreed, f"{size} ranks give {other}, and one gives {agreed}"
         for key, values in rows.items():
             np.testing.assert_array_equal(other_rows[key], values, err_msg=f"{key} on {size} ranks", strict=True)
     return agreed, rows
