@@ -117,14 +117,11 @@ class Cells:
             return text
         has_comma = _match(text, r"^[-+]?\d*,\d+([eE][-+]?\d+)?$")
         has_point = _match(text, r"^[-+]?\d*\.\d+$")
-        if has_comma.true_count:
-            self.table.marks.add(",")
-        if has_point.true_count:
-            self.table.marks.add(".")
-        if len(self.table.marks) > 1:  # In one file, 1.234 and 1,234 cannot both be fractions.
-            self.refuse(
-                pc.or_(has_comma, has_point), "the file has both decimal commas and points, or groups its digits"
-            )
+        marked = {mark: cells for mark, cells in ((",", has_comma), (".", has_point)) if cells.true_count}
+        for mark in sorted(marked, key=lambda mark: pc.index(marked[mark], True).as_py()):
+            if self.table.marks - {mark}:  # In one file, 1.234 and 1,234 cannot both be fractions.
+                self.refuse(marked[mark], "the file has both decimal commas and points, or groups its digits")
+            self.table.marks.add(mark)
         return pc.if_else(has_comma, pc.replace_substring(text, ",", "."), text) if has_comma.true_count else text
 
     def to_matrix(self, width: int | None = None) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Decides what each column of a table is for: by the config, by its name, or by its first rows."""
+"""Completes a table's config: guesses from their names and first rows what the other columns are for."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from partition.config import EdgeTableConfig, Encode, FeatureConfig, NodeTableConfig
+from partition.config import EdgeTableConfig, Encode, FeatureConfig
 from partition.errors import DataError
-from partition.ingest.arrow import is_text, to_mask
+from partition.ingest.arrow import is_text, simplify, to_mask
 from partition.ingest.cells import Cells
 from partition.ingest.features.guess import (
     explain_unfit_dates,
@@ -17,9 +17,10 @@ from partition.ingest.features.guess import (
     guess_plain_encoding,
 )
 from partition.ingest.keys import guess_ends, guess_id
-from partition.ingest.links import LINK
-from partition.ingest.missing import drop_missing
-from partition.ingest.names import LABEL_NAMES, explain_unfit_name, is_time_name, mask_split, split_words
+from partition.ingest.labels import MAX_CLASSES, NAME_SHARE
+from partition.ingest.missing import drop_missing, null_missing
+from partition.ingest.names import LABEL_NAMES, explain_unfit_name, is_time_name, split_words
+from partition.ingest.picks import INPUTS, Picks, pick_columns
 from partition.ingest.sample import (
     SAMPLE_ROWS,
     Content,
@@ -31,17 +32,10 @@ from partition.ingest.sample import (
     read_sample,
 )
 from partition.ingest.sources import Pick, Source
-from partition.ingest.tables import Table, fold_name
+from partition.ingest.tables import fold_name
 from partition.ingest.times import LEAST_UNIX_TIME
-from partition.store.manifest import Schema, split_column
+from partition.store.manifest import Schema
 
-Picks = dict[str, list[Pick]]
-"""For each field, the columns of a table that it is made of. The fields `feat/0`, `feat/1` ... make the features."""
-
-MASKS = "masks"
-"""The field of columns such as `train_mask`, which together make one split."""
-
-_INPUTS = ("relation", "weight", "pos", "time")
 _UNFIT: dict[Content, str] = {
     "empty": "its first rows are empty",
     "text": "its text seldom repeats, and has few words",
@@ -49,82 +43,6 @@ _UNFIT: dict[Content, str] = {
 }
 _COPY = "it repeats the label"
 _LEAST_NAMES = 5
-
-
-def pick_columns(source: Source, table: Table) -> Picks:
-    """Finds the columns that the config names and, where it names none, those that have the usual names."""
-    config = source.config
-    is_edges = isinstance(config, EdgeTableConfig)
-    picks: Picks = {}
-
-    def pick_one(setting: str, usual: str) -> None:
-        column = source.find(table, setting, getattr(config, setting), usual)
-        if column is not None:
-            picks[setting] = [column]
-
-    for setting in ("src", "dst") if is_edges else ("id",):
-        pick_one(setting, setting)
-        if setting not in picks and not (source.links and config.id == ""):  # Such rows go by their numbers.
-            raise source.make_missing_error(table, setting, setting)
-    if is_edges:
-        if picks["src"] == picks["dst"]:
-            raise DataError(f"{source.key}.src and {source.key}.dst are the same column of {table.file}")
-        pick_one("relation", "relation")
-        pick_one("weight", "weight")
-    elif config.split is None:
-        fold = source.find(table, "split", None, "fold")
-        if fold is not None:
-            picks["fold"] = [fold]
-    if isinstance(config, NodeTableConfig):
-        pick_one("graph", "graph_id")
-        pick_one("pos", "pos")
-    if labels := source.find_labels(table):
-        picks["label"] = labels
-    pick_one("time", "time")
-    splits = source.find_splits(table)
-    picks |= {split_column(name): [column] for name, column in splits.items()}
-    masks: list[Pick] = [at for at, name in enumerate(table.names or []) if mask_split(name)]
-    if config.split is None and not splits and any(mask_split(table.name(int(at))) == 1 for at in masks):
-        picks[MASKS] = masks
-    picks |= {f"feat/{index}": [column] for index, (column, _) in enumerate(source.find_features(table))}
-    _keep_roles_apart(source, table, picks)
-    _pick_links(source, table, picks)
-    return picks
-
-
-def _pick_links(source: Source, table: Table, picks: Picks) -> None:
-    """Adds the foreign keys. One may be the id too, where two tables have a row for each of the same things."""
-    for name in source.links:
-        column = source.find(table, "links", name, "")
-        if column is None:
-            raise source.make_missing_error(table, "links", name)
-        if column in picks.get("label", []):
-            raise DataError(f"{source.key}.links includes {name!r}, the label of {table.file}, which is never an input")
-        for role in ("graph", "pos", "time"):
-            if picks.get(role) == [column] and getattr(source.config, role) is None:
-                del picks[role]
-        picks[LINK + name] = [column]
-
-
-def _keep_roles_apart(source: Source, table: Table, picks: Picks) -> None:
-    """A column that the config names for one role is not also taken for what its name suggests."""
-    config = source.config
-    labels = picks.get("label", [])
-    features = {name: column[0] for name, column in picks.items() if name.startswith("feat/")}
-    for name, column in features.items():
-        for role in ("id", "label"):
-            if column in picks.get(role, []) and config.features is not None:
-                shown = fold_name(table.name(column)) if isinstance(column, int) else column
-                raise DataError(f"{source.key}.features includes the {role} column {shown!r} of {table.file}")
-        if column in labels:
-            del picks[name]
-    for role in _INPUTS:
-        if role not in picks:
-            continue
-        if getattr(config, role) is None and picks[role][0] in [*features.values(), *labels]:
-            del picks[role]
-        elif picks[role][0] in labels:
-            raise DataError(f'{source.key}.{role} is the label of {table.file}, which is never an input; set it to ""')
 
 
 @dataclass
@@ -154,7 +72,8 @@ def guess_columns(source: Source, like: Schema | None = None) -> Guesses:
     if not source.tables:
         return guesses
     guesses.set(**(guess_ends(source) if isinstance(source.config, EdgeTableConfig) else guess_id(source)))
-    _drop_display_names(guesses)
+    if not (like and like.label):
+        _drop_display_names(guesses)
     _drop_clock_times(guesses)
     if like and source.config.features is None:
         _follow_features(guesses, like)
@@ -172,7 +91,7 @@ def guess_columns(source: Source, like: Schema | None = None) -> Guesses:
 
 
 def _drop_display_names(guesses: Guesses) -> None:
-    """Leaves out a `label` that no two rows share: Gephi and Cytoscape call a node's name its label."""
+    """Leaves out a `label` that rows hardly ever share: Gephi and Cytoscape call a node's name its label."""
     source = guesses.source
     labels = source.find_labels(source.tables[0])
     if source.config.label is not None or source.config.label_kind or source.config.label_separator or not labels:
@@ -181,9 +100,26 @@ def _drop_display_names(guesses: Guesses) -> None:
     words = drop_missing(cells.values)
     if is_text(words) and len(words.unique()) == len(words) >= _LEAST_NAMES and classify_content(cells) == "text":
         is_listed = words[0].as_py().startswith("[")
-        if not is_listed:
+        if not is_listed and not _repeats_later(source):
             guesses.set(label=[""])
-            guesses.left_out[int(labels[0])] = "it is a name, since no two rows share it"
+            guesses.left_out[int(labels[0])] = "it is a name, since hardly any rows share it"
+
+
+def _repeats_later(source: Source) -> bool:
+    """Tells whether a label repeats as classes do, though it does not in the first rows. Classes may take turns."""
+    distinct: set[str] = set()
+    num_labels = 0
+    for table in source.tables:
+        positions = [at for at in source.find_labels(table) if isinstance(at, int)]
+        for (column,) in table.batches(positions, MAX_CLASSES) if positions else []:
+            words = drop_missing(null_missing(simplify(column), source.config.missing))
+            distinct.update(map(str, words.to_pylist()))
+            num_labels += len(words)
+            if len(distinct) > MAX_CLASSES:
+                return False
+            if len(distinct) < NAME_SHARE * num_labels:
+                return True
+    return False
 
 
 def _drop_clock_times(guesses: Guesses) -> None:
@@ -290,7 +226,7 @@ def _drop_copied_inputs(guesses: Guesses) -> None:
     """Leaves out a guessed relation, weight, position or time that repeats the label."""
     source = guesses.source
     picks = pick_columns(source, source.tables[0])
-    for role in _INPUTS:
+    for role in INPUTS:
         at = picks.get(role, [None])[0]
         is_guessed = isinstance(at, int) and (role in guesses.keys or getattr(source.config, role) is None)
         if isinstance(at, int) and is_guessed and _find_copies(source, [at], exactly=role == "time"):
@@ -327,7 +263,7 @@ def _guess_features(guesses: Guesses, contents: dict[int, Content]) -> None:
         cells = guesses.sample[at]
         encode = None if common_reason else guess_plain_encoding(cells, contents[at], source)
         reason = explain_unfit_name(name, is_free_text=encode == "text") if table.names else None
-        if fold_name(name) in _INPUTS and getattr(source.config, fold_name(name), None) is not None:
+        if fold_name(name) in INPUTS and getattr(source.config, fold_name(name), None) is not None:
             reason = f"`{fold_name(name)}` names another column, or none"
         if (
             "label" not in picks

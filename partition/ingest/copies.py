@@ -1,4 +1,4 @@
-"""The copy of a database's table, of which each rank keeps its own range of rows in an unnamed file."""
+"""The copy of a table that only one rank can read, of which each keeps its own range of rows in an unnamed file."""
 
 import hashlib
 import mmap
@@ -39,10 +39,10 @@ class CopiedTable(Table):
     names: list[str]
 
     def __init__(self, name: str, batches: Iterator[pa.RecordBatch], folder: Path | None, team: Team) -> None:
-        """Only rank 0 has `batches`, and at least one."""
+        """Only rank 0 has `batches`, and at least one. The copy lies on the disk of `folder`, which need not exist."""
         self.file = name
         self.rows = 0
-        self._folder = folder
+        self._folder = folder and next(path for path in (folder, *folder.parents) if path.is_dir())
         self._team = team
         self._are_whole: dict[int, bool] = {}
         """For each of PostgreSQL's `numeric` columns, whether all its values fit an int64."""

@@ -20,6 +20,8 @@ from partition.ingest.vocabulary import Vocabulary
 from partition.store.manifest import UNLABELLED, Schema
 
 MAX_CLASSES = 1 << 17
+NAME_SHARE = 0.9
+"""Words are taken for names where more than this share of the rows have a new one."""
 _FEW_CLASSES = 20
 _NO_LABEL = {*NO_VALUE, "unknown", "unk", "unlabeled", "unlabelled", "missing", "undefined", "?", "-", "--", "."}
 
@@ -151,7 +153,7 @@ class LabelEncoder(Encoder):
                 f"{self._where} has {doubtful[0]!r:.80}, which may mean that a row has no label. If so, list it in "
                 f"data.missing or {self._key}.missing; if not, set {self._key}.label_kind to class or number"
             )
-        if not self._like and len(words) > max(_FEW_CLASSES, 0.9 * self._num_labels):
+        if not self._like and len(words) > max(_FEW_CLASSES, NAME_SHARE * self._num_labels):
             raise DataError(
                 f"{self._where} has {len(words):,} different words in {self._num_labels:,} rows, so they seem to be "
                 f'names; set {self._key}.label to another column or to "", or {self._key}.label_kind=class'

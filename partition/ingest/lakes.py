@@ -57,6 +57,7 @@ class DeltaTable(Table):
             protocol = self._table.protocol()
             features = set(protocol.reader_features or []) - {"timestampNtz"}
             self.keeps_order = protocol.min_reader_version != 2 and not features
+            """Whether its rows come in the same order in every pass."""
             self.rows = self._table.count()
             self.rows = self.rows or sum(len(batch[0]) for batch in self.batches([0], 1 << 16))  # It has no statistics.
 
@@ -67,11 +68,16 @@ class DeltaTable(Table):
         except self._errors as error:
             raise DataError(f"cannot read the Delta table {self.file}: {str(error)[:300]}") from error
 
+    def scan(self, names: list[str]) -> Iterator[pa.RecordBatch]:
+        """Yields these columns through Delta's engine, which knows the newer features and keeps no order."""
+        with self._reading():
+            yield from pa.RecordBatchReader.from_stream(self._table.scan(columns=names))
+
     def batches(self, positions: list[int], rows: int) -> Batches:
         return self.batches_from(0, positions, rows)
 
     def batches_from(self, first: int, positions: list[int], rows: int) -> Batches:
-        """Reads file after file, so that rows keep their order. Newer features need the engine, which has no order."""
+        """Reads file after file, so that rows keep their order, unless the table needs the engine."""
         names = [self.names[position] for position in positions]
 
         def list_columns(batches: Iterator[pa.RecordBatch]) -> Batches:
@@ -79,7 +85,7 @@ class DeltaTable(Table):
 
         with self._reading():
             if not self.keeps_order:
-                yield from list_columns(pa.RecordBatchReader.from_stream(self._table.scan(columns=names)))
+                yield from list_columns(self.scan(names))
                 return
             dataset = self._table.to_pyarrow_dataset()
             options = {"batch_size": rows, "batch_readahead": 1, "use_threads": False}

@@ -52,7 +52,7 @@ def open_sources(data: DataConfig, scratch: Path | None = None, team: Team | Non
         names = [file.name for file in folder.entries() if LAYOUT.fullmatch(file.name) or split_of_file(file.name)]
         require_same(team, "data.dir", dict.fromkeys(names + ["raw"] * is_ogb(folder), True))
         if not is_ogb(folder):
-            return _scan_folder(folder, data, team)
+            return _scan_folder(folder, data, team, scratch)
         if data.tables:
             raise DataError(f"{folder} is an OGB data set, whose tables take no keys; remove {min(data.tables)}")
         return open_ogb(folder, team)
@@ -64,7 +64,7 @@ def open_sources(data: DataConfig, scratch: Path | None = None, team: Team | Non
     with Databases(scratch, team=team) as databases:
 
         def open_table(key: str, config: Config) -> Source[Config]:
-            return Source.open(key, data.with_defaults(config), databases=databases, team=team)
+            return Source.open(key, data.with_defaults(config), databases=databases, team=team, scratch=scratch)
 
         sources.nodes = {name: open_table(f"data.nodes.{name}", table) for name, table in data.nodes.items()}
         sources.graphs = open_table("data.graphs", data.graphs) if data.graphs else None
@@ -145,7 +145,7 @@ def _name_ends(source: Source[EdgeTableConfig]) -> list[str]:
     return [table.name(pick) if isinstance(pick, int) else "" for pick in picks]
 
 
-def _scan_folder(folder: Location, data: DataConfig, team: Team) -> Sources:
+def _scan_folder(folder: Location, data: DataConfig, team: Team, scratch: Path | None) -> Sources:
     """Opens the tables of a folder by their names, such as nodes_user.csv or edges_user__buys__item.csv."""
     table_files: dict[tuple[str, str | None], Location] = {}
     for file in folder.entries():
@@ -166,7 +166,7 @@ def _scan_folder(folder: Location, data: DataConfig, team: Team) -> Sources:
         keys.add(key)
         path = str(folder if isinstance(at, list) else at)
         config: Any = configs.get(key, config_type()).model_copy(update={"path": path, **settings})
-        return Source.open(key, data.with_defaults(config), at, team=team)
+        return Source.open(key, data.with_defaults(config), at, team=team, scratch=scratch)
 
     for (role, name), file in sorted(table_files.items(), key=lambda entry: entry[0][0] == "edges"):
         if role == "nodes":

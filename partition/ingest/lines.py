@@ -51,14 +51,10 @@ def open_range(file: Location, span: ByteRange | None, hint: str = "", key: str 
             yield io.BufferedReader(_Window(content, span[1] - span[0]))
 
 
-def find_line_range(
-    file: Location, shares: tuple[float, float], num_titles: int = 0, delimiter: str | None = None
-) -> ByteRange | None:
+def find_line_range(file: Location, shares: tuple[float, float], num_titles: int = 0) -> ByteRange | None:
     """Returns the bytes between two shares of a UTF-8 file, from line to line, or None where it cannot be cut there.
 
-    The range from 0 has the titles and the line below them. With a `delimiter`, cells may be quoted and hold line
-    breaks. A range is then known to end between two rows only if it starts between two, so it may be used only if
-    all the ranges before it were found too.
+    The range from 0 has the titles and the line below them.
     """
     with open_content(file) as (content, raw):
         if content is not raw:
@@ -78,28 +74,45 @@ def find_line_range(
                 if is_too_long or content.read(3) == codecs.BOM_UTF8:  # A parser would take it off.
                     return None
             cuts.append(cut)
-        start, stop = cuts
-        if delimiter and shares[1] < 1:
-            first_row = start or len(titles) or 3 * first_line.startswith(codecs.BOM_UTF8)
-            content.seek(first_row)
-            if _ends_in_quotes(_Window(content, stop - first_row), delimiter):
-                return None
-    return start, stop
+    return cuts[0], cuts[1]
 
 
-def _ends_in_quotes(rows: _Window, delimiter: str) -> bool:
-    state = _CELL_START
-    while block := rows.read(_BLOCK_BYTES):
-        if _QUOTE in block:
-            state = _follow_quotes(np.frombuffer(block, np.uint8), ord(delimiter), state)
-        elif state != _IN_QUOTES:
-            state = _CELL_START if block[-1] in (ord(delimiter), _NEWLINE, _RETURN) else _IN_CELL
-    return state == _IN_QUOTES
+def follow_quotes(file: Location, span: ByteRange, num_titles: int, delimiter: str) -> tuple[bool, bool]:
+    """Tells whether some lines end inside a quoted cell if they start outside one, and if they start inside."""
+    states = [_CELL_START, _IN_QUOTES]
+    with open_content(file) as (content, _):
+        content.seek(span[0] or len(codecs.BOM_UTF8) * (content.read(3) == codecs.BOM_UTF8))
+        for _ in range(num_titles):
+            content.readline()
+        lines = _Window(content, max(span[1] - content.tell(), 0))
+        while block := lines.read(_BLOCK_BYTES):
+            new_states = {state: _pass_over(block, delimiter, state) for state in set(states)}
+            states = [new_states[state] for state in states]
+    return states[0] == _IN_QUOTES, states[1] == _IN_QUOTES
+
+
+def find_row_end(file: Location, start: int, delimiter: str) -> int:
+    """Returns where the row ends that is inside a quoted cell at the byte `start`."""
+    state = _IN_QUOTES
+    with open_content(file) as (content, _):
+        content.seek(start)
+        while state != _CELL_START and (line := content.readline()):
+            state = _pass_over(line, delimiter, state)
+        return content.tell()
+
+
+def _pass_over(text: bytes, delimiter: str, state: int) -> int:
+    """Returns a CSV parser's state after this text. Most files have no quote, which is quickly seen."""
+    if _QUOTE in text:
+        return _run_parser(np.frombuffer(text, np.uint8), ord(delimiter), state)
+    if state == _IN_QUOTES:
+        return state
+    return _CELL_START if text[-1] in (ord(delimiter), _NEWLINE, _RETURN) else _IN_CELL
 
 
 @compiled
-def _follow_quotes(text: np.ndarray, delimiter: int, state: int) -> int:
-    """Returns a CSV parser's state after this text. A quote opens only at a cell's start, and `""` is a quote."""
+def _run_parser(text: np.ndarray, delimiter: int, state: int) -> int:
+    """A quote opens only at a cell's start, and `""` is a quote."""
     for byte in text:
         if state == _IN_QUOTES:
             state = _AFTER_QUOTE if byte == _QUOTE else _IN_QUOTES

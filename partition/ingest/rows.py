@@ -17,12 +17,13 @@ from partition.external.workspace import Workspace
 from partition.ingest.agreement import find_first, read_in_step
 from partition.ingest.arrow import is_list, simplify
 from partition.ingest.cells import Cells, combine_masks
-from partition.ingest.columns import MASKS, Picks, guess_columns, pick_columns
+from partition.ingest.columns import guess_columns
 from partition.ingest.encoders import Conversion, Encoder, FeatureEncoder, RelationEncoder
 from partition.ingest.features.build import build_feature_encoder, join_features
 from partition.ingest.features.numbers import PositionEncoder
 from partition.ingest.labels import LabelEncoder
 from partition.ingest.links import LINK, read_keys
+from partition.ingest.picks import MASKS, Picks, pick_columns
 from partition.ingest.scanner import Fields, Scanner, count_rows
 from partition.ingest.sources import Source
 from partition.ingest.tables import Table, fold_name
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _ENDS = ("src", "dst")
 _MOST_BATCH_BYTES = 1 << 24
+_FEW_ROWS = 1 << 16
 
 
 @dataclass
@@ -70,7 +72,9 @@ class RowReader:
         self._scanner = Scanner(work.team, self.source, self._picks, data, listed)
         if source.files is not None:
             source.files.extend(array.file for array in self._scanner.arrays.values())
-        self._first_cells = self._scanner.peek()
+        is_short_edge_list = self.encoders.keys() == set(_ENDS) and self.num_rows <= _FEW_ROWS
+        self._first_cells = {} if is_short_edge_list else self._scanner.peek()
+        """They size the batches and show the encoders their columns. A short list of ends needs neither."""
         earlier = like.features if like else None
         self._normalize = data.normalize or (earlier.normalize if earlier else "none")
         self._dtype = data.dtype or (earlier.dtype if earlier else "float32")
@@ -238,7 +242,8 @@ class RowReader:
     def _encode_all(self) -> Iterator[Rows]:
         encoded_bytes = 4 * sum(encoder.width for encoder in self.encoders.values())
         batches = self._read_with_progress("reading", list(self.encoders), encoded_bytes)
-        return self.work.map(lambda batch: self._encode(*batch), takewhile(lambda _: not self._is_stopped, batches))
+        apply = map if self.num_rows <= _FEW_ROWS and not self._features else self.work.map  # Threads cost a start.
+        return apply(lambda batch: self._encode(*batch), takewhile(lambda _: not self._is_stopped, batches))
 
     def _encode(self, table: Table, cells: Fields) -> Rows:
         columns = {name: encoder.encode(*cells[name]) for name, encoder in self.encoders.items()}

@@ -17,9 +17,9 @@ from partition.files.location import Location
 from partition.ingest.agreement import require_same_files
 from partition.ingest.arrow import is_text, simplify, to_mask
 from partition.ingest.cells import AS_IS, Cells
-from partition.ingest.columns import Picks
 from partition.ingest.feeds import Cursor, NpyFeed
 from partition.ingest.missing import null_missing
+from partition.ingest.picks import Picks
 from partition.ingest.shares import Piece, take_share
 from partition.ingest.sources import Pick, Source
 from partition.ingest.tables import Batches, Table
@@ -48,7 +48,10 @@ class _WholeTable(Piece):
     """All the rows of a table, even of one that lies on several ranks."""
 
     def batches(self, positions: list[int], rows: int) -> Batches:
-        return self.table.batches(positions, rows)
+        """Yields copies. The first rows are kept for the whole build, and a slice would keep its whole block."""
+        for block in self.table.batches(positions, rows):
+            for first in range(0, len(block[0]), rows):
+                yield [pa.concat_arrays([simplify(column.slice(first, rows))]) for column in block]
 
 
 class Scanner:
@@ -109,6 +112,8 @@ class Scanner:
 
     def take_earlier_marks(self) -> bool:
         """Takes the decimal mark that a lower rank met in the same file, and tells if it differs. Collective."""
+        if not any(table.decimal_comma for table in self._source.tables):
+            return False
         shared = {piece.index: piece.table for piece in self._pieces if piece.table.decimal_comma}
         met = self._team.gather_json([(index, list(table.marks)) for index, table in shared.items() if table.marks])
         for index, marks in chain.from_iterable(met[: self._team.rank]):

@@ -50,6 +50,7 @@ class Piece:
             return self.first
         earlier = self.table.cut_lines(0, self.first)
         assert earlier is not None
+        earlier.align_with_rows(False, earlier.follow_quotes()[0])
         return _count_rows(earlier.batches(positions, rows))
 
 
@@ -58,11 +59,7 @@ def _count_rows(batches: Batches) -> int:
 
 
 def take_share(team: Team, tables: list[Table]) -> list[Piece]:
-    """Returns this rank's pieces of the tables. Collective.
-
-    A text file is cut by its bytes if all the ranks that share it find that safe. Otherwise each parses it from the
-    start, and passes over the rows of the others.
-    """
+    """Returns this rank's pieces of the tables. Collective."""
     share = team.share(sum(table.rows for table in tables))
     pieces = []
     num_before = 0
@@ -71,14 +68,33 @@ def take_share(team: Team, tables: list[Table]) -> list[Piece]:
         if first < last:
             pieces.append(Piece(index, table, first, last if last < table.rows else None))
         num_before += table.rows
-    cut_pieces = [piece for piece in pieces if not piece.is_whole]
-    for piece in cut_pieces:
-        piece.lines = piece.table.cut_lines(piece.first, piece.last or piece.table.rows)
-    unsafe = team.gather_json([piece.index for piece in cut_pieces if piece.lines is None])
-    for piece in cut_pieces:
-        if any(piece.index in indices for indices in unsafe):
-            piece.lines = None
+    if not all(table.is_counted for table in tables):
+        _cut_by_bytes(team, [piece for piece in pieces if not piece.is_whole])
     return pieces
+
+
+def _cut_by_bytes(team: Team, pieces: list[Piece]) -> None:
+    """Gives each piece its `lines`, if all the ranks that share its file can cut it. Collective.
+
+    Otherwise each parses the file from its start, and passes over the rows of the others. Whether a cut lies inside a
+    quoted cell depends on all the bytes before it, so each rank follows the quotes of its own for both cases.
+    """
+    cuts = {piece.index: piece.table.cut_lines(piece.first, piece.last or piece.table.rows) for piece in pieces}
+    endings = {}
+    for piece in pieces:
+        lines = cuts[piece.index]
+        endings[str(piece.index)] = lines and (lines.follow_quotes() if piece.last else (False, False))
+    endings_by_rank = team.gather_json(endings)
+    for piece in pieces:
+        file_endings = [others.get(str(piece.index), (False, True)) for others in endings_by_rank]
+        lines = cuts[piece.index]
+        if lines is None or None in file_endings:
+            continue
+        starts_in_quotes = False
+        for ending in file_endings[: team.rank]:
+            starts_in_quotes = ending[starts_in_quotes]
+        lines.align_with_rows(starts_in_quotes, file_endings[team.rank][starts_in_quotes])
+        piece.lines = lines
 
 
 def _choose_cut(table: Table, row: int) -> int:
@@ -86,5 +102,5 @@ def _choose_cut(table: Table, row: int) -> int:
     row = min(max(int(row), 0), table.rows)
     if table.is_counted:
         return row
-    num_runs = max(table.rows // LEAST_TEXT_ROWS, 1) if table.keeps_order else 1
+    num_runs = max(table.rows // LEAST_TEXT_ROWS, 1)
     return round(row * num_runs / table.rows) * table.rows // num_runs

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic
 from urllib.parse import unquote
 
@@ -21,6 +22,7 @@ from partition.errors import DataError
 from partition.external.team import Team
 from partition.files.location import Location
 from partition.ingest.agreement import comparing_absence, require_same, require_same_files
+from partition.ingest.copies import CopiedTable
 from partition.ingest.files import list_files
 from partition.ingest.lakes import DELTA_LOG, DeltaTable, is_delta, refuse_table_formats
 from partition.ingest.names import abridge, mask_split, split_of_file
@@ -56,6 +58,17 @@ def _add_hive_columns(table: Table, file: Location, root: Location) -> Table:
     return WithConstants(table, constants) if constants else table
 
 
+def _open_delta(folder: Location, key: str, team: Team, scratch: Path | None) -> list[Table]:
+    """Ranks cannot divide rows that come in no fixed order, nor guess from them alike, so rank 0 deals them out."""
+    delta = DeltaTable(folder)
+    require_same(team, key, {folder.name: [delta.version, delta.rows, delta.names]})
+    if not delta.rows:
+        return []
+    if delta.keeps_order or team.size == 1:
+        return [delta]
+    return [CopiedTable(str(folder), iter(()) if team.rank else delta.scan(delta.names), scratch, team)]
+
+
 @dataclass
 class Source(Generic[Config]):
     """The files of one node type, of one or more relations, or of the graphs of a set."""
@@ -77,10 +90,12 @@ class Source(Generic[Config]):
         known: Collection[str] = (),
         databases: Databases | None = None,
         team: Team | None = None,
+        scratch: Path | None = None,
     ) -> "Source[Config]":
         """Opens the config's files or database, or the files `at` a place. A first row with a `known` name is a header.
 
-        Sources that are given the same `databases` see one state of each. With a `team` it is a collective.
+        Sources that are given the same `databases` see one state of each. With a `team` it is a collective, and
+        any copy lies on the disk of `scratch`.
         """
         team = team or Team()
         if config.is_sql:
@@ -96,9 +111,7 @@ class Source(Generic[Config]):
             files = at
             at = files[0]
         elif is_delta(at):
-            delta = DeltaTable(at)
-            require_same(team, key, {at.name: [delta.version, delta.rows, delta.names]})
-            return cls(key, config, [delta] if delta.rows else [], list_files(at / DELTA_LOG, f"{key}.path"))
+            return cls(key, config, _open_delta(at, key, team, scratch), list_files(at / DELTA_LOG, f"{key}.path"))
         else:
             with comparing_absence(team, key):
                 files = list_files(at, f"{key}.path")

@@ -199,7 +199,7 @@ class Databases(ExitStack):
     def __init__(self, scratch: Path | None = None, most_rows: int | None = None, team: Team | None = None) -> None:
         """The copies lie on the disk of `scratch`, and hold the first `most_rows` rows, or all."""
         super().__init__()
-        self._folder = scratch and next(folder for folder in (scratch, *scratch.parents) if folder.is_dir())
+        self._folder = scratch
         self._most_rows = most_rows
         self._team = team or Team()
         self._open: dict[str, Database] = {}

@@ -6,6 +6,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,7 @@ from partition.ingest.lines import ByteRange, find_line_range, open_range
 Batches = Iterator[list[pa.Array | pa.ChunkedArray]]
 
 BLOCK_BYTES = 1 << 21
+_LEAST_THREADED_ROWS = 1 << 16
 
 
 def fold_name(name: str) -> str:
@@ -55,8 +57,6 @@ class Table(ABC):
     """About how many it has, found without reading them all. 0 only if it has none."""
     is_counted = True
     """Whether `rows` is exact."""
-    keeps_order = True
-    """Whether its rows come in the same order in every pass. Only a table that is not counted may fail to."""
     index: str | None = None
     """The column that pandas recorded as the index."""
     constants = 0
@@ -65,7 +65,7 @@ class Table(ABC):
     decimal_comma = False
     """Whether a comma may be a decimal mark."""
     marks: set[str]
-    """If so, the decimal marks that have been met."""
+    """If so, the decimal mark that was met first."""
 
     @abstractmethod
     def batches(self, positions: list[int], rows: int) -> Batches:
@@ -76,8 +76,18 @@ class Table(ABC):
         return skip_rows(self.batches(positions, rows), first)
 
     def cut_lines(self, first: int, last: int) -> "Table | None":
-        """Returns the table of a text file's bytes from about one row to another, or None if it cannot be cut there."""
+        """Returns the table of a text file's lines from about one row to another, or None if it cannot be cut there.
+
+        A line break may lie inside a quoted cell, so the result is read only after `align_with_rows`.
+        """
         return None
+
+    def follow_quotes(self) -> tuple[bool, bool]:
+        """Tells whether the lines of `cut_lines` end inside quotes if they start outside, and if they start inside."""
+        return False, True
+
+    def align_with_rows(self, starts_in_quotes: bool, ends_in_quotes: bool) -> None:  # noqa: B027
+        """Moves each end of the lines of `cut_lines` that lies inside quotes on to the end of its row."""
 
     @property
     def stored_width(self) -> int:
@@ -88,13 +98,24 @@ class Table(ABC):
         return self.names[position].strip() if self.names else str(position)
 
 
+@contextmanager
+def _open_parquet(file: Location) -> Iterator[IO[bytes] | pa.NativeFile]:
+    """Arrow reads a local file itself, which spares it a call into Python and a copy for each block."""
+    with open_content(file) as (content, raw):
+        if not file.is_local or content is not raw:
+            yield content
+            return
+        with pa.OSFile(file.path) as native:
+            yield native
+
+
 class ParquetTable(Table):
     file: Location
     names: list[str]
 
     def __init__(self, file: Location) -> None:
         self.file = file
-        with open_content(file) as (content, _):
+        with _open_parquet(file) as content:
             parquet = pq.ParquetFile(content)
             self.rows = parquet.metadata.num_rows
             schema = parquet.schema_arrow
@@ -120,7 +141,7 @@ class ParquetTable(Table):
         names = [self.names[position] for position in positions]
         if repeated := [name for name in names if self.names.count(name) > 1]:
             raise DataError(f"{self.file} has several columns named {repeated[0]!r}")
-        with open_content(self.file) as (content, _):
+        with _open_parquet(self.file) as content:
             # Buffered, or a whole row group would be held, however large.
             buffer_bytes = max(2 * BLOCK_BYTES // len(names), 1 << 12)
             stored_names = [name for name in names if not (self._range and name == self.index)]
@@ -130,7 +151,8 @@ class ParquetTable(Table):
             while groups and num_read + (group_rows := parquet.metadata.row_group(groups[0]).num_rows) <= first:
                 num_read += group_rows
                 groups = groups[1:]
-            for batch in parquet.iter_batches(rows, groups, stored_names or self.names[:1]):
+            use_threads = self.rows > _LEAST_THREADED_ROWS
+            for batch in parquet.iter_batches(rows, groups, stored_names or self.names[:1], use_threads):
                 if self._range and self.index in names:
                     index = self._range["start"] + self._range["step"] * np.arange(num_read, num_read + len(batch))
                     batch = batch.append_column(self.index, pa.array(index))
@@ -240,6 +262,12 @@ class WithConstants(Table):
         piece = copy.copy(self)
         piece._table = lines
         return piece
+
+    def follow_quotes(self) -> tuple[bool, bool]:
+        return self._table.follow_quotes()
+
+    def align_with_rows(self, starts_in_quotes: bool, ends_in_quotes: bool) -> None:
+        self._table.align_with_rows(starts_in_quotes, ends_in_quotes)
 
     def batches(self, positions: list[int], rows: int) -> Batches:
         return self.batches_from(0, positions, rows)

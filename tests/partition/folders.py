@@ -3,7 +3,9 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from partition.config import DataConfig
 from tests.graphs import Stored, build
+from tests.partition.ranks import compare_ranks
 
 
 def save(folder, files):
@@ -17,9 +19,10 @@ def save(folder, files):
 
 
 def from_files(folder, files, **data):
-    """A directed store in one part. `data.dir` is the folder of the files."""
-    tables = save(folder / "tables", files)
-    return Stored(build(folder, 1, "hash", **{"dir": str(tables), "directed": True, **data}))
+    """A directed store in one part. `data.dir` is the folder of the files. Three ranks must read them as one does."""
+    data = {"dir": str(save(folder / "tables", files)), "directed": True, **data}
+    compare_ranks(DataConfig(**data), sizes=[3])
+    return Stored(build(folder, 1, "hash", **data))
 
 
 def csv(header, rows):

@@ -3,6 +3,7 @@
 import logging
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
@@ -76,22 +77,21 @@ def _find_outcome(size, data, **options):
     """Returns the graph and the warnings, or the refusal. Nothing reaches the test's own log."""
     logger = logging.getLogger("partition")
     warnings = _Warnings()
-    handlers, logger.handlers, logger.propagate = logger.handlers, [warnings], False
     try:
-        agreed, rows = join_shares(read_shares(size, data, **options))
+        with patch.multiple(logger, handlers=[warnings], propagate=False):
+            agreed, rows = join_shares(read_shares(size, data, **options))
     except DataError as error:
         return str(error), {}
-    finally:
-        logger.handlers, logger.propagate = handlers, True
     return agreed | {"warnings": warnings.messages}, rows
 
 
+@patch("partition.ingest.shares.LEAST_TEXT_ROWS", 1)  # So that even a file of a few lines is cut.
 def compare_ranks(data, sizes=(2, 3), **options):
     """Checks that any number of ranks gives what one does, to the last bit. Returns that: a graph, or a refusal."""
     agreed, rows = _find_outcome(1, data, **options)
     for size in sizes:
         other, other_rows = _find_outcome(size, data, **options)
-        assert other == agreed, f"{size} ranks give {other}, and one gives {agreed}"
+        assert other == agreed, f"on {size} ranks"
         for key, values in rows.items():
             np.testing.assert_array_equal(other_rows[key], values, err_msg=f"{key} on {size} ranks", strict=True)
     return agreed, rows

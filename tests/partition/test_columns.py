@@ -148,3 +148,24 @@ def test_the_types_that_other_tools_write(tmp_path):
     one, other = "00010203-0405-0607-0809-0a0b0c0d0e0f", "ffffffff-ffff-ffff-ffff-ffffffffffff"
     assert (stored.edges(), stored.labels()) == ([(one, other)], {one: "y", other: "x"})
     assert stored.by_id("feat") == {one: [1, 2, 3], other: [0, 0, 5]}
+
+
+@pytest.mark.parametrize("rows_per_file", [9000, 10])
+def test_classes_that_take_turns_are_not_taken_for_names(tmp_path, rows_per_file):
+    rows = [(row, f"class {row % 3000}") for row in range(9000)]
+    files = {"nodes/0.csv": csv("id,label", rows[:rows_per_file]), "nodes/1.csv": csv("id,label", rows[rows_per_file:])}
+    assert from_files(tmp_path, files | {"edges.csv": RING}).labels() == dict(rows)
+
+
+def test_names_of_which_a_few_come_again_are_no_label(tmp_path):
+    nodes = csv("id,label", [(row, f"person {row % 2950}") for row in range(3000)])
+    assert "label" not in from_files(tmp_path, {"nodes.csv": nodes, "edges.csv": RING}).nodes()
+
+
+def test_a_label_of_an_earlier_store_stays_one_where_no_two_rows_share_it(tmp_path):
+    def build_rows(folder, count, **data):
+        nodes = csv("id,label", [(row, f"class {row % 30}") for row in range(count)])
+        return from_files(folder, {"nodes.csv": nodes, "edges.csv": RING}, **data)
+
+    earlier = build_rows(tmp_path / "earlier", 90)
+    assert build_rows(tmp_path, 30, like=str(earlier.root)).labels() == {row: f"class {row}" for row in range(30)}

@@ -12,7 +12,7 @@ from partition.config import EdgeTableConfig, FeatureConfig
 from partition.errors import DataError
 from partition.ingest.arrow import simplify
 from partition.ingest.cells import Cells
-from partition.ingest.columns import guess_columns, holds_times, pick_columns
+from partition.ingest.columns import guess_columns, holds_times
 from partition.ingest.keys import could_be_ids, find_index, guess_ends, guess_id
 from partition.ingest.layout import find_end_types
 from partition.ingest.names import (
@@ -22,6 +22,7 @@ from partition.ingest.names import (
     is_id_name,
     split_words,
 )
+from partition.ingest.picks import pick_columns
 from partition.ingest.proposal.table import LABEL_WORDS, Guess
 from partition.ingest.sample import as_numbers, classify_content, column_at, read_sample
 from partition.ingest.sources import Source

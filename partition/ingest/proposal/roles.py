@@ -12,6 +12,7 @@ import pyarrow as pa
 from partition.config import DataConfig, EdgeTableConfig, GraphTableConfig, NodeTableConfig
 from partition.errors import DataError
 from partition.files.location import Location
+from partition.ingest.dialects import UnclearHeaderError
 from partition.ingest.keys import could_be_ids, holds_triples
 from partition.ingest.layout import LAYOUT
 from partition.ingest.names import (
@@ -29,7 +30,7 @@ from partition.ingest.sample import as_numbers, read_sample
 from partition.ingest.sources import DEFAULT_RELATION, DEFAULT_TYPE, Source
 from partition.ingest.sql import Databases, DeclaredKey
 from partition.ingest.tables import fold_name
-from partition.ingest.text import ShortRowError, UnclearHeaderError
+from partition.ingest.text import ShortRowError
 from partition.store.publish import MANIFEST
 
 _NO_TABLE = re.compile(r"(?i)^[._]|^(readme|licen[cs]e)|\.(md|rst|ya?ml|toml|py|ipynb|sh|pdf|png|jpe?g|log)$")
