@@ -18,6 +18,7 @@ from sampling.data.column import Column
 from sampling.data.known_labels import KNOWN_LABEL, LabelMask, hide_labels
 from sampling.data.learnable import EmbeddingTable
 from sampling.data.shards import ShardedGraph
+from sampling.data.stack import StackedEdges
 from sampling.device.delivery import Delivery
 from sampling.distributed.order import LOADER_THREAD
 from sampling.distributed.ranks import JobError
@@ -121,9 +122,11 @@ class Loader:
         if self.needs.time_inputs:
             options = replace(options, history=History(self.graph, self.needs.time_inputs, options.channel))
         batch = self.schedule.examples.plan(host_examples, subgraph, key, options)
-        if self.graph.is_multi_host and self.graph.has_all_edges:  # This host will draw other hosts' edges too.
-            removed = {index: self.options.channel.union(edges) for index, edges in batch.edge_filter.removed.items()}
-            batch.edge_filter = replace(batch.edge_filter, removed=removed)
+        removed = batch.edge_filter.removed
+        if removed and self.graph.is_multi_host and self.graph.has_all_edges:  # It will draw other hosts' edges too.
+            stack = self.graph.stack
+            of_all_hosts = self.options.channel.union(stack.stack_edges(removed))
+            batch.edge_filter = replace(batch.edge_filter, removed=StackedEdges(stack, list(removed), of_all_hosts))
         batch.has_local_seeds = self.schedule.examples.has_local_seeds
         batch.weights = self.schedule.weights(batch.examples)
         if label_mask and batch.weights is not None:

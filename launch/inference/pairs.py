@@ -12,12 +12,13 @@ from partition.arrays import to_numpy
 from partition.config import EdgeTableConfig
 from sampling.batch import Batch, Pairs
 from sampling.data.chunks import Chunker
-from sampling.data.column import Column
 from sampling.data.ids import find_nodes
 from sampling.data.scratch import ScratchColumn
 from sampling.data.shards import EMPTY
 from sampling.data.times import to_user_times
 from sampling.distributed.ranks import JobError
+from sampling.examples.mixed import NodeRows
+from sampling.examples.split_index import group_positions
 
 FOLDER = "pairs"
 _ENDS = ("src", "dst")
@@ -34,7 +35,7 @@ class PairWriter:
         self.is_timed = "time" in request.column_names and trained.visibility.reads_given_times
         self.relations, end_types = self._find_relations(config)
         self._end_types = end_types
-        type_ids = [[graph.ntypes.index(src_type), graph.ntypes.index(dst_type)] for src_type, dst_type in end_types]
+        type_ids = [[graph.nodes(ntype)[1] for ntype in ntypes] for ntypes in end_types]
         self.type_ids = np.array(type_ids)[self.relations].T
         """[2, pairs]: the index of the node type of each source, and of each destination."""
         self.nodes = np.zeros((2, len(request)), np.int64)
@@ -43,8 +44,7 @@ class PairWriter:
         for end, column in enumerate(_ENDS):
             id_types = {graph.manifest.node_type(ntypes[end]).id_type for ntypes in end_types}
             self._id_types[column] = pa.type_for_alias(id_types.pop()) if len(id_types) == 1 else pa.string()
-            for type_id in np.unique(self.type_ids[end]):
-                rows = np.flatnonzero(self.type_ids[end] == type_id)
+            for type_id, rows in group_positions(self.type_ids[end]):
                 self.nodes[end, rows] = find_nodes(
                     graph, graph.ntypes[type_id], request[column].take(rows), config.origin
                 )
@@ -58,16 +58,16 @@ class PairWriter:
         graph = self.graph
         trained = self.trained
         unfinished = {shard: rows for shard, rows in self._rows_by_shard.items() if shard not in output.finished}
-        embeddings = {} if self.is_timed else self._embed_ends(list(unfinished.values()), report_progress)
+        embeddings = None if self.is_timed else self._embed_ends(list(unfinished.values()), report_progress)
         pair_bytes = 64 * (trained.width + trained.meta.target.width)
         chunk_rows = 1 + Chunker(graph, trained.infer_config.memory).budget // pair_bytes
         chunk_rows = min(chunk_rows, trained.predictions_at_once)
         for shard, chunk in deal_chunks(unfinished, chunk_rows, graph.ranks):
             rows = slice(chunk.start, chunk.stop)
             ends = np.empty((2, len(chunk), trained.width), np.float32)
-            for ntype, column in embeddings.items():
-                has_type = self.type_ids[:, rows] == graph.ntypes.index(ntype)
-                ends[has_type] = graph.read(column, self.nodes[:, rows][has_type], graph.ranks.main)
+            if embeddings is not None:
+                nodes = graph.stack.first_nodes[self.type_ids[:, rows]] + self.nodes[:, rows]
+                ends = embeddings.read(nodes.ravel()).reshape(ends.shape)
             if self.is_timed:
                 self._embed_as_of(rows, ends)
             history = self._describe_pairs(rows) if trained.meta.target.pair_width else None
@@ -104,9 +104,13 @@ class PairWriter:
                 raise JobError(f"{config.origin} needs a `relation` column, since the run knows several: {names:.500}")
             return all_first, all_end_types
         column = self.request["relation"].combine_chunks()
+        named: dict[str, list[int]] = {}
+        for position, relation in enumerate(relations):
+            for name in (relation.name, "__".join(relation.key)):
+                named.setdefault(name, []).append(position)
         indices = []
         for name in column.dictionary.to_pylist():
-            matches = [i for i, relation in enumerate(relations) if name in (relation.name, "__".join(relation.key))]
+            matches = named.get(name, [])
             if len(matches) != 1:
                 raise JobError(
                     f"{config.origin} names the relation {name!r:.80}, which is not one of the run's: {names:.500}"
@@ -122,25 +126,24 @@ class PairWriter:
             embeddings = self.trained.embed_as_of(ntype, self.nodes[:, rows][has_type], times[has_type])
             ends[has_type] = embeddings.cpu().numpy()
 
-    def _embed_ends(self, runs: list[range], report_progress: ReportProgress) -> dict[str, Column]:
-        """Embeds each node of these pairs once, on its own host. Returns a column for each node type among them."""
+    def _embed_ends(self, runs: list[range], report_progress: ReportProgress) -> NodeRows | None:
+        """Embeds each node of these pairs once, on its own host. Returns None if there are no pairs."""
         graph = self.graph
         rows = np.concatenate([EMPTY, *(np.arange(run.start, run.stop) for run in runs)])
-        type_ids = self.type_ids[:, rows]
-        nodes = self.nodes[:, rows]
+        nodes = np.unique(graph.stack.first_nodes[self.type_ids[:, rows]] + self.nodes[:, rows])
         wanted = {}
         scratch = {}
-        for type_id, ntype in enumerate(graph.ntypes):
-            if type_id in type_ids:
+        for ntype, of_type in graph.split_by_type(nodes).items():
+            if len(of_type):
                 table = graph.nodes(ntype)
-                wanted[ntype] = graph.local_rows(table, np.unique(nodes[type_ids == type_id]))
+                wanted[ntype] = graph.local_rows(table, of_type)
                 scratch[table] = ScratchColumn(graph, graph.manifest.node_type(ntype).bounds, (self.trained.width,))
         if not wanted:
-            return {}
+            return None
         for table, embedded_nodes, embeddings in self.trained.embed(report_progress, wanted):
             if table in scratch:
                 scratch[table].scatter(embedded_nodes, embeddings.cpu().numpy())
-        return {ntype: scratch[graph.nodes(ntype)].finish() for ntype in wanted}
+        return NodeRows(graph, {ntype: scratch[graph.nodes(ntype)].finish() for ntype in wanted})
 
     @torch.no_grad()
     def _score(self, rows: slice, ends: torch.Tensor, history: torch.Tensor | None) -> pa.Table:

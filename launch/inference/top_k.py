@@ -40,6 +40,13 @@ class TopKWriter:
         self.trained = trained
         self.k = k
         self.targets = [index for _, index in trained.task.tables(manifest)]
+        relations = [manifest.relations[index] for index in self.targets]
+        self._names_differ = len({relation.name for relation in relations}) == len(relations)
+        store = trained.visibility.store
+        self._id_types_differ = [
+            len({store.id_type(store.nodes(relation.key[end])) for relation in relations}) > 1 for end in (0, 2)
+        ]
+        """For the users and for the items. Their ids are then written as text."""
         self._only = None if only is None else only[1]
         self._shards_by_target: dict[int, dict[Shard, range]] = {}
         """For each relation that has users, the positions among them that each shard takes."""
@@ -106,15 +113,12 @@ class TopKWriter:
     def _build_table(self, index: int, users: np.ndarray, items: np.ndarray, scores: np.ndarray) -> pa.Table:
         """Returns a row for each item in the users' lists, under the ids of both. Every rank must call it."""
         graph = self.trained.graph
-        relations = [graph.manifest.relations[target] for target in self.targets]
         relation = graph.manifest.relations[index]
         rows, places = np.nonzero(items != NO_ITEM)
         columns = {}
-        for name, end, nodes in (("src", 0, users[rows]), ("dst", 2, items[rows, places])):
-            id_types = {graph.id_type(graph.nodes(other.key[end])) for other in relations}
-            ids = graph.fetch_ids(graph.nodes(relation.key[end]), nodes)
-            columns[name] = ids if len(id_types) == 1 else ids.cast(pa.string())
-        if len(relations) > 1:
-            names_differ = len({other.name for other in relations}) == len(relations)
-            columns["relation"] = pa.repeat(relation.name if names_differ else "__".join(relation.key), len(rows))
+        for end, (name, nodes) in enumerate((("src", users[rows]), ("dst", items[rows, places]))):
+            ids = graph.fetch_ids(graph.nodes(relation.key[2 * end]), nodes)
+            columns[name] = ids.cast(pa.string()) if self._id_types_differ[end] else ids
+        if len(self.targets) > 1:
+            columns["relation"] = pa.repeat(relation.name if self._names_differ else "__".join(relation.key), len(rows))
         return pa.table(columns | {"rank": 1 + places, "score": scores[rows, places]})

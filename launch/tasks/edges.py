@@ -60,6 +60,9 @@ class EdgeTask(Task):
     Config: ClassVar[type[TaskConfig]] = EdgeConfig
     level = "edge"
 
+    _known_tables: tuple[Manifest, list[str], list[Table]] | None = None
+    """The last result of `tables`, with what it followed from. A pass asks for it in every chunk."""
+
     def choose_relations(self, given: list[Relation]) -> list[Relation]:
         """Returns the relations to learn from if `task.relations` is unset, out of those that the user gave."""
         raise NotImplementedError
@@ -78,8 +81,13 @@ class EdgeTask(Task):
 
     def tables(self, manifest: Manifest) -> list[Table]:
         """They are ordered by the types of their ends, as `EdgeExamples` needs."""
-        indices = {i for name in self.config.relations for i in manifest.relations_named(name, "task.relations")}
-        return [("edges", i) for i in sorted(indices, key=lambda i: (manifest.relations[i].key[::2], i))]
+        names = self.config.relations
+        known = self._known_tables
+        if known is None or known[0] is not manifest or known[1] is not names:
+            indices = {index for name in names for index in manifest.relations_named(name, "task.relations")}
+            ordered = sorted(indices, key=lambda index: (manifest.relations[index].key[::2], index))
+            known = self._known_tables = manifest, names, [("edges", index) for index in ordered]
+        return list(known[2])
 
     def target_relations(self, manifest: Manifest) -> list[int]:
         return [index for _, index in self.tables(manifest)]
@@ -156,6 +164,7 @@ class LabelledEdgeTask(EdgeTask, SupervisedTask):
     def find_unread_relations(self, manifest: Manifest, timed: bool) -> set[int]:
         """A mirror can tell a label by its own data, or by which of the examples it has. A whole copy cannot."""
         targets = self.target_relations(manifest)
+        is_target = set(targets)
         unread = set()
         for index, repeated in self.mirrors(manifest).items():
             mirror = manifest.relations[index]
@@ -163,7 +172,7 @@ class LabelledEdgeTask(EdgeTask, SupervisedTask):
             original = manifest.relations[repeated[0] if repeated else targets[0]]
             has_other_data = "weight" in set(mirror.columns) - set(original.columns)
             has_other_data |= mirror.features not in (None, original.features)
-            if index not in targets and (has_other_data or not is_whole or (timed and "time" not in mirror.columns)):
+            if index not in is_target and (has_other_data or not is_whole or (timed and "time" not in mirror.columns)):
                 unread.add(index)
         return unread
 

@@ -1,17 +1,14 @@
 """Which edges link prediction hides: the validation and test edges, and every edge that would give one away."""
 
-from functools import partial
-
 import numpy as np
 
 from launch.errors import ConfigError
 from launch.tasks.mirrors import Mirrors, with_reverses
 from launch.tasks.splits import Splits
 from partition.store.manifest import SPLITS, split_column
-from sampling.data.column import Column
-from sampling.data.views import derive_edge_codes
-from sampling.examples.links import orient_pairs
-from sampling.neighbors.lookup import count_edges_between
+from sampling.examples.mixed import Companions, LocalEdges, count_edges_at_once, count_edges_between
+from sampling.examples.split_index import group_positions
+from sampling.spans import find_segment
 
 
 class HeldOutEdges:
@@ -23,13 +20,16 @@ class HeldOutEdges:
         self._timed = timed
         manifest = self._graph.manifest
         self._with_splits = set(with_reverses(targets, manifest))
-        self._repeats_held_out: dict[int, Column] = {}
-        for mirror, repeated in mirrors.items():
-            for index in with_reverses([mirror], manifest):
-                if timed and "time" in manifest.relations[index].columns:
-                    continue  # A pair may meet many times, and the rule of time hides the later meetings.
-                look_up = partial(self._look_up, index, repeated)
-                self._repeats_held_out[index] = derive_edge_codes(self._graph, index, look_up, splits.memory)
+        repeated_by_mirror = {
+            index: repeated
+            for mirror, repeated in mirrors.items()
+            for index in with_reverses([mirror], manifest)
+            # A pair may meet many times, and the rule of time hides the later meetings.
+            if not (timed and "time" in manifest.relations[index].columns)
+        }
+        self._repeated = Companions(self._graph, repeated_by_mirror)
+        size = 1 + count_edges_at_once(self._graph, splits.memory) // self._repeated.most_ways
+        self._repeats_held_out = LocalEdges(self._graph, sorted(repeated_by_mirror)).derive_codes(self._look_up, size)
 
     def __call__(self, relation: int, edges: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
         hidden = np.zeros(len(edges), bool)
@@ -48,14 +48,18 @@ class HeldOutEdges:
         is_training = self._splits.codes(self._graph.edges(target), edges) == SPLITS["train"]
         return is_training & (self._repeats_held_out[target].take(edges) > 0)
 
-    def count_between(self, target: int, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
-        """Counts the target's held-out edges from `src[i]` to `dst[i]`. Collective."""
+    def count_between(self, targets: int | np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        """Counts the held-out edges from `src[i]` to `dst[i]`, in one target or in `targets[i]`. Collective."""
+        return count_edges_between(self._graph, np.broadcast_to(targets, len(src)), src, dst, self._is_held_out)
 
-        def is_held_out(edges: np.ndarray) -> np.ndarray:
-            codes = self._read_codes(target, edges)
-            return np.zeros(len(edges), bool) if codes is None else codes >= SPLITS["val"]
-
-        return count_edges_between(self._graph, target, src, dst, is_held_out)
+    def _is_held_out(self, edges: np.ndarray) -> np.ndarray:
+        """Takes stacked edges."""
+        first_edges = self._graph.stack.first_edges
+        is_held_out = np.zeros(len(edges), bool)
+        for relation, places in group_positions(find_segment(first_edges, edges)):
+            if (codes := self._read_codes(relation, edges[places] - first_edges[relation])) is not None:
+                is_held_out[places] = codes >= SPLITS["val"]
+        return is_held_out
 
     def _read_codes(self, relation: int, edges: np.ndarray) -> np.ndarray | None:
         """Returns None for a relation that has no split. Any relation may have the user's split column."""
@@ -65,12 +69,11 @@ class HeldOutEdges:
             return self._graph.column(table, split_column(column)).take(edges) if has_column else None
         return self._splits.codes(table, edges) if relation in self._with_splits else None
 
-    def _look_up(self, mirror: int, targets: list[int], src: np.ndarray, dst: np.ndarray) -> np.ndarray:
-        relations = self._graph.manifest.relations
+    def _look_up(self, mirrors: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        """Marks those of the mirrors' edges whose pair is held out in a target that they repeat. Collective."""
+        origins, *edges = self._repeated.expand(mirrors, src, dst)
         is_held_out = np.zeros(len(src), bool)
-        for target in targets:
-            for pairs in orient_pairs(relations[mirror], relations[target], src, dst):
-                is_held_out |= self.count_between(target, *pairs) > 0
+        is_held_out[origins[self.count_between(*edges) > 0]] = True
         return is_held_out
 
     def _check_pairs(self, index: int, codes: np.ndarray, src: np.ndarray, dst: np.ndarray) -> None:

@@ -1,5 +1,6 @@
 """The head of link prediction: losses against negatives, and each held-out edge's rank among candidates."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 
 from launch.tasks.heads import Head, Tally, join_pairs
 from launch.tasks.link_losses import compute_link_losses
-from sampling.batch import Batch, Pairs
+from launch.tasks.negative_groups import NegativeGroup, group_by_negatives
+from sampling.batch import Batch
 from sampling.device.copies import to_device
 from sampling.kernels import random_integers
 
@@ -28,10 +30,31 @@ class _Scores(NamedTuple):
     """[edges, negatives]. A negative does not count if it is in fact an edge, or one of the edge's own ends."""
 
 
+class _Edges(NamedTuple):
+    """Some edges, of which one end is to be replaced. Each has a row, and then a dimension of 1 for the negatives."""
+
+    relations: Tensor
+    replaced: Tensor
+    kept: Tensor
+    """This and `replaced` are the two ends' rows among the outputs."""
+    kept_embeddings: Tensor
+    positive: Tensor
+
+    def split(self, sizes: int | list[int]) -> list["_Edges"]:
+        return [_Edges(*pieces) for pieces in zip(*(tensor.split(sizes) for tensor in self), strict=True)]
+
+
 def hits_at(metric: str) -> int | None:
     """Returns K if the metric is `hits@K`."""
     name, _, k = metric.lower().partition("@")
     return int(k) if name == "hits" and k.isascii() and k.isdigit() and k[0] != "0" and len(k) < 10 else None
+
+
+def _split_by_group(edges: _Edges, groups: list[NegativeGroup]) -> list[_Edges]:
+    if len(groups) == 1:
+        return [edges]
+    order = to_device(np.concatenate([group.examples for group in groups]), edges.positive.device)
+    return _Edges(*(tensor[order] for tensor in edges)).split([len(group.examples) for group in groups])
 
 
 class LinkHead(Head):
@@ -48,45 +71,43 @@ class LinkHead(Head):
         self.loop_negatives = loop_negatives
         self.cutoffs = sorted({1, 3, 10, hits_at(metric) or 1})
 
-    def _score_both_ends(self, outputs: Tensor, pairs: Pairs, rows: slice) -> list[_Scores]:
-        ends = pairs.ends[:, rows, None]
-        relations = pairs.relations[rows, None]
+    def _score_edges(self, outputs: Tensor, batch: Batch) -> list[_Edges]:
+        """Returns all the batch's edges, as they are with the source replaced, and with the destination."""
+        ends, relations = (tensor[..., None] for tensor in join_pairs(batch, outputs.device))
         src, dst = outputs[ends]
-        history = None if pairs.history is None else pairs.history[rows, None]
-        positive = self.decoder(src, dst, relations, history)[..., 0]
-        scores = []
-        for end, negatives in enumerate(pairs.negatives):
-            if len(negatives) > 1:  # Each edge has its own.
-                negatives = negatives[rows]
-            is_valid = negatives != ends[end]
-            if not self.allows_loops:
-                is_valid &= negatives != ends[1 - end]
-            if pairs.excluded and len(is_valid):
-                is_valid &= ~to_device(pairs.excluded[end][rows].toarray(), is_valid.device)
-            others = nn.functional.embedding(negatives, outputs)
-            history = pairs.negative_history[end][rows] if pairs.negative_history else None
-            negative = self.decoder(*((src, others) if end else (others, dst)), relations, history)
-            scores.append(_Scores(positive, negative[..., 0], is_valid))
-        return scores
+        histories = [pairs.history[:, None] for pairs in batch.pairs if pairs.history is not None]
+        positive = self.decoder(src, dst, relations, torch.cat(histories) if histories else None)[..., 0]
+        return [_Edges(relations, ends[0], ends[1], dst, positive), _Edges(relations, ends[1], ends[0], src, positive)]
 
-    def _add_loops(self, scores: _Scores, outputs: Tensor, pairs: Pairs, end: int) -> _Scores:
-        """Adds, for each edge that is not itself a loop, the negative that has its other end in the place of `end`."""
-        other_end = nn.functional.embedding(pairs.ends[1 - end, :, None], outputs)
-        loops = self.decoder(other_end, other_end, pairs.relations[:, None])[..., 0]
-        is_valid = (pairs.ends[0] != pairs.ends[1])[:, None]
+    def _score_negatives(self, edges: _Edges, end: int, group: NegativeGroup, embeddings: Tensor) -> _Scores:
+        """Sets the edges of a group against its negatives, given the embeddings of those."""
+        is_valid = group.negatives != edges.replaced
+        if not self.allows_loops:
+            is_valid &= group.negatives != edges.kept
+        if group.excluded is not None and len(is_valid):
+            is_valid &= ~to_device(group.excluded.toarray(), is_valid.device)
+        src, dst = (edges.kept_embeddings, embeddings) if end else (embeddings, edges.kept_embeddings)
+        return _Scores(edges.positive, self.decoder(src, dst, edges.relations, group.history)[..., 0], is_valid)
+
+    def _add_loops(self, scores: _Scores, edges: _Edges) -> _Scores:
+        """Adds, for each edge that is not itself a loop, the negative that has the end that it keeps at both ends."""
+        loops = self.decoder(edges.kept_embeddings, edges.kept_embeddings, edges.relations)[..., 0]
         negative = torch.cat([scores.negative, loops], 1)
-        return _Scores(scores.positive, negative, torch.cat([scores.is_valid, is_valid], 1))
+        return _Scores(scores.positive, negative, torch.cat([scores.is_valid, edges.kept != edges.replaced], 1))
 
     def _losses(self, scores: _Scores) -> Tensor:
         return compute_link_losses(self.loss_name, *scores)
 
     def loss(self, outputs: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
         terms = [outputs[:0, 0]]
-        for pairs in batch.pairs:
-            both_ends = self._score_both_ends(outputs, pairs, slice(None))
-            if self.loop_negatives:
-                both_ends = [self._add_loops(scores, outputs, pairs, end) for end, scores in enumerate(both_ends)]
-            terms += map(self._losses, both_ends)
+        for end, all_edges in enumerate(self._score_edges(outputs, batch) if batch.pairs else []):
+            groups = group_by_negatives(batch.pairs, end)
+            # The gradient of a look-up is as large as the outputs, so all the groups share one.
+            negatives = torch.cat([group.negatives.flatten() for group in groups])
+            pieces = nn.functional.embedding(negatives, outputs).split([group.negatives.numel() for group in groups])
+            for group, edges, embeddings in zip(groups, _split_by_group(all_edges, groups), pieces, strict=True):
+                scores = self._score_negatives(edges, end, group, embeddings.unflatten(0, group.negatives.shape))
+                terms.append(self._losses(self._add_loops(scores, edges) if self.loop_negatives else scores))
         losses = torch.cat(terms)
         return losses.sum(), torch.tensor(len(losses))
 
@@ -108,21 +129,31 @@ class LinkHead(Head):
 
     def _rank_batch(self, outputs: Tensor, batch: Batch) -> Tensor:
         """Returns [2 ends, examples, 5], with the columns of `_rank`."""
-        outcomes = [outputs.new_empty(2, 0, 5)]
-        first = 0
-        for pairs in batch.pairs:
-            count = len(pairs.relations)
-            examples = batch.examples[first : first + count]
-            first += count
-            most_negatives = max(negatives.shape[1] for negatives in pairs.negatives)
-            step = 1 + self.values_at_once // (self.decoder.cost * most_negatives)
-            for start in range(0, count, step):
-                rows = slice(start, start + step)
-                both_ends = enumerate(self._score_both_ends(outputs, pairs, rows))
-                outcomes.append(
-                    torch.stack([self._rank(scores, 2 * examples[rows] + end) for end, scores in both_ends])
-                )
-        return torch.cat(outcomes, 1)
+        if not len(batch.examples):
+            return outputs.new_empty(2, 0, 5)
+        by_end = []
+        for end, all_edges in enumerate(self._score_edges(outputs, batch)):
+            groups = group_by_negatives(batch.pairs, end)
+            outcomes = [
+                outcome
+                for group, edges in zip(groups, _split_by_group(all_edges, groups), strict=True)
+                for outcome in self._rank_group(outputs, edges, end, group, 2 * batch.examples[group.examples] + end)
+            ]
+            places = np.concatenate([group.examples for group in groups]).argsort()
+            by_end.append(torch.cat(outcomes)[to_device(places, outputs.device)])
+        return torch.stack(by_end)
+
+    def _rank_group(
+        self, outputs: Tensor, edges: _Edges, end: int, group: NegativeGroup, counters: np.ndarray
+    ) -> Iterator[Tensor]:
+        """Yields what `_rank` gives, for as many of the edges at a time as the budget allows."""
+        shared = nn.functional.embedding(group.negatives, outputs) if len(group.negatives) == 1 else None
+        size = 1 + self.values_at_once // (self.decoder.cost * group.negatives.shape[1])
+        for start, its_edges in zip(range(0, len(counters), size), edges.split(size), strict=False):
+            rows = slice(start, start + size)
+            piece = group if len(counters) <= size else group.take(rows)
+            embeddings = nn.functional.embedding(piece.negatives, outputs) if shared is None else shared
+            yield self._rank(self._score_negatives(its_edges, end, piece, embeddings), counters[rows])
 
     def _rank(self, scores: _Scores, counters: np.ndarray) -> Tensor:
         """Returns the loss, the rank, the score, one random negative's score, and whether that negative counts."""

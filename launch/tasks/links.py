@@ -176,7 +176,9 @@ class LinkPrediction(EdgeTask):
         graph, config = data.graph, self.config
         targets = self.target_relations(graph.manifest)
         if split != "train":
-            self._candidates = self._candidates or Candidates(graph, targets, config.candidates, data.timed)
+            self._candidates = self._candidates or Candidates(
+                graph, targets, config.candidates, data.timed, data.splits.memory
+            )
             return RankedLinks(graph, members, self._candidates)
         companions = self._find_companions(graph.manifest)
         return TrainingLinks(graph, members, data.messages, config.negatives, config.negative_count, companions)
@@ -185,7 +187,7 @@ class LinkPrediction(EdgeTask):
         """Returns, for each target, the relations whose edges between the same two nodes would give its own away."""
         companions = {target: [target] for target in self.target_relations(manifest)}
         for mirror, repeated in self.mirrors(manifest).items():
-            for target in companions.keys() & repeated:
+            for target in filter(companions.__contains__, repeated):
                 companions[target].append(mirror)
         return {target: with_reverses(relations, manifest) for target, relations in companions.items()}
 

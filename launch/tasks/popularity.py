@@ -10,9 +10,11 @@ from sampling.data.scratch import HostRows, shared_counters
 from sampling.data.time_inputs import EVENTS_WIDTH
 from sampling.distributed.route import Route
 from sampling.examples.base import Examples
+from sampling.examples.edges import EdgeExamples
 from sampling.neighbors.history import LAST_EVENT, NEVER
+from sampling.spans import find_segment, offsets_of
 
-_EDGES_AT_ONCE = 1 << 21
+_EDGES_AT_ONCE = 1 << 16
 
 
 class Popularity(nn.Module):
@@ -26,38 +28,48 @@ class Popularity(nn.Module):
 
     def __init__(self, training: Examples) -> None:
         super().__init__()
+        assert isinstance(training, EdgeExamples)
         self._graph = graph = training.graph
-        self._rows = {nodes.name: HostRows(graph, nodes.bounds) for nodes in graph.manifest.node_types}
-        self._counts = {
-            ntype: shared_counters(graph.ranks, 2 * rows.count).reshape(-1, 2) for ntype, rows in self._rows.items()
-        }
-        members = training.index
-        mine = members.by_table(graph.ranks.local_slice(members.local_ids))
-        for (_, index), edges in zip(members.tables, mine, strict=True):
-            relation = graph.manifest.relations[index]
-            for chunk in np.array_split(edges, 1 + graph.ranks.main.max(len(edges)) // _EDGES_AT_ONCE):
-                src, dst = graph.edge_endpoints(index, chunk)
-                self._count(relation.src_type, src, end=0)
-                self._count(relation.dst_type, dst, end=1)
+        stack = graph.stack
+        # The counters are those of this host's nodes, type after type. A shard is one part of one type.
+        is_local = np.tile(graph.owners == graph.ranks.host, len(graph.ntypes))
+        self._shard_rows = offsets_of(np.diff(stack.part_starts, append=graph.num_nodes) * is_local)
+        self._counts = shared_counters(graph.ranks, 2 * int(self._shard_rows[-1])).reshape(-1, 2)
+        examples = graph.ranks.local_slice(training.index.local_ids)
+        for chunk in np.array_split(examples, 1 + graph.ranks.main.max(len(examples)) // _EDGES_AT_ONCE):
+            for end, nodes in enumerate(training.read_homogeneous_endpoints(chunk)):
+                self._count(nodes, end)
         graph.ranks.main.barrier()
 
-    def _count(self, ntype: str, nodes: np.ndarray, end: int) -> None:
+    def _count(self, nodes: np.ndarray, end: int) -> None:
         """A host's ranks share the counters. A node always goes to the same rank, so no two add to one at once."""
         graph = self._graph
-        hosts = graph.host_of(graph.nodes(ntype), nodes)
+        hosts = graph.owners[graph.stack.find_parts(nodes)]
         ranks = np.empty(len(nodes), np.int64)
         for host, its_ranks in enumerate(graph.ranks.hosts):
             ranks[hosts == host] = np.take(its_ranks, nodes[hosts == host] % len(its_ranks))
         received, counts = np.unique(Route(nodes, ranks, graph.ranks.main).asked, return_counts=True)
-        self._counts[ntype][self._rows[ntype].places(received), end] += counts.astype(np.uint32)
+        self._counts[self._find_rows(received), end] += counts.astype(np.uint32)
+
+    def _find_rows(self, nodes: np.ndarray) -> np.ndarray:
+        """Returns the rows of some local nodes among the counters, given their homogeneous numbers."""
+        part_starts = self._graph.stack.part_starts
+        shards = find_segment(part_starts, nodes)
+        return nodes - part_starts[shards] + self._shard_rows[shards]
 
     def columns(self) -> dict[str, Column]:
         """Returns, by node type, each node's two counts: of the edges from it, and of those to it."""
-        return {ntype: rows.column(self._counts[ntype].view(np.int32)) for ntype, rows in self._rows.items()}
+        manifest = self._graph.manifest
+        by_type = np.split(self._counts.view(np.int32), self._shard_rows[:: manifest.parts][1:-1])
+        return {
+            nodes.name: HostRows(self._graph, nodes.bounds).column(counts)
+            for nodes, counts in zip(manifest.node_types, by_type, strict=True)
+        }
 
     def embed(self, batch: Batch) -> Tensor:
         """Returns the two logarithms for the seeds of all ranks, in the place of a model's embeddings."""
-        counts = np.concatenate([self._counts[t][self._rows[t].places(seeds)] for t, seeds in batch.seeds.items()])
+        seeds = np.concatenate([self._graph.type_offsets[ntype] + nodes for ntype, nodes in batch.seeds.items()])
+        counts = self._counts[self._find_rows(seeds)]
         if self._graph.manifest.undirected:
             counts = counts.sum(1, keepdims=True).repeat(2, 1)
         assert batch.seeds_per_rank is not None

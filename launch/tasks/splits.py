@@ -1,7 +1,6 @@
 """Which examples train, validate and test."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
@@ -11,13 +10,13 @@ from launch.tasks.time_split import find_time_cuts
 from launch.tasks.user_split import can_split_by_user, split_by_user
 from partition.hashing import hash_ids, hash_pairs, split_codes
 from partition.mixing import fractions, random_key
-from partition.store.manifest import SPLITS, Relation, split_column
+from partition.store.manifest import SPLITS, split_column
 from sampling.data.column import Column
 from sampling.data.ids import hash_node_ids
 from sampling.data.shards import LABELS, ShardedGraph, Table
 from sampling.data.times import ordered_times
-from sampling.data.views import derive_edge_codes
 from sampling.examples.links import find_reverse_relation
+from sampling.examples.mixed import LocalEdges, NodeRows, count_edges_at_once
 from sampling.examples.split_index import SplitIndex
 
 Shares = tuple[float, float, float]
@@ -47,7 +46,6 @@ class Splits:
         self._config = config
         self._tables = tables
         self._shares = shares
-        self._id_hashes: dict[str, Column] = {}
         self._drawn: dict[Table, Column] = {}
         if self.rule == "time":
             examples = SplitIndex(graph, tables, is_example or (lambda _, rows: np.ones(len(rows), bool)))
@@ -57,8 +55,8 @@ class Splits:
         if self.rule == "user_time":
             for _, index in tables:
                 self._drawn |= split_by_user(graph, index, shares, memory)
-        if self.rule == "ids":
-            self._draw_edges([index for role, index in tables if role == "edges"])
+        if self.rule == "ids" and tables[0][0] == "edges":
+            self._draw_edges([index for _, index in tables])
 
     @property
     def column(self) -> str | None:
@@ -125,21 +123,19 @@ class Splits:
         """An edge goes by its unordered pair, so that its reverse and its parallel copies are in the same split."""
         graph = self.graph
         reverses = [index for target in targets if (index := find_reverse_relation(graph.manifest, target)) is not None]
-        for index in [*targets, *reverses]:
-            draw = partial(self._draw_pairs, graph.manifest.relations[index])
-            self._drawn[graph.edges(index)] = derive_edge_codes(graph, index, draw, self.memory)
-        self._id_hashes.clear()
+        relations = sorted({*targets, *reverses})
+        ntypes = sorted({ntype for index in targets for ntype in graph.manifest.relations[index].key[::2]})
+        seed = self._config.split_seed or 0
+        id_hashes = NodeRows(graph, {ntype: hash_node_ids(graph, ntype, seed, self.memory) for ntype in ntypes})
+        stack = graph.stack
 
-    def _draw_pairs(self, relation: Relation, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
-        channel = self.graph.ranks.main
-        src_hashes = self.graph.read(self._hash_nodes(relation.src_type), src, channel)
-        dst_hashes = self._hash_nodes(relation.dst_type).take(dst)
-        return split_codes(hash_pairs(src_hashes.view(np.uint64), dst_hashes.view(np.uint64)), self._shares)
+        def draw(relations: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+            src_hashes = id_hashes.read(stack.first_nodes[stack.src_types[relations]] + src)
+            dst_hashes = id_hashes.column.take(stack.first_nodes[stack.dst_types[relations]] + dst)
+            return split_codes(hash_pairs(src_hashes.view(np.uint64), dst_hashes.view(np.uint64)), self._shares)
 
-    def _hash_nodes(self, ntype: str) -> Column:
-        if ntype not in self._id_hashes:
-            self._id_hashes[ntype] = hash_node_ids(self.graph, ntype, self._config.split_seed or 0, self.memory)
-        return self._id_hashes[ntype]
+        codes = LocalEdges(graph, relations).derive_codes(draw, count_edges_at_once(graph, self.memory))
+        self._drawn |= {graph.edges(index): column for index, column in codes.items()}
 
 
 def choose_rule(graph: ShardedGraph, config: TaskConfig, tables: list[Table], by_time: bool) -> SplitRule:

@@ -4,7 +4,7 @@ Lists and edges are numbered through: those of the first relation, then those of
 their *stacked* numbers. Nothing is copied, and nodes keep the numbers that they have within their types.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from partition.errors import DataError
 from partition.store.manifest import Manifest
 from sampling.data.column import Column, concatenate_columns
 from sampling.data.lists import REMOTE, NeighborLists, search_lists
-from sampling.spans import find_segment, offsets_of, stable_order
+from sampling.spans import find_segment, offsets_of, slice_between, stable_order
 from unified.graph.bundle import RelationTable
 from unified.ops.compiled import pointer
 
@@ -33,6 +33,28 @@ class StackedParts(NamedTuple):
     """That of the lists' nodes, or 0 if every node from the first on has a list."""
     span_address: np.ndarray
     span_stride: np.ndarray
+
+
+class StackedEdges(Mapping[int, np.ndarray]):
+    """Maps some relations to sorted edges of theirs, and holds those as one array. A relation may have none."""
+
+    def __init__(self, stack: "RelationStack", relations: Sequence[int], edges: np.ndarray) -> None:
+        self.edges = edges
+        """Their sorted stacked numbers."""
+        self._first_edges = stack.first_edges
+        self._relations = dict.fromkeys(relations)
+
+    def __getitem__(self, relation: int) -> np.ndarray:
+        if relation not in self._relations:
+            raise KeyError(relation)
+        first, last = self._first_edges[relation : relation + 2]
+        return slice_between(self.edges, first, last) - first
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._relations)
+
+    def __len__(self) -> int:
+        return len(self._relations)
 
 
 class RelationStack:
@@ -149,6 +171,8 @@ class RelationStack:
 
     def stack_edges(self, edges: Mapping[int, np.ndarray]) -> np.ndarray:
         """Returns the sorted stacked numbers of some relations' sorted edges."""
+        if isinstance(edges, StackedEdges):
+            return edges.edges
         stacked = (self.first_edges[relation] + edges[relation] for relation in sorted(edges))
         return np.concatenate([np.empty(0, np.int64), *stacked])
 
@@ -164,8 +188,7 @@ class RelationStack:
 
     def find_spans(self, relations: np.ndarray, nodes: np.ndarray) -> np.ndarray:
         """Returns the span of stacked edges into `nodes[i]` in `relations[i]`, which is empty if there are none."""
-        parts = find_segment(self.part_starts, self.first_nodes[self.dst_types[relations]] + nodes)
-        parts = relations * self._manifest.parts + parts % self._manifest.parts
+        parts = relations * self._manifest.parts + self.find_parts(self.first_nodes[self.dst_types[relations]] + nodes)
         lists = self.first_lists[relations] + nodes
         searched = np.flatnonzero(~self._lists_every_node[relations])
         lists[searched] = search_lists(nodes[searched], parts[searched], self._nodes.bounds, self._nodes.part_addresses)
@@ -175,6 +198,10 @@ class RelationStack:
         found = np.flatnonzero(lists >= 0)
         spans[found] = self.read_spans(relations[found], lists[found])
         return spans
+
+    def find_parts(self, nodes: np.ndarray) -> np.ndarray:
+        """Returns the part of each of some nodes, given their homogeneous numbers."""
+        return find_segment(self.part_starts, nodes) % self._manifest.parts
 
     @cached_property
     def part_starts(self) -> np.ndarray:
@@ -231,6 +258,10 @@ def _search_spans(
         starts = pointer(addresses[part], lists)
         step = strides[part] // 8
         length = bounds[part + 1] - bounds[part]
+        at = lists[i - 1] - bounds[part] if i else -1
+        if 0 <= at < length - 1 and starts[at * step] <= edges[i] < starts[(at + 1) * step]:
+            lists[i] = lists[i - 1]  # In a pass, most edges are in the same list as the one before.
+            continue
         at = 0
         while length > 1:
             half = length >> 1

@@ -12,7 +12,7 @@ from partition.hashing import hash_pairs
 from sampling.data.chunks import Chunk, Chunker
 from sampling.data.column import Column
 from sampling.data.ids import hash_node_ids
-from sampling.data.scratch import SMALL_COLUMN_BYTES, ScratchColumn, ScratchColumns
+from sampling.data.scratch import ScratchColumns
 from sampling.data.shards import ShardedGraph, Table
 from sampling.data.time_inputs import TimeInputs
 from sampling.data.times import ordered_times
@@ -66,23 +66,6 @@ def build_edge_view(
         for i, lists in enumerate(graph.lists)
     ]
     return graph.with_lists(edge_columns.finish(), all_lists)
-
-
-def derive_edge_codes(
-    graph: ShardedGraph, relation: int, compute: Callable[[np.ndarray, np.ndarray], np.ndarray], memory: int
-) -> Column:
-    """Returns an int8 for each edge of a relation. Collective.
-
-    `compute` takes the sources and the destinations of a chunk of edges. Every rank calls it equally often, so it may
-    be collective too.
-    """
-    about = graph.manifest.relations[relation]
-    codes = ScratchColumn(graph, about.bounds, element=np.int8, room=SMALL_COLUMN_BYTES)
-    for chunk in Chunker(graph, memory, relation).cut_lists(list_bytes=64, edge_bytes=128):
-        spans, edges, dst = _list_edges(graph, relation, chunk)
-        src = graph.edge_column(relation, "src").take(edges).astype(np.int64)
-        codes.write(int(spans[0, 0]) if len(spans) else 0, compute(src, dst))
-    return codes.finish()
 
 
 def _list_edges(graph: ShardedGraph, relation: int, chunk: Chunk) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -14,7 +15,7 @@ from sampling.batch import Batch
 from sampling.data.shards import ShardedGraph
 from sampling.data.times import latest_visible
 from sampling.distributed.channel import Channel
-from sampling.examples.split_index import SplitIndex
+from sampling.examples.split_index import JoinedColumn, SplitIndex
 from sampling.kernels import relabel
 from sampling.neighbors.filters import EdgeFilter, Subgraph
 from sampling.neighbors.history import History
@@ -75,13 +76,21 @@ class Examples:
 
     def read(self, name: str, numbers: np.ndarray) -> np.ndarray:
         """Returns a column's rows for some sorted local examples."""
-        rows_by_table = zip(self.index.tables, self.index.by_table(numbers), strict=True)
-        return np.concatenate([self.graph.column(table, name).take(rows) for table, rows in rows_by_table])
+        if (self.graph, name) not in self._columns:  # Its graph may be replaced by one with scaled features.
+            self._columns[self.graph, name] = JoinedColumn(self.graph, self.index.tables, name)
+        return self._columns[self.graph, name].take(numbers)
 
     def read_optional(self, name: str, numbers: np.ndarray) -> Tensor | None:
         """Returns the same as a tensor, or None if the store lacks the column."""
-        has_column = all(name in self.graph.schema(table).columns for table in self.index.tables)
-        return torch.from_numpy(self.read(name, numbers)) if has_column else None
+        return torch.from_numpy(self.read(name, numbers)) if name in self._column_names else None
+
+    @cached_property
+    def _columns(self) -> dict[tuple[ShardedGraph, str], JoinedColumn]:
+        return {}
+
+    @cached_property
+    def _column_names(self) -> set[str]:
+        return set.intersection(*(set(self.graph.schema(table).columns) for table in self.index.tables))
 
     def identify(self, numbers: np.ndarray) -> dict[str, pa.Array]:
         """Returns the columns that name some sorted local examples in the user's terms. Collective."""

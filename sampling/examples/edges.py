@@ -7,9 +7,10 @@ While a batch is planned, a seed is a *code*: `time index << 32 | homogeneous no
 batch's distinct times, so that a node is a seed once for each time at which it is needed. Without times it is 0.
 """
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -21,11 +22,11 @@ from sampling.data.shards import EMPTY
 from sampling.data.times import ordered_times
 from sampling.distributed.channel import Channel
 from sampling.examples.base import Examples, PlanOptions
+from sampling.examples.mixed import NodeSet, fetch_ids
 from sampling.neighbors.bundles import NODE_BITS
 from sampling.neighbors.filters import EdgeFilter, Subgraph
 from sampling.neighbors.history import History
-from sampling.neighbors.lookup import find_induced_edges
-from sampling.spans import find_segment, isin_sorted
+from sampling.spans import find_segment, isin_sorted, offsets_of
 
 # The columns of an array with a row for each edge: its number as an example, the index of its table among the
 # examples' tables, its ordered time, and its source and destination.
@@ -57,6 +58,16 @@ class Negatives:
     """[1, count] if the group's edges share them or, with times, [edges, count]."""
     excluded: list["scipy.sparse.csr_array"] = field(default_factory=list)
     """[this rank's edges, count]: a mask of those that must not count."""
+    are_by_type: bool = False
+    """Whether they are the same for every end of their node type, in all the step's groups."""
+
+
+@dataclass
+class PooledPairs(Pairs):
+    """Pairs whose negatives follow from the node type alone, so that a head may score those of a type together."""
+
+    ntypes: tuple[str, ...] = ()
+    """The types of the sources and of the destinations."""
 
 
 @dataclass
@@ -65,38 +76,63 @@ class EdgeExamples(Examples):
 
     has_local_seeds = True
 
+    @cached_property
+    def relations(self) -> np.ndarray:
+        """The relation of each of the index's tables."""
+        return np.array([relation for _, relation in self.index.tables])
+
+    @cached_property
+    def _type_offsets(self) -> np.ndarray:
+        """[tables, 2]: what gives a table's sources, and its destinations, their homogeneous numbers."""
+        stack = self.graph.stack
+        return stack.first_nodes[np.stack([stack.src_types, stack.dst_types], 1)[self.relations]]
+
+    @cached_property
+    def _group_bounds(self) -> np.ndarray:
+        """The first table of each pair of node types, and then the number of tables."""
+        stack = self.graph.stack
+        type_pairs = stack.src_types[self.relations] << 32 | stack.dst_types[self.relations]
+        return np.flatnonzero(np.diff(type_pairs, prepend=-1, append=-1))
+
     def plan(self, numbers: np.ndarray, subgraph: Subgraph | None, key: int, options: PlanOptions) -> Batch:
         graph = self.graph
         examples = graph.ranks.local_slice(numbers)
         edges = self._gather_edges(examples, options.channel, options.timed)
         times = np.unique(edges[:, TIME])
+        is_on_rank = isin_sorted(edges[:, NUMBER], examples)
+        groups = self._group_by_types(edges, is_on_rank)
 
         # Find the seeds of the global batch: the endpoints and the negatives.
-        all_codes = [np.arange(graph.num_nodes) if options.seeds_every_node else EMPTY]
-        coded_groups = []
-        for group in self._group_by_types(edges, examples):
-            negatives = self._choose_negatives(group, subgraph, key, options)
-            end_codes, negative_codes = self._encode(group, negatives.nodes, times, options.timed)
-            all_codes += [codes.ravel() for codes in (end_codes, *negative_codes)]
-            coded_groups.append((group, end_codes, negative_codes, negatives))
+        all_negatives = self._choose_negatives(groups, subgraph, key, options) if groups else []
+        time_bits = np.searchsorted(times, edges[:, TIME]) << 32
+        end_codes = time_bits | (edges[:, ENDS] + self._type_offsets[edges[:, TABLE]]).T
+        negative_codes, choices = self._encode_negatives(groups, all_negatives, times if options.timed else None)
+        all_codes = [np.arange(graph.num_nodes) if options.seeds_every_node else EMPTY, end_codes, *negative_codes]
 
         # Deal them out, and learn where each will be when the ranks have concatenated their embeddings.
-        seed_codes = self._deal_seeds(np.unique(np.concatenate(all_codes)), options)
+        seed_codes = self._deal_seeds(np.unique(np.concatenate(all_codes, axis=None)), options)
         codes_by_rank = options.channel.gather(np.concatenate(list(seed_codes.values())))
         concatenated = np.concatenate(codes_by_rank)
         order = concatenated.argsort()
         sorted_codes = concatenated[order]
 
-        def find_rows(codes: np.ndarray) -> torch.Tensor:
-            return torch.from_numpy(order[np.searchsorted(sorted_codes, codes)])
+        def find_rows(codes: np.ndarray) -> np.ndarray:
+            return order[np.searchsorted(sorted_codes, codes)]
 
-        pairs = []
-        for group, end_codes, negative_codes, negatives in coded_groups:
+        tables = edges[is_on_rank, TABLE]
+        ends = find_rows(end_codes[:, is_on_rank])
+        negative_rows = [torch.from_numpy(find_rows(codes)) for codes in negative_codes]
+        spans = np.searchsorted(tables, [(group.tables.start, group.tables.stop) for group in groups]).tolist()
+        pairs: list[Pairs] = []
+        for group, negatives, chosen, (start, stop) in zip(groups, all_negatives, choices, spans, strict=True):
+            rows = [negative_rows[index] for index in chosen]
             if options.timed:
-                negative_codes = [codes[group.is_on_rank] for codes in negative_codes]
-            relations = torch.from_numpy(group.edges[group.is_on_rank, TABLE])
-            ends = find_rows(end_codes[:, group.is_on_rank])
-            pairs.append(Pairs(relations, ends, [find_rows(codes) for codes in negative_codes], negatives.excluded))
+                rows = [of_end[torch.from_numpy(group.is_on_rank)] for of_end in rows]
+            own = torch.from_numpy(tables[start:stop]), torch.from_numpy(ends[:, start:stop].copy())
+            if negatives.are_by_type:
+                pairs.append(PooledPairs(*own, rows, negatives.excluded, ntypes=group.ntypes))
+            else:
+                pairs.append(Pairs(*own, rows, negatives.excluded))
             if options.timed and options.history:
                 _add_history(pairs[-1], group, negatives, options.history)
 
@@ -111,87 +147,97 @@ class EdgeExamples(Examples):
         return batch
 
     def find_inside(self, subgraph: Subgraph) -> np.ndarray:
-        graph = self.graph
-        numbers = []
-        for offset, (_, relation) in zip(self.index.table_offsets, self.index.tables, strict=False):
-            dst_type = graph.manifest.relations[relation].dst_type
-            dst = graph.local_rows(graph.nodes(dst_type), subgraph.nodes[dst_type])
-            _, edges = find_induced_edges(graph, relation, graph.spans[relation].take(dst), subgraph)
-            numbers.append(offset + edges)
-        return self.index.intersect(np.concatenate(numbers))
+        stack = self.graph.stack
+        nodes = NodeSet(self.graph, subgraph.nodes)
+        relations, spans = nodes.find_in_edges(self.relations)
+        counts, edges = nodes.select_edges(relations, spans)
+        shifts = np.zeros(len(stack.src_types), np.int64)
+        shifts[self.relations] = self.index.table_offsets[:-1] - stack.first_edges[self.relations]
+        return self.index.intersect(np.sort(edges + shifts[relations].repeat(counts)))
 
     def identify(self, numbers: np.ndarray) -> dict[str, pa.Array]:
-        relations = [self.graph.manifest.relations[index] for _, index in self.index.tables]
-        relation_of_edge = find_segment(self.index.table_offsets, numbers)
-        src, dst = self._read_endpoints(numbers)
-        columns = {
-            "src": self._fetch_ids(src, [relation.src_type for relation in relations], relation_of_edge),
-            "dst": self._fetch_ids(dst, [relation.dst_type for relation in relations], relation_of_edge),
-        }
-        if len(relations) > 1:
-            names = [relation.name for relation in relations]
-            if len(set(names)) < len(names):
-                names = ["__".join(relation.key) for relation in relations]
-            columns["relation"] = pa.array(names).take(relation_of_edge)
+        src, dst = self.read_homogeneous_endpoints(numbers)
+        src_id_type, dst_id_type = self._id_types
+        columns = {"src": fetch_ids(self.graph, src, src_id_type), "dst": fetch_ids(self.graph, dst, dst_id_type)}
+        if len(self.relations) > 1:
+            columns["relation"] = self._relation_names.take(find_segment(self.index.table_offsets, numbers))
         return columns
 
-    def _fetch_ids(self, nodes: np.ndarray, ntypes: list[str], relation_of_edge: np.ndarray) -> pa.Array:
-        """Returns the user's ids of one end of some edges, given that end's type in each relation. Collective."""
-        type_of_node = np.array(ntypes)[relation_of_edge]
-        rows_by_type = {ntype: np.flatnonzero(type_of_node == ntype) for ntype in sorted(set(ntypes))}
-        pieces = [self.graph.fetch_ids(self.graph.nodes(ntype), nodes[rows]) for ntype, rows in rows_by_type.items()]
-        id_type = pieces[0].type if len({ids.type for ids in pieces}) == 1 else pa.string()
-        order = np.concatenate(list(rows_by_type.values())).argsort()
-        return pa.concat_arrays([ids.cast(id_type) for ids in pieces]).take(order)
+    @cached_property
+    def _id_types(self) -> list[pa.DataType]:
+        """The type of the sources' ids and that of the destinations'. It is text where node types differ."""
+        graph = self.graph
+        id_types = []
+        for type_ids in (graph.stack.src_types, graph.stack.dst_types):
+            distinct = {graph.id_type(graph.nodes(graph.ntypes[each])) for each in np.unique(type_ids[self.relations])}
+            id_types.append(distinct.pop() if len(distinct) == 1 else pa.string())
+        return id_types
 
-    def _read_endpoints(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the sources and the destinations of some sorted local examples."""
-        rows_by_table = zip(self.index.tables, self.index.by_table(numbers), strict=True)
-        endpoints = [self.graph.edge_endpoints(relation, rows) for (_, relation), rows in rows_by_table]
-        return np.concatenate([src for src, _ in endpoints]), np.concatenate([dst for _, dst in endpoints])
+    @cached_property
+    def _relation_names(self) -> pa.Array:
+        relations = [self.graph.manifest.relations[index] for index in self.relations]
+        names = [relation.name for relation in relations]
+        return pa.array(names if len(set(names)) == len(names) else ["__".join(each.key) for each in relations])
+
+    def read_endpoints(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the sources and the destinations of some local examples."""
+        stack = self.graph.stack
+        tables = find_segment(self.index.table_offsets, numbers)
+        rows = numbers - self.index.table_offsets[tables]
+        _, src, dst = stack.find_endpoints(stack.first_edges[self.relations[tables]] + rows)
+        return src, dst
+
+    def read_homogeneous_endpoints(self, numbers: np.ndarray) -> np.ndarray:
+        """Returns the same as [2, examples], in the numbers that run through all the node types."""
+        tables = find_segment(self.index.table_offsets, numbers)
+        return np.stack(self.read_endpoints(numbers)) + self._type_offsets[tables].T
 
     def _gather_edges(self, examples: np.ndarray, channel: Channel, timed: bool = False) -> np.ndarray:
         """Returns [edges, 5] for the examples of all the ranks, sorted by number. Collective."""
         tables = find_segment(self.index.table_offsets, examples)
         times = ordered_times(self.graph, self.read("time", examples)) if timed else np.zeros_like(examples)
-        src, dst = self._read_endpoints(examples)
+        src, dst = self.read_endpoints(examples)
         edges = np.concatenate(channel.gather(np.stack([examples, tables, times, src, dst], 1)))
         return edges[edges[:, NUMBER].argsort()]
 
-    def _group_by_types(self, edges: np.ndarray, rank_examples: np.ndarray) -> Iterator[EdgeGroup]:
-        relations = [self.graph.manifest.relations[index] for _, index in self.index.tables]
-        tables = range(0)
-        for ntypes, same_types in groupby((relation.src_type, relation.dst_type) for relation in relations):
-            tables = range(tables.stop, tables.stop + len(list(same_types)))
-            start, stop = np.searchsorted(edges[:, TABLE], [tables.start, tables.stop])
-            if start < stop:
-                is_on_rank = isin_sorted(edges[start:stop, NUMBER], rank_examples)
-                yield EdgeGroup(ntypes, tables, edges[start:stop], is_on_rank)
+    def _group_by_types(self, edges: np.ndarray, is_on_rank: np.ndarray) -> list[EdgeGroup]:
+        cuts = np.searchsorted(edges[:, TABLE], self._group_bounds)
+        groups = []
+        for position in np.flatnonzero(np.diff(cuts)).tolist():
+            tables = range(*self._group_bounds[position : position + 2])
+            rows = slice(*cuts[position : position + 2])
+            relation = self.graph.manifest.relations[self.relations[tables.start]]
+            groups.append(EdgeGroup((relation.src_type, relation.dst_type), tables, edges[rows], is_on_rank[rows]))
+        return groups
 
-    def _encode(
-        self, group: EdgeGroup, negatives: list[np.ndarray], times: np.ndarray, timed: bool
-    ) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Returns the codes of a group's endpoints, [2, edges], and those of each end's negatives."""
-        time_bits = np.searchsorted(times, group.edges[:, TIME]) << 32
-        type_offsets = np.array([self.graph.type_offsets[ntype] for ntype in group.ntypes])
-        end_codes = time_bits | (group.edges[:, ENDS] + type_offsets).T
-        negative_codes = [type_offsets[end] + nodes for end, nodes in enumerate(negatives)]
-        if timed:
-            negative_codes = [time_bits[:, None] | codes for codes in negative_codes]
-        return end_codes, negative_codes
+    def _encode_negatives(
+        self, groups: list[EdgeGroup], all_negatives: list[Negatives], times: np.ndarray | None
+    ) -> tuple[list[np.ndarray], list[list[int]]]:
+        """Returns the codes of each distinct array of negatives, and which of those each end of each group takes."""
+        all_codes: list[np.ndarray] = []
+        by_type: dict[str, int] = {}
+        choices: list[list[int]] = []
+        for group, negatives in zip(groups, all_negatives, strict=True):
+            choices.append([])
+            for ntype, nodes in zip(group.ntypes, negatives.nodes, strict=False):
+                index = by_type.setdefault(ntype, len(all_codes)) if negatives.are_by_type else len(all_codes)
+                choices[-1].append(index)
+                if index == len(all_codes):
+                    time_bits = 0 if times is None else np.searchsorted(times, group.edges[:, TIME, None]) << 32
+                    all_codes.append(time_bits | (self.graph.type_offsets[ntype] + nodes))
+        return all_codes, choices
 
     def _deal_seeds(self, codes: np.ndarray, options: PlanOptions) -> dict[str, np.ndarray]:
         """Returns this rank's share of the global batch's seed codes, by type."""
         graph = self.graph
         codes = codes[(codes & NODE_BITS).argsort(kind="stable")]
-        seeds = {}
-        start = 0
-        for ntype, nodes in graph.split_by_type(codes & NODE_BITS).items():
-            type_codes = codes[start : start + len(nodes)]
-            start += len(nodes)
-            is_local = graph.host_of(graph.nodes(ntype), nodes) == graph.ranks.host
-            seeds[ntype] = type_codes[is_local][self._select_for_rank(ntype, nodes[is_local], options)]
-        return seeds
+        codes = codes[graph.owners[graph.stack.find_parts(codes & NODE_BITS)] == graph.ranks.host]
+        nodes_by_type = graph.split_by_type(codes & NODE_BITS)
+        offsets = offsets_of(np.array([len(nodes) for nodes in nodes_by_type.values()]))
+        return {
+            ntype: codes[start:stop][self._select_for_rank(ntype, nodes, options)]
+            for (ntype, nodes), (start, stop) in zip(nodes_by_type.items(), pairwise(offsets), strict=True)
+        }
 
     def _read_edge_data(self, batch: Batch) -> None:
         """Sets the labels and the features of the batch's examples."""
@@ -199,13 +245,16 @@ class EdgeExamples(Examples):
         batch.example_features = self.read_optional("feat", batch.examples)
 
     def _choose_negatives(
-        self, group: EdgeGroup, subgraph: Subgraph | None, key: int, options: PlanOptions
-    ) -> Negatives:
-        """Returns the negatives of all the group's edges, which must be the same on every rank. Collective."""
-        return Negatives()
+        self, groups: list[EdgeGroup], subgraph: Subgraph | None, key: int, options: PlanOptions
+    ) -> list[Negatives]:
+        """Returns the negatives of each group's edges, which must be the same on every rank. Collective."""
+        return [Negatives() for _ in groups]
 
-    def _find_edges_to_remove(self, edges: np.ndarray) -> dict[int, np.ndarray]:
-        """Returns, for each relation, the sorted local edges that would give the global batch's `edges` away."""
+    def _find_edges_to_remove(self, edges: np.ndarray) -> Mapping[int, np.ndarray]:
+        """Returns, by relation, the sorted local edges that would give the global batch's `edges` away.
+
+        Every rank must name the same relations.
+        """
         return {}
 
 

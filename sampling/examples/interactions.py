@@ -32,15 +32,17 @@ class Interactions(TrainingLinks):
         return self.index.tables[0][1]
 
     def _choose_negatives(
-        self, group: EdgeGroup, subgraph: Subgraph | None, key: int, options: PlanOptions
-    ) -> Negatives:
-        _, items = super()._choose_negatives(group, subgraph, key, options).nodes
+        self, groups: list[EdgeGroup], subgraph: Subgraph | None, key: int, options: PlanOptions
+    ) -> list[Negatives]:
+        (group,) = groups
+        _, items = super()._choose_negatives(groups, subgraph, key, options)[0].nodes
         all_users = np.unique(group.edges[:, ENDS][:, 0])
         users = group.edges[group.is_on_rank, ENDS][:, 0]
         is_excluded = self._mask_seen(all_users, items[0], options)[np.searchsorted(all_users, users)]
         if group.ntypes[0] == group.ntypes[1] and not self.allows_loops:
             is_excluded |= users[:, None] == items
-        return Negatives([EMPTY[None], items], [torch.from_numpy(is_excluded[:, :0]), torch.from_numpy(is_excluded)])
+        excluded = [torch.from_numpy(is_excluded[:, :0]), torch.from_numpy(is_excluded)]
+        return [Negatives([EMPTY[None], items], excluded)]
 
     def _mask_seen(self, users: np.ndarray, items: np.ndarray, options: PlanOptions) -> np.ndarray:
         """Returns [users, items], given the sorted users of the global batch. Collective."""
@@ -73,7 +75,7 @@ class RankedInteractions(Interactions):
         if self.lists is None:  # A training loop of the user's own ranks nothing.
             return batch
         assert batch.labels is not None
-        users, items = self._read_endpoints(batch.examples)
+        users, items = self.read_endpoints(batch.examples)
         rows = self.graph.read(self.lists, users, options.channel)
         is_hit = rows[:, 1:] == items[:, None]
         ranks = np.where(is_hit.any(1), 1 + is_hit.argmax(1), 0)

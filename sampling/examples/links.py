@@ -2,23 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 import scipy  # It loads `sparse` on first use.
 
 from partition.mixing import random_key
-from partition.store.manifest import Manifest, Relation
+from partition.store.manifest import Manifest
 from sampling.batch import Batch
-from sampling.data.shards import EMPTY, ShardedGraph
+from sampling.data.shards import ShardedGraph
+from sampling.data.stack import StackedEdges
 from sampling.data.times import ordered_times
 from sampling.distributed.channel import Channel
 from sampling.examples.base import PlanOptions
 from sampling.examples.candidates import Candidates
 from sampling.examples.edges import ENDS, NUMBER, TABLE, TIME, EdgeExamples, EdgeGroup, Negatives
+from sampling.examples.mixed import Companions, find_edges_between
 from sampling.kernels import permutation_slice, random_integers
 from sampling.neighbors.filters import Subgraph
-from sampling.neighbors.lookup import find_edges_between
 from unified.graph import REVERSE
 
 NegativeKind = Literal["uniform", "degree", "in_batch"]
@@ -28,18 +30,6 @@ def find_reverse_relation(manifest: Manifest, relation: int) -> int | None:
     """Returns the relation that holds this one's edges the other way round, whether the store added it or the user."""
     src_type, name, dst_type = manifest.relations[relation].key
     return manifest.find_relation((dst_type, REVERSE + name, src_type))
-
-
-def orient_pairs(
-    origin: Relation, wanted: Relation, src: np.ndarray, dst: np.ndarray
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Returns the ways in which pairs of the `origin` relation can be edges of the `wanted` one, by their types."""
-    orientations = []
-    if (origin.src_type, origin.dst_type) == (wanted.src_type, wanted.dst_type):
-        orientations.append((src, dst))
-    if (origin.dst_type, origin.src_type) == (wanted.src_type, wanted.dst_type):
-        orientations.append((dst, src))
-    return orientations
 
 
 class _Links(EdgeExamples):
@@ -62,23 +52,32 @@ class TrainingLinks(_Links):
     """For each target relation, the relations whose edges between the same two nodes would give a target away."""
 
     def _choose_negatives(
-        self, group: EdgeGroup, subgraph: Subgraph | None, key: int, options: PlanOptions
-    ) -> Negatives:
+        self, groups: list[EdgeGroup], subgraph: Subgraph | None, key: int, options: PlanOptions
+    ) -> list[Negatives]:
         # A counter names one random draw. With times, each edge has a row of them, and otherwise all share one row.
-        rows = group.edges[:, NUMBER, None] if options.timed else np.zeros((1, 1), np.int64)
-        counters = rows * self.count + np.arange(self.count)
-        if self.negatives == "uniform":
-            nodes = [self._draw_uniformly(ntype, subgraph, key, counters) for ntype in group.ntypes]
-        else:
-            nodes = self._draw_from_endpoints(group, subgraph, key, counters, options)
-        if not options.timed:
-            return Negatives(nodes)
-        times = group.edges[group.is_on_rank, TIME]
-        excluded = [
-            self._mask_later_nodes(ntype, negatives[group.is_on_rank], times, options.channel)
-            for ntype, negatives in zip(group.ntypes, nodes, strict=True)
-        ]
-        return Negatives(nodes, excluded)
+        shared = np.arange(self.count)[None]
+        if self.negatives == "uniform" and not options.timed:
+            ntypes = {ntype for group in groups for ntype in group.ntypes}
+            drawn = {ntype: self._draw_uniformly(ntype, subgraph, key, shared) for ntype in ntypes}
+            return [Negatives([drawn[ntype] for ntype in group.ntypes], are_by_type=True) for group in groups]
+        all_ends = [group.edges[:, ENDS] for group in groups]  # In a subgraph these are a sample by degree already.
+        if self.negatives == "degree" and subgraph is None:
+            all_ends = self._draw_random_edges(groups, key, options)
+        all_negatives = []
+        for group, ends in zip(groups, all_ends, strict=True):
+            counters = group.edges[:, NUMBER, None] * self.count + shared if options.timed else shared
+            if self.negatives == "uniform":
+                negatives = Negatives([self._draw_uniformly(ntype, subgraph, key, counters) for ntype in group.ntypes])
+            else:
+                negatives = Negatives(self._draw_from_endpoints(ends, key, counters, options.timed))
+            if options.timed:
+                times = group.edges[group.is_on_rank, TIME]
+                negatives.excluded = [
+                    self._mask_later_nodes(ntype, nodes[group.is_on_rank], times, options.channel)
+                    for ntype, nodes in zip(group.ntypes, negatives.nodes, strict=True)
+                ]
+            all_negatives.append(negatives)
+        return all_negatives
 
     def _draw_uniformly(self, ntype: str, subgraph: Subgraph | None, key: int, counters: np.ndarray) -> np.ndarray:
         """Returns a node of the type for each counter: any node, or any of the subgraph's."""
@@ -88,18 +87,21 @@ class TrainingLinks(_Links):
         nodes = subgraph.nodes[ntype]
         return nodes[random_integers(len(nodes), type_key, counters)]
 
-    def _draw_from_endpoints(
-        self, group: EdgeGroup, subgraph: Subgraph | None, key: int, counters: np.ndarray, options: PlanOptions
-    ) -> list[np.ndarray]:
-        """Draws each end's negatives among the endpoints of the batch's edges or, by `degree`, of random edges."""
-        ends = group.edges[:, ENDS]  # In a subgraph these are a sample by degree already.
-        if self.negatives == "degree" and subgraph is None:
+    def _draw_random_edges(self, groups: list[EdgeGroup], key: int, options: PlanOptions) -> list[np.ndarray]:
+        """Returns, for each group, the ends [edges, 2] of a random training edge for each negative. Collective."""
+        positions = []
+        for group in groups:
             first, last = self.index.table_positions[[group.tables.start, group.tables.stop]]
-            positions = np.sort(first + random_integers(last - first, key, np.arange(counters.size)))
-            random_edges = self.graph.ranks.local_slice(self.index.take_local(positions))
-            ends = self._gather_edges(random_edges, options.channel)[:, ENDS]
+            count = self.count * (len(group.edges) if options.timed else 1)
+            positions.append(np.sort(first + random_integers(last - first, key, np.arange(count))))
+        examples = self.graph.ranks.local_slice(self.index.take_local(np.concatenate(positions)))
+        ends = self._gather_edges(examples, options.channel)[:, ENDS]
+        return np.split(ends, np.cumsum([len(each) for each in positions])[:-1])
+
+    def _draw_from_endpoints(self, ends: np.ndarray, key: int, counters: np.ndarray, timed: bool) -> list[np.ndarray]:
+        """Draws each end's negatives among the same ends of some edges."""
         pools = [ends.ravel(), ends.ravel()] if self.graph.manifest.undirected else list(ends.T)
-        if options.timed:
+        if timed:
             return [pool[random_integers(len(pool), key + 1, counters)] for pool in pools]
         return [pool[None, permutation_slice(0, min(self.count, len(pool)), len(pool), key)] for pool in pools]
 
@@ -113,18 +115,15 @@ class TrainingLinks(_Links):
         created = ordered_times(graph, graph.read(graph.node_column(ntype, "time"), negatives.ravel(), channel))
         return scipy.sparse.csr_array(created.reshape(negatives.shape) > times[:, None])
 
-    def _find_edges_to_remove(self, edges: np.ndarray) -> dict[int, np.ndarray]:
-        """Returns the edges that join the ends of any of the step's targets, in either direction, by relation."""
-        relations = self.graph.manifest.relations
-        removed: dict[int, list[np.ndarray]] = {}
-        for table, (_, target) in enumerate(self.index.tables):
-            src, dst = edges[edges[:, TABLE] == table, ENDS].T
-            for companion in self.companions[target]:
-                pieces = removed.setdefault(companion, [EMPTY])
-                if len(src):
-                    for pair in orient_pairs(relations[target], relations[companion], src, dst):
-                        pieces.append(find_edges_between(self.messages, companion, *pair))
-        return {relation: np.unique(np.concatenate(pieces)) for relation, pieces in removed.items()}
+    @cached_property
+    def _companions(self) -> Companions:
+        return Companions(self.graph, self.companions)
+
+    def _find_edges_to_remove(self, edges: np.ndarray) -> Mapping[int, np.ndarray]:
+        """Returns the edges that join the ends of any of the step's targets, in either direction."""
+        _, relations, src, dst = self._companions.expand(self.relations[edges[:, TABLE]], *edges[:, ENDS].T)
+        removed = find_edges_between(self.messages, relations, src, dst)
+        return StackedEdges(self.messages.stack, np.unique(relations).tolist(), removed)
 
 
 @dataclass
@@ -138,20 +137,34 @@ class RankedLinks(_Links):
         return self.candidates.example_bytes
 
     def _choose_negatives(
-        self, group: EdgeGroup, subgraph: Subgraph | None, key: int, options: PlanOptions
-    ) -> Negatives:
-        rank_edges = group.edges[group.is_on_rank]
-        relations = np.array([relation for _, relation in self.index.tables])[rank_edges[:, TABLE]]
-        negatives = Negatives()
-        for end, ntype in enumerate(group.ntypes):
-            pool = self.candidates.pools[ntype]
-            is_true = self.candidates.mask_true_edges(ntype, end, relations, rank_edges[:, ENDS], rank_edges[:, TIME])
-            if options.timed:
-                drawn = self.candidates.draw_for_examples(ntype, group.edges[:, NUMBER], group.edges[:, TIME])
-                rows = np.arange(len(rank_edges))[:, None]
-                negatives.nodes.append(pool[drawn])
-                negatives.excluded.append(is_true[rows, drawn[group.is_on_rank]] if len(rows) else is_true[:, :0])
-            else:
-                negatives.nodes.append(pool[None])
-                negatives.excluded.append(is_true)
-        return negatives
+        self, groups: list[EdgeGroup], subgraph: Subgraph | None, key: int, options: PlanOptions
+    ) -> list[Negatives]:
+        candidates = self.candidates
+        edges = np.concatenate([group.edges[group.is_on_rank] for group in groups])
+        relations = self.relations[edges[:, TABLE]]
+        masks = [candidates.mask_true_edges(end, relations, edges[:, ENDS], edges[:, TIME]) for end in range(2)]
+        all_negatives = []
+        for group in groups:
+            start, stop = np.searchsorted(edges[:, TABLE], [group.tables.start, group.tables.stop])
+            negatives = Negatives(are_by_type=not options.timed)
+            for ntype, mask in zip(group.ntypes, masks, strict=True):
+                pool = candidates.pools[ntype]
+                is_true = _take_rows(mask, start, stop, len(pool))
+                if options.timed:
+                    drawn = candidates.draw_for_examples(ntype, group.edges[:, NUMBER], group.edges[:, TIME])
+                    rows = np.arange(stop - start)[:, None]
+                    negatives.nodes.append(pool[drawn])
+                    negatives.excluded.append(is_true[rows, drawn[group.is_on_rank]] if len(rows) else is_true[:, :0])
+                else:
+                    negatives.nodes.append(pool[None])
+                    negatives.excluded.append(is_true)
+            all_negatives.append(negatives)
+        return all_negatives
+
+
+def _take_rows(mask: "scipy.sparse.csr_array", start: int, stop: int, width: int) -> "scipy.sparse.csr_array":
+    """Returns `mask[start:stop, :width]`, for rows that have nothing further right. Slicing is several times slower."""
+    offsets = mask.indptr[start : stop + 1]
+    entries = slice(offsets[0], offsets[-1])
+    arrays = mask.data[entries], mask.indices[entries], offsets - offsets[0]
+    return scipy.sparse.csr_array(arrays, shape=(stop - start, width))

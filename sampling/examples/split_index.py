@@ -1,17 +1,19 @@
 """The rows that belong to a split, from which global batches are planned before any rank comes into it."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 import numpy as np
 import torch
 
+from sampling.data.column import Column, concatenate_columns
 from sampling.data.scratch import HostFile
 from sampling.data.shards import ShardedGraph, Table
 from sampling.distributed.ranks import Ranks
 from sampling.kernels import permutation_slice
 from sampling.spans import find_segment, isin_sorted, offsets_of
 
-_ROWS_AT_ONCE = 1 << 21
+_ROWS_AT_ONCE = 1 << 18
 
 
 class SplitIndex:
@@ -76,9 +78,11 @@ class SplitIndex:
 
     def iterate_chunks(self, ranks: Ranks, size: int) -> Iterator[tuple[Table, np.ndarray]]:
         """Yields this rank's share of the examples, as some rows of one table at a time."""
-        for table, rows in zip(self.tables, self.by_table(ranks.local_slice(self.local_ids)), strict=True):
-            for start in range(0, len(rows), size):
-                yield table, rows[start : start + size]
+        numbers = ranks.local_slice(self.local_ids)
+        cuts = np.searchsorted(numbers, self.table_offsets).tolist()
+        for table, offset, (first, last) in zip(self.tables, self.table_offsets, pairwise(cuts), strict=False):
+            for start in range(first, last, size):
+                yield table, numbers[start : min(start + size, last)] - offset
 
     def by_table(self, numbers: np.ndarray) -> list[np.ndarray]:
         """Turns sorted numbers into the rows of each table."""
@@ -86,8 +90,42 @@ class SplitIndex:
         return [piece - offset for piece, offset in zip(pieces, self.table_offsets, strict=False)]
 
 
+class JoinedColumn:
+    """One column of some tables, whose rows are numbered through, as the examples of a `SplitIndex` are."""
+
+    def __init__(self, graph: ShardedGraph, tables: list[Table], name: str) -> None:
+        self._columns = columns = [graph.column(table, name) for table in tables]
+        self._offsets = offsets_of(np.array([column.bounds[-1] for column in columns]))
+        self._joined = columns[0] if len(columns) == 1 else None
+        layouts = {(type(column), column.shape, column.element) for column in columns}
+        if self._joined is None and layouts == {(Column, columns[0].shape, columns[0].element)}:
+            self._joined = concatenate_columns(columns)
+        self._element = np.result_type(*{column.element for column in columns})
+
+    def take(self, numbers: np.ndarray) -> np.ndarray:
+        """Returns a copy of some local rows."""
+        if self._joined is not None:
+            return self._joined.take(numbers)
+        rows = np.empty((len(numbers), *self._columns[0].shape), self._element)
+        for table, places in group_positions(find_segment(self._offsets, numbers)):
+            rows[places] = self._columns[table].take(numbers[places] - self._offsets[table])
+        return rows
+
+
+def group_positions(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields each distinct key, and the rising positions that have it."""
+    order = keys.argsort(kind="stable")
+    distinct, starts = np.unique(keys[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, starts)[1:], strict=True)
+
+
 def _iterate_local_rows(graph: ShardedGraph, table: Table) -> Iterator[np.ndarray]:
+    """The rows of adjacent parts come together, so that a small table takes one turn."""
     bounds = graph.schema(table).bounds
+    runs: list[range] = []
     for part in graph.parts:
-        for first in range(bounds[part], bounds[part + 1], _ROWS_AT_ONCE):
-            yield np.arange(first, min(first + _ROWS_AT_ONCE, bounds[part + 1]))
+        first = runs.pop().start if runs and runs[-1].stop == bounds[part] else bounds[part]
+        runs.append(range(first, bounds[part + 1]))
+    for run in runs:
+        for first in run[::_ROWS_AT_ONCE]:
+            yield np.arange(first, min(first + _ROWS_AT_ONCE, run.stop))
