@@ -176,12 +176,6 @@ class RelationStack:
         stacked = (self.first_edges[relation] + edges[relation] for relation in sorted(edges))
         return np.concatenate([np.empty(0, np.int64), *stacked])
 
-    def split_edges(self, edges: np.ndarray) -> dict[int, np.ndarray]:
-        """Undoes `stack_edges`. A relation with none of the edges is left out."""
-        relations = find_segment(self.first_edges, edges)
-        present, starts = np.unique(relations, return_index=True)
-        return dict(zip(present.tolist(), np.split(edges - self.first_edges[relations], starts)[1:], strict=True))
-
     def read_spans(self, relations: np.ndarray, lists: np.ndarray) -> np.ndarray:
         """Returns the spans of stacked edges of some stacked lists, given each one's relation."""
         return self._spans.take(lists) + self.first_edges[relations, None]

@@ -4,12 +4,14 @@ import cProfile
 import pstats
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import safetensors.torch
 import torch
 
 from launch.api import Job
+from sampling.neighbors.filters import Subgraph
 from tests import jobs
 from tests.graphs import Stored, build, write
 from tests.launch.test_ranks import assert_same_run, many, on_one_rank
@@ -148,6 +150,16 @@ def test_a_step_hides_its_edges_and_has_the_loss_and_gradient_of_a_loop(mixed, r
         dst = ids[key[2]][batch.seeds[key[2]]].repeat(np.diff(edges.offsets))
         seen |= {(key, u, v) for u, v in zip(src.tolist(), dst.tolist(), strict=True)}
     assert seen == {(key, u, v) for key, u, v in visible if (key[2], v) in seeds}
+
+
+def test_a_subgraph_has_the_training_edges_between_its_nodes(mixed, ranks):
+    store, rows = mixed
+    examples = trainer_for(store, ranks, *KEYS.split()).data.examples["train"]
+    nodes = {ntype: np.arange(0, size, 2) for ntype, size in SIZES.items()}
+    ids = {ntype: np.array(Stored(store).nodes(ntype)["id"])[nodes[ntype]] for ntype in SIZES}
+    inside = pa.table(examples.identify(examples.find_inside(Subgraph(nodes)))).to_pylist()
+    expected = [(key[1], u, v) for key, u, v in list_training_edges(rows) if u in ids[key[0]] and v in ids[key[2]]]
+    assert expected and sorted((row["relation"], row["src"], row["dst"]) for row in inside) == sorted(expected)
 
 
 def test_ten_times_the_relations_are_planned_and_ranked_with_no_more_calls(tmp_path, ranks):
