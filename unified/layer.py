@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from unified.assembly import Assembly
 from unified.errors import LayerError
-from unified.execution.bundled import can_sum_bundle
+from unified.execution.bundled import can_run_on_bundles, can_update_together
 from unified.execution.ordering import commutes
 from unified.execution.planner import planned
 from unified.graph import Graph, Schema
@@ -229,8 +229,8 @@ class UnifiedLayer(nn.Module):
     @cached_property
     def runs_on_bundles(self) -> bool:
         """Whether its memory on a `Bundle` follows the nodes and edges, and not destinations times relations."""
-        reading = [group for group in self.groups() if group.propagation.hops]
-        return self.hops == 1 and all(can_sum_bundle(self.domain, group) for group in reading)
+        together = can_update_together(self._modules.get("before_mix"), pick(self.update, 0))
+        return self.hops == 1 and can_run_on_bundles(self.domain, list(self.groups()), self.mix, together)
 
     @cached_property
     def reads_in_place(self) -> bool:

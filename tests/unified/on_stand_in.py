@@ -1,7 +1,7 @@
 """Takes a forward and a backward pass of some architectures on the stand-in device, and prints what it counts as JSON.
 
 Each must give the CPU's results. The arguments are a backend, and the names of architectures. A name after
-`dense:` is only counted, on a graph with many more edges than nodes.
+`dense:` is only counted, on a graph with many more edges than nodes. One after `bundle:` runs on a `Bundle`.
 """
 
 import json
@@ -10,13 +10,16 @@ from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import torch
 
 from tests import stand_in
+from tests.unified.bundles import as_bundle, draw_block, list_relations
 from tests.unified.samples import batched, model_for, randomized, sample
-from unified import Model, ModelConfig, ops
+from unified import Model, ModelConfig, Schema, ops
 from unified.graph.indexing import upload
+from unified.ops import strips
 
 VARIANTS = {
     "norms": ("gcn", {"norm": "batch", "virtual_node": True, "scaling": "auto"}),
@@ -60,6 +63,27 @@ def count_pass(name, backend, device, watch=nullcontext):
     return vars(counted.training)
 
 
+def count_bundled_pass(name, backend, device):
+    torch.manual_seed(0)
+    schema = Schema(("a", "b"), list_relations(("a", "b"), 6))
+    counts = {"a": 6, "b": 5}
+    graph = as_bundle(draw_block(schema, counts, counts, 8, weighted=True), schema)
+    config = ModelConfig(name=name, hidden=8, heads=2, layers=1, dropout=0.0, input_dropout=0.0).for_schema(schema)
+    model = randomized(Model(config, 4, 3, schema))
+    x = {ntype: torch.randn(count, 4).double() for ntype, count in counts.items()}
+    move = partial(upload, device=device)
+    on_device = (
+        deepcopy(model).to(device),
+        [graph.moved(move)] * model.num_blocks,
+        torch.utils._pytree.tree_map(move, x),
+    )
+    expected = run_pass(model, [graph] * model.num_blocks, x)
+    with patch.object(strips, "MIN_STRIP_VALUES", 1), ops.use_backend(backend), stand_in.LEDGER.counting() as counted:
+        found = run_pass(*on_device)
+    torch.testing.assert_close([tensor.cpu() for tensor in found], expected, rtol=1e-5, atol=1e-6)
+    return vars(counted.training)
+
+
 def count_dense_pass(name, backend, device):
     """Counts a pass in bfloat16 over 4,000 edges among 200 nodes, with states of width 64."""
     given = sample(name, nodes=200, edges=4000, width=64)
@@ -78,6 +102,7 @@ if __name__ == "__main__":
     backend, *names = sys.argv[1:]
     counts = {}
     for name in names:
-        count = count_dense_pass if name.startswith("dense:") else count_pass
-        counts[name] = count(name.removeprefix("dense:"), backend, device)
+        form, _, architecture = name.rpartition(":")
+        count = {"": count_pass, "dense": count_dense_pass, "bundle": count_bundled_pass}[form]
+        counts[name] = count(architecture, backend, device)
     print(json.dumps(counts))

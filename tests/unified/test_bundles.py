@@ -26,8 +26,8 @@ SCHEMA = Schema(TYPES, list_relations(TYPES, 9))
 IN_WIDTHS = {"a": 5, "b": 5, "c": 3, "empty": 5}
 COUNTS = [(9, 8, 10, 0), (6, 5, 7, 0), (5, 0, 4, 0), (4, 0, 3, 0), (3, 0, 2, 0), *[(2, 0, 2, 0)] * 4]
 """The rows of each type, from the outermost sources inwards."""
-UNBUNDLED = {"simple_hgn", "iehgcn", "hetgnn"}
-"""Their state or their mix has a part for every node in every relation."""
+UNBUNDLED = {"simple_hgn"}
+"""Its state has a part for every node in every relation."""
 
 
 @pytest.fixture(autouse=True)
@@ -152,7 +152,7 @@ def test_a_model_whose_relations_are_in_another_order_gives_the_same():
     assert_bundles_change_nothing(Model(configure("rgcn"), IN_WIDTHS, 3, reordered))
 
 
-@pytest.mark.parametrize("name", ["rgcn", "hgt", "compgcn", "hetero_sage", "rgat", "tgat"])
+@pytest.mark.parametrize("name", ["rgcn", "hgt", "compgcn", "hetero_sage", "rgat", "tgat", "iehgcn"])
 def test_a_bundle_without_rows_still_reaches_every_input(name):
     """A backward pass holds collectives, so a rank without seeds must take the same way."""
     model = Model(configure(name), IN_WIDTHS, 3, SCHEMA).double()
@@ -171,14 +171,31 @@ def keep_sources(block, residue, modulus):
     return replace(block, relations=relations)
 
 
-@pytest.mark.parametrize("name", ["rgcn", "hgt", "regcn", "hetsann", "gnn_mlp", "tgat"])
+@pytest.mark.parametrize("name", ["rgcn", "hgt", "regcn", "hetsann", "gnn_mlp", "tgat", "iehgcn", "simple_hgn"])
 @torch.no_grad()
 def test_a_hub_in_pieces_equals_the_hub(name):
     layer = randomized(UnifiedLayer(configure(name).spec, 8, 8, heads=2, schema=SCHEMA), 0.3)
     block = draw_block(SCHEMA, dict.fromkeys(TYPES, 9), {"c": 1}, 3)
     x = {ntype: torch.randn(9, 8).double() for ntype in TYPES}
-    found = reduce_over_edge_chunks(3, lambda piece: layer(as_bundle(keep_sources(block, piece, 3), SCHEMA), x))
-    torch.testing.assert_close(found, layer(block, x))
+    calls = []
+
+    def compute(piece):
+        calls.append(piece)
+        return layer(as_bundle(keep_sources(block, piece, 3), SCHEMA), x)
+
+    torch.testing.assert_close(reduce_over_edge_chunks(3, compute), layer(block, x))
+    assert len(calls) <= 2 * 3 + 1 or not layer.runs_on_bundles  # All the relations share two rounds.
+
+
+@pytest.mark.parametrize("name", ["rgcn", "hgt", "compgcn", "hetero_sage", "rgat", "iehgcn"])
+def test_bfloat16_stays_near_float32(name, strip_size):
+    model = Model(configure(name), IN_WIDTHS, 3, SCHEMA).eval()
+    blocks = [as_bundle(block, SCHEMA) for block in draw_blocks(SCHEMA, 2, dtype=torch.float32)]
+    x = {ntype: torch.randn(count, IN_WIDTHS[ntype]).requires_grad_() for ntype, count in blocks[0].num_src.items()}
+    expected = compute_with_gradients(model, blocks, x)
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    for ours, plain in zip(compute_with_gradients(model, blocks, x), expected, strict=True):
+        assert (ours - plain).norm() < 0.15 * plain.norm()
 
 
 @pytest.mark.parametrize("name", ["rgcn", "hetero_sage", "wgcn", "compgcn"])

@@ -16,6 +16,7 @@ pytest.importorskip("triton")
 
 COMMON = ["sage", "gcn", "gat", "rgcn", "hgt", "nodeformer", "sage_pool", "feast", "pointnet", "magnet", *VARIANTS]
 DENSE = [f"dense:{name}" for name in ("sage", "gat", "gatv2", "unimp", "sage_pool")]
+BUNDLED = [f"bundle:{name}" for name in ("rgcn", "hgt", "compgcn", "hetsann", "regcn", "iehgcn", "tgat")]
 ATOMIC = {"index_add", "index_add_", "scatter_add", "scatter_add_"}
 WAITING = {
     "h2gcn",  # It lists the nodes at a distance of exactly two, whose number only the device knows.
@@ -35,7 +36,7 @@ def assert_no_waits_or_atomics(counts):
 
 
 def test_common_layers_never_wait_and_give_no_edge_a_row():
-    counts = count_passes("auto", [*COMMON, *DENSE])
+    counts = count_passes("auto", [*COMMON, *DENSE, *BUNDLED])
     assert_no_waits_or_atomics(counts)
     for name in DENSE:  # A row for each edge would take 4,000 x 64 x 2 bytes.
         assert 200 * 64 * 2 <= counts[name]["largest_tensor"] < 4000 * 64, name

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from unified.execution.bundled import can_update_together, sum_bundle, update_together
+from unified.execution.bundled import can_update_together, mix_views, sum_bundle, update_together
 from unified.execution.fused import compute_sum_of_products, is_sum_of_products
 from unified.execution.ordering import compute_contributions
 from unified.execution.visiting import ReadsBeyondEdges
@@ -59,15 +59,17 @@ def planned(equation: Callable[..., Any]) -> Callable[..., Any]:
         if not (planning() or graphs[-1].hop_features):
             return equation(layer, graphs, h, h0)
         all_destinations = layer.destinations(graphs, h, h0)
-        if (nodes := _find_bundled_nodes(layer, all_destinations)) is not None:
-            with suppress(ReadsBeyondEdges):
-                return layer.next_states(h, all_destinations, _compute_on_bundle(layer, nodes, all_destinations))
-        results = [
-            layer.domain.finish(destinations, _compute(layer, destinations)) for destinations in all_destinations
-        ]
+        results = list(map(layer.domain.finish, all_destinations, _compute_all(layer, all_destinations)))
         return layer.next_states(h, all_destinations, results)
 
     return forward
+
+
+def _compute_all(layer: Layer, all_destinations: Sequence[Destinations]) -> Iterable[Tensor]:
+    if (nodes := _find_bundled_nodes(layer, all_destinations)) is not None:
+        with suppress(ReadsBeyondEdges):
+            return _compute_on_bundle(layer, nodes, all_destinations)
+    return (_compute(layer, destinations) for destinations in all_destinations)
 
 
 def _compute(layer: Layer, destinations: Destinations) -> Tensor:
@@ -102,26 +104,27 @@ def _find_bundled_nodes(layer: Layer, all_destinations: Sequence[Destinations]) 
     return None
 
 
-def _compute_on_bundle(layer: Layer, nodes: BundledNodes, all_destinations: Sequence[Destinations]) -> list[Tensor]:
+def _compute_on_bundle(layer: Layer, nodes: BundledNodes, all_destinations: Sequence[Destinations]) -> Sequence[Tensor]:
     """Returns the next states of each node type."""
     first = all_destinations[0]
     groups = list(layer.groups())
     sizes = list(nodes.bundle.num_dst.values())
-    sums = {number: sum_bundle(group, nodes, first) for number, group in enumerate(groups) if group.propagation.hops}
-    has_before_mix = layer.fillings_for(first.ntype)[1] is not None
-    if len(sums) == len(groups) and not has_before_mix and can_update_together(layer.mix, layer.update):
-        mixed = layer.mix([[total] for total in sums.values()], first)
-        results = list(_split(update_together(nodes, all_destinations, layer.ego, layer.update, mixed), sizes))
+    together = can_update_together(*layer.fillings_for(first.ntype)[1:])
+    if layer.mix.by_relation:
+        mixed = mix_views(groups, layer.mix, nodes, all_destinations)
+    elif together and layer.mix.additive and all(group.propagation.hops for group in groups):
+        mixed = layer.mix([[sum_bundle(group, nodes, first)] for group in groups], first)
     else:
-        by_type = {number: _split(total, sizes) for number, total in sums.items()}
+        sums = [_split(sum_bundle(group, nodes, first), sizes) if group.propagation.hops else () for group in groups]
         results = []
         for position, destinations in enumerate(all_destinations):
             contributions = [
-                [by_type[number][position]] if number in by_type else compute_contributions(group, destinations)
-                for number, group in enumerate(groups)
+                [by_type[position]] if by_type else compute_contributions(group, destinations)
+                for group, by_type in zip(groups, sums, strict=True)
             ]
             results.append(_mix_and_update(layer, destinations, contributions))
-    return list(map(layer.domain.finish, all_destinations, results))
+        return results
+    return _split(update_together(nodes, all_destinations, layer.ego, layer.update, mixed), sizes)
 
 
 def _split(rows: Tensor, sizes: list[int]) -> Sequence[Tensor]:

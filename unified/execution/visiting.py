@@ -4,6 +4,7 @@ Memory then follows the edges. Time has a part that follows the relations, since
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -11,10 +12,10 @@ import torch
 from torch import Tensor
 
 from unified import ops
+from unified.execution.chunked import compute_side_by_side
 from unified.graph.indexing import gather_rows
-from unified.graph.pieces import current_piece, seeing_only
+from unified.graph.pieces import current_piece
 from unified.graph.runs import Runs
-from unified.ops.lists import group_rows
 from unified.slots.bundled import BundledNodes
 from unified.slots.filling import Destinations, IncomingEdges
 from unified.slots.group import Group, pick
@@ -49,8 +50,11 @@ def can_visit(group: Group) -> bool:
     )
 
 
-def visit_relations(group: Group, nodes: BundledNodes, first: Destinations) -> Tensor:
-    """Returns what `sum_bundle` does. `first` holds what the fillings share in this call of the layer."""
+def visit_relations(group: Group, nodes: BundledNodes, first: Destinations) -> tuple[Tensor, Tensor]:
+    """Returns P Psi(H) for the lists of those relations, [lists, channels or 1, width], and the lists' destinations.
+
+    `first` holds what the fillings share in this call of the layer.
+    """
     bundle = nodes.bundle
     runs = Runs(bundle.first_lists, nodes.device)
     edge_runs = Runs(bundle.first_edges, nodes.device)
@@ -69,7 +73,7 @@ def visit_relations(group: Group, nodes: BundledNodes, first: Destinations) -> T
         all_src = tuple(by_type[key[0]] for key in keys)
     numbers = torch.arange(int(np.max(edge_runs.lengths)) * copies_sources, device=nodes.device)
 
-    results = []
+    relations = []
     type_positions = nodes.schema.type_positions
     for relation, key, src, dst in zip(present, keys, all_src, all_dst, strict=True):
         edges = bundle.select_lists(relation)
@@ -81,6 +85,9 @@ def visit_relations(group: Group, nodes: BundledNodes, first: Destinations) -> T
         positions = relation, type_positions[key[0]], type_positions[key[2]]
         incoming = IncomingEdges(destinations, key, edges, src, message, propagation, *positions)
         incoming.edges = propagation.support(incoming)
-        results.append(propagation.scaled(propagation.propagate(incoming, message(incoming))))
-    with seeing_only(None):  # Each result is already a hub's total.
-        return ops.aggregate(group_rows(all_targets, len(nodes.dst)), torch.cat(results))
+        relations.append(incoming)
+    return torch.cat(compute_side_by_side([partial(_propagate, incoming) for incoming in relations])), all_targets
+
+
+def _propagate(incoming: IncomingEdges) -> Tensor:
+    return incoming.propagation.scaled(incoming.propagation.propagate(incoming, incoming.message(incoming)))

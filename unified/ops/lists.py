@@ -33,14 +33,14 @@ class Lists:
     """Which of the bundle's lists these are, if some empty ones were left out."""
 
     @classmethod
-    def of(cls, bundle: Bundle) -> "Lists":
+    def of(cls, bundle: Bundle, keeps_empty: bool = False) -> "Lists":
         """Returns a bundle's lists, with a run for each relation of its table. The edges keep their order."""
         edges = bundle.edges
         offsets = edges.offsets
         targets = bundle.targets
         first_lists = bundle.first_lists
         kept = None
-        if can_read_values(offsets):
+        if can_read_values(offsets) and not keeps_empty:
             with_edges = np.flatnonzero(np.diff(offsets.numpy()))
             if len(with_edges) < (1 - _MAX_EMPTY_SHARE) * len(targets):
                 kept = torch.from_numpy(with_edges)

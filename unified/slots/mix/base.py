@@ -6,6 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 from unified.errors import WidthError
+from unified.slots.bundled import BundledNodes
 from unified.slots.filling import Filling, Shape
 from unified.slots.registry import base_of
 
@@ -41,3 +42,14 @@ class Mix(Filling):
                 f"the message slot gives the widths {sorted(set(widths))}, but the mix slot takes just one"
             )
         return widths[0]
+
+    def mix_bundle(self, nodes: BundledNodes, own: Tensor, views: Tensor, targets: Tensor) -> Tensor:
+        """If it is `by_relation` and `takes_bundles`, mixes a group that reads no edges with one of relations.
+
+        Args:
+            nodes: The destinations of all the types.
+            own: The first group's contributions, [destinations, channels, width].
+            views: The second's, [lists, channels, width]. A destination's other relations have contributed 0.
+            targets: Each list's destination.
+        """
+        raise NotImplementedError

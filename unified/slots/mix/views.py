@@ -1,15 +1,25 @@
 """Mixes that take a row's views apart. A view is what one relation, one path, or one step of a path has brought."""
 
+from collections import Counter
 from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from unified import ops
 from unified.errors import LayerError, WidthError
+from unified.graph.indexing import gather_rows, sum_by_index
+from unified.ops.grouped import spread
+from unified.ops.lists import group_rows, permute, place_rows
+from unified.ops.portable import wide_dtype
+from unified.slots.bundled import BundledNodes
 from unified.slots.filling import Destinations, Shape
 from unified.slots.maps import FUNCTIONS, Function, glorot, matrices
 from unified.slots.mix.base import Groups, Mix
 from unified.slots.registry import filling
+
+_LEAST_SCORE = -1e30  # It stands for the logarithm of 0.
 
 
 class OfViews(Mix):
@@ -82,19 +92,41 @@ class TypeAttention(OfViews):
     The first group is the row's own. Each node type has its own a and b.
     """
 
+    takes_bundles = True
+
     def __init__(self, shape: Shape, *, function: Function = "elu") -> None:
         super().__init__(shape)
         if shape.groups != (1, 1):
             raise LayerError("the mix slot's `type_attention` needs the channels [one, relations]")
         self.function = FUNCTIONS[function]()
         self.vectors = matrices(len(shape.schema.node_types), 2, shape.width)
+        self.num_relations = Counter(dst_type for _, _, dst_type in shape.schema.relations)
 
     def forward(self, groups: Groups, destinations: Destinations) -> Tensor:
         schema = self.shape.schema
-        is_reached = any(dst_type == destinations.ntype for _, _, dst_type in schema.relations)
-        views = self.stack(groups if is_reached else groups[:1])[:, :, 0]
+        views = self.stack(groups if self.num_relations[destinations.ntype] else groups[:1])[:, :, 0]
         of_view, of_own = self.vectors[schema.node_types.index(destinations.ntype)]
         return _weigh(self.function(views @ of_view + views[:, :1] @ of_own), views)
+
+    def mix_bundle(self, nodes: BundledNodes, own: Tensor, views: Tensor, targets: Tensor) -> Tensor:
+        """The relations that contribute 0 all have one score, so a single term of the softmax stands for them."""
+        runs = nodes.destination_runs
+        ntypes = nodes.bundle.num_dst
+        positions = runs.upload(np.array([nodes.schema.type_positions[ntype] for ntype in ntypes]))
+        of_view, of_own = spread(gather_rows(self.vectors, positions), runs).unbind(1)
+        of_self = (own[:, 0] * of_own).sum(1)
+        numbers = torch.arange(len(own), device=own.device)
+        rows = torch.cat([own, views])[:, 0]
+        owners = torch.cat([numbers, targets])
+        scores = self.function((rows * gather_rows(of_view, owners)).sum(1) + gather_rows(of_self, owners))
+
+        num_relations = runs.upload(np.repeat([self.num_relations[ntype] for ntype in ntypes], runs.lengths))
+        num_zeros = num_relations - sum_by_index(torch.ones_like(targets), targets, len(own))
+        of_zeros = self.function(of_self) + num_zeros.to(wide_dtype(own)).log().clamp(min=_LEAST_SCORE)
+        terms = group_rows(torch.cat([owners, numbers]), len(own))
+        ordered = permute(torch.cat([scores, of_zeros])[:, None], terms.sources)
+        shares = place_rows(ops.edge_softmax(terms, ordered), terms.sources)[: len(rows)]
+        return ops.aggregate(group_rows(owners, len(own)), shares.to(rows.dtype) * rows)
 
 
 @filling("mix", "step_attention")
