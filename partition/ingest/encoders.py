@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 
 from partition.errors import DataError
 from partition.external.team import Team
-from partition.ingest.agreement import find_last
 from partition.ingest.arrow import to_mask
 from partition.ingest.cells import Cells
 from partition.ingest.vocabulary import Vocabulary
@@ -69,22 +68,21 @@ class RelationEncoder(Encoder):
 
     def __init__(self) -> None:
         self.vocabulary = Vocabulary(MAX_RELATIONS)
-        self._where = ""
 
     def survey(self, *cells: Cells) -> None:
-        self._where = cells[0].where
         cells[0].refuse_line_breaks()
         self.vocabulary.add(cells[0], cells[0].values)
         self._refuse_overflow()
 
     def merge(self, team: Team) -> None:
-        self._where = find_last(team, self._where)
         self.vocabulary.merge(team)
         self._refuse_overflow()
 
     def _refuse_overflow(self) -> None:
         if self.vocabulary.has_overflowed:
-            raise DataError(f'{self._where} names over {MAX_RELATIONS:,} relations; `relation: ""` ignores it')
+            raise DataError(
+                f'{self.vocabulary.where} names over {MAX_RELATIONS:,} relations; `relation: ""` ignores it'
+            )
 
     def settle(self) -> None:
         self.vocabulary.settle()

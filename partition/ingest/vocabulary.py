@@ -29,6 +29,8 @@ class Vocabulary:
         self.limit = limit
         self.has_overflowed = False
         self.words = list[Any]()
+        self.where = ""
+        """The file and the column of the last batch, for messages."""
         self._seen: set[Any] = set()
         self._may_parse_text = True
         self._typed_by_hand_in: str | None = None
@@ -36,6 +38,7 @@ class Vocabulary:
         self._codes: dict[Any, int] = {}
 
     def add(self, cells: Cells, values: pa.Array) -> None:
+        self.where = cells.where
         values = simplify(values)
         type_checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null)
         if not (is_text(values) or any(is_type(values.type) for is_type in type_checks)):
@@ -50,9 +53,10 @@ class Vocabulary:
 
     def merge(self, team: Team) -> None:
         """Takes in what the other ranks have added. Collective."""
-        added = team.gather_json([list(self._seen), self._may_parse_text, self._typed_by_hand_in])
+        added = team.gather_json([list(self._seen), self._may_parse_text, self._typed_by_hand_in, self.where])
         self._seen = set()
-        for seen, may_parse_text, typed_by_hand_in in added:
+        for seen, may_parse_text, typed_by_hand_in, where in added:
+            self.where = where or self.where
             self._may_parse_text &= may_parse_text
             self._typed_by_hand_in = typed_by_hand_in or self._typed_by_hand_in
             if len(self._seen) <= self.limit:

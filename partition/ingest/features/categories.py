@@ -7,7 +7,6 @@ from partition.config import FeatureConfig
 from partition.errors import DataError
 from partition.external.team import Team
 from partition.hashing import hash_ids
-from partition.ingest.agreement import find_last
 from partition.ingest.arrow import to_mask
 from partition.ingest.cells import Cells
 from partition.ingest.encoders import MAX_CATEGORIES, FeatureEncoder, flatten_lists
@@ -36,8 +35,11 @@ class CategoryEncoder(FeatureEncoder):
         self._like = like
         self._is_hashed = bool(like and like.hashed)
         self._vocabulary = Vocabulary(MAX_CATEGORIES if self._is_one_hot else MOST_EMBEDDED)
-        self._where = ""
         self.surveys = like is None or self._is_one_hot
+
+    @property
+    def _where(self) -> str:
+        return self._vocabulary.where
 
     @property
     def _is_one_hot(self) -> bool:
@@ -50,13 +52,11 @@ class CategoryEncoder(FeatureEncoder):
         return np.arange(len(cells.values)), cells.values
 
     def survey(self, *cells: Cells) -> None:
-        self._where = cells[0].where
         cells[0].refuse_line_breaks()
         self._vocabulary.add(cells[0], self._list_values(cells[0])[1])
         self._refuse_overflow()
 
     def merge(self, team: Team) -> None:
-        self._where = find_last(team, self._where)
         self._vocabulary.merge(team)
         self._refuse_overflow()
 
