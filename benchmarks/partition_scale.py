@@ -37,7 +37,7 @@ def check(tables: Path, store: Store) -> None:
     stored = []
     features = {}
     for part, (first, base) in enumerate(zip(nodes.bounds, relation.bounds[:-1], strict=False)):
-        offsets = store.lists(part, 0).offsets - base  # Nearly every node has edges, so every node has a list.
+        offsets = store.lists(0).offsets[part] - base  # Nearly every node has edges, so every node has a list.
         src = store.table(part, "edges")["src"]
         for row in {*rng.integers(len(offsets) - 1, size=SAMPLE // PARTS), np.diff(offsets).argmax()}:
             stored.append(ids[first + row] << 32 | ids[src.to_numpy()[offsets[row] : offsets[row + 1]]])

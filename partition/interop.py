@@ -224,11 +224,11 @@ def to_dgl(store: str | os.PathLike[str]) -> tuple[Any, dict[str, list]]:
     ends = {}
     for index, relation in enumerate(manifest.relations):
         dst = []
+        lists = opened.lists(index)
+        bounds = manifest.node_type(relation.dst_type).bounds
         for part in parts:
-            lists = opened.lists(part, index)
-            bounds = manifest.node_type(relation.dst_type).bounds
-            listed = np.arange(bounds[part], bounds[part + 1]) if lists.nodes is None else lists.nodes
-            dst.append(listed.repeat(np.diff(lists.offsets)))
+            listed = np.arange(bounds[part], bounds[part + 1]) if lists.nodes is None else lists.nodes[part]
+            dst.append(listed.repeat(np.diff(lists.offsets[part])))
         ends[relation.key] = read_column("edges", index, "src").long(), torch.from_numpy(np.concatenate(dst)).long()
     graph = dgl.heterograph(ends, {nodes.name: nodes.count for nodes in manifest.node_types})
     ids = {}

@@ -382,9 +382,8 @@ class LayerwisePass:
     def _cut_chunks(self, inputs: _LayerInputs, ntype: str, hops: int, runs: list[range] | None = None) -> list[Chunk]:
         """Returns this rank's chunks, from an estimate of what the layer holds for each node and each edge."""
         num_relations = len(self.graph.relations_into(ntype))
-        costs = estimate_chunk_costs(
-            inputs.layer, inputs.needs.in_place, num_relations, self._halo.bundles(inputs.needs)
-        )
+        is_bundled = inputs.layer.runs_on_bundles and self._halo.bundles(inputs.needs)
+        costs = estimate_chunk_costs(inputs.layer, inputs.needs.in_place, num_relations, is_bundled)
         if not hops:
             return self.keeper.cut(ntype, costs.node, runs=runs, list_bytes=costs.list)
         if inputs.walk_edge_bytes:

@@ -81,11 +81,9 @@ class Visibility:
             return
         ranks = self.store.ranks
         local_pairs = np.arange(ranks.rank, len(src), ranks.size)
-        is_asked = False
-        for relation_id, (_, target) in enumerate(self._task.tables(self.store.manifest)):
-            rows = local_pairs[relations[local_pairs] == relation_id]
-            is_asked |= bool(held_out.count_between(target, src[rows], dst[rows]).any())
-        if ranks.main.any(is_asked):
+        targets = np.array([index for _, index in self._task.tables(self.store.manifest)])
+        counts = held_out.count_between(targets[relations[local_pairs]], src[local_pairs], dst[local_pairs])
+        if ranks.main.any(bool(counts.any())):
             log.info(
                 "Some pairs are validation or test edges, so those edges carry no messages; "
                 "infer.held_out=true lets them"

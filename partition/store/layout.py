@@ -1,6 +1,5 @@
 """Where in a store's files each table's rows lie. docs/store.md describes the format."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -33,31 +32,37 @@ class Layout:
 
     def __init__(self, manifest: Manifest) -> None:
         nodes, relations = manifest.node_types, manifest.relations
-        self._files = {"nodes": _list_files(nodes), "edges": _list_files(relations), "graphs": [0]}
-        self._files["offsets"] = self._files["edges"] if manifest.version == 1 else [0] * len(relations)
-        self._counts = {
-            "nodes": [np.diff(table.bounds) for table in nodes],
-            "edges": [np.diff(table.bounds) for table in relations],
-            "graphs": [np.diff(manifest.graphs.bounds)] if manifest.graphs else [],
-            "offsets": [1 + np.diff(manifest.list_bounds(index)) for index in range(len(relations))],
+        self.files = {"nodes": _list_files(nodes), "edges": _list_files(relations), "graphs": [0]}
+        """By role, the index of each table's file."""
+        self.files["offsets"] = self.files["edges"] if manifest.version == 1 else [0] * len(relations)
+        bounds = {
+            "nodes": [table.bounds for table in nodes],
+            "edges": [table.bounds for table in relations],
+            "graphs": [manifest.graphs.bounds] if manifest.graphs else [],
+            "offsets": [manifest.list_bounds(index) for index in range(len(relations))],
         }
-        self._firsts = {role: _find_first_rows(self._files[role], counts) for role, counts in self._counts.items()}
+        self.bounds = {role: np.array(rows, np.int64).reshape(-1, manifest.parts + 1) for role, rows in bounds.items()}
+        """By role, [tables, parts + 1]. Those of `offsets` are the bounds of the neighbour lists."""
+        self.counts = {role: np.diff(rows) + (role == "offsets") for role, rows in self.bounds.items()}
+        self.firsts = {role: _find_first_rows(self.files[role], counts) for role, counts in self.counts.items()}
+        """This and `counts` are, by role, [tables, parts]: where a table's rows start in its file, and how many."""
 
     def find(self, part: int, role: FileRole, index: int) -> Place:
         """`index` says which node type or relation. A relation's offsets include the row that closes them."""
-        first = self._firsts[role][index][part]
-        return Place(self._files[role][index], int(first), int(self._counts[role][index][part]))
+        first = self.firsts[role][index, part]
+        return Place(self.files[role][index], int(first), int(self.counts[role][index, part]))
 
 
 def _list_files(tables: Sequence[NodeType | Relation]) -> list[int]:
     return [index if table.file is None else table.file for index, table in enumerate(tables)]
 
 
-def _find_first_rows(files: list[int], counts: list[np.ndarray]) -> list[np.ndarray]:
+def _find_first_rows(files: list[int], counts: np.ndarray) -> np.ndarray:
     """Returns, for each table, where its rows start in each part. The tables of a file follow each other."""
-    rows_so_far: dict[int, np.ndarray] = defaultdict(lambda: np.zeros_like(counts[0]))
-    firsts = []
-    for file, rows in zip(files, counts, strict=False):
-        firsts.append(rows_so_far[file])
-        rows_so_far[file] = rows_so_far[file] + rows
+    firsts = np.zeros_like(counts)
+    latest: dict[int, int] = {}
+    for table, file in enumerate(files[: len(counts)]):
+        if file in latest:
+            firsts[table] = firsts[latest[file]] + counts[latest[file]]
+        latest[file] = table
     return firsts

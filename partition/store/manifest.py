@@ -288,6 +288,10 @@ class Manifest(BaseModel):
         """Tells whether every edge has a mirror image in its own relation."""
         return not (self.directed or self.has_reverses)
 
+    def find_node_type(self, name: str) -> int:
+        """Returns the index of the node type with this name."""
+        return self._index.node_types[name]
+
     def node_type(self, name: str) -> NodeType:
         return self.node_types[self._index.node_types[name]]
 

@@ -16,16 +16,21 @@ from partition.files.checksums import compute_crc32
 from partition.files.location import Location, name_full_disk
 from partition.store.layout import Layout
 from partition.store.manifest import File, FileRole, Manifest, part_folder, relation_column
+from partition.store.slices import MappedColumn, Slices
+
+_SPANS = "offset pairs"  # It is derived, and no file has a column of this name.
 
 
 class StoredLists(NamedTuple):
-    """One part's neighbour lists in one relation. List i has the edges from `offsets[i]` up to `offsets[i + 1]`."""
+    """A relation's neighbour lists, by mapped part. List i has the edges from `offsets[i]` up to `offsets[i + 1]`."""
 
-    nodes: np.ndarray | None
-    """Whose in-edges each list is, in rising order. None stands for all the part's nodes."""
-    offsets: np.ndarray
-    in_degree: np.ndarray
-    looped: np.ndarray
+    nodes: Slices | None
+    """Whose in-edges each list is, in rising order. None stands for all the nodes."""
+    offsets: Slices
+    spans: Slices
+    """The offsets as overlapping pairs, one for each list."""
+    in_degree: Slices
+    looped: Slices
 
 
 class Store:
@@ -35,7 +40,8 @@ class Store:
         self.root = Location.of(url)
         self.manifest = Manifest.read(self.root)
         self._mapped: dict[tuple[int, FileRole, int], pa.RecordBatch] = {}
-        self._arrays: dict[tuple[int, FileRole, int, str], np.ndarray] = {}
+        self._parts: list[int] = []
+        self._columns: dict[tuple[FileRole, int, str], MappedColumn] = {}
 
     @cached_property
     def layout(self) -> Layout:
@@ -95,6 +101,8 @@ class Store:
             except (pa.ArrowException, OSError) as error:
                 raise DataError(f"{path} is damaged: {error}") from error
             self._mapped[file.part, file.role, file.index] = batch
+        self._parts = sorted({*self._parts, *parts})
+        self._columns.clear()
 
     def table(self, part: int, role: FileRole, index: int = 0) -> pa.RecordBatch:
         """Returns the rows of one node type or relation, which `index` names, in a mapped part."""
@@ -103,31 +111,60 @@ class Store:
             return self._mapped[part, role, place.index].slice(place.first, place.count)
         if self.manifest.version == 1:
             return self._mapped[part, role, index]
-        first, last = np.searchsorted(self._view_column(part, role, 0, "node_type"), [index, index + 1])
+        first, last = np.searchsorted(self._map_column(role, 0, "node_type").arrays[part], [index, index + 1])
         return self._mapped[part, role, 0].slice(first, last - first)
 
     def array(self, part: int, role: FileRole, index: int, name: str) -> np.ndarray:
         """Returns a read-only view of one column of what `table` gives. The column must be numbers or vectors."""
-        place = self.layout.find(part, role, index)
-        return self._view_column(part, role, place.index, name)[place.first : place.first + place.count]
+        return self.slices(role, index, name)[part]
 
-    def lists(self, part: int, relation: int) -> StoredLists:
-        """Returns read-only views of a relation's neighbour lists in a mapped part."""
-        offsets = self.array(part, "offsets", relation, "offset")
-        if self.manifest.version == 1:
-            ntype = self.manifest.node_types.index(self.manifest.node_type(self.manifest.relations[relation].dst_type))
-            in_degree = self.array(part, "nodes", ntype, relation_column("in_degree", relation))
-            looped = self.array(part, "nodes", ntype, relation_column("looped", relation))
-            return StoredLists(None, offsets, in_degree, looped)
-        nodes, in_degree, looped = (
-            self.array(part, "offsets", relation, name)[:-1] for name in ("node", "in_degree", "looped")
-        )
-        return StoredLists(nodes, offsets, in_degree, looped)
+    def slices(self, role: FileRole, index: int, name: str) -> Slices:
+        """Returns what `array` does for every mapped part."""
+        layout = self.layout
+        column = self._map_column(role, layout.files[role][index], name)
+        return Slices(column, layout.firsts[role][index], layout.counts[role][index])
 
-    def _view_column(self, part: int, role: FileRole, file: int, name: str) -> np.ndarray:
-        if (part, role, file, name) not in self._arrays:
-            self._arrays[part, role, file, name] = to_numpy(self._mapped[part, role, file][name])
-        return self._arrays[part, role, file, name]
+    def lists(self, relation: int) -> StoredLists:
+        """Returns read-only views of a relation's neighbour lists."""
+        offsets = self.slices("offsets", relation, "offset")
+        file = self.layout.files["offsets"][relation]
+        if ("offsets", file, _SPANS) not in self._columns:
+            self._columns["offsets", file, _SPANS] = offsets.column.pair_rows()
+        num_lists = offsets.counts - 1
+
+        def select(name: str) -> Slices:
+            return Slices(self._map_column("offsets", file, name), offsets.firsts, num_lists)
+
+        if self.manifest.version > 1:
+            return StoredLists(select("node"), offsets, select(_SPANS), select("in_degree"), select("looped"))
+        ntype = self.manifest.find_node_type(self.manifest.relations[relation].dst_type)
+        in_degree, looped = (self.slices("nodes", ntype, relation_column(x, relation)) for x in ("in_degree", "looped"))
+        return StoredLists(None, offsets, select(_SPANS), in_degree, looped)
+
+    def check_lists(self) -> None:
+        """Refuses mapped lists whose offsets or nodes would lead a kernel outside its part."""
+        layout = self.layout
+        files = np.array(layout.files["offsets"], np.int64)
+        dst_types = [self.manifest.find_node_type(relation.dst_type) for relation in self.manifest.relations]
+        node_bounds = layout.bounds["nodes"][dst_types]
+        for file in np.unique(files).tolist():
+            relations = np.flatnonzero(files == file)
+            for part in self._parts:
+                firsts = layout.firsts["offsets"][relations, part]
+                lasts = firsts + layout.counts["offsets"][relations, part] - 1
+                offsets = self._map_column("offsets", file, "offset").arrays[part]
+                is_sound = _spans_all_edges(offsets, firsts, lasts, layout.bounds["edges"][relations, part : part + 2])
+                if is_sound and self.manifest.version > 1:
+                    nodes = self._map_column("offsets", file, "node").arrays[part]
+                    is_sound = _lists_each_once(nodes, firsts, lasts, node_bounds[relations, part : part + 2])
+                if not is_sound:
+                    raise DataError(f"part {part} of the store is damaged: its offsets do not match its edges")
+
+    def _map_column(self, role: FileRole, file: int, name: str) -> MappedColumn:
+        if (role, file, name) not in self._columns:
+            arrays = {part: to_numpy(self._mapped[part, role, file][name]) for part in self._parts}
+            self._columns[role, file, name] = MappedColumn(arrays, self.manifest.parts)
+        return self._columns[role, file, name]
 
     def _files(self, parts: Iterable[int]) -> list[tuple[str, File]]:
         wanted = set(parts)
@@ -156,3 +193,22 @@ class Store:
             draft.move(copy)
         finally:
             draft.remove()
+
+
+def _spans_all_edges(offsets: np.ndarray, firsts: np.ndarray, lasts: np.ndarray, edge_bounds: np.ndarray) -> bool:
+    """Tells whether each relation's offsets, in the rows from its first to its last, rise between its two bounds."""
+    if offsets.dtype != np.int64 or offsets.shape != (lasts[-1] + 1,):
+        return False
+    falls = offsets[1:] < offsets[:-1]
+    falls[lasts[:-1]] = False
+    return not falls.any() and np.array_equal(np.stack([offsets[firsts], offsets[lasts]], 1), edge_bounds)
+
+
+def _lists_each_once(nodes: np.ndarray, firsts: np.ndarray, lasts: np.ndarray, node_bounds: np.ndarray) -> bool:
+    """Tells whether each relation's nodes rise inside its two bounds. Its last row only closes its offsets."""
+    repeats = nodes[1:] <= nodes[:-1]
+    has_lists = lasts > firsts
+    repeats[lasts[:-1]] = False
+    repeats[lasts[has_lists] - 1] = False
+    low, high = node_bounds[has_lists].T
+    return not repeats.any() and bool(((low <= nodes[firsts[has_lists]]) & (nodes[lasts[has_lists] - 1] < high)).all())

@@ -33,7 +33,7 @@ class Chunk:
 
 def estimate_edges_within(graph: ShardedGraph, hops: int, num_seeds: int = 1) -> int:
     """Guesses how many edges lie within these hops of some seeds. A neighbour's degree is above the mean."""
-    num_edges = sum(relation.count for relation in graph.manifest.relations)
+    num_edges = int(graph.stack.first_edges[-1])
     mean_degree = 1 + num_edges // graph.num_nodes
     return min(num_seeds * (4 * mean_degree) ** hops, num_seeds + hops * num_edges)
 

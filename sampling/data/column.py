@@ -8,6 +8,7 @@ import numpy as np
 
 from partition.caching import compiled
 from partition.errors import DataError
+from partition.store.slices import Slices, describe_mismatch
 from unified.ops.compiled import in_parallel
 from unified.ops.rows import Rows
 
@@ -40,12 +41,17 @@ class Column:
         self.fetched = 0
         """How many rows this rank has asked other hosts for."""
         self._owners: list[Any] = [pieces]
+        # Kernels read these rows by address, so nothing may be left to trust.
+        if isinstance(pieces, Slices):  # They have the manifest's own bounds.
+            if pieces and pieces.column.layout != (shape, element):
+                raise describe_mismatch(next(iter(pieces)))
+            self._starts, self._strides = pieces.addresses, pieces.column.strides
+            return
         self._starts = np.zeros(len(bounds) - 1, np.int64)
         self._strides = np.zeros(len(bounds) - 1, np.int64)
         for part, piece in pieces.items():
-            # Kernels read these rows by address, so nothing may be left to trust.
             if piece.shape != (bounds[part + 1] - bounds[part], *shape) or piece.dtype != element:
-                raise DataError(f"part {part} of the store is damaged: a column does not match the manifest")
+                raise describe_mismatch(part)
             self._starts[part] = piece.ctypes.data
             self._strides[part] = piece.strides[0]
 
@@ -113,10 +119,10 @@ class TransformedColumn(Column):
 
     def __init__(self, column: Column, transform: Callable[[np.ndarray], np.ndarray]) -> None:
         super().__init__(column.bounds.tolist(), column.pieces, column.shape, column.element)
-        self._transform = transform
+        self.transform = transform
 
     def take(self, numbers: np.ndarray) -> np.ndarray:
-        return self._transform(super().take(numbers)).astype(self.element, copy=False)
+        return self.transform(super().take(numbers)).astype(self.element, copy=False)
 
 
 @compiled

@@ -88,47 +88,22 @@ class NeighborLists:
         return int(self.offsets[part][self.nodes.pieces[part].searchsorted(np.int32(node))])
 
 
-def open_lists(store: Store, index: int, parts: list[int]) -> NeighborLists:
-    """Maps a relation's lists in some parts. Kernels read edges by their offsets and nodes, so those are checked."""
+def open_lists(store: Store, index: int) -> NeighborLists:
+    """Returns a relation's lists in the mapped parts, which must have passed `Store.check_lists`."""
     manifest = store.manifest
-    relation = manifest.relations[index]
-    node_bounds = manifest.node_type(relation.dst_type).bounds
+    node_bounds = manifest.node_type(manifest.relations[index].dst_type).bounds
     bounds = manifest.list_bounds(index)
-    stored = {part: store.lists(part, index) for part in parts}
-    listed = {}
-    for part, (nodes, offsets, *_) in stored.items():
-        is_sound = len(offsets) and _rises_between(offsets, *relation.bounds[part : part + 2])
-        if bounds != node_bounds and nodes is not None:
-            is_sound = is_sound and _lists_each_once(nodes, *node_bounds[part : part + 2])
-            listed[part] = nodes
-        if not is_sound:
-            raise DataError(f"part {part} of the store is damaged: its offsets do not match its edges")
-    # Edges are sorted by destination, so the spans are the offsets, read as overlapping pairs.
-    spans = {
-        part: np.ndarray((len(lists.offsets) - 1, 2), np.int64, lists.offsets, strides=(8, 8))
-        for part, lists in stored.items()
-    }
+    stored = store.lists(index)
+    has_every_node = stored.nodes is None or bounds == node_bounds
     return NeighborLists(
         node_bounds=node_bounds,
         bounds=bounds,
-        offsets={part: lists.offsets for part, lists in stored.items()},
-        nodes=None if bounds == node_bounds else Column(bounds, listed, (), np.dtype(np.int32)),
-        spans=Column(bounds, spans, (2,), np.dtype(np.int64)),
-        in_degree=Column(bounds, {part: lists.in_degree for part, lists in stored.items()}, (), np.dtype(np.float32)),
-        looped=Column(bounds, {part: lists.looped for part, lists in stored.items()}, (), np.dtype(np.uint8)),
+        offsets=stored.offsets,
+        nodes=None if has_every_node else Column(bounds, stored.nodes or {}, (), np.dtype(np.int32)),
+        spans=Column(bounds, stored.spans, (2,), np.dtype(np.int64)),
+        in_degree=Column(bounds, stored.in_degree, (), np.dtype(np.float32)),
+        looped=Column(bounds, stored.looped, (), np.dtype(np.uint8)),
     )
-
-
-def _rises_between(offsets: np.ndarray, first: int, last: int) -> bool:
-    return offsets.dtype == np.int64 and (offsets[0], offsets[-1]) == (first, last) and _is_sorted(offsets)
-
-
-def _is_sorted(values: np.ndarray) -> bool:
-    return not (values[1:] < values[:-1]).any()
-
-
-def _lists_each_once(nodes: np.ndarray, first: int, last: int) -> bool:
-    return not len(nodes) or (first <= nodes[0] and nodes[-1] < last and bool((nodes[1:] > nodes[:-1]).all()))
 
 
 class _ColumnByNode(Column):

@@ -17,9 +17,6 @@ from unified.ops.rows import allocate_aligned
 if TYPE_CHECKING:  # It keeps an index in scratch files.
     from sampling.data.shards import ShardedGraph
 
-SMALL_COLUMN_BYTES = 1 << 16
-"""A column up to this size is not worth a file. A store of thousands of relations has many such columns."""
-
 _ALIGNMENT = 64
 _BLOCK_BYTES = 1 << 24
 _VALUES_AT_ONCE = 1 << 22

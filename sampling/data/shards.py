@@ -95,7 +95,8 @@ class ShardedGraph:
             self._layouts.update(layouts)
         self._columns: dict[tuple[Table, str], Column] = {}
         with ranks.fail_together():
-            self.lists = [open_lists(self.store, index, self.parts) for index in range(len(self.manifest.relations))]
+            self.store.check_lists()
+            self.lists = [open_lists(self.store, index) for index in range(len(self.manifest.relations))]
             """For each relation, its nodes' neighbour lists."""
         self.lists_by_node: ListsByNode | None = None
         """In a store of many relations, the index that finds all of a node's lists."""
@@ -152,8 +153,7 @@ class ShardedGraph:
     def _open_column(self, table: Table, name: str) -> Column:
         role, index = table
         shape, dtype = self._layouts[f"{role}/{index}/{name}"]
-        pieces = {part: self.store.array(part, role, index, name) for part in self.parts}
-        return Column(self.schema(table).bounds, pieces, tuple(shape), np.dtype(dtype))
+        return Column(self.schema(table).bounds, self.store.slices(role, index, name), tuple(shape), np.dtype(dtype))
 
     def _open_sparse_features(self, table: Table) -> Column:
         schema = self.schema(table)

@@ -150,6 +150,8 @@ class Channel:
 
     def gather(self, rows: np.ndarray) -> list[np.ndarray]:
         """Returns every rank's rows, on every rank."""
+        if self.size == 1:
+            return [rows.copy()]
         sending = np.full(self.size, len(rows))
         receiving = self.exchange_counts(sending)
         received = self.exchange(np.concatenate([rows] * self.size), sending, receiving)

@@ -1,15 +1,12 @@
 """Finds the stored edges that come from given sources. Nothing here is random."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from sampling.data.column import Column
 from sampling.data.shards import ShardedGraph
-from sampling.distributed.route import Route
 from sampling.kernels import count_up_to, select_edges_from
 from sampling.neighbors.filters import Subgraph
-from sampling.spans import expand_spans, offsets_of, segment_sums, span_lengths
+from sampling.spans import offsets_of, span_lengths
 from unified.ops.compiled import in_parallel
 
 
@@ -26,35 +23,6 @@ def find_induced_edges(
         tags = np.zeros(len(spans), np.int64)
     arguments = (tags, spans, lists, subgraph.nodes[src_type], subgraph.sieves[src_type])
     return concatenate_results(in_parallel(select_edges_from, offsets_of(span_lengths(spans)), *arguments))
-
-
-def find_edges_between(graph: ShardedGraph, relation: int, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
-    """Returns the sorted numbers of all the local edges from `src[i]` to `dst[i]`."""
-    dst_table = graph.nodes(graph.manifest.relations[relation].dst_type)
-    is_local = graph.host_of(dst_table, dst) == graph.ranks.host
-    src, dst = src[is_local], dst[is_local]
-    spans = narrow_to_sources(graph, relation, graph.spans[relation].take(dst), src, src + 1)
-    return np.unique(expand_spans(spans))
-
-
-def count_edges_between(
-    graph: ShardedGraph,
-    relation: int,
-    src: np.ndarray,
-    dst: np.ndarray,
-    only: Callable[[np.ndarray], np.ndarray] | None = None,
-) -> np.ndarray:
-    """Counts the edges from `src[i]` to `dst[i]`, on any host. Collective.
-
-    `only` takes the numbers of some local edges, and returns a mask of those that count.
-    """
-    route = Route(np.stack([src, dst], 1), graph.peers(graph.spans[relation].bounds, dst), graph.ranks.main)
-    asked_src, asked_dst = np.ascontiguousarray(route.asked.T)
-    spans = narrow_to_sources(graph, relation, graph.spans[relation].take(asked_dst), asked_src, asked_src + 1)
-    counts = span_lengths(spans)
-    if only is not None:
-        counts = segment_sums(only(expand_spans(spans)), counts).astype(np.int64)
-    return route.reply(counts)[route.places]
 
 
 def narrow_to_sources(
