@@ -275,7 +275,8 @@ class Model(nn.Module):
     def unpooled(self, state: ModelState, graph: Graph) -> dict[str, Tensor]:
         """Returns a state's rows for the destinations of `graph`. A node takes those of what it was pooled into."""
         if not state.unpools:
-            return {ntype: state.h[ntype][:count] for ntype, count in graph.num_dst.items()}
+            h = _leading_rows(state.h, graph.num_dst)
+            return {ntype: dense(h[ntype]) for ntype in graph.num_dst}
         rows = dense(state.h[graph.ntype])
         for unpool in reversed(state.unpools):
             rows = unpool(rows)

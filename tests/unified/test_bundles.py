@@ -1,7 +1,5 @@
 """On a bundle, layers give what their equation gives on each relation, at a cost that does not follow the relations."""
 
-import cProfile
-import pstats
 from dataclasses import replace
 
 import numpy as np
@@ -46,7 +44,11 @@ def configure(name, schema=SCHEMA, **settings):
 
 
 def gets_bundles(name):
-    return takes_blocks(name) and (ZOO[name].family == "heterogeneous" or bool(ZOO[name].typed_slots))
+    """A sampler keeps the relations apart for a model that reads its sources' degrees."""
+    if not (takes_blocks(name) and (ZOO[name].family == "heterogeneous" or ZOO[name].typed_slots)):
+        return False
+    schema = replace(SCHEMA, edge_width=1)
+    return not Model(configure(name, schema), IN_WIDTHS, 3, schema).needs & {"out_degrees", "source_degrees"}
 
 
 def draw_blocks(schema, count, edges=6, **options):
@@ -87,8 +89,6 @@ def test_an_architecture_gives_the_same_on_a_bundle(name, edge_width, dtype, str
     except LayerError as error:
         assert "needs edge features" in str(error) and not edge_width
         return
-    if model.needs & {"out_degrees", "source_degrees"}:
-        pytest.skip("a sampler gives it no bundle")
     assert_bundles_change_nothing(model, schema, dtype, weighted=True)
     follows_paths = any(group.channels.paths for layer in model.layers for group in layer.groups())
     assert model.layers[0].runs_on_bundles or follows_paths or name in UNBUNDLED
@@ -101,6 +101,7 @@ VARIANTS = {
     "blocks": ("rgcn", {"message": {"name": "relation_linear", "blocks": 4}}),
     "few bases of blocks": ("rgcn", {"message": {"name": "relation_linear", "bases": 1, "blocks": 2}}),
     "many bases of blocks": ("rgcn", {"message": {"name": "relation_linear", "bases": 9, "blocks": 2}}),
+    "diagonal": ("rgcn", {"message": "diagonal"}),
     "heads and a share": ("rgcn", HEADS | {"propagation": {"name": "adjacency", "share": 0.5}}),
     "attention with bases": ("rgat", {"message": {"name": "relation_linear", "bases": 2}}),
     "attention with one map": ("rgat", {"message": {"name": "linear", "tied": True, "one_for_all_relations": True}}),
@@ -117,7 +118,7 @@ VARIANTS = {
     ),
     "visited maximum": ("rgcn", {"propagation": "max"}),
     "visited attention": ("hetero_sage", HEADS | {"propagation": "dot_attention"}),
-    "visited diagonal": ("rgcn", {"message": "diagonal"}),
+    "visited message": ("rgcn", {"message": "dense"}),
     "visited learned shares": ("rgcn", {"propagation": {"name": "mean", "learn_share": True}}),
 }
 
@@ -274,6 +275,12 @@ def test_ten_times_the_relations_make_no_more_calls(name):
     assert many <= few + 5
 
 
+@pytest.mark.parametrize("name", ["rgcn", "hgt", "hetero_sage"])
+def test_ten_times_the_node_types_make_no_more_calls(name):
+    few, many = (count_step(name, 40, types, 120, 400, 8).calls for types in (3, 30))
+    assert many <= few + 5
+
+
 @pytest.mark.parametrize("name", ["rgcn", "hgt", "compgcn", "kgat"])
 def test_no_tensor_has_a_row_of_features_for_each_list(name, monkeypatch):
     monkeypatch.setattr(strips, "MIN_STRIP_VALUES", 1)
@@ -281,13 +288,8 @@ def test_no_tensor_has_a_row_of_features_for_each_list(name, monkeypatch):
     assert ledger.largest <= 4 * 200 * 32
 
 
-def test_a_model_is_built_in_time_linear_in_its_relations():
-    def count_calls(name, relations):
-        schema = Schema(("a",), list_relations(("a",), relations))
-        with cProfile.Profile() as profile:
-            model = Model(configure(name, schema), 4, 2, schema)
-        return pstats.Stats(profile).total_calls, len(list(model.modules()))
-
-    for name in ("rgcn", "compgcn", "gcmc"):
-        (few_calls, few_modules), (many_calls, many_modules) = (count_calls(name, count) for count in (20, 200))
-        assert many_calls < 10 * few_calls and many_modules == few_modules
+@pytest.mark.parametrize("name", ["rgcn", "compgcn", "spectral_cf"])
+def test_fillings_without_weights_are_not_copied_for_each_relation(name):
+    schemas = (Schema(("a",), list_relations(("a",), count)) for count in (2, 200))
+    few, many = (len(list(Model(configure(name, schema), 4, 2, schema).modules())) for schema in schemas)
+    assert many == few

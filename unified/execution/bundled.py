@@ -114,7 +114,7 @@ def update_together(
     if update.takes_bundles:
         return update.forward_by_type(by_type, ego, mixed)
     sizes = by_type.runs.lengths.tolist()
-    ego_terms = [None] * len(sizes) if ego is None else ego.split(sizes)
+    ego_terms: Sequence[Tensor | None] = [None] * len(sizes) if ego is None else ego.split(sizes)
     by_copy = zip(by_type.copies, ego_terms, mixed.split(sizes), strict=True)
     return torch.cat([copy(own, rows) for copy, own, rows in by_copy])
 

@@ -118,7 +118,7 @@ def _compute_on_bundle(layer: Layer, nodes: BundledNodes, all_destinations: Sequ
         sums = [_split(sum_bundle(group, nodes, first), sizes) if group.propagation.hops else () for group in groups]
         results = []
         for position, destinations in enumerate(all_destinations):
-            contributions = [
+            contributions: list[Iterable[Tensor]] = [
                 [by_type[position]] if by_type else compute_contributions(group, destinations)
                 for group, by_type in zip(groups, sums, strict=True)
             ]

@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from unified.graph.runs import Runs
-from unified.ops.rows import dense
+from unified.ops.rows import concatenate_rows, dense
 from unified.slots.bundled import CopiesByRun
 from unified.slots.filling import States
 from unified.slots.maps import glorot
@@ -39,15 +38,15 @@ def encode_together(encoders: Mapping[str, Any], features: States) -> dict[str, 
     by_width = defaultdict(list)
     for ntype, rows in features.items():
         by_width[rows.shape[1], rows.dtype].append(ntype)
-    encoded = {}
+    encoded: dict[str, Tensor] = {}
     for (in_width, _), ntypes in by_width.items():
-        parts = [dense(features[ntype]) for ntype in ntypes]
         if len(ntypes) == 1 or not in_width:
-            encoded.update({ntype: encoders[ntype](rows) for ntype, rows in zip(ntypes, parts, strict=True)})
+            encoded.update({ntype: encoders[ntype](dense(features[ntype])) for ntype in ntypes})
             continue
-        sizes = [len(rows) for rows in parts]
-        copies = CopiesByRun.of([encoders[ntype] for ntype in ntypes], Runs.of_lengths(sizes, parts[0].device))
-        mapped = copies.linear(torch.cat(parts), "map")
+        x = dense(concatenate_rows([features[ntype] for ntype in ntypes]))
+        sizes = [len(features[ntype]) for ntype in ntypes]
+        copies = CopiesByRun.of([encoders[ntype] for ntype in ntypes], Runs.of_lengths(sizes, x.device))
+        mapped = copies.linear(x, "map")
         closed = encoders[ntypes[0]].activation.of_terms_by_run(copies.parts("activation"), [mapped])
         encoded.update(zip(ntypes, closed.split(sizes), strict=True))
     return {ntype: encoded[ntype] for ntype in features}

@@ -114,8 +114,8 @@ class _Recomputed(torch.autograd.Function):
         wanted = [position for position, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
         grads: list[Tensor | None] = [None] * len(values)
         for position in wanted:
-            allocate = torch.empty_like if work.divisions[position] else torch.zeros_like
-            grads[position] = allocate(values[position])
+            like = values[position]
+            grads[position] = torch.empty_like(like) if work.divisions[position] else torch.zeros_like(like)
         for strip in work.strips:
             parts = work.select_all(values, strip)
             leaves = [parts[position].requires_grad_() for position in wanted]

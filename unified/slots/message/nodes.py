@@ -5,6 +5,9 @@ from torch import Tensor, nn
 
 from unified.errors import LayerError, WidthError
 from unified.ops.affine import linear
+from unified.ops.grouped import spread
+from unified.ops.lists import Lists
+from unified.ops.strips import Input
 from unified.slots.bundled import BundledEdges, BundleWeights
 from unified.slots.filling import ANY_LAYOUT, IncomingEdges, Shape, if_any_edge_features
 from unified.slots.maps import FUNCTIONS, Function, Heads, matrices, perceptron
@@ -121,7 +124,7 @@ class MLP(Message):
 class Diagonal(Message):
     """H diag(a_k): each feature has its own filter."""
 
-    linear = True
+    linear = takes_bundles = True
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
@@ -133,6 +136,16 @@ class Diagonal(Message):
 
     def channel(self, h: Tensor, incoming: IncomingEdges, k: int) -> Tensor:
         return h[:, None] * self.scales[k]
+
+    def sum_bundle(self, incoming: BundledEdges, weights: BundleWeights) -> Tensor:
+        def send(strip: Lists, sums: Tensor, scales: Tensor) -> Tensor:
+            by_channel = sums if sums.ndim == 3 else sums[:, None]
+            return strip.sum_into_destinations(by_channel * spread(scales, strip.runs))
+
+        lists = incoming.lists.present
+        scales = incoming.copies_by(lists.runs).stack("scales").expand(len(lists.runs), -1, -1)
+        source = incoming.nodes.src[:, None] if weights.has_channels else incoming.nodes.source
+        return incoming.sum_lists(lists, weights, source, send, Input(scales, "relation"))
 
 
 @filling("message", "stacked")
