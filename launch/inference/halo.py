@@ -65,6 +65,7 @@ class HaloCache:
         pipeline: ChunkPipeline,
         host_reads_sources: bool,
         edge_filter: EdgeFilter | None = None,
+        prunes: bool = False,
     ) -> tuple[list[Graph], Sources]:
         """Returns a block for each fanout, outermost first, on the pipeline's device, and the first block's sources.
 
@@ -74,8 +75,8 @@ class HaloCache:
         graph = self.graph if len(fanouts) > 1 else self.local_graph
         arguments = (graph, graph.ranks.main, edge_filter or EdgeFilter(), needs.edge_data)
         sampler = BlockSampler(EdgeSampler(*arguments), needs, may_bundle=True)
-        if sampler.bundles:  # Such a store may have many node types too, of which a chunk reads few.
-            sampler = replace(sampler, prunes=len(fanouts) == 1 and bool(graph.relations_into(ntype)))
+        if sampler.bundles:
+            sampler = replace(sampler, prunes=prunes and len(fanouts) <= 1 and bool(graph.relations_into(ntype)))
         elif pipeline.is_gpu and len(fanouts) <= 1:
             host_reads_sources |= bool(_list_source_columns(graph, needs))
             sampler = FullBlockSampler(

@@ -241,7 +241,8 @@ class LayerwisePass:
             destinations |= {(propagation, hop): term for hop, term in enumerate(terms)}
         fanouts = self.fanouts[inputs.level : inputs.level + hops]
         walk_edge_bytes = inputs.walk_edge_bytes if hops else 0
-        return ChunkReads(ntype, inputs.needs, fanouts, inputs.h, destinations, inputs.can_split_hubs, walk_edge_bytes)
+        reads = ChunkReads(ntype, inputs.needs, fanouts, inputs.h, destinations, inputs.can_split_hubs, walk_edge_bytes)
+        return replace(reads, prunes=inputs.layer.runs_on_bundles)
 
     def _apply_layer(self, inputs: _LayerInputs, reads: ChunkReads, chunk: ChunkInputs) -> Tensor:
         """Returns the new states of a chunk's nodes."""
@@ -271,7 +272,7 @@ class LayerwisePass:
             return self.model.encode(chunk.blocks[0], chunk.destinations)[1][ntype][:]
 
         chunks = self.keeper.cut(ntype, 16 * (features.shape[0] + self.model.widths[0]))
-        reads = ChunkReads(ntype, self.model_needs, destinations={ntype: features})
+        reads = ChunkReads(ntype, self.model_needs, destinations={ntype: features}, prunes=True)
         return self._compute_state(reads, self.model_hops, chunks, encode)
 
     def _compute_filter_terms(self, inputs: _LayerInputs, group: Group, hop_features: bool = False) -> list[State]:

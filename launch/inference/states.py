@@ -58,6 +58,8 @@ class ChunkReads:
     """If the walks of two hops may be taken a piece at a time, what each edge of a piece costs."""
     follows_shards: bool = True
     """Whether each rank's chunks lie in its own shards, as they do unless the cut was given `runs`."""
+    prunes: bool = False
+    """Whether a bundled block may leave out the node types that do not send to the chunk's type."""
 
 
 @dataclass
@@ -256,7 +258,7 @@ class StateKeeper:
         halo = self._halo
         has_host_state = any(isinstance(state, Column) for state in reads.sources.values())
         blocks, sources = halo.build_blocks(
-            reads.ntype, nodes, reads.fanouts, reads.needs, self._pipeline, has_host_state, edge_filter
+            reads.ntype, nodes, reads.fanouts, reads.needs, self._pipeline, has_host_state, edge_filter, reads.prunes
         )
         return self._read_states(reads, nodes, blocks, sources)
 

@@ -13,6 +13,7 @@ COMMON = [*BASICS, "train.max_steps=4", "train.batch_size=16"]
 CASES = {
     "default": [],
     "hubs": ["model.name=hgt", "infer.memory=1MB"],
+    "paths": ["model.name=hpn", "sampler.fanouts=[2,2,2,2]"],
     "links": ["task.name=link_prediction"],
 }
 
