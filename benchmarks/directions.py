@@ -61,7 +61,7 @@ class Options:
 def measure_stages(direction: Direction, count: int, options: Options, folder: Path) -> dict[str, dict[str, float]]:
     """Returns the cost of each stage, from a process of its own."""
     graph = options.shrink(direction.graph)
-    keys = options.keys if graph.classes else [_CANDIDATES, *options.keys]
+    keys = ["task.name=node_classification" if graph.classes else _CANDIDATES, *options.keys]
     if direction.varied == "parts":
         keys = [f"partition.parts={count}", *keys]
         tiny = graph
@@ -80,8 +80,11 @@ def measure_stages(direction: Direction, count: int, options: Options, folder: P
 def compare(name: str, options: Options, folder: Path) -> dict[str, list[dict[str, str]]]:
     """Returns a table of the times and one of the memory, with a row for each stage."""
     direction = DIRECTIONS[name]
-    few = measure_stages(direction, direction.count, options, folder)
-    many = measure_stages(direction, 10 * direction.count, options, folder)
+    count = direction.count
+    if direction.varied == "classes":  # Each needs several nodes.
+        count = round(count * float(options.size))
+    few = measure_stages(direction, count, options, folder)
+    many = measure_stages(direction, 10 * count, options, folder)
     tables = {}
     for title, key, unit in (("seconds", "seconds", 1), ("MB", "bytes", 1e6)):
         rows = []
@@ -92,7 +95,7 @@ def compare(name: str, options: Options, folder: Path) -> dict[str, list[dict[st
             figures = {"1x": costs[0], "10x": costs[1], "needed 1x": needs[0], "needed 10x": needs[1]}
             figures |= {"ratio": costs[1] / base, "beyond": (costs[1] - (needs[1] - needs[0])) / base}
             rows.append({"stage": stage} | {column: f"{value:,.2f}" for column, value in figures.items()})
-        tables[f"{name}, {direction.count:,} to {10 * direction.count:,}: {title}"] = rows
+        tables[f"{name}, {count:,} to {10 * count:,}: {title}"] = rows
     return tables
 
 

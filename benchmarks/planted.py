@@ -61,6 +61,9 @@ class PlantedGraph:
     def _write_one_type(self, folder: Path, nodes: pa.Table, edges: pa.Table) -> None:
         if self.classes:
             nodes = nodes.append_column("label", self._name_classes(len(nodes)))
+            # In a drawn split some small classes would be rare, and the run would choose another metric for them.
+            splits = pa.array(["train", "val", "train", "test", "train"])
+            nodes = nodes.append_column("split", splits.take(np.arange(len(nodes)) % len(splits)))
         pq.write_table(nodes, folder / "nodes.parquet")
         (folder / "edges").mkdir()
         for number, rows in enumerate(np.array_split(np.arange(len(edges)), self.files)):

@@ -7,6 +7,7 @@ is the most anonymous memory that the process held in it, less what it held at i
 import ctypes
 import gc
 import json
+import os
 import shutil
 import sys
 import threading
@@ -32,7 +33,8 @@ from partition.arrays import to_arrow
 
 _STEPS = 4
 _INTERVAL = 0.01
-_SAMPLED_OUTPUTS = 1 << 22
+_OUTPUTS_AT_ONCE = 1 << 21
+_MOST_SAMPLED_OUTPUTS = 1 << 27
 
 
 @dataclass
@@ -141,9 +143,10 @@ class Stages:
         batch_size = min(trainer.config.train.batch_size, len(examples["train"]))
         costs["step"].needed_bytes += 2 * 4 * batch_size * trainer.width  # the logits and their gradient
         costs["step"].needed_seconds += self._time_loss(readout, batch_size)
-        row_seconds = self._time_prediction(readout)
+        num_nodes = trainer.graph.schema(trainer.data.tables[0]).count
+        row_seconds = self._time_prediction(readout, num_nodes)
         costs["scoring"].needed_seconds = row_seconds * (len(examples["val"]) + len(examples["test"]))
-        costs["inference"].needed_seconds = row_seconds * trainer.graph.schema(trainer.data.tables[0]).count
+        costs["inference"].needed_seconds = row_seconds * num_nodes
 
     def _time_update(self, num_weights: int) -> float:
         """Times writing a gradient and torch's fused Adam, for so many weights in one tensor."""
@@ -164,16 +167,18 @@ class Stages:
         return self._time(lambda: torch.nn.functional.cross_entropy(readout(rows), labels).backward())
 
     @torch.no_grad()
-    def _time_prediction(self, readout: torch.nn.Linear) -> float:
-        """Times torch's linear map and softmax, and Arrow's writing them as plain Parquet, for one row of many."""
-        rows = torch.randn(min(1 << 14, _SAMPLED_OUTPUTS // readout.out_features), readout.in_features)
+    def _time_prediction(self, readout: torch.nn.Linear, num_rows: int) -> float:
+        """Returns the time for each row of torch's linear map and softmax, and of putting plain Parquet on the disk."""
+        rows = torch.randn(min(num_rows, _MOST_SAMPLED_OUTPUTS // readout.out_features), readout.in_features)
+        schema = pa.schema({"probabilities": pa.list_(pa.float32(), readout.out_features)})
         options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
-
-        def predict() -> None:
-            table = pa.table({"probabilities": to_arrow(readout(rows).softmax(1).numpy())})
-            pq.write_table(table, self.folder / "sample.parquet", **options)
-
-        return self._time(predict) / len(rows)
+        start = self.clock()
+        with (self.folder / "sample.parquet").open("wb") as file:
+            with pq.ParquetWriter(file, schema, **options) as writer:
+                for piece in rows.split(_OUTPUTS_AT_ONCE // readout.out_features):
+                    writer.write_table(pa.table([to_arrow(readout(piece).softmax(1).numpy())], schema))
+            os.fsync(file.fileno())
+        return (self.clock() - start) / len(rows)
 
 
 def main(tiny_folder: str, folder: str, last_stage: str, clock_name: str, *keys: str) -> None:

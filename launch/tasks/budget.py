@@ -7,6 +7,7 @@ _BYTES_PER_OUTPUT = 48  # a logit and its probability, with their copies on the 
 _BYTES_PER_PAIR_VALUE = 32
 _MOST_PAIR_VALUES = 1 << 22  # Larger tiles are no faster.
 _OUTPUTS_AT_ONCE = 1 << 18
+_MOST_PREDICTED_OUTPUTS = 1 << 20  # Larger pieces are no faster.
 
 
 def share_memory(memory: int, num_shares: int) -> int:
@@ -18,6 +19,11 @@ def estimate_prediction_bytes(head: object, target: Target) -> int:
     """Returns what one example costs from its embeddings to its row of predictions."""
     decoder_values = getattr(getattr(head, "decoder", None), "cost", 0)
     return _BYTES_PER_OUTPUT * target.width + 8 * decoder_values
+
+
+def count_examples_at_once(memory: int, example_bytes: int, target: Target) -> int:
+    """Returns how many examples to score or predict at a time in `memory`, if each takes `example_bytes`."""
+    return max(1, min(memory // example_bytes, _MOST_PREDICTED_OUTPUTS // target.width))
 
 
 def count_pair_values(memory: int, local_ranks: int) -> int:

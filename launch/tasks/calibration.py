@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 
 import numpy as np
+import scipy  # It loads `optimize` on first use. Torch's L-BFGS would import its compiler, which takes seconds.
 import torch
 from torch import Tensor, nn
 
@@ -34,7 +35,7 @@ class Calibration(nn.Module):
         self.register_buffer("bias", torch.zeros(width))
 
     def forward(self, logits: Tensor) -> Tensor:
-        return logits * self.scale + self.bias
+        return (logits * self.scale).add_(self.bias)
 
     def fit(
         self, logits: Tensor, labels: Tensor, measure_loss: Callable[[Tensor, Tensor], Tensor], expected_bias: Tensor
@@ -44,27 +45,32 @@ class Calibration(nn.Module):
         Gaussian priors around a scale of 1 and the `expected_bias` keep the result finite where the examples are few,
         are all classified rightly, or lack a class. The scale stays positive, so no ranking changes.
         """
-        log_scale = torch.zeros((), dtype=torch.float64, requires_grad=True)
-        shift = torch.zeros(len(self.bias), dtype=torch.float64, requires_grad=self.fits_bias)
-        fitted = [log_scale, shift] if self.fits_bias else [log_scale]
-        optimizer = torch.optim.LBFGS(fitted, max_iter=200, tolerance_change=1e-12, line_search_fn="strong_wolfe")
+        count = max(len(logits), 1)
 
-        def compute_gradients() -> Tensor:
-            optimizer.zero_grad()
+        def unpack(values: Tensor) -> tuple[Tensor, Tensor]:
+            """Returns the logarithm of the scale, and the bias's shift."""
+            return values[0], values[1:] if self.fits_bias else values.new_zeros(())
+
+        @torch.enable_grad()
+        def compute_loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
+            values = torch.tensor(point, requires_grad=True)
+            log_scale, shift = unpack(values)
             prior = (log_scale.square() + (shift / _BIAS_DEVIATION).square().sum()) / 2
-            count = max(len(logits), 1)
-            (prior / count).backward()
-            total = prior.detach() / count
+            total = prior.item()
+            (gradient,) = torch.autograd.grad(prior, values)
             for rows in slice_rows(*logits.shape):
                 calibrated = logits[rows].double() * log_scale.exp() + (expected_bias + shift)
-                loss = measure_loss(calibrated, labels[rows].double()) / count
-                loss.backward()
-                total += loss.detach()
-            return total
+                loss = measure_loss(calibrated, labels[rows].double())
+                total += loss.item()
+                gradient += torch.autograd.grad(loss, values)[0]
+            return total / count, gradient.numpy() / count
 
-        optimizer.step(compute_gradients)
-        self.scale.copy_(log_scale.detach().exp().float())
-        self.bias.copy_((expected_bias + shift.detach()).float())
+        start = np.zeros(1 + self.fits_bias * len(self.bias))
+        options = {"maxiter": 200, "ftol": 1e-12, "gtol": 1e-7}
+        fitted = scipy.optimize.minimize(compute_loss_and_gradient, start, method="L-BFGS-B", jac=True, options=options)
+        log_scale, shift = unpack(torch.from_numpy(fitted.x))
+        self.scale.copy_(log_scale.exp().float())
+        self.bias.copy_((expected_bias + shift).float())
 
 
 def gather_sample(batches: ScoredRows, count: int, width: int, channel: Channel) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from launch.tasks.budget import slice_rows
 from launch.tasks.calibration import gather_sample
+from launch.tasks.cross_entropy import MANY_CLASSES
 from launch.tasks.least_squares import LeastSquares
 from launch.tasks.target import Target
 from sampling.batch import Batch
@@ -147,7 +148,13 @@ class LabelHead(Head):
 
 def select_examples(outputs: Tensor, batch: Batch) -> Tensor:
     """Returns the rows of the batch's examples, given a row for each seed or graph."""
-    return outputs[: len(batch.examples)] if batch.targets is None else outputs[batch.targets]
+    targets = batch.targets
+    if targets is None:
+        return outputs[: len(batch.examples)]
+    # Usually the examples are the seeds. To find that out on a GPU, the host would have to wait for it.
+    if outputs.shape[1] > MANY_CLASSES and targets.device.type == "cpu" and targets.equal(torch.arange(len(outputs))):
+        return outputs
+    return outputs[targets]
 
 
 def join_pairs(batch: Batch, device: torch.device) -> tuple[Tensor, Tensor]:

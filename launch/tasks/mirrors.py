@@ -21,7 +21,7 @@ Mirrors = dict[int, list[int]]
 """For each mirror, the target relations that it repeats or reverses."""
 
 _SAMPLED_EDGES = 2048
-_EDGES_AT_ONCE = 1 << 18
+_EDGES_AT_ONCE = 1 << 16
 _MIRROR_SHARE = 0.5  # of a relation's edges, among all the targets together
 _COPY_SHARE = 0.99  # of the edges of a relation without times, among those with times
 _DUPLICATE_SHARE = 0.9  # of a target's edges, in one other target: a knowledge graph's relations often overlap

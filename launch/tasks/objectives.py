@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from launch.errors import ConfigError
 from launch.tasks.budget import slice_rows
 from launch.tasks.calibration import Calibration
+from launch.tasks.cross_entropy import MANY_CLASSES, compute_cross_entropies
 from launch.tasks.heads import Tally
 from launch.tasks.target import Target
 from partition.arrays import to_arrow
@@ -66,6 +67,10 @@ class Objective(nn.Module):
             loss += self._sum_scored_loss(outputs[rows].double(), labels[rows])
             sums += self.count(outputs[rows], labels[rows])
         return Tally(loss, sums, ranked)
+
+    def tally_constant(self, outputs: Tensor, labels: Any) -> Tally:
+        """Returns the same for a model that gives every example these outputs [target width], and is not calibrated."""
+        return self.tally(outputs.expand(len(labels), -1), labels)
 
     def _sum_scored_loss(self, outputs: Tensor, labels: Any) -> Tensor:
         """Returns `Tally.loss`."""
@@ -215,22 +220,44 @@ class Classes(_Classifying):
 
     def terms(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         weights = self.weights[labels.long()]
-        cross_entropies = nn.functional.cross_entropy(outputs, labels.long(), reduction="none")
+        cross_entropies = compute_cross_entropies(outputs, labels.long())
         return self._focus(weights * cross_entropies, cross_entropies), weights
 
     def _sum_log_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return nn.functional.cross_entropy(logits, labels[:, 0].long(), reduction="sum")
 
     def count(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        predicted = self._decide(outputs).argmax(1).cpu()
+        predicted = self._choose_classes(outputs)
         labels = labels.cpu()
+        squared_errors = torch.zeros(self.target.width, dtype=torch.float64)
+        if self._judges_probabilities:
+            errors = self._calibrate(outputs).softmax(1).cpu().double()
+            errors[torch.arange(len(labels)), labels.long()] -= 1
+            # Two classes have the same error, and by custom the Brier score counts it once.
+            squared_errors = errors.square().sum(0) / (2 if self.target.width == 2 else 1)
+        return self._stack_counts(predicted, labels, squared_errors)
+
+    def _choose_classes(self, outputs: Tensor) -> Tensor:
+        """Returns each example's predicted class, on the host. There, NumPy finds it several times as fast as torch."""
+        logits = self._decide(outputs).detach()
+        return torch.from_numpy(logits.numpy().argmax(1)) if logits.device.type == "cpu" else logits.argmax(1).cpu()
+
+    def _stack_counts(self, predicted: Tensor, labels: Tensor, squared_errors: Tensor) -> Tensor:
         true_positives = self.summarize(labels[predicted == labels])
         actual = self.summarize(labels)
-        errors = self._calibrate(outputs).softmax(1).cpu().double()
-        errors[torch.arange(len(labels)), labels.long()] -= 1
-        # Two classes have the same error, and by custom the Brier score counts it once.
-        squared_errors = errors.square().sum(0) / (2 if self.target.width == 2 else 1)
         return torch.stack([true_positives, self.summarize(predicted), actual, true_positives, actual, squared_errors])
+
+    def tally_constant(self, outputs: Tensor, labels: Any) -> Tally:
+        """With many classes it makes no row of them for each example, since all follows from the classes' counts."""
+        if self.target.width <= MANY_CLASSES:
+            return super().tally_constant(outputs, labels)
+        actual = self.summarize(labels)
+        cross_entropies = -outputs.double().log_softmax(0)
+        weights = actual * self.weights
+        loss = torch.stack([self._focus(weights * cross_entropies, cross_entropies).sum(), weights.sum()])
+        probabilities = (-cross_entropies).exp()
+        squared_errors = actual * (1 - probabilities) ** 2 + (len(labels) - actual) * probabilities**2
+        return Tally(loss, self._stack_counts(outputs.argmax().expand(len(labels)), labels, squared_errors))
 
     def ranked(self, outputs: Tensor, labels: Tensor) -> Tensor:
         log_odds = outputs[:, self.positive] - outputs[:, 1 - self.positive]
@@ -240,7 +267,7 @@ class Classes(_Classifying):
         return self._class_names.take(labels.cpu().numpy())
 
     def predictions(self, outputs: Tensor) -> dict[str, pa.Array]:
-        predicted = self.to_user_labels(self._decide(outputs).argmax(1))
+        predicted = self.to_user_labels(self._choose_classes(outputs))
         return {"prediction": predicted, "probabilities": to_arrow(self._calibrate(outputs).softmax(1).cpu().numpy())}
 
 

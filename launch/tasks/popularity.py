@@ -14,7 +14,7 @@ from sampling.examples.edges import EdgeExamples
 from sampling.neighbors.history import LAST_EVENT, NEVER
 from sampling.spans import find_segment, offsets_of
 
-_EDGES_AT_ONCE = 1 << 16
+_EDGES_AT_ONCE = 1 << 15
 
 
 class Popularity(nn.Module):

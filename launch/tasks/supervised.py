@@ -104,7 +104,7 @@ class SupervisedTask(Task):
         summary = sum_over_examples(data, "train", lambda batch: objective.summarize(batch.labels))
         objective.fit(summary, len(data.examples["train"]))
         outputs = objective.constant_outputs(summary).float()
-        return lambda batch: objective.tally(outputs.expand(len(batch.examples), -1), batch.labels)
+        return lambda batch: objective.tally_constant(outputs, batch.labels)
 
 
 class ClassificationConfig(TaskConfig):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from launch.models.build import stored_features
-from launch.tasks.budget import share_memory
+from launch.tasks.budget import count_examples_at_once, share_memory
 from launch.tasks.data import TaskData
 from launch.training.placement import place_on_device, place_on_hosts
 from sampling.batch import Batch
@@ -118,8 +118,9 @@ class Loaders:
         size = _LINKS_PLANNED_AT_ONCE if self.data.task.removes_examples else _EXAMPLES_PLANNED_AT_ONCE
         piece_size = size
         if not self.data.task.needs_all_embeddings:  # Its negatives follow the step, and its head takes pieces itself.
-            fitting = share_memory(self.batching.memory, 2) // (1 + head_bytes + examples.planning_bytes)
-            piece_size = max(1, min(self.ranks.main.gather_json(fitting)))
+            example_bytes = 1 + head_bytes + examples.planning_bytes
+            fitting = count_examples_at_once(share_memory(self.batching.memory, 2), example_bytes, self.data.target)
+            piece_size = min(self.ranks.main.gather_json(fitting))
         schedule = PiecewiseSchedule(examples, size, self.batching.seed, piece_size)
         options = PlanOptions(self.ranks.main, timed=self.data.timed)
         return Loader(self.graph, schedule, options, needs=Needs(time_inputs=self.data.time_inputs))

@@ -75,7 +75,7 @@ def encode_batch(model: nn.Module, batch: Batch, channel: Channel, inputs: Input
         if rows is None or rows.ndim != 2 or len(rows) != batch.blocks[-1].num_dst[ntype]:
             raise ConfigError(f"the module must give a row for each {ntype!r} destination of the last block")
         seed_outputs.append(rows if batch.seed_rows is None else rows[batch.seed_rows[ntype]])
-    return torch.cat(seed_outputs).float()
+    return (seed_outputs[0] if len(seed_outputs) == 1 else torch.cat(seed_outputs)).float()
 
 
 def gather_outputs(outputs: Tensor, batch: Batch, channel: Channel) -> Tensor:

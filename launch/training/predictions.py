@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,9 @@ from launch.tasks.data import TaskData
 from sampling.batch import Batch
 from sampling.data.times import to_user_times
 
-_MOST_MESSAGES, _MOST_BYTES = 1 << 10, 1 << 24
+_MOST_TABLES = 32
+_MOST_BYTES = 1 << 22
+_REPEATING_COLUMNS = ("split", "relation", "label")
 _ROW_GROUP_SHARES = 32  # of the budget, since encoding a row group takes several times its size
 
 AddBatch = Callable[[Batch, Tensor, Tally], None]
@@ -41,38 +44,51 @@ class PredictionWriter:
         folder = self._folder
         file = folder.root / self._path / f"{split}.parquet"
         writers: list[pq.ParquetWriter] = []
-        waiting: list[bytes] = []
+        waiting: list[pa.Table] = []
         with ExitStack() as open_files:
 
-            def write(messages: list[bytes], is_last: bool = False) -> None:
+            def write(tables: list[pa.Table], is_last: bool = False) -> None:
                 """A batch may have only a few rows, so they wait until there are enough for a row group."""
-                waiting.extend(messages)
-                if not waiting or not (
-                    is_last or len(waiting) > _MOST_MESSAGES or sum(map(len, waiting)) > self._most_bytes
-                ):
+                waiting.extend(tables)
+                if len(waiting) > _MOST_TABLES:  # Each has a cost of its own.
+                    waiting[:] = [pa.concat_tables(waiting).combine_chunks()]
+                is_full = sum(table.get_total_buffer_size() for table in waiting) > self._most_bytes
+                if not waiting or not (is_last or is_full):
                     return
-                table = pa.concat_tables(pa.ipc.open_stream(message).read_all() for message in waiting)
+                table = pa.concat_tables(waiting)
                 waiting.clear()
                 if not writers:
                     sink = open_files.enter_context(file.draft.create())
-                    # Probabilities seldom repeat, and looking for repeats takes many times their memory.
-                    encoded = [name for name in table.column_names if name != "probabilities"]
-                    writer = pq.ParquetWriter(sink, table.schema, use_dictionary=encoded)
-                    writers.append(open_files.enter_context(writer))
+                    writers.append(open_files.enter_context(self._open_writer(sink, table.schema)))
                 writers[0].write_table(table)
 
             def add(batch: Batch, outputs: Tensor, tally: Tally) -> None:
-                table = self._build_table(split, batch, outputs, tally)
-                message = pa.BufferOutputStream()
-                with pa.ipc.new_stream(message, table.schema) as stream:
-                    stream.write_table(table)
-                messages = folder.ranks.main.send_to_first(message.getvalue().to_pybytes())
-                folder.on_first_rank(lambda: write(messages))
+                tables = self._send_to_first(self._build_table(split, batch, outputs, tally))
+                folder.on_first_rank(lambda: write(tables))
 
             yield add
             folder.on_first_rank(lambda: write([], is_last=True))
             folder.on_first_rank(open_files.close)
         folder.on_first_rank(lambda: file.draft.move(file))
+
+    def _send_to_first(self, table: pa.Table) -> list[pa.Table]:
+        """Returns every rank's table on rank 0, whose own is not copied. Collective."""
+        channel = self._folder.ranks.main
+        message = pa.BufferOutputStream()
+        if channel.rank != 0:
+            with pa.ipc.new_stream(message, table.schema) as stream:
+                stream.write_table(table)
+        messages = channel.send_to_first(message.getvalue().to_pybytes())
+        return [table, *(pa.ipc.open_stream(message).read_all() for message in messages if message)]
+
+    def _open_writer(self, sink: Any, schema: pa.Schema) -> pq.ParquetWriter:
+        # Scores and probabilities seldom repeat, and looking for repeats takes many times their memory.
+        repeating = [name for name in schema.names if name in _REPEATING_COLUMNS]
+        small = [name for name in schema.names if name != "probabilities"]
+        if "probabilities" in schema.names:
+            schema = schema.with_metadata({"classes": json.dumps(self._data.target.classes)})
+        compression = dict.fromkeys(small, "snappy")
+        return pq.ParquetWriter(sink, schema, use_dictionary=repeating, write_statistics=small, compression=compression)
 
     def _build_table(self, split: str, batch: Batch, outputs: Tensor, tally: Tally) -> pa.Table:
         data, examples = self._data, self._data.examples[split]
@@ -83,5 +99,4 @@ class PredictionWriter:
         columns |= self._head.labels(batch) | self._head.predictions(outputs, batch) | tally.columns
         if not self._with_probabilities:
             columns.pop("probabilities", None)
-        metadata = {"classes": json.dumps(data.target.classes)} if "probabilities" in columns else None
-        return pa.table(columns, metadata=metadata)
+        return pa.table(columns)

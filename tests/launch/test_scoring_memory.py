@@ -6,9 +6,13 @@ import sys
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import torch
 from sklearn import metrics
 
+from launch.tasks import Target
+from launch.tasks.cross_entropy import compute_cross_entropies
 from launch.tasks.curves import RankedScores
+from launch.tasks.objectives import Classes
 from sampling.examples.schedules import PiecewiseSchedule
 from tests import jobs
 from tests.graphs import build, write
@@ -26,6 +30,18 @@ def run(store, folder):
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 print(json.dumps([run(store, f"{sys.argv[3]}/{number}") for number, store in enumerate(sys.argv[1:3])]))
+"""
+MEASURED_STAGES = """
+import json, pathlib, sys, time
+from benchmarks.stages import Stages
+
+peaks = []
+for folder in sys.argv[1:4]:
+    stages = Stages(pathlib.Path(folder), sys.argv[4:], time.process_time)
+    stages.partition()
+    stages.train_and_infer()
+    peaks.append({stage: cost.bytes for stage, cost in stages.costs.items()})
+print(json.dumps(peaks))
 """
 IN_SMALL_PIECES = """
 import runpy, launch.tasks.budget
@@ -103,6 +119,44 @@ def test_two_hosts_that_score_in_pieces_equal_one_rank(stores, ranks, tmp_path):
         assert_same_run(tmp_path / "two" / name, tmp_path / "one" / name)
 
 
+def test_the_cross_entropy_of_many_classes_has_torchs_derivatives():
+    logits = torch.randn(7, 300, dtype=torch.float64, requires_grad=True)
+    labels = torch.randint(300, (7,))
+    results = []
+    for losses in (compute_cross_entropies(logits, labels), -logits.log_softmax(1)[range(7), labels]):
+        (first,) = torch.autograd.grad(losses @ torch.arange(7.0).double(), logits, retain_graph=True)
+        (recorded,) = torch.autograd.grad(losses.square().sum(), logits, create_graph=True)
+        results.append([losses, first, *torch.autograd.grad(recorded.square().sum(), logits)])
+    torch.testing.assert_close(*results)
+
+
+def test_the_baseline_of_many_classes_is_that_of_its_rows():
+    objective = Classes(Target(kind="class", classes=list(range(300)), width=300), "brier", "balanced", 2.0)
+    labels = torch.randint(40, (500,), dtype=torch.int32) * 7
+    summary = objective.summarize(labels[:400])
+    objective.fit(summary, 400)
+    outputs = objective.constant_outputs(summary).float()
+    ours, by_row = objective.tally_constant(outputs, labels), objective.tally(outputs.repeat(500, 1), labels)
+    torch.testing.assert_close([ours.loss, ours.sums], [by_row.loss, by_row.sums], rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_memory_of_ranking_does_not_follow_the_test_edges(tmp_path):
+    """All nodes are candidates, so every edge is a known one. Keeping 24 bytes for each would add 10 MB."""
+    rng = np.random.default_rng(0)
+    folders = {count: tmp_path / str(count) for count in (2000, 70_000, 490_000)}  # The first warms the process.
+    for count, folder in folders.items():
+        relations, src, dst = np.unravel_index(rng.choice(50 * 120 * 120, count, replace=False), (50, 120, 120))
+        splits = rng.choice(["train", "val", "test"], count, p=[0.19, 0.01, 0.8])
+        edges = {"src": src, "dst": dst, "relation": np.char.add("r", relations.astype(str)), "split": splits}
+        write(folder / "tables", edges=edges)
+    keys = "model.hidden=4 model.layers=1 sampler.fanouts=[1] task.mirrors={} infer.memory=50MB threads=1"
+    command = [sys.executable, "-c", MEASURED_STAGES, *folders.values(), *keys.split()]
+    _, few, many = json.loads(jobs.finish(jobs.start(command))[0].stdout)
+    assert many["set-up"] < 50e6 and many["scoring"] < min(50e6, few["scoring"] + 8e6)
+
+
 def build_classes(folder, num_nodes, num_classes):
     rng = np.random.default_rng(0)
     labels = rng.permutation(num_nodes) % num_classes
@@ -124,7 +178,7 @@ def test_many_classes_are_scored_and_predicted_inside_the_budget(tmp_path):
     keys = "device=cpu model.hidden=8 train.max_steps=1 train.batch_size=16 task.calibrate=true infer.memory=40MB"
     command = [sys.executable, "-c", MEASURED_JOBS, few, many, tmp_path / "runs", *keys.split()]
     before, after = json.loads(jobs.finish(jobs.start(command))[0].stdout)
-    assert after - before < 90e6
+    assert after - before < 40e6
     run = tmp_path / "runs" / "1"
     scored = pq.read_table(run / "predictions" / "test.parquet", columns=["id", "label", "prediction"]).sort_by("id")
     inferred = pq.read_table(run / "embeddings" / "node", columns=["id", "prediction"]).sort_by("id")
