@@ -145,4 +145,5 @@ def _list_declarations(slot: str) -> list[str]:
     attributes = vars(Filling) | vars(base_class(slot))
     plain = [name for name, value in attributes.items() if isinstance(value, int | str | frozenset | dict)]
     for_planner = ("linear", "fixed", "defers", "has_matrix", "divisible", "equivariant", "global_support", "layouts")
-    return ["width", *(name for name in plain if not name.startswith("_") and name not in for_planner)]
+    for_bundles = ("takes_bundles", "zero_without_edges")
+    return ["width", *(name for name in plain if not name.startswith("_") and name not in for_planner + for_bundles)]
