@@ -34,7 +34,8 @@ def hide_from_all(tasks: Mapping[str, TaskData], memory: int) -> None:
         else:
             data.messages = first.messages
         others = [other for other in all_data if other is not data]
-        data.withhold(partial(_is_withheld, data, others, end_of_training))
+        unread_by_others = set().union(*(with_reverses(other.unread, data.graph.manifest) for other in others))
+        data.withhold(partial(_is_withheld, data, others, unread_by_others, end_of_training))
 
 
 def join_hidden_edges(parts: Sequence[HiddenEdges | None]) -> HiddenEdges | None:
@@ -64,18 +65,16 @@ def _find_end_of_training(data: TaskData) -> int:
 
 
 def _is_withheld(
-    data: TaskData, others: list[TaskData], end_of_training: int, table: Table, rows: np.ndarray
+    data: TaskData, others: list[TaskData], unread: set[int], end_of_training: int, table: Table, rows: np.ndarray
 ) -> np.ndarray:
-    """Marks those of a task's rows that it must not train on."""
+    """Marks those of a task's rows that it must not train on. The others do not read the relations `unread`."""
     graph = data.graph
-    is_withheld = np.zeros(len(rows), bool)
+    is_withheld = np.full(len(rows), table[0] == "edges" and table[1] in unread)
     if data.timed:
         is_withheld |= ordered_times(graph, graph.column(table, "time").take(rows)) > end_of_training
     for other in others:
-        if table[0] == "edges":
-            is_withheld |= table[1] in with_reverses(other.unread, graph.manifest)
-            if other.hidden:
-                is_withheld |= other.hidden(table[1], rows, *graph.edge_endpoints(table[1], rows))
+        if table[0] == "edges" and other.hidden:
+            is_withheld |= other.hidden(table[1], rows, *graph.edge_endpoints(table[1], rows))
         if data.task.reads_labels and not other.task.is_scored_by_loss:
             is_withheld |= _is_held_out(other, table, rows)
     return is_withheld

@@ -6,12 +6,12 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from sampling.data.column import Column, concatenate_columns
+from sampling.data.column import Column, TransformedColumn, concatenate_columns
 from sampling.data.scratch import HostFile
 from sampling.data.shards import ShardedGraph, Table
 from sampling.distributed.ranks import Ranks
 from sampling.kernels import permutation_slice
-from sampling.spans import find_segment, isin_sorted, offsets_of
+from sampling.spans import find_segment, isin_sorted, offsets_of, slice_between
 
 _ROWS_AT_ONCE = 1 << 18
 
@@ -84,6 +84,12 @@ class SplitIndex:
             for start in range(first, last, size):
                 yield table, numbers[start : min(start + size, last)] - offset
 
+    def select_table(self, numbers: np.ndarray, table: Table) -> np.ndarray:
+        """Returns the rows of those of some sorted numbers that are of one table."""
+        position = self.tables.index(table)
+        first, last = self.table_offsets[position : position + 2]
+        return slice_between(numbers, first, last) - first
+
     def by_table(self, numbers: np.ndarray) -> list[np.ndarray]:
         """Turns sorted numbers into the rows of each table."""
         pieces = np.split(numbers, np.searchsorted(numbers, self.table_offsets[1:-1]))
@@ -96,16 +102,19 @@ class JoinedColumn:
     def __init__(self, graph: ShardedGraph, tables: list[Table], name: str) -> None:
         self._columns = columns = [graph.column(table, name) for table in tables]
         self._offsets = offsets_of(np.array([column.bounds[-1] for column in columns]))
-        self._joined = columns[0] if len(columns) == 1 else None
-        layouts = {(type(column), column.shape, column.element) for column in columns}
-        if self._joined is None and layouts == {(Column, columns[0].shape, columns[0].element)}:
-            self._joined = concatenate_columns(columns)
         self._element = np.result_type(*{column.element for column in columns})
+        self._joined = columns[0] if len(columns) == 1 else None
+        self._transform: Callable[[np.ndarray], np.ndarray] | None = None
+        kinds = {(type(each), each.shape, each.element, getattr(each, "transform", None)) for each in columns}
+        if self._joined is None and len(kinds) == 1 and type(columns[0]) in (Column, TransformedColumn):
+            self._joined = concatenate_columns(columns)
+            self._transform = getattr(columns[0], "transform", None)
 
     def take(self, numbers: np.ndarray) -> np.ndarray:
-        """Returns a copy of some local rows."""
+        """Returns a copy of some local rows. Only columns that differ in kind take a call each."""
         if self._joined is not None:
-            return self._joined.take(numbers)
+            rows = self._joined.take(numbers)
+            return rows if self._transform is None else self._transform(rows).astype(self._element, copy=False)
         rows = np.empty((len(numbers), *self._columns[0].shape), self._element)
         for table, places in group_positions(find_segment(self._offsets, numbers)):
             rows[places] = self._columns[table].take(numbers[places] - self._offsets[table])

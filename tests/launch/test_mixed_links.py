@@ -11,6 +11,9 @@ import safetensors.torch
 import torch
 
 from launch.api import Job
+from sampling.data.column import TransformedColumn
+from sampling.data.shards import ShardedGraph
+from sampling.examples.split_index import JoinedColumn
 from sampling.neighbors.filters import Subgraph
 from tests import jobs
 from tests.graphs import Stored, build, write
@@ -160,6 +163,22 @@ def test_a_subgraph_has_the_training_edges_between_its_nodes(mixed, ranks):
     inside = pa.table(examples.identify(examples.find_inside(Subgraph(nodes)))).to_pylist()
     expected = [(key[1], u, v) for key, u, v in list_training_edges(rows) if u in ids[key[0]] and v in ids[key[2]]]
     assert expected and sorted((row["relation"], row["src"], row["dst"]) for row in inside) == sorted(expected)
+
+
+@pytest.mark.parametrize("shares_transform", [True, False])
+def test_a_transformed_column_is_read_across_relations(mixed, ranks, shares_transform):
+    graph = ShardedGraph(str(mixed[0]), ranks)
+    tables = [graph.edges(index) for index in (4, 0, 9)]
+    transforms = [np.negative, np.negative if shares_transform else np.square, np.negative]
+    stored = [graph.column(table, "src") for table in tables]
+    view = graph.with_columns(
+        {(table, "src"): TransformedColumn(*given) for table, *given in zip(tables, stored, transforms, strict=True)}
+    )
+    expected = np.concatenate(
+        [f(each.take(np.arange(each.bounds[-1]))) for each, f in zip(stored, transforms, strict=True)]
+    )
+    numbers = np.random.default_rng(0).permutation(len(expected))
+    assert JoinedColumn(view, tables, "src").take(numbers).tolist() == expected[numbers].tolist()
 
 
 def test_ten_times_the_relations_are_planned_and_ranked_with_no_more_calls(tmp_path, ranks):
