@@ -87,16 +87,12 @@ class Job:
     def partition(self) -> dict[str, Any]:
         """Builds the store from the config's tables, as `ugnn partition` does, and returns its summary.
 
-        Rank 0 does the work, and the others wait for it for at most `timeout` seconds.
+        The ranks share the work, so all of them must be able to read the tables and to write the store.
         """
-        self.ranks.set_timeout(self.config.timeout)
-        summary = None
-        with self.ranks.fail_together():
-            if self.ranks.rank == 0:
-                summary = partition(self.config)
+        summary = partition(self.config, self.ranks)
         for opened in ("graph", "_loaders", "_training_loader"):  # They were of any earlier store at that path.
             vars(self).pop(opened, None)
-        return self.ranks.main.gather_json(summary)[0]
+        return summary
 
     def train(self, module: nn.Module | None = None) -> dict[str, Any]:
         """Trains or resumes the run, as `ugnn train` does, and returns its metrics.

@@ -6,12 +6,29 @@ from typing import Any
 from launch import console
 from launch.config import Config
 from partition.build import build_store
+from partition.errors import DataError
+from partition.external.team import Team, TeamError
 from partition.store.reader import Store
 from partition.store.summary import summarize
+from sampling.distributed.ranks import JobError, Ranks
 
 
-def partition(config: Config) -> dict[str, Any]:
-    """Builds the store, and returns its summary."""
+def partition(config: Config, ranks: Ranks | None = None) -> dict[str, Any]:
+    """Builds the store, and returns its summary. With `ranks` it is a collective, and they share the work."""
+    if ranks is None:
+        return _build(config, Team())
+    ranks.set_timeout(config.timeout)
+    team = Team(ranks.main, ranks.hosts)
+    try:
+        with team.fail_together():
+            return _build(config, team)
+    except (DataError, OSError) as error:
+        if team.size == 1 or isinstance(error, TeamError):
+            raise JobError(str(error)) from error
+        raise
+
+
+def _build(config: Config, team: Team) -> dict[str, Any]:
     with console.progress() as bars, console.abridge_log("partition"):
         store = build_store(
             config.data,
@@ -21,10 +38,11 @@ def partition(config: Config) -> dict[str, Any]:
             overwrite=config.overwrite,
             threads=config.threads,
             watch=partial(console.watched, bars),
+            team=team,
         )
     if config.verify:
-        _verify(store)
-    return summarize(store)
+        _verify(store, slice(team.rank, None, team.size))
+    return team.gather_json(summarize(store) if team.rank == 0 else None)[0]
 
 
 def inspect(config: Config) -> dict[str, Any]:
@@ -35,6 +53,6 @@ def inspect(config: Config) -> dict[str, Any]:
     return summarize(store) | {"verified": bool(config.verify)}
 
 
-def _verify(store: Store) -> None:
+def _verify(store: Store, share: slice = slice(None)) -> None:
     with console.progress() as bars, console.watched(bars, "verifying") as tell:
-        store.verify(tell)
+        store.verify(tell, share)

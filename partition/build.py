@@ -1,23 +1,29 @@
-"""Builds a store from tables, in stages: read the nodes, read the edges, place the nodes, write."""
+"""Builds a store from tables, in stages: read the nodes, read the edges, place the nodes, write.
+
+Any number of ranks can share each stage, and they build the store that one rank would.
+"""
 
 import logging
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-from partition.assign import Placement, place_nodes, require_library_memory
+from partition.assign import place_nodes, require_library_memory
 from partition.config import DataConfig, PartitionConfig
 from partition.expander import build_expander, require_plain
 from partition.external.budget import Budget, Size, format_bytes, require_disk
-from partition.external.workspace import Watch, Workspace, scratch_folder, unwatched
+from partition.external.scratch import ScratchFolders
+from partition.external.team import Team
+from partition.external.workspace import Watch, Workspace, digest, timed_stage, unwatched
 from partition.files.location import Location
-from partition.graph import Edges, EdgeType, Graph
+from partition.graph import Graph
 from partition.ingest import GraphReader, Sources, open_sources
 from partition.ingest.overlap import refuse_store_among_tables
 from partition.store.manifest import KIND
-from partition.store.publish import Publication
+from partition.store.publish import STAGING, Publication
 from partition.store.reader import Store
 from partition.store.summary import list_table_lines
-from partition.store.write import write_store
+from partition.store.write import Draft, write_store
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +37,9 @@ def build_store(
     threads: int | None = None,
     watch: Watch = unwatched,
     sources: Sources | None = None,
+    team: Team | None = None,
 ) -> Store:
-    """Partitions a graph and returns its store. After a kill, the same call continues.
+    """Partitions a graph and returns its store. After a kill, the same call continues, on any ranks.
 
     Args:
         data: The tables, and how to read them.
@@ -40,72 +47,71 @@ def build_store(
         store: The folder or URL to write.
         seed: Decides the placement, any drawn split and any expander.
         overwrite: Whether to replace a store that is there.
-        threads: The most threads to use. None means one for each core.
+        threads: The most threads for each rank. None shares out the host's cores.
         watch: Shows progress.
         sources: Stands in for the tables that `data` would name.
+        team: The ranks that share the work, which all make this call. By default, this process alone.
     """
-    publication = Publication(Location.of(store), KIND, overwrite)
-    refuse_store_among_tables(data, publication.root)
-    publication.check()
-    like = None if data.like is None else Store(data.like)
-    work = Workspace(scratch_folder(publication.root, config.scratch), Budget(config.memory, threads), watch)
-    reader = GraphReader(work, sources or open_sources(data, work.folder, work.team), data, like, seed)
-    _check_resources(work, reader.estimate(), data, config, publication.root)
-    inputs = [
-        version("unified-gnn"),
-        data.model_dump(),
-        reader.sources.stamp(),
-        like and like.manifest.fingerprint,
-        seed,
-    ]
-    with work.hold():
-        nodes = work.stage("nodes", inputs, Graph, reader.read_nodes)
-        graph = work.stage("edges", inputs, Graph, lambda: reader.read_edges(nodes))
-        size = graph.measure(work.team)
-        work.budget.plan(size)
-        if data.expander:
-            require_plain(graph)
-        log.info(f"Read {graph.num_nodes:,} nodes and {size.edges:,} edge rows")
-        placement_inputs = [inputs, config.model_dump(exclude={"scratch"})]
-        placement = work.stage(
-            "placement", placement_inputs, Placement, lambda: place_nodes(work, graph, config, seed, inputs)
-        )
-        work.drop("adjacency")
-        if data.expander:  # After the placement, which random edges would only blur.
-            graph.edges.append(build_expander(work, graph, data.expander, seed))
-        log.info(f"Writing {publication.root}")
-        write_store(work, _split_relations(work, graph), placement, publication)
-    for line in list_table_lines(graph.tables):
-        log.info(line)
+    team = team or Team()
+    with team.fail_together():
+        root = Location.of(store)
+        refuse_store_among_tables(data, root)
+        with Draft(Publication(root, KIND, overwrite), team) as draft, team.fail_together():
+            like = None if data.like is None else Store(data.like)
+            scratch = ScratchFolders(root, config.scratch, team)
+            work = Workspace(scratch.own, Budget(config.memory, threads, team), watch, team)
+            reader = GraphReader(work, sources or open_sources(data, work.folder, team), data, like, seed)
+            stamp = reader.sources.stamp()
+            inputs = [version("unified-gnn"), data.model_dump(), stamp, like and like.manifest.fingerprint, seed]
+            draft.identify(digest([inputs, config.model_dump(exclude={"scratch"})]))
+            scratch.remove_stale()
+            if not draft.is_committed:
+                _check_resources(work, reader.estimate(), data, config, root, scratch.is_in_store)
+            with work.hold():
+                if not draft.is_committed:
+                    _run_stages(work, reader, config, inputs, draft)
+            scratch.remove_all()
+    root.fs.invalidate_cache()
     return Store(store)
 
 
-class _OneRelation(Edges, EdgeType):
-    """What the writer takes."""
+def _run_stages(work: Workspace, reader: GraphReader, config: PartitionConfig, inputs: Any, draft: Draft) -> None:
+    data = reader.data
+    nodes = work.stage("nodes", inputs, Graph, reader.read_nodes)
+    graph = work.stage("edges", inputs, Graph, lambda: reader.read_edges(nodes))
+    size = graph.measure(work.team)
+    work.budget.plan(size)
+    if data.expander:
+        require_plain(graph)
+    log.info(f"Read {graph.num_nodes:,} nodes and {size.edges:,} edge rows")
+    placement = draft.load_placement(graph.num_nodes, graph.graphs.count if graph.graphs else 0)
+    if placement is None:
+        with timed_stage("placement"):
+            placement = place_nodes(work, graph, config, reader.seed, inputs)
+    work.drop("adjacency")
+    if data.expander:  # After the placement, which random edges would only blur.
+        graph.edges.append(build_expander(work, graph, data.expander, reader.seed))
+    log.info(f"Writing {draft.publication.root}")
+    with timed_stage("writing"):
+        write_store(work, graph, placement, draft)
+    for line in list_table_lines(graph.tables):
+        log.info(line)
 
 
-def _split_relations(work: Workspace, graph: Graph) -> Graph:
-    relations = []
-    for edges in graph.edges:
-        for code, relation in enumerate(edges.relations):
-            spills = {"src": edges.src, "dst": edges.dst, **edges.columns}
-            if edges.codes is not None:
-                is_own = edges.codes.mapped() == code
-                spills = {name: work.spill().append(spill.mapped()[is_own]) for name, spill in spills.items()}
-            own = {"src": spills.pop("src"), "dst": spills.pop("dst"), "columns": spills, "codes": None}
-            relations.append(_OneRelation(**dict(edges) | dict(relation) | own))
-    return graph.model_copy(update={"edges": relations})
-
-
-def _check_resources(work: Workspace, size: Size, data: DataConfig, config: PartitionConfig, root: Location) -> None:
-    """Plans the budget from an estimate, and refuses early what memory or disk cannot hold."""
+def _check_resources(
+    work: Workspace, size: Size, data: DataConfig, config: PartitionConfig, root: Location, is_scratch_shared: bool
+) -> None:
+    """Plans the budget from an estimate, and refuses early what memory or disk cannot hold. Collective."""
+    team = work.team
     work.budget.plan(size)
     if config.method == "multilevel":  # Where edges are listed both ways, there are no more than the rows.
         require_library_memory(work.budget, size.nodes, size.edges)
-    scratch = size.scratch_bytes(data.both_ways)
-    store = size.store_bytes(data.both_ways)
-    needs = {"scratch files": (work.folder, max(scratch - work.used_bytes(), 0))}
+    ranks_on_disk = range(team.size) if is_scratch_shared else team.local_ranks
+    scratch = size.scratch_bytes(config.parts) * len(ranks_on_disk) // team.size
+    used = team.gather_json(work.used_bytes())
+    needs = {"scratch files": (work.folder, max(scratch - sum(used[rank] for rank in ranks_on_disk), 0))}
     if root.is_local:
-        needs["the store"] = (Path(root.path), store)
+        staged = sum(file.stat().st_size for file in Path(root.path, STAGING).glob("*/*"))
+        needs["the store"] = (Path(root.path), max(size.store_bytes(data.both_ways) - staged, 0))
     require_disk(needs)
     log.info(f"About {size.edges:,} edge rows; up to {format_bytes(scratch)} of scratch files in {work.folder}")

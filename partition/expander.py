@@ -16,14 +16,18 @@ def require_plain(graph: Graph) -> None:
 
 
 def build_expander(work: Workspace, graph: Graph, cycles: int, seed: int) -> Edges:
-    """Returns random cycles through all the nodes, both ways round. They do not depend on the parts."""
+    """Returns random cycles through all the nodes, both ways round. Each rank keeps a share of them.
+
+    They depend on neither the parts nor the ranks.
+    """
     ((ntype, nodes),) = graph.nodes.items()
     src = work.spill()
     dst = work.spill()
     rng = np.random.default_rng(seed)
     order = np.arange(nodes.count, dtype=np.int32)
+    share = work.team.share(nodes.count)
     for _ in range(cycles):
         rng.shuffle(order)
-        src.append(order)
-        dst.append(np.roll(order, 1))
+        src.append(order[share.start : share.stop])
+        dst.append(np.roll(order, 1)[share.start : share.stop])
     return Edges(src_type=ntype, dst_type=ntype, relations=[EdgeType(name=EXPANDER)], src=src, dst=dst, mirrored=True)

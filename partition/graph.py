@@ -103,11 +103,6 @@ class Graph(BaseModel):
     def num_nodes(self) -> int:
         return sum(nodes.count for nodes in self.nodes.values())
 
-    def split_by_type(self, values: np.ndarray) -> dict[str, np.ndarray]:
-        """Splits an array over all nodes, type after type."""
-        ends = np.cumsum([nodes.count for nodes in self.nodes.values()])
-        return dict(zip(self.nodes, np.split(values, ends[:-1]), strict=True))
-
     def measure(self, team: Team) -> Size:
         """Returns the size of the whole graph. Collective."""
 
@@ -123,5 +118,5 @@ class Graph(BaseModel):
             node_bytes=team.sum(sparse_bytes + sum_bytes(tables) + id_bytes),
             edges=team.sum(sum(len(edges.src) for edges in listed_edges)),
             edge_bytes=team.sum(sum_bytes(listed_edges)),
-            relation_nodes=sum(self.nodes[edges.dst_type].count for edges in self.edges),
+            relation_nodes=sum(self.nodes[edges.dst_type].count * len(edges.relations) for edges in self.edges),
         )

@@ -59,6 +59,13 @@ def _serve(config: Config) -> None:
     serve(config)
 
 
+def _report(command: str, config: Config, result: Any) -> None:
+    if command in ("partition", "inspect") and config.format != "json":
+        result = abridge_summary(result)
+    if result is not None:
+        console.report(result, config.format)
+
+
 def run_alone(command: str, arguments: list[str]) -> None:
     """Runs a command that takes one process, and prints its result."""
     console.start_logging(True)
@@ -66,10 +73,7 @@ def run_alone(command: str, arguments: list[str]) -> None:
         config = Config.of(read_arguments(arguments))
         _refuse_idle_verify(command, config, arguments)
         result = import_job(command)(config)
-        if command in ("partition", "inspect") and config.format != "json":
-            result = abridge_summary(result)
-        if result is not None:
-            console.report(result, config.format)
+        _report(command, config, result)
     except Exception as error:
         out_of_memory = explain_out_of_memory(error, command)
         if not (out_of_memory or isinstance(error, (*USER_ERRORS, JobError))):
@@ -100,7 +104,7 @@ def run_on_ranks(command: str, arguments: list[str]) -> None:
             config = Config.of(read_arguments(arguments))
         result = import_job(command)(config, ranks)
         if ranks.rank == 0:
-            console.report(result, config.format)
+            _report(command, config, result)
     except Exception as error:
         out_of_memory = explain_out_of_memory(error, command)
         if isinstance(error, JobError):

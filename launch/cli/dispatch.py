@@ -25,7 +25,9 @@ def main(argv: list[str] | None = None) -> None:
         print(help_for(command))
     else:
         commands = _import_commands(command)
-        run = commands.run_on_ranks if COMMANDS[command].on_ranks else commands.run_alone
+        # A lone build has no use for a process group, and so opens no port.
+        is_lone_build = command == "partition" and os.environ.get("WORLD_SIZE", "1") == "1"
+        run = commands.run_on_ranks if COMMANDS[command].on_ranks and not is_lone_build else commands.run_alone
         try:
             run(command, arguments)
         except KeyboardInterrupt:

@@ -45,7 +45,8 @@ COMMANDS = {
     "partition": Command(
         "build a store from tables",
         "data.dir=DIR store=DIR",
-        "store data partition seed threads verify overwrite format",
+        "store data partition seed threads timeout verify overwrite format",
+        True,
     ),
     "inspect": Command("describe a store, and check it", "store=DIR verify=true", "store verify format"),
     "train": Command("train a model, or resume a run", "store=DIR run=DIR", f"{_TRAINING} timeout format", True),

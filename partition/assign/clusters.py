@@ -4,6 +4,7 @@ import numpy as np
 
 from partition.assign.levels import Level
 from partition.caching import compiled
+from partition.external.team import Team
 from partition.mixing import chance, mix
 
 _MOST_NEIGHBOURS = 1 << 14  # A hub asks an even sample of its neighbours.
@@ -14,7 +15,7 @@ _AT_ONCE = -1  # in place of a turn
 
 
 def find_clusters(level: Level, sizes: np.ndarray, cap: float, rounds: int, key: int, parts: np.ndarray) -> np.ndarray:
-    """Returns each node's cluster, numbered from 0.
+    """Returns each node's cluster, numbered from 0. Collective.
 
     Args:
         level: The graph.
@@ -32,6 +33,7 @@ def find_clusters(level: Level, sizes: np.ndarray, cap: float, rounds: int, key:
         num_moved = _sweep(level, sizes, cap, parts, labels, cluster_sizes, favourites, sweep_key)
         if num_moved < _SETTLED_SHARE * len(level):
             break
+    favourites = level.work.team.reduce(np.maximum, favourites)
     _group_leftovers(sizes, cap, parts, labels, cluster_sizes, favourites)
     return labels
 
@@ -60,8 +62,9 @@ def _sweep(
 ) -> int:
     """Offers every node a move, and returns how many moved.
 
-    In a large graph, a block's nodes take turns, by a hash. Threads count the votes of all the nodes of one turn, and
-    only then are they moved. So neighbours seldom choose at the same time, and the threads do not change the result.
+    In a large graph, a block's nodes take turns, by a hash. The ranks' threads count the votes of all the nodes of one
+    turn, and only then does every rank move them all. So neighbours seldom choose at the same time, and neither the
+    threads nor the ranks change the result.
     """
     choices = labels.copy()
     state = sizes, cap, parts, labels, cluster_sizes, favourites, key, choices
@@ -71,8 +74,17 @@ def _sweep(
     for span in level.iterate_blocks("clustering"):
         for turn in range(_TURNS):
             level.map_spans(_propagate_labels, *state, turn, span=span, piece_edges=_TURN_PIECE_EDGES)
+            _share_choices(level.work.team, span, labels, choices)
             num_moved += _move_to_choices(*span, sizes, cap, labels, cluster_sizes, choices)
     return num_moved
+
+
+def _share_choices(team: Team, span: tuple[int, int], labels: np.ndarray, choices: np.ndarray) -> None:
+    """Tells the other ranks which of this one's nodes have chosen another cluster, and hears of theirs."""
+    if team.size > 1:
+        nodes = span[0] + np.flatnonzero(choices[slice(*span)] != labels[slice(*span)])
+        for chosen in team.gather(np.stack([nodes.astype(np.int32), choices[nodes]], 1)):
+            choices[chosen[:, 0]] = chosen[:, 1]
 
 
 @compiled

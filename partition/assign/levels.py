@@ -1,56 +1,83 @@
-"""The undirected graph that is partitioned, and its contractions. Edges lie on disk and are read in order."""
+"""The undirected graph that is partitioned, and its contractions. Edges lie on disk and are read in order.
+
+Each rank holds the edges of some of the nodes, and every rank holds the same arrays over all the nodes.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
 
+from partition.assign.owners import find_owners, share_nodes
 from partition.caching import compiled
-from partition.external.csc import EdgeList, sort_edges
-from partition.external.sort import Records, as_bytes, from_bytes, sort
+from partition.external.sort import ExternalSort, Records, as_bytes, from_bytes
 from partition.external.spill import Spill
 from partition.external.workspace import Workspace
-from partition.graph import Graph
 
-_BLOCK_EDGES = 1 << 24
+_LEAST_BLOCK_EDGES = 1 << 24
+_MOST_BLOCKS = 256  # The ranks wait for each other several times in a block.
+_BLOCK_STARTS = 1 << 16  # how many nodes are candidates to start a block
 _PIECE_EDGES = 1 << 18
+_GATHERED_NODES = 1 << 18
+_GATHERED_EDGES = 1 << 20
 
 
 class Adjacency(BaseModel):
     """The distinct neighbours of each node, without the node itself, as compressed sparse rows."""
 
     offsets: Spill
+    """For all the nodes. Those of other ranks have no edges here."""
     neighbours: Spill
     weights: Spill
     """Empty where every edge weighs 1."""
 
 
-class SimpleGraph(Adjacency):
-    """The input graph with no directions, loops or parallel edges."""
+class Rows(NamedTuple):
+    """The edges of some nodes, in memory: node `nodes[i]` has those from `offsets[i]` up to `offsets[i + 1]`."""
 
-    in_degrees: Spill
-    """How many edges the store will hold for each node."""
+    nodes: np.ndarray
+    offsets: np.ndarray
+    neighbours: np.ndarray
+    weights: np.ndarray
 
 
 @dataclass
 class Level:
-    """One graph of the multilevel hierarchy: the input, or a contraction of it."""
+    """One graph of the multilevel hierarchy: the input, or a contraction of it.
+
+    Making one is a collective, as are its methods from `iterate_blocks` on. A level that is not large is copied to
+    every rank, and its `work` then has a team of one.
+    """
 
     work: Workspace
     adjacency: Adjacency
     loads: np.ndarray
     """[nodes, kinds of load], scaled so that a part's even share of each kind is 1."""
 
+    def __post_init__(self) -> None:
+        team = self.work.team
+        self.num_edges = team.sum(len(self.adjacency.neighbours))
+        self.is_weighted = team.any(len(self.adjacency.weights) > 0)
+        if team.size > 1 and not self.is_large:
+            self.adjacency = self.gather_adjacency(is_wanted=True)
+            self.work = self.work.alone()
+            del self.arrays
+
     def __len__(self) -> int:
         return len(self.loads)
 
-    @property
-    def num_edges(self) -> int:
-        return len(self.adjacency.neighbours)
+    @cached_property
+    def is_own(self) -> np.ndarray:
+        """Returns a mask of the nodes whose edges this rank holds."""
+        team = self.work.team
+        is_own = np.ones(len(self), bool)
+        for first, last in self.work.spans(len(self) if team.size > 1 else 0, 16):
+            is_own[first:last] = find_owners(np.arange(first, last), 0, len(self), team.size) == team.rank
+        return is_own
 
     @cached_property
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -58,7 +85,7 @@ class Level:
         return self.adjacency.offsets.mapped(), self.adjacency.neighbours.mapped(), self.adjacency.weights.mapped()
 
     def spans(self, edges: int, first: int = 0, last: int | None = None) -> list[tuple[int, int]]:
-        """Cuts a run of nodes into runs of about this many edges."""
+        """Cuts a run of nodes into runs with about this many of this rank's edges."""
         offsets = self.arrays[0]
         last = len(self) if last is None else last
         cuts = np.searchsorted(offsets, np.arange(offsets[first] + edges, offsets[last], edges))
@@ -66,7 +93,7 @@ class Level:
 
     @property
     def is_large(self) -> bool:
-        """Whether a sweep over its edges is worth sharing among threads."""
+        """Whether a sweep over its edges is worth sharing among threads and ranks."""
         return self.num_edges > 4 * _PIECE_EDGES
 
     def map_spans(
@@ -84,14 +111,50 @@ class Level:
     def iterate_blocks(self, description: str) -> Iterator[tuple[int, int]]:
         """Yields runs of nodes whose edges stay in memory while they are read several times, and shows progress."""
         with self.work.watch(description) as report_progress:
-            for span in self.spans(_BLOCK_EDGES):
+            for span in self._blocks:
                 yield span
                 report_progress(span[1] / len(self))
+
+    @cached_property
+    def _blocks(self) -> list[tuple[int, int]]:
+        """They follow from the edges of all the ranks together, and so are the same for any number of ranks."""
+        starts = np.arange(0, len(self), 1 + len(self) // _BLOCK_STARTS)
+        edges_before = self.work.team.reduce(np.add, self.arrays[0][starts])
+        block_of_start = edges_before // max(_LEAST_BLOCK_EDGES, self.num_edges // _MOST_BLOCKS)
+        _, firsts = np.unique(block_of_start, return_index=True)
+        return list(pairwise([*starts[firsts].tolist(), len(self)]))
+
+    def gather_rows(self, first: int, last: int, is_wanted: np.ndarray) -> Iterator[Rows]:
+        """Yields the edges of some nodes from `first` to `last` on every rank, in order and a few at a time.
+
+        Each rank marks those of its own nodes that are wanted, in a mask over all the nodes.
+        """
+        team = self.work.team
+        offsets, neighbours, weights = self.arrays
+        for start in range(first, last, _GATHERED_NODES):
+            own = start + np.flatnonzero(is_wanted[start : min(start + _GATHERED_NODES, last)])
+            nodes, degrees = team.concatenate(np.stack([own, offsets[own + 1] - offsets[own]], 1)).T
+            order = nodes.argsort(kind="stable")
+            piece_of_node = degrees[order].cumsum() // _GATHERED_EDGES
+            for piece in np.split(order, np.flatnonzero(np.diff(piece_of_node)) + 1) if len(order) else []:
+                low, high = np.searchsorted(own, [nodes[piece[0]], nodes[piece[-1]] + 1])
+                _, own_neighbours, own_weights = _take_rows(own[low:high], offsets, neighbours, weights)
+                # They arrive rank after rank, as the nodes have.
+                arrival = np.sort(piece)
+                arrived = [np.r_[0, degrees[arrival].cumsum()], team.concatenate(own_neighbours)]
+                arrived.append(team.concatenate(own_weights) if self.is_weighted else own_weights)
+                yield Rows(nodes[piece], *_take_rows(np.searchsorted(arrival, piece), *_as_read_only(arrived)))
+
+    def gather_adjacency(self, is_wanted: bool) -> Adjacency:
+        """Returns the edges of all the ranks where they are wanted, and none elsewhere."""
+        pieces = self.gather_rows(0, len(self), np.diff(self.arrays[0]) > 0)
+        chunks = ((rows.nodes.repeat(np.diff(rows.offsets)), *rows[2:]) for rows in pieces if is_wanted)
+        return write_adjacency(self.work, len(self), chunks)
 
     def contract(self, clusters: np.ndarray) -> "Level":
         """Returns the level that has one node for each cluster. `clusters` numbers them from 0."""
         num_clusters = int(clusters.max()) + 1
-        is_weighted = len(self.adjacency.weights) > 0
+        is_weighted = self.is_weighted
 
         def make_records(span: tuple[int, int]) -> Records:
             keys, weights = _find_edges_between_clusters(*span, *self.arrays, clusters)
@@ -102,8 +165,9 @@ class Level:
             return _merge_parallel_edges(keys, weights)
 
         spans = self.spans(self.work.budget.chunk_bytes // 12)
-        chunks = sort(self.work, "contracting", spans, make_records, merge_edges)
-        adjacency = write_adjacency(self.work, num_clusters, chunks)
+        shares = share_nodes(self.work.team, num_clusters, 32)
+        sort = ExternalSort(self.work, "contracting", 4 * is_weighted, shares, make_records, merge_edges)
+        adjacency = write_adjacency(self.work, num_clusters, (chunk for _, chunk in sort.run(spans)))
         loads = sum_loads(self.loads, clusters, num_clusters).astype("f4")
         return Level(self.work, adjacency, loads)
 
@@ -118,42 +182,45 @@ def write_adjacency(work: Workspace, num_nodes: int, chunks: Iterable[tuple[np.n
     neighbours = work.spill("i4")
     weights = work.spill("f4")
     for nodes, chunk_neighbours, chunk_weights in chunks:
-        _count_occurrences(nodes, offsets[1:])
+        count_occurrences(nodes, offsets[1:])
         neighbours.append(chunk_neighbours)
         weights.append(chunk_weights)
-    return Adjacency(offsets=work.spill().append(np.cumsum(offsets)), neighbours=neighbours, weights=weights)
+    np.cumsum(offsets, out=offsets)
+    return Adjacency(offsets=work.spill().append(offsets), neighbours=neighbours, weights=weights)
 
 
-def build_simple_graph(work: Workspace, graph: Graph) -> SimpleGraph:
-    """Joins all relations into one undirected graph, whose nodes are numbered type after type.
+def _as_read_only(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """A kernel would be compiled once more for arrays that, unlike mapped ones, can be written."""
+    for array in arrays:
+        array.flags.writeable = False
+    return arrays
 
-    The order and the direction of the rows do not matter.
-    """
-    sizes = [nodes.count for nodes in graph.nodes.values()]
-    add_offset = {ntype: partial(np.add, sum(sizes[:index])) for index, ntype in enumerate(graph.nodes)}
-    in_degrees = np.zeros(sum(sizes), np.int64)
-    is_mirrored = any(edges.mirrored for edges in graph.edges)
-    if not is_mirrored:
-        for edges in graph.edges:
-            for span in work.spans(len(edges.dst), 4):
-                _count_occurrences(edges.dst.read(*span), graph.split_by_type(in_degrees)[edges.dst_type])
-    edge_lists = [
-        EdgeList(edges.src, edges.dst, add_offset[edges.src_type], add_offset[edges.dst_type])
-        for edges in graph.edges
-        if not edges.is_reverse
-    ]
-    # The edges' data decides which rows pair off, and so the degrees.
-    data = graph.edges[0].columns if is_mirrored else {}
 
-    def simplify_chunks() -> Iterator[tuple[np.ndarray, ...]]:
-        for chunk in sort_edges(work, "sorting edges", edge_lists, data, mirror=True):
-            if is_mirrored:
-                _count_occurrences(chunk.dst, in_degrees)
-            num_kept = _drop_loops_and_repeats(chunk.dst, chunk.src)
-            yield chunk.dst[:num_kept], chunk.src[:num_kept], np.empty(0, np.float32)
+def _take_rows(rows: np.ndarray, offsets: np.ndarray, neighbours: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
+    """Returns the offsets, the neighbours and any weights of some rows."""
+    new_offsets = np.r_[0, (offsets[rows + 1] - offsets[rows]).cumsum()]
+    new_neighbours = np.empty(new_offsets[-1], np.int32)
+    new_weights = np.empty(new_offsets[-1] if len(weights) else 0, np.float32)
+    _copy_rows(rows, offsets, neighbours, weights, new_neighbours, new_weights)
+    return _as_read_only([new_offsets, new_neighbours, new_weights])
 
-    adjacency = write_adjacency(work, len(in_degrees), simplify_chunks())
-    return SimpleGraph(**dict(adjacency), in_degrees=work.spill().append(in_degrees))
+
+@compiled
+def _copy_rows(
+    rows: np.ndarray,
+    offsets: np.ndarray,
+    neighbours: np.ndarray,
+    weights: np.ndarray,
+    new_neighbours: np.ndarray,
+    new_weights: np.ndarray,
+) -> None:
+    num_copied = 0
+    for row in rows:
+        for edge in range(offsets[row], offsets[row + 1]):
+            new_neighbours[num_copied] = neighbours[edge]
+            if len(weights):
+                new_weights[num_copied] = weights[edge]
+            num_copied += 1
 
 
 @compiled
@@ -167,25 +234,9 @@ def sum_loads(loads: np.ndarray, groups: np.ndarray, num_groups: int) -> np.ndar
 
 
 @compiled
-def _count_occurrences(nodes: np.ndarray, counts: np.ndarray) -> None:
+def count_occurrences(nodes: np.ndarray, counts: np.ndarray) -> None:
     for node in nodes:
         counts[node] += 1
-
-
-@compiled
-def _drop_loops_and_repeats(nodes: np.ndarray, neighbours: np.ndarray) -> int:
-    """Moves to the front the edges that are neither loops nor repeats, and returns their number."""
-    num_kept = 0
-    for edge in range(len(nodes)):
-        node = nodes[edge]
-        neighbour = neighbours[edge]
-        if node != neighbour and not (
-            num_kept and nodes[num_kept - 1] == node and neighbours[num_kept - 1] == neighbour
-        ):
-            nodes[num_kept] = node
-            neighbours[num_kept] = neighbour
-            num_kept += 1
-    return num_kept
 
 
 @compiled
@@ -211,7 +262,7 @@ def _find_edges_between_clusters(
 @compiled
 def _merge_parallel_edges(keys: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Turns each run of equal keys into one edge. Returns the nodes, the neighbours and the summed weights."""
-    nodes = np.empty(len(keys), np.int32)
+    nodes = np.empty(len(keys), np.int64)
     neighbours = np.empty(len(keys), np.int32)
     sums = np.empty(len(keys), np.float32)
     num_merged = 0

@@ -1,5 +1,6 @@
 """Hands a graph that fits in memory to KaMinPar."""
 
+import threading
 from collections.abc import Iterator
 from importlib.util import find_spec
 
@@ -12,6 +13,7 @@ from partition.mixing import chance
 
 _TOTAL_WEIGHT = 2**29  # KaMinPar adds weights in 32 bits.
 _BUCKETS_PER_DOUBLING = 16
+_LIBRARY_LOCK = threading.Lock()  # Its seed belongs to the whole process.
 
 
 def has_kaminpar() -> bool:
@@ -26,7 +28,7 @@ def require_library_memory(budget: Budget, nodes: int, edges: int) -> None:
 
 
 def partition_with_kaminpar(level: Level, sizes: np.ndarray, num_parts: int, tolerance: float, seed: int) -> np.ndarray:
-    """Returns each node's part. The parts are even in `sizes`, to within `tolerance`."""
+    """Returns each node's part. The parts are even in `sizes`, to within `tolerance`. The level is whole."""
     import kaminpar  # Every command imports this module, and only a build needs the library.
 
     offsets, _, weights = level.arrays
@@ -46,14 +48,18 @@ def partition_with_kaminpar(level: Level, sizes: np.ndarray, num_parts: int, tol
         file.append(np.ceil(weights * edge_scale).astype(np.int32))
     graph = kaminpar.load_graph(file.path, kaminpar.GraphFileFormat.PARHIP)
     file.remove()
-    kaminpar.reseed(seed % 2**31)
-    partitioner = kaminpar.KaMinPar(1, kaminpar.default_context())  # With more threads, each run differs.
-    return np.array(partitioner.compute_partition(graph, num_parts, tolerance), np.int32)
+    with _LIBRARY_LOCK:
+        kaminpar.reseed(seed % 2**31)
+        partitioner = kaminpar.KaMinPar(1, kaminpar.default_context())  # With more threads, each run differs.
+        return np.array(partitioner.compute_partition(graph, num_parts, tolerance), np.int32)
 
 
 def keep_heaviest_edges(level: Level, max_edges: int, key: int) -> Level:
-    """Returns the same nodes with about `max_edges` of the heaviest edges. Among equals, chance decides."""
-    histogram = np.sum(level.map_spans(_count_buckets), 0)
+    """Returns the same nodes with about `max_edges` of the heaviest edges. Among equals, chance decides.
+
+    Collective.
+    """
+    histogram = level.work.team.reduce(np.add, np.sum(level.map_spans(_count_buckets), 0))
     num_at_or_above = np.cumsum(histogram[::-1])[::-1]
     # All edges above this bucket are kept, and a share of those in it.
     bucket = int(np.flatnonzero(num_at_or_above > max_edges)[-1])
@@ -95,7 +101,7 @@ def _select_heaviest(
     """Returns the edges above `bucket`, and a `share` of those in it. An edge stays or goes with its reverse."""
     num_edges = offsets[last] - offsets[first]
     num_kept = 0
-    nodes = np.empty(num_edges, np.int32)
+    nodes = np.empty(num_edges, np.int64)
     kept_neighbours = np.empty(num_edges, np.int32)
     kept_weights = np.empty(num_edges, np.float32)
     for node in range(first, last):

@@ -1,23 +1,24 @@
 """Assigns nodes to parts by one of three methods: multilevel, streaming or hash.
 
-The same graph and seed give the same placement, on any number of threads.
+The same graph and seed give the same placement, on any number of threads and ranks.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
 
+from partition.assign.adjacency import SimpleGraph, build_simple_graph
 from partition.assign.clusters import find_clusters, order_by_community
 from partition.assign.growing import grow_parts
-from partition.assign.levels import Level, SimpleGraph, build_simple_graph, write_adjacency
+from partition.assign.levels import Level, write_adjacency
 from partition.assign.library import has_kaminpar, keep_heaviest_edges, partition_with_kaminpar, require_library_memory
 from partition.assign.refine import Refinement
 from partition.config import PartitionConfig
-from partition.external.spill import Spill
+from partition.external.team import Team
 from partition.external.workspace import Workspace
-from partition.graph import Graph
+from partition.graph import Graph, Nodes
 
 CLUSTER_SIZE = 256
 TOLERANCE = 0.03
@@ -36,63 +37,70 @@ _GROWN_EDGES = 1 << 17  # The coarsest of those is worth several tries.
 _ANY_PART = np.empty(0, np.int16)
 
 
-class Placement(BaseModel):
+@dataclass
+class Placement:
     """Each node's part and cluster. The arrays run over all nodes, type after type, in the order they were read."""
 
     method: str
     num_parts: int
-    parts: Spill
-    clusters: Spill
-    graphs: Spill | None = None
-    """For a set of small graphs, each one's part."""
     train: list[int]
     """How many training examples each part has."""
+    parts: np.ndarray
+    clusters: np.ndarray
+    graphs: np.ndarray
+    """For a set of small graphs, each one's part. Otherwise it is empty."""
 
 
 def place_nodes(work: Workspace, graph: Graph, config: PartitionConfig, seed: int, inputs: Any) -> Placement:
-    """Partitions all node types together. In a set of small graphs, each graph stays whole.
+    """Partitions all node types together. In a set of small graphs, each graph stays whole. Collective.
 
     `inputs` identifies the graph, so that the adjacency of a killed build can be used again.
     """
+    team = work.team
     adjacency = work.stage("adjacency", inputs, SimpleGraph, lambda: build_simple_graph(work, graph))
-    loads = _measure_loads(graph, adjacency)
+    graph_of_node = None
+    if graph.graphs is not None:
+        graph_of_node = _gather_column(team, graph.nodes.values(), lambda nodes: nodes.columns["graph"].mapped())
+    loads = _measure_loads(team, graph, adjacency, graph_of_node)
     scaled_loads, limits = _scale_loads(loads, config)
-    level = Level(work, adjacency, scaled_loads)
-    partitioner = _Partitioner(config.parts, limits, seed % 2**61)
-    if graph.graphs is None:
+    partitioner = _Partitioner(work, team.min(work.budget.spare), config.parts, limits, seed % 2**61)
+    if graph_of_node is None:
+        level = Level(work, adjacency, scaled_loads)
         method, parts = partitioner.run(level, config.method)
         clusters = find_clusters(level, np.ones(len(level), np.float32), CLUSTER_SIZE, 3, partitioner.seed, parts)
         if partitioner.communities is not None:
             clusters = order_by_community(clusters, partitioner.communities)
-        arrays = {"parts": parts, "clusters": clusters}
+        arrays = [parts, clusters, parts[:0]]
     else:
         method = "hash"
-        parts = partitioner.assign_at_random(level)
-        graph_of_node = _list_graph_of_nodes(graph)
-        arrays = {"parts": parts[graph_of_node], "clusters": graph_of_node, "graphs": parts}
+        parts = partitioner.assign_at_random(scaled_loads)
+        arrays = [parts[graph_of_node], graph_of_node.astype(np.int32), parts]
     trains = loads["train"] > 0
     num_train = np.bincount(parts[trains], loads["train"][trains], config.parts).astype(int).tolist()
-    spills: dict[str, Any] = {name: work.spill().append(values) for name, values in arrays.items()}
-    return Placement(method=method, num_parts=config.parts, train=num_train, **spills)
+    for values in arrays:  # Hosts with other versions of a library might each have come to a result of their own.
+        team.broadcast(values)
+    return Placement(method, config.parts, num_train, *arrays)
 
 
-def _list_graph_of_nodes(graph: Graph) -> np.ndarray:
-    return np.concatenate([nodes.columns["graph"].mapped() for nodes in graph.nodes.values()])
+def _gather_column(team: Team, tables: Iterable[Nodes], read: Callable[[Nodes], np.ndarray]) -> np.ndarray:
+    """Returns a value for each row of all the ranks, table after table. `read` gives those of this rank."""
+    return np.concatenate([team.concatenate(read(nodes)) for nodes in tables])
 
 
-def _measure_loads(graph: Graph, adjacency: SimpleGraph) -> dict[str, np.ndarray]:
+def _measure_loads(
+    team: Team, graph: Graph, adjacency: SimpleGraph, graph_of_node: np.ndarray | None
+) -> dict[str, np.ndarray]:
     """Returns the nodes, edges and training examples that each node, or each graph of a set, brings to its part."""
     in_degrees = adjacency.in_degrees.mapped()
     loads = {
         "nodes": np.ones(len(in_degrees), bool),
         "edges": in_degrees,
-        "train": np.concatenate([nodes.find_training_rows() for nodes in graph.nodes.values()]),
+        "train": _gather_column(team, graph.nodes.values(), Nodes.find_training_rows),
     }
-    if graph.graphs is not None:
-        graph_of_node = _list_graph_of_nodes(graph)
+    if graph.graphs is not None and graph_of_node is not None:
         loads = {name: np.bincount(graph_of_node, load, graph.graphs.count) for name, load in loads.items()}
         if graph.graphs.description.splits:
-            loads["train"] = graph.graphs.find_training_rows()
+            loads["train"] = _gather_column(team, [graph.graphs], Nodes.find_training_rows)
     return loads
 
 
@@ -115,6 +123,11 @@ def _scale_loads(loads: dict[str, np.ndarray], config: PartitionConfig) -> tuple
 
 @dataclass
 class _Partitioner:
+    """All the ranks make the same calls, and get the same results."""
+
+    work: Workspace
+    spare: int
+    """The memory that every rank has for KaMinPar."""
     num_parts: int
     limits: np.ndarray
     seed: int
@@ -125,38 +138,54 @@ class _Partitioner:
         """Returns the method that `method` comes to on this graph, and each node's part."""
         budget = level.work.budget
         if method == "auto":
-            method = "multilevel" if budget.library_bytes(len(level), level.num_edges) <= budget.spare else "streaming"
+            method = "multilevel" if budget.library_bytes(len(level), level.num_edges) <= self.spare else "streaming"
         if method == "hash" or self.num_parts == 1 or len(level) <= self.num_parts or not level.num_edges:
-            return method, self.assign_at_random(level)
+            return method, self.assign_at_random(level.loads)
         if method == "streaming":
             return method, self.assign_by_streaming(level)
         require_library_memory(budget, len(level), level.num_edges)
         return method, self.assign_in_memory(level)
 
-    def assign_at_random(self, level: Level) -> np.ndarray:
+    def assign_at_random(self, loads: np.ndarray) -> np.ndarray:
         """Deals the nodes out at random, and evens the loads without looking at an edge."""
-        parts = np.resize(np.arange(self.num_parts, dtype=np.int16), len(level))
+        parts = np.resize(np.arange(self.num_parts, dtype=np.int16), len(loads))
         np.random.default_rng(self.seed).shuffle(parts)
-        edgeless = replace(level, adjacency=write_adjacency(level.work, len(level), []))
+        edgeless = Level(self.work.alone(), write_adjacency(self.work, len(loads), []), loads)
         Refinement(edgeless, parts, self.num_parts, self.limits, self.seed).run(0)
         edgeless.remove()
         return parts
 
     def assign_in_memory(self, level: Level, thinned: Level | None = None) -> np.ndarray:
         """Returns the best of a few refined tries, whose first partitions see only the edges of `thinned` if given."""
+        num_tries = min(_TRIES, 1 + _TRY_EDGES // level.num_edges)
         tries = []
-        for attempt in range(min(_TRIES, 1 + _TRY_EDGES // level.num_edges)):
-            with level.work.watch("partitioning"):
-                seed = self.seed + attempt
-                if has_kaminpar():
-                    parts = partition_with_kaminpar(
-                        thinned or level, level.loads.mean(1), self.num_parts, TOLERANCE, seed
-                    )
-                else:
-                    parts = self._partition_by_levels(thinned or level, seed)
-            refinement = self._refine(level, parts.astype(np.int16))
+        for attempt, parts in enumerate(self._make_first_partitions(thinned or level, num_tries)):
+            refinement = self._refine(level, parts)
             tries.append((refinement.score(), attempt, refinement.parts))
         return min(tries)[2]
+
+    def _make_first_partitions(self, level: Level, count: int) -> Iterator[np.ndarray]:
+        """Yields several partitions. The hosts share them out, and the first rank of each needs the whole level."""
+        team = self.work.team
+        makers = [team.hosts[attempt % len(team.hosts)][0] for attempt in range(count)]
+        whole = level
+        if level.work.team.size > 1:
+            whole = Level(self.work.alone(), level.gather_adjacency(is_wanted=team.rank in makers), level.loads)
+        made = {}
+        for attempt in np.flatnonzero(np.equal(makers, team.rank)).tolist():
+            seed = self.seed + attempt
+            with self.work.watch("partitioning"):
+                if has_kaminpar():
+                    parts = partition_with_kaminpar(whole, whole.loads.mean(1), self.num_parts, TOLERANCE, seed)
+                else:
+                    parts = self._partition_by_levels(whole, seed)
+            made[attempt] = parts.astype(np.int16)
+        if whole is not level:
+            whole.remove()
+        for attempt, maker in enumerate(makers):
+            parts = made.pop(attempt) if attempt in made else np.empty(len(level), np.int16)
+            team.broadcast(parts, maker)
+            yield parts
 
     def _partition_by_levels(self, level: Level, seed: int) -> np.ndarray:
         """Stands in for KaMinPar: contracts in small steps, grows parts on the coarsest level, and refines the others.
@@ -174,7 +203,7 @@ class _Partitioner:
         if coarse.num_edges:
             parts = self._refine(coarse, self._partition_by_levels(coarse, seed)).parts
         else:
-            parts = self.assign_at_random(coarse)
+            parts = self.assign_at_random(coarse.loads)
         coarse.remove()
         return parts[clusters]
 
@@ -185,14 +214,16 @@ class _Partitioner:
         coarse = level.contract(clusters)
         max_nodes = max(_COARSE_NODES, _COARSE_NODES_PER_PART * self.num_parts)
         if not coarse.num_edges or len(coarse) <= self.num_parts:
-            parts = self.assign_at_random(coarse)
-        elif len(coarse) > max_nodes or budget.library_bytes(2 * len(coarse), 0) > budget.spare:
+            parts = self.assign_at_random(coarse.loads)
+        elif len(coarse) > max_nodes or budget.library_bytes(2 * len(coarse), 0) > self.spare:
             has_shrunk = len(coarse) < 0.8 * len(level)
             parts = self.assign_by_streaming(coarse, cap if has_shrunk else 2 * cap)
         else:
-            max_edges = min(_COARSE_EDGES, budget.spare // budget.library_bytes(0, 2))
+            max_edges = min(_COARSE_EDGES, self.spare // max(budget.library_bytes(0, 2), 1))
             thinned = keep_heaviest_edges(coarse, max_edges, self.seed) if coarse.num_edges > max_edges else None
             parts = self.assign_in_memory(coarse, thinned)
+            if thinned:
+                thinned.remove()
         coarse.remove()
         self.communities = clusters  # The call for the graph itself is the last to get here.
         return self._refine(level, parts[clusters]).parts

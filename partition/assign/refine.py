@@ -18,10 +18,11 @@ _MOST_DISTANT_PARTS = (
 )
 _SHAKE = 0.3  # A cycle's first sweeps may make a node's own cut this much worse.
 _SETTLED_SHARE = 0.001
+_EVERY_NODE = np.empty(0, np.int64)
 
 
 class Refinement:
-    """Improves an assignment of a level's nodes to parts, in place."""
+    """Improves an assignment of a level's nodes to parts, in place. All the level's ranks do so together."""
 
     def __init__(self, level: Level, parts: np.ndarray, num_parts: int, limits: np.ndarray, key: int) -> None:
         """`limits` has the least and the most that a part may hold of each kind of load."""
@@ -30,9 +31,12 @@ class Refinement:
         self.limits = limits
         self.key = key
         self.part_loads = sum_loads(level.loads, parts, num_parts)
-        weights = level.arrays[2]
-        total_weight = float(weights.sum(dtype=float)) if len(weights) else level.num_edges
+        # Weights are whole numbers, so their sums are exact however the ranks divide them.
+        total_weight = self._sum_over_ranks(level.arrays[2].sum(dtype=float)) if level.is_weighted else level.num_edges
         self.edges_per_part = max(total_weight, 1) / num_parts
+
+    def _sum_over_ranks(self, weight: float) -> float:
+        return float(self.level.work.team.reduce(np.add, float(weight)))
 
     @property
     def excess(self) -> float:
@@ -43,13 +47,13 @@ class Refinement:
 
     def score(self) -> tuple[float, float]:
         """Returns the rounded excess and then the cut, by which assignments are compared. Lower is better."""
-        return np.ceil(1000 * self.excess**0.5), sum(self.level.map_spans(_weigh_cut, self.parts))
+        return np.ceil(1000 * self.excess**0.5), self._sum_over_ranks(sum(self.level.map_spans(_weigh_cut, self.parts)))
 
     def _sweep(self, price: float, shake: float = 0.0) -> int:
         """Offers every node a move at this price of excess, and returns how many moved.
 
-        In a large graph, threads first find the nodes of a block that would move, and only those are offered it. The
-        moves themselves are made on one thread, so the result does not depend on how many there are.
+        In a large graph, the ranks' threads first find the nodes of a block that would move, and only those are offered
+        it. Every rank makes all those moves, on one thread, so the result depends on neither the threads nor the ranks.
         """
         self.key = (self.key * 6364136223846793005 + 1442695040888963407) % 2**62
         state = (
@@ -61,12 +65,15 @@ class Refinement:
             shake,
             self.key,
         )
-        wants_to_move = np.ones(len(self.level), bool)
+        level = self.level
+        wants_to_move = level.is_own.copy()
+        if not level.is_large:
+            return _move_nodes(0, len(level), *level.arrays, *state, wants_to_move, _EVERY_NODE, True)
         num_moved = 0
-        for span in self.level.iterate_blocks("refining"):
-            if self.level.is_large:
-                self.level.map_spans(_move_nodes, *state, wants_to_move, False, span=span)
-            num_moved += _move_nodes(*span, *self.level.arrays, *state, wants_to_move, True)
+        for span in level.iterate_blocks("refining"):
+            level.map_spans(_move_nodes, *state, wants_to_move, _EVERY_NODE, False, span=span)
+            for nodes, *edges in level.gather_rows(*span, wants_to_move):
+                num_moved += _move_nodes(0, len(nodes), *edges, *state, np.ones(len(nodes), bool), nodes, True)
         return num_moved
 
     def _settle(self, prices: np.ndarray, shake: float) -> None:
@@ -129,12 +136,14 @@ def _move_nodes(
     shake: float,
     key: int,
     wants_to_move: np.ndarray,
+    nodes: np.ndarray,
     commit: bool,
 ) -> int:
-    """Moves each node from `first` to `last` to the part where it gains most. Returns how many gained.
+    """Moves the node of each row from `first` to `last` to the part where it gains most. Returns how many gained.
 
     The gain is the weight of the edges that are no longer cut, less `price` times the excess that is added. Without
-    `commit`, nothing moves, and only `wants_to_move` tells who would.
+    `commit`, nothing moves, and only `wants_to_move` tells which rows would. `nodes` has each row's node, or is empty
+    where every node has a row.
     """
     num_parts = len(part_loads)
     num_moved = 0
@@ -142,13 +151,14 @@ def _move_nodes(
     weight_to = np.zeros(num_parts)
     candidates = np.empty(num_parts + _MOST_DISTANT_PARTS + 1, np.int32)
     neighbour_parts = np.empty(1024, np.int32)
-    for node in range(first, last):
-        if not wants_to_move[node]:
+    for row in range(first, last):
+        if not wants_to_move[row]:
             continue
+        node = nodes[row] if len(nodes) else row
         current = parts[node]
         num_candidates = 0
-        for start in range(offsets[node], offsets[node + 1], len(neighbour_parts)):
-            size = min(len(neighbour_parts), offsets[node + 1] - start)
+        for start in range(offsets[row], offsets[row + 1], len(neighbour_parts)):
+            size = min(len(neighbour_parts), offsets[row + 1] - start)
             for k in range(size):  # Apart from the counting, so that the waits for memory overlap.
                 neighbour_parts[k] = parts[np.uint32(neighbours[np.uint64(start + k)])]
             for k in range(size):
@@ -177,7 +187,7 @@ def _move_nodes(
                     best_gain = gain
         for k in range(num_candidates):
             weight_to[candidates[k]] = 0
-        wants_to_move[node] = best != current
+        wants_to_move[row] = best != current
         if commit and best != current:
             for load in range(loads.shape[1]):
                 part_loads[current, load] -= loads[node, load]

@@ -1,6 +1,6 @@
 """Divides `partition.memory`, and refuses a build that memory or disk cannot hold.
 
-Only arrays over the nodes are held whole. All else passes through in chunks, whose size changes no result.
+Only arrays over the nodes are held whole, by every rank. All else passes through in chunks, whose size changes no result.
 """
 
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from partition.errors import DataError
+from partition.external.team import Team
 
 MAX_NODES = 2**31 - 1
 
@@ -55,22 +56,30 @@ class Size:
     def store_bytes(self, both_ways: bool) -> int:
         """Returns about how large the store will be. With `both_ways`, every edge is also stored in reverse."""
         directions = 2 if both_ways else 1
-        return self.node_bytes + directions * (4 * self.edges + self.edge_bytes) + 17 * self.relation_nodes
+        num_lists = min(self.relation_nodes, 2 * directions * self.edges)
+        return self.node_bytes + directions * (4 * self.edges + self.edge_bytes) + 17 * num_lists
 
-    def scratch_bytes(self, both_ways: bool) -> int:
-        """Returns the most scratch space in use at once: the rows as read, a sort's runs, and its result."""
+    def scratch_bytes(self, num_parts: int) -> int:
+        """Returns the most scratch space in use at once: the rows as read, a sort's runs, and one part's result.
+
+        A sort's runs are removed as fast as its result grows.
+        """
         read = self.node_bytes + 8 * self.edges + self.edge_bytes
-        return read + self.sorted_bytes + max(8 * self.edges, self.store_bytes(both_ways) - self.node_bytes)
+        return read + self.sorted_bytes + self.sorted_bytes // num_parts
 
 
 class Budget:
-    """The memory that a build may use, and the number of threads and the size of a chunk that follow from it."""
+    """The memory that one rank of a build may use, and the threads and the size of a chunk that follow from it."""
 
-    def __init__(self, memory: int, threads: int | None = None) -> None:
-        machine = psutil.virtual_memory().total
-        self.limit: int = min(memory, machine)
-        self._limit_source = "partition.memory is" if memory <= machine else "the machine has"
-        self._most_threads = threads or usable_cores()
+    def __init__(self, memory: int, threads: int | None = None, team: Team | None = None) -> None:
+        """`memory` is that of a host, which its ranks share. Collective: the smallest host sets the pace for all."""
+        team = team or Team()
+        self._num_ranks = team.size
+        self.ranks_per_host = max(map(len, team.hosts))
+        self._host_limit = team.min(min(memory, psutil.virtual_memory().total))
+        self.limit = self._host_limit // self.ranks_per_host
+        self._limit_source = "partition.memory is" if memory <= self._host_limit else "the machine has"
+        self._most_threads = team.min(threads or max(usable_cores() // len(team.local_ranks), 1))
         self.size = Size()
         self._reserved: dict[str, int] = {}
         self.threads = 1
@@ -86,7 +95,7 @@ class Budget:
         if size.nodes > MAX_NODES:
             raise DataError(f"the graph has {size.nodes:,} nodes; the limit is {MAX_NODES:,}")
         self.size = size
-        least_chunk = max(_CHUNK_BYTES[0], size.sorted_bytes // _MAX_RUNS)
+        least_chunk = max(_CHUNK_BYTES[0], size.sorted_bytes // (_MAX_RUNS * self._num_ranks))
         self.require(3 * _COPIES * least_chunk, f"a graph of {size.nodes:,} nodes and {size.edges:,} edges")
         threads_that_fit = self.spare // max(_THREAD_BYTES, _COPIES * least_chunk) - 2
         self.threads = max(1, min(self._most_threads, threads_that_fit))
@@ -102,13 +111,17 @@ class Budget:
     def require(self, size: int, what: str, advice: str = "") -> None:
         """Refuses work that needs `size` bytes, if they are not spare. `what` names the work in the message."""
         if size > self.spare:
-            need = self.limit - self.spare + size
-            limit = f"{self._limit_source} {format_bytes(self.limit)}"
-            raise DataError(f"{what} takes about {format_bytes(need)} of memory; {limit}{advice}")
+            need = format_bytes((self.limit - self.spare + size) * self.ranks_per_host)
+            ranks = f" for a host's {self.ranks_per_host} ranks" if self.ranks_per_host > 1 else ""
+            limit = f"{self._limit_source} {format_bytes(self._host_limit)}"
+            raise DataError(f"{what} takes about {need} of memory{ranks}; {limit}{advice}")
 
     def library_bytes(self, nodes: int, edges: int) -> int:
-        """Returns KaMinPar's peak memory on such a graph. `edges` counts each direction."""
-        return _LIBRARY_NODE_BYTES * nodes + _LIBRARY_EDGE_BYTES * edges
+        """Returns KaMinPar's peak memory on such a graph, for each rank. `edges` counts each direction.
+
+        One rank of a host runs it while the others wait, and so it has what they all can spare.
+        """
+        return (_LIBRARY_NODE_BYTES * nodes + _LIBRARY_EDGE_BYTES * edges) // self.ranks_per_host
 
 
 def require_disk(needs: dict[str, tuple[Path, int]]) -> None:

@@ -1,27 +1,40 @@
-"""Sorts edge rows into the order of compressed sparse columns: by destination, then source, then data."""
+"""Sorts edge rows into the order of compressed sparse columns: by neighbour list, then source, then data.
+
+A neighbour list is one node's in-edges, in one relation if there are several. The caller numbers the lists.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from partition.caching import compiled
-from partition.external.sort import Records, as_bytes, from_bytes, sort
+from partition.external.sort import ExternalSort, KeyShares, Records, as_bytes, from_bytes
 from partition.external.spill import Spill
 from partition.external.workspace import Workspace
 
-Renumber = Callable[[np.ndarray], np.ndarray]
+_KEY_BITS = 61  # for the list and the source. One more marks a mirror image.
+_WHOLE_SOURCE = np.dtype(">i4")  # With the high byte first, its bytes sort as the number does.
+
+
+class EdgeEnds(NamedTuple):
+    """Some edges' sources, and the numbers of their neighbour lists."""
+
+    src: np.ndarray
+    lists: np.ndarray
 
 
 @dataclass
 class EdgeList:
-    """The ends of some edges on disk, and the functions that give each end its new number."""
+    """One rank's rows of an edge table, on disk."""
 
-    src: Spill
-    dst: Spill
-    renumber_src: Renumber
-    renumber_dst: Renumber
+    num_rows: int
+    read_ends: Callable[[int, int], list[EdgeEnds]]
+    """Returns the ends of the rows from `first` up to `last`, and then those of their mirror images, if any."""
+    data: dict[str, Spill]
+    mirrored: bool
 
 
 @dataclass
@@ -29,64 +42,85 @@ class EdgeChunk:
     """Some consecutive edges of the sorted order, with their columns of data."""
 
     src: np.ndarray
-    dst: np.ndarray
+    lists: np.ndarray
     data: dict[str, np.ndarray]
 
 
-def sort_edges(
-    work: Workspace, description: str, lists: list[EdgeList], data: dict[str, Spill], mirror: bool
-) -> Iterator[EdgeChunk]:
-    """Yields the edges of all the lists, a chunk at a time. `data` belongs to the rows of a single list.
+class EdgeKeys:
+    """Divides the bits of a key between a list's number, which is the high part, and a source."""
 
-    With `mirror`, each row pairs off with one reverse row of equal data, and unpaired rows other than loops
+    def __init__(self, num_lists: int, num_sources: int) -> None:
+        source_bits = min(31, _KEY_BITS - num_lists.bit_length())
+        self.shift = source_bits + 1
+        """A list's keys start at its number shifted by so many bits."""
+        self.lost_bits = max(num_sources.bit_length() - source_bits, 0)
+        """The low bits of a source that do not fit. If there are any, the whole source also leads the edge's data."""
+
+
+def sort_edges(
+    work: Workspace, description: str, tables: list[EdgeList], keys: EdgeKeys, shares: KeyShares
+) -> Iterator[tuple[int, EdgeChunk]]:
+    """Yields this rank's share of all the ranks' edges, as `ExternalSort.run` does. The tables have the same columns.
+
+    In a mirrored table, each row pairs off with one reverse row of equal data, and unpaired rows other than loops
     gain one: an edge listed a times one way and b times the other comes max(a, b) times each way.
     """
+    columns = tables[0].data if tables else {}
     # A record holds the bytes of all columns side by side.
-    byte_offsets = np.cumsum([0, *(column.row_bytes for column in data.values())]).tolist()
-    copies = 2 if mirror else 1
-    record_bytes = (8 + byte_offsets[-1]) * copies
-    jobs = [(edges, *span) for edges in lists for span in work.spans(len(edges.src), record_bytes)]
+    source_bytes = _WHOLE_SOURCE.itemsize if keys.lost_bits else 0
+    byte_offsets = np.cumsum([source_bytes, *(column.row_bytes for column in columns.values())]).tolist()
+    row_bytes = byte_offsets[-1]
 
-    def make_records(job: tuple[EdgeList, int, int]) -> Records:
-        edges, first, last = job
-        src = edges.renumber_src(edges.src.read(first, last))
-        dst = edges.renumber_dst(edges.dst.read(first, last))
-        no_data = np.empty((len(src), 0), np.uint8)
-        rows = np.hstack([no_data, *(as_bytes(column.read(first, last)) for column in data.values())])
-        return _pack_keys(src, dst, mirror), np.concatenate([rows] * copies)
+    def make_records(job: list[tuple[int, int, int]]) -> Records:
+        count = sum((last - first) * (1 + tables[index].mirrored) for index, first, last in job)
+        packed = np.empty(count, np.int64)
+        rows = np.empty((count, row_bytes), np.uint8)
+        target = slice(0, 0)
+        for index, first, last in job:
+            data = [as_bytes(tables[index].data[name].read(first, last)) for name in columns]
+            for is_image, ends in enumerate(tables[index].read_ends(first, last)):
+                target = slice(target.stop, target.stop + last - first)
+                _pack_keys(*ends, keys.shift, keys.lost_bits, is_image, packed[target])
+                if source_bytes:
+                    rows[target, :source_bytes] = as_bytes(ends.src.astype(_WHOLE_SOURCE))
+                for values, (start, end) in zip(data, pairwise(byte_offsets), strict=True):
+                    rows[target, start:end] = values
+        return packed, rows
 
-    def make_chunk(keys: np.ndarray, rows: np.ndarray) -> EdgeChunk:
-        src, dst, kept = _pair_off(keys, rows)
-        columns = {}
-        for (name, column), (start, end) in zip(data.items(), pairwise(byte_offsets), strict=True):
-            columns[name] = from_bytes(rows[kept, start:end], column.dtype, column.shape)
-        return EdgeChunk(src, dst, columns)
+    def make_chunk(packed: np.ndarray, rows: np.ndarray) -> EdgeChunk:
+        src = np.empty(len(packed), np.int32)
+        lists = np.empty(len(packed), np.int64)
+        count, kept = _pair_off(packed, rows, keys.shift, src, lists)
+        if source_bytes:
+            src[:count] = from_bytes(rows[kept, :source_bytes], _WHOLE_SOURCE.str)
+        data = {}
+        for (name, column), (start, end) in zip(columns.items(), pairwise(byte_offsets), strict=True):
+            data[name] = from_bytes(rows[kept, start:end], column.dtype, column.shape)
+        return EdgeChunk(src[:count], lists[:count], data)
 
-    return sort(work, description, jobs, make_records, make_chunk)
+    copies = 2 if any(table.mirrored for table in tables) else 1
+    jobs = work.pack_spans([table.num_rows for table in tables], (8 + row_bytes) * copies)
+    return ExternalSort(work, description, row_bytes, shares, make_records, make_chunk).run(jobs)
 
 
 @compiled
-def _pack_keys(src: np.ndarray, dst: np.ndarray, mirror: bool) -> np.ndarray:
-    """Packs each edge's destination, its source, and a bit that marks a mirror image, into a key.
+def _pack_keys(src: np.ndarray, lists: np.ndarray, shift: int, lost_bits: int, is_image: int, keys: np.ndarray) -> None:
+    """Packs each edge's list, its source, and a bit that marks a mirror image, into a key.
 
     A loop pairs off with its own image.
     """
-    count = len(src)
-    keys = np.empty(count * (1 + mirror), np.int64)
-    for row in range(count):
-        keys[row] = np.int64(dst[row]) << 32 | np.int64(src[row]) << 1
-    for row in range(count if mirror else 0):
-        keys[count + row] = np.int64(src[row]) << 32 | np.int64(dst[row]) << 1 | 1
-    return keys
+    for row in range(len(src)):
+        keys[row] = np.int64(lists[row]) << shift | (np.int64(src[row]) >> lost_bits) << 1 | is_image
 
 
 @compiled
-def _pair_off(keys: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the sources and destinations of the edges that stay and, if there is data, their rows of it."""
+def _pair_off(
+    keys: np.ndarray, rows: np.ndarray, shift: int, src: np.ndarray, lists: np.ndarray
+) -> tuple[int, np.ndarray]:
+    """Writes the sources and lists of the edges that stay. Returns their number and, if there is data, its rows."""
     count = len(keys)
     has_data = rows.shape[1] > 0
-    src = np.empty(count, np.int32)
-    dst = np.empty(count, np.int32)
+    source_mask = (1 << (shift - 1)) - 1
     order = np.arange(count if has_data else 0)
     read = write = 0
     while read < count:
@@ -106,12 +140,12 @@ def _pair_off(keys: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarra
                 num_images = num_images + is_image
                 read = read + 1
             for _ in range(max(num_listed, num_images)):
-                src[write] = pair & 0x7FFFFFFF
-                dst[write] = pair >> 31
+                src[write] = pair & source_mask
+                lists[write] = pair >> (shift - 1)
                 if has_data:
                     order[write] = row
                 write += 1
-    return src[:write], dst[:write], order[:write]
+    return write, order[:write]
 
 
 @compiled(inline="always")

@@ -1,7 +1,5 @@
 """Nodes' features in scratch files, as sparse rows wherever that saves most of their bytes."""
 
-from itertools import pairwise
-
 import numpy as np
 from pydantic import BaseModel
 
@@ -36,20 +34,6 @@ class SparseSpill(BaseModel):
 
     def mapped(self) -> SparseRows:
         return SparseRows(self.offsets.mapped(), self.indices.mapped(), self.values.mapped())
-
-    def take(self, work: Workspace, order: Spill) -> "SparseSpill":
-        """Returns the rows that `order` lists, which it gathers a chunk of entries at a time."""
-        result = self.create(work, self.indices.dtype, self.values.dtype)
-        offsets = self.offsets.mapped()
-        lists = self.mapped().to_arrow()
-        entries_at_once = work.budget.chunk_bytes // 16
-        for span in work.spans(len(order), 32):
-            rows = order.read(*span)
-            chunk_of_row = np.cumsum(offsets[rows + 1] - offsets[rows]) // entries_at_once
-            cuts = [0, *(np.flatnonzero(np.diff(chunk_of_row)) + 1), len(rows)]
-            for first, last in pairwise(cuts):
-                result.append(SparseRows.from_arrow(lists.take(rows[first:last])))
-        return result
 
     def remove(self) -> None:
         for spill in (self.offsets, self.indices, self.values):

@@ -43,7 +43,14 @@ class TeamError(DataError):
     def __init__(self, message: str, is_refusal: bool) -> None:
         super().__init__(message)
         self.is_refusal = is_refusal
-        """Whether it was a `DataError`, which the same command would meet again, and not an `OSError`."""
+        """Whether the same command would meet it again, as it need not an `OSError` such as a full disk."""
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Tells whether an error lies in the tables or the keys, so that the same command would meet it again."""
+    if isinstance(error, TeamError):
+        return error.is_refusal
+    return isinstance(error, DataError) and not isinstance(error, OSError)
 
 
 class Team:
@@ -62,6 +69,7 @@ class Team:
         self.local_ranks = next(ranks for ranks in self.hosts if self.rank in ranks)
         """The ranks that share this host's memory and disks."""
         self._ones = np.ones(self.size, np.int64)
+        self._has_lost_contact = False
 
     def cut(self, count: int) -> np.ndarray:
         """Cuts `count` things into a run for each rank: rank r gets those from `bounds[r]` up to `bounds[r + 1]`."""
@@ -81,19 +89,26 @@ class Team:
         try:
             yield
         except (DataError, OSError) as error:
-            if self.size == 1 or isinstance(error, TeamError):
+            if self.size == 1 or self._has_lost_contact or isinstance(error, TeamError):
                 raise
-            self._transport.exchange(_FAILED * self._ones, self._ones, self._ones)
+            self._send(_FAILED * self._ones, self._ones, self._ones)
             raise self._agree_on_error(error) from error
         self.barrier()
 
     def _agree_on_error(self, error: Exception | None) -> TeamError:
-        own = None if error is None else [str(error), isinstance(error, DataError)]
+        own = None if error is None else [str(error), is_refusal(error)]
         return TeamError(*next(failure for failure in self.gather_json(own) if failure))
+
+    def _send(self, rows: np.ndarray, sending: np.ndarray, receiving: np.ndarray) -> np.ndarray:
+        try:
+            return self._transport.exchange(rows, sending, receiving)
+        except ConnectionError:
+            self._has_lost_contact = True  # The ranks that are left may be out of step, and can agree on nothing.
+            raise
 
     def _exchange_counts(self, sending: np.ndarray) -> np.ndarray:
         """Begins every collective. It is where the ranks hear that one of them has failed."""
-        receiving = self._transport.exchange(sending, self._ones, self._ones)
+        receiving = self._send(sending, self._ones, self._ones)
         if (receiving == _FAILED).any():
             raise self._agree_on_error(None)
         return receiving
@@ -107,7 +122,11 @@ class Team:
         receiving = self._exchange_counts(sending)
         if not math.prod(rows.shape[1:]):
             return np.empty((receiving.sum(), *rows.shape[1:]), rows.dtype), receiving
-        return self._transport.exchange(rows, sending, receiving), receiving
+        return self._send(rows, sending, receiving), receiving
+
+    def count_rounds(self, sending: np.ndarray, most_bytes: int) -> int:
+        """Returns in how many equal rounds to send `sending[r]` bytes to each rank r, so that none gets too many."""
+        return self.max(-(-int(self.reduce(np.add, sending)[self.rank]) // most_bytes))
 
     def gather(self, rows: np.ndarray) -> list[np.ndarray]:
         """Returns every rank's rows, on every rank."""
@@ -130,6 +149,10 @@ class Team:
         self.barrier()
         self._spread(values, np.asarray(bounds, np.int64))
 
+    def broadcast(self, values: np.ndarray, root: int = 0) -> None:
+        """Copies the values of the rank `root` over those of every other rank."""
+        self.spread(values, len(values) * (np.arange(self.size + 1) > root))
+
     def _spread(self, values: np.ndarray, bounds: np.ndarray) -> None:
         if self.size == 1 or not values.size:
             return
@@ -140,7 +163,7 @@ class Team:
             counts = np.minimum(bounds[1:] - starts, step)
             own = values[starts[self.rank] :][: counts[self.rank]]
             copies = np.concatenate([own] * (self.size - 1))
-            received = self._transport.exchange(copies, len(own) * is_other, counts * is_other)
+            received = self._send(copies, len(own) * is_other, counts * is_other)
             for start, count in zip(starts[is_other], counts[is_other], strict=True):
                 values[start : start + count] = received[:count]
                 received = received[count:]
@@ -173,6 +196,9 @@ class Team:
 
     def max(self, count: int) -> int:
         return max(self.gather_json(int(count)))
+
+    def min(self, count: int) -> int:
+        return min(self.gather_json(int(count)))
 
     def any(self, flag: bool) -> bool:
         return bool(self._exchange_counts(int(flag) * self._ones).any())

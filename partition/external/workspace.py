@@ -1,10 +1,12 @@
-"""What a build works with: a scratch folder whose finished stages survive a kill, threads, and a budget."""
+"""What a rank of a build works with: a scratch folder whose finished stages survive a kill, threads, and a budget."""
 
+import copy
 import hashlib
 import itertools
 import json
 import logging
 import os
+import secrets
 import shutil
 import time
 from collections import deque
@@ -17,11 +19,11 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from pydantic import BaseModel
 
-from partition.errors import DataError
+from partition.errors import DiskFullError
 from partition.external.budget import Budget
 from partition.external.spill import Ids, Spill
-from partition.external.team import Team
-from partition.files.location import FULL_DISK, Location, cache_folder
+from partition.external.team import Team, is_refusal
+from partition.files.location import FULL_DISK, Location
 
 log = logging.getLogger(__name__)
 
@@ -45,14 +47,25 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
-def scratch_folder(store: Location, parent: str | None) -> Path:
-    """Returns a build's scratch folder. It is the same for the same store, so a command finds what it left."""
-    if parent is None and store.is_local:
-        return Path(store.path) / ".ugnn-scratch"
-    base = Location.of(cache_folder() if parent is None else parent)
-    if not base.is_local:
-        raise DataError(f"partition.scratch must be a folder on a local disk, not {base}")
-    return Path(base.path) / f"ugnn-scratch-{digest(str(store))}"
+@contextmanager
+def timed_stage(name: str) -> Iterator[None]:
+    """Logs how long a stage took, once it has succeeded."""
+    start = time.monotonic()
+    yield
+    pa.default_memory_pool().release_unused()
+    log.info(f"Stage {name!r} took {time.monotonic() - start:,.1f} s")
+
+
+def log_finished_stage(name: str) -> None:
+    log.info(f"Stage {name!r} was finished by an earlier run")
+
+
+class _Done(BaseModel):
+    """What a finished stage leaves in its folder."""
+
+    token: str
+    """The same on all the ranks that computed it together."""
+    result: str
 
 
 class Workspace:
@@ -65,31 +78,34 @@ class Workspace:
         self.watch = watch
         self._stage = folder / "write"
         self._numbers = itertools.count()
+        self._last_token = ""
+
+    def alone(self) -> "Workspace":
+        """Returns the same workspace for work that each rank does by itself."""
+        work = copy.copy(self)
+        work.team = Team()
+        return work
 
     @contextmanager
     def hold(self) -> Iterator[None]:
-        """Creates and locks the scratch folder for a build.
+        """Creates and locks the scratch folder for a build. An error in the block ends it on every rank. Collective.
 
         The folder is removed after success. After a refusal only what `keep` gave out stays, and after any other end
         the finished stages too.
         """
         created = [folder for folder in self.folder.parents if not folder.exists()]
+        self.team.barrier()  # Each rank must see which folders are new, since any may be the last to leave them.
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with Location.of(self.folder).locked():
             keep_stages = has_failed = False
             try:
-                self._drop_unfinished()
-                self._stage.mkdir()
-                yield
+                with self.team.fail_together(), self._explain_full_disk():
+                    self._drop_unfinished()
+                    self._stage.mkdir()
+                    yield
             except BaseException as error:
                 has_failed = True
-                keep_stages = not isinstance(error, DataError)
-                if isinstance(error, OSError) and error.errno in FULL_DISK:
-                    raise DataError(
-                        f"the disk is full at {error.filename or self.folder} ({error.strerror}), and no store was "
-                        f"written. Make room and run the same command to go on from the stages in {self.folder}, or "
-                        "set partition.scratch to another disk"
-                    ) from error
+                keep_stages = not is_refusal(error)
                 raise
             finally:
                 if keep_stages:
@@ -104,32 +120,53 @@ class Workspace:
                     with suppress(OSError):  # Not empty.
                         folder.rmdir()
 
+    @contextmanager
+    def _explain_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in FULL_DISK:
+                raise
+            raise DiskFullError(
+                f"the disk is full at {error.filename or self.folder} ({error.strerror}), and no store was "
+                f"written. Make room and run the same command to go on from the stages in {self.folder}, or "
+                "set partition.scratch to another disk"
+            ) from error
+
     def _drop_unfinished(self) -> None:
         for stage in self.folder.iterdir():
             if not (stage / _DONE).exists() and not stage.name.startswith(_KEPT):
                 shutil.rmtree(stage)
 
     def stage(self, name: str, inputs: Any, result_type: type[_Stage], compute: Callable[[], _Stage]) -> _Stage:
-        """Returns what `compute` gives, or gave in an earlier run on equal `inputs`. Its spills stay with it."""
-        folder = self.folder / f"{name}-{digest([inputs, self.folder])}"
-        if (folder / _DONE).exists():
-            log.info(f"Stage {name!r} was finished by an earlier run")
-            return result_type.model_validate_json((folder / _DONE).read_bytes())
+        """Returns what `compute` gives, or gave in an earlier run on equal `inputs`. Its spills stay with it.
+
+        A stage holds one rank's share. So it counts only if all the ranks still have it from one run, and also have
+        the stages before it from the run that it was built on. Collective.
+        """
+        folder = self.folder / f"{name}-{digest([inputs, self.folder, self.team.size, self._last_token])}"
+        done = _Done.model_validate_json((folder / _DONE).read_bytes()) if (folder / _DONE).exists() else None
+        tokens = self.team.gather_json(done and done.token)
+        if done and len(set(tokens)) == 1:
+            log_finished_stage(name)
+            self._last_token = done.token
+            return result_type.model_validate_json(done.result)
         self.drop(name)
         folder.mkdir()
-        start = time.monotonic()
+        self._last_token = self.team.gather_json(secrets.token_hex(8))[0]
         outer_stage = self._stage
         self._stage = folder
-        try:
-            result = compute()
-        finally:
-            self._stage = outer_stage
-        for file in folder.iterdir():
-            with file.open("rb") as stream:
-                os.fsync(stream.fileno())
-        Location.of(folder / _DONE).write(result.model_dump_json().encode())
-        pa.default_memory_pool().release_unused()
-        log.info(f"Stage {name!r} took {time.monotonic() - start:,.1f} s")
+        with timed_stage(name):
+            try:
+                result = compute()
+            finally:
+                self._stage = outer_stage
+            for file in folder.iterdir():
+                with file.open("rb") as stream:
+                    os.fsync(stream.fileno())
+            done = _Done(token=self._last_token, result=result.model_dump_json())
+            Location.of(folder / _DONE).write(done.model_dump_json().encode())
+            self.team.barrier()
         return result
 
     def keep(self, name: str) -> Path:
@@ -173,3 +210,20 @@ class Workspace:
         """Cuts rows into runs of a chunk each."""
         step = max(self.budget.chunk_bytes // max(row_bytes, 1), 1)
         return [(first, min(first + step, rows)) for first in range(0, rows, step)]
+
+    def pack_spans(self, lengths: list[int], row_bytes: int) -> list[list[tuple[int, int, int]]]:
+        """Cuts the rows of several tables into chunks. Each is a list of a table's index and a run of its rows."""
+        step = max(self.budget.chunk_bytes // max(row_bytes, 1), 1)
+        chunks: list[list[tuple[int, int, int]]] = []
+        room = 0
+        for index, length in enumerate(lengths):
+            first = 0
+            while first < length:
+                if not room:
+                    chunks.append([])
+                    room = step
+                count = min(room, length - first)
+                chunks[-1].append((index, first, first + count))
+                first += count
+                room -= count
+        return chunks

@@ -22,7 +22,7 @@ class ChecksumWriter:
         self.size = 0
         self.crc32 = 0
 
-    def write(self, content: pa.Buffer | bytes) -> None:
+    def write(self, content: pa.Buffer | memoryview | bytes) -> None:
         view = memoryview(content)
         for start in range(0, len(view), _BLOCK_BYTES):
             block = view[start : start + _BLOCK_BYTES]

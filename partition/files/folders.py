@@ -9,7 +9,7 @@ from partition.files.location import Location
 _HARMLESS = re.compile(
     r"""
       \..*                                                          # hidden, as are our drafts and staging folders
-    | lost\+found | ugnn-scratch-[0-9a-f]+
+    | lost\+found | ugnn-scratch-[0-9a-f]+(-\d+)?
     | .*\.(ya?ml|toml|md|py|ipynb|sh|sbatch|log|out|err)            # configs, scripts and logs
     | (.*[-_.])?(logs?|stdout|stderr|notes|readme)(\.txt)? | config\.json
     """,

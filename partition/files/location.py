@@ -166,12 +166,13 @@ class Location:
             self.fs.rm_file(self.path)
 
     @contextmanager
-    def locked(self, wait: bool = False) -> Iterator[None]:
+    def locked(self, wait: bool = False, create: bool = True) -> Iterator[None]:
         """Creates this folder and keeps other writers on this machine out. The lock dies with the process."""
         if not self.is_local:
             yield
             return
-        os.makedirs(self.path, exist_ok=True)
+        if create:
+            os.makedirs(self.path, exist_ok=True)
         folder = os.open(self.path, os.O_RDONLY)
         try:
             try:

@@ -79,36 +79,46 @@ class Publication:
             refuse_foreign_files(self.root, _CONFIG_KEYS[self.kind], left_by_a_kill)
         return list(manifest["files"]) if manifest else []
 
-    def _read_journal(self) -> list[str]:
-        """Returns the files that an unfinished writer has named, if there is one."""
-        journal = self.root / _JOURNAL
-        if not journal.exists():
-            return []
+    def _load_journal(self) -> dict[str, Any]:
+        """Returns the `files` that an unfinished writer has named, if there is one, and its `label`."""
+        file = self.root / _JOURNAL
+        if not file.exists():
+            return {"files": [], "label": None}
         try:
-            names = json.loads(journal.read())
-        except ValueError as error:
-            raise DataError(f"{journal} is damaged ({error}); remove {journal.parent} to start anew") from error
-        _check_inside(names, journal)
-        return names
+            content = json.loads(file.read())
+            journal = content if isinstance(content, dict) else {"files": content, "label": None}
+            _check_inside(journal["files"], file)
+        except (ValueError, KeyError, TypeError) as error:
+            raise DataError(f"{file} is damaged ({error}); remove {file.parent} to start anew") from error
+        return journal
+
+    def _read_journal(self) -> list[str]:
+        return self._load_journal()["files"]
+
+    def read_label(self) -> Any:
+        """Returns the label that an unfinished writer gave to `writing`, or None."""
+        self.root.fs.invalidate_cache()
+        return self._load_journal().get("label")
 
     def staged(self, name: str) -> Location:
         """Returns where to write the file that will be `name`. The suffix hides it from recursive globs."""
         return self.root / STAGING / f"{name}.tmp"
 
     @contextmanager
-    def writing(self, names: list[str], resumable: bool = False) -> Iterator[bool]:
+    def writing(self, names: list[str], resumable: bool = False, label: Any = None) -> Iterator[bool]:
         """Inside, write each of `names` to `staged(name)` and then `commit`.
 
         If `resumable`, the files and notes of a writer that fails are kept for the next with the same names, which is
-        told so.
+        told so. It can `read_label` beforehand, to learn what they were made from.
         """
         with self.root.locked():
             old = self.check()
             journal = self.root / _JOURNAL
-            listing = json.dumps([*names, *old]).encode()
+            files = [*names, *old]
+            listing = json.dumps({"files": files, "label": label} if label else files).encode()
             resumed = resumable and journal.exists() and journal.read() == listing
             if not resumed:
-                self._clear_up()
+                self.clear_up()
                 if foreign := select_existing([self.root / name for name in sorted(set(names) - set(old))]):
                     raise DataError(f"{foreign[0]} exists and was not written by ugnn; it is left as it is")
                 journal.write(listing)
@@ -117,7 +127,7 @@ class Publication:
                 resumable = False
             finally:
                 if not resumable:
-                    self._clear_up()
+                    self.clear_up()
 
     def note(self, name: str, value: Any) -> None:
         """Leaves word, for a writer that resumes, that this file is whole."""
@@ -168,7 +178,7 @@ class Publication:
             map_files(Location.remove, select_existing(litter))
         return notes + files
 
-    def _clear_up(self) -> None:
+    def clear_up(self) -> None:
         """Removes the litter, and then the journal and the folders that are left empty."""
         journal = self.root / _JOURNAL
         if not journal.exists():

@@ -62,12 +62,13 @@ class Store:
                 state = "truncated" if size < file.size else "damaged"
                 raise DataError(f"{location} is {state}: it has {size:,} bytes and should have {file.size:,}")
 
-    def verify(self, tell: Callable[[float], None] = lambda share: None) -> None:
-        """Reads every file, and refuses by name one whose content has changed."""
+    def verify(self, tell: Callable[[float], None] = lambda share: None, share: slice = slice(None)) -> None:
+        """Reads every file, or a `share` of them, and refuses by name one whose content has changed."""
         self.check(range(self.manifest.parts))
-        for done, name in enumerate(self.manifest.files, 1):
+        names = list(self.manifest.files)[share]
+        for done, name in enumerate(names, 1):
             self._verify(name, self.root / name)
-            tell(done / len(self.manifest.files))
+            tell(done / len(names))
 
     def _verify(self, name: str, copy: Location) -> None:
         if compute_crc32(copy) != self.manifest.files[name].crc32:

@@ -141,7 +141,7 @@ def only_the_store(root):
     ("dying", "stages"),
     [
         ("partition.assign.placement.has_kaminpar", ["nodes", "edges", "adjacency"]),
-        ("partition.store.write._count_degrees", ["nodes", "edges", "placement"]),
+        ("partition.store.write.lists._find_lists", ["nodes", "edges", "placement"]),
     ],
 )
 def test_the_same_command_continues_after_a_kill(tables, store, tmp_path, dying, stages):
@@ -161,7 +161,7 @@ def test_stages_of_other_tables_are_not_continued(tmp_path):
         f"store={tmp_path / 'killed'}",
         "partition.parts=2",
     ]
-    finish(start([sys.executable, "-c", KILLED, "partition.store.write._count_degrees", *arguments]), ok=False)
+    finish(start([sys.executable, "-c", KILLED, "partition.store.write.lists._find_lists", *arguments]), ok=False)
     awkward_graph(tmp_path / "tables", seed=1)
     assert reused(ugnn(*arguments)) == []
     assert fingerprint(tmp_path / "killed") == fingerprint(build(tmp_path))
