@@ -66,6 +66,7 @@ class Level:
             self.adjacency = self.gather_adjacency(is_wanted=True)
             self.work = self.work.alone()
             del self.arrays
+        self._blocks = self._cut_blocks()
 
     def __len__(self) -> int:
         return len(self.loads)
@@ -115,9 +116,8 @@ class Level:
                 yield span
                 report_progress(span[1] / len(self))
 
-    @cached_property
-    def _blocks(self) -> list[tuple[int, int]]:
-        """They follow from the edges of all the ranks together, and so are the same for any number of ranks."""
+    def _cut_blocks(self) -> list[tuple[int, int]]:
+        """Goes by the edges of all the ranks together, so that the blocks are the same for any number of ranks."""
         starts = np.arange(0, len(self), 1 + len(self) // _BLOCK_STARTS)
         edges_before = self.work.team.reduce(np.add, self.arrays[0][starts])
         block_of_start = edges_before // max(_LEAST_BLOCK_EDGES, self.num_edges // _MOST_BLOCKS)

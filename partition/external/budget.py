@@ -1,6 +1,7 @@
 """Divides `partition.memory`, and refuses a build that memory or disk cannot hold.
 
-Only arrays over the nodes are held whole, by every rank. All else passes through in chunks, whose size changes no result.
+Only arrays over the nodes are held whole, by every rank. All else passes through in chunks, whose size changes no
+result.
 """
 
 import os

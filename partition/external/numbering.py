@@ -63,7 +63,7 @@ def _count_by_part_and_type(parts: np.ndarray, first_of_type: np.ndarray, num_pa
 
 @compiled
 def _order_by_cluster(clusters: np.ndarray) -> np.ndarray:
-    """Is a stable argsort, by counting. There are no more clusters than nodes, unless some graphs of a set are empty."""
+    """Is a stable argsort, by counting."""
     num_clusters = 0
     for cluster in clusters:
         num_clusters = max(num_clusters, cluster + 1)

@@ -89,11 +89,10 @@ class ExternalSort(Generic[_Job, _Result]):
                 sending = counts * (turn + 1) // num_rounds - counts * turn // num_rounds
                 starts = counts.cumsum() - counts + counts * turn // num_rounds
                 pieces = [slice(start, start + count) for start, count in zip(starts, sending, strict=True)]
-                received = [
-                    team.exchange(values if num_rounds == 1 else np.concatenate([values[x] for x in pieces]), sending)[0]
-                    for values in (keys, rows)
-                ]
-                yield received[0], received[1]
+                outgoing = [keys, rows]
+                if num_rounds > 1:
+                    outgoing = [np.concatenate([values[piece] for piece in pieces]) for values in outgoing]
+                yield team.exchange(outgoing[0], sending)[0], team.exchange(outgoing[1], sending)[0]
 
     def _group_by_rank(self, job: _Job) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns a job's wanted keys and rows, those of rank 0 first, and how many go to each rank."""

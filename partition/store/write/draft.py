@@ -1,6 +1,6 @@
 """A store while it is being written: the staging folder that all the ranks share, and what it keeps through a kill.
 
-The placement and the finished files lie there, and not among any rank's scratch files, so any ranks can go on with them.
+The placement and the finished files lie there, not among a rank's scratch files, so any ranks can go on with them.
 """
 
 import json

@@ -1,7 +1,7 @@
 """Sorts the edges into their parts, and writes the files `edges` and `offsets`.
 
-All the relations that share a file go through one sort. Its keys number their neighbour lists by part, then by relation,
-then by destination.
+All the relations that share a file go through one sort. Its keys number their neighbour lists by part, then by
+relation, then by destination.
 """
 
 import zlib
