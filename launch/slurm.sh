@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains or infers under Slurm, from an environment that has unified-gnn on every node:
+# Partitions, trains or infers under Slurm, from an environment that has unified-gnn on every node:
 #
 #   sbatch --nodes=8 --gpus-per-node=4 --time=4:00:00 launch/slurm.sh train config=ugnn.yaml
 #
@@ -15,11 +15,12 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-if [[ ! ${1:-} =~ ^(train|infer|doctor)$ ]]; then
-    echo "usage: sbatch --nodes=N slurm.sh train|infer|doctor [key=value ...]" >&2
+if [[ ! ${1:-} =~ ^(partition|train|infer|doctor)$ ]]; then
+    echo "usage: sbatch --nodes=N slurm.sh partition|train|infer|doctor [key=value ...]" >&2
     exit 2
 fi
 if [[ $1 == doctor ]]; then RESTARTS=0; fi # A failed check would only fail again.
+if [[ $1 == partition ]]; then export RANKS=${RANKS:-1}; fi # Its threads take all the cores.
 
 # torchrun would kill a rank 30 s after SIGTERM, perhaps while it saves. torch 2.11 would refuse this as an option.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-110}

@@ -85,9 +85,7 @@ def test_the_form_follows_the_density_of_all_the_rows_and_not_of_the_first(tmp_p
         kept = writer.finish()
         assert isinstance(kept, SparseSpill) == is_sparse
         order = np.random.default_rng(0).permutation(600)
-        rows = (
-            kept.take(work, work.spill().append(order)).mapped().to_dense(WIDTH) if is_sparse else kept.mapped()[order]
-        )
+        rows = kept.mapped().to_dense(WIDTH)[order] if is_sparse else kept.mapped()[order]
         assert (rows == np.concatenate(batches)[order]).all()
 
 

@@ -171,7 +171,7 @@ main(sys.argv[2:])
 """
 
 
-@pytest.mark.parametrize("renames", [5, 9, 13])
+@pytest.mark.parametrize("renames", [4, 8, 12])
 def test_a_kill_while_replacing_leaves_the_old_store_and_no_lasting_litter(tmp_path, renames):
     tables = awkward_graph(tmp_path / "tables")
     root = build(tmp_path, 3)
