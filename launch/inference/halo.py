@@ -45,7 +45,7 @@ class HaloCache:
             for ntype, name in _list_source_columns(graph, needs):
                 column = graph.node_column(ntype, name)
                 columns[graph.nodes(ntype), name] = self.cache_halo(column, ntype, model_hops - 1)
-        self.graph = graph.with_columns(columns, graph.spans)
+        self.graph = graph.with_columns(columns)
         """The graph with the halo's degrees and positions. Its reads are collective."""
         self.local_graph = self.graph.local_view()
         """The same for one rank alone, which can read only this host's nodes and their halo."""

@@ -31,7 +31,7 @@ from launch.runs.folder import BEST, RunFolder
 from launch.runs.learnable import load_embeddings
 from launch.runs.task_weights import select_task
 from launch.tasks.base import restore_task
-from launch.tasks.budget import estimate_prediction_bytes, share_memory
+from launch.tasks.budget import count_examples_at_once, estimate_prediction_bytes, share_memory
 from launch.tasks.label_inputs import describe_label_inputs, restore_splits, show_training_labels
 from launch.tasks.label_table import with_label_table
 from partition.config import NodeTableConfig
@@ -240,15 +240,20 @@ class TrainedModel:
     def predictions_at_once(self) -> int:
         """How many rows this rank may turn into predictions at a time, beside a chunk of its pass."""
         share = share_memory(self.infer_config.memory, 4 * self.visibility.store.ranks.local_size)
-        return max(1, share // estimate_prediction_bytes(self.head, self.meta.target))
+        target = self.meta.target
+        return count_examples_at_once(share, estimate_prediction_bytes(self.head, target), target)
 
     def with_predictions(self, columns: dict[str, Any], outputs: Tensor, batch: Batch) -> pa.Table:
         """Adds the head's columns. The table's metadata names the classes, in the order of the probabilities."""
         predictions = self.head.predictions(outputs, batch.to(self.device))
         if not self.infer_config.probabilities:
             predictions.pop("probabilities", None)
-        classes = {"classes": json.dumps(self.meta.target.classes)} if "probabilities" in predictions else None
+        classes = {"classes": self._classes_as_json} if "probabilities" in predictions else None
         return pa.table(columns | predictions, metadata=classes)
+
+    @cached_property
+    def _classes_as_json(self) -> str:
+        return json.dumps(self.meta.target.classes)
 
     def _run_timeless_pass(
         self, report_progress: ReportProgress, only: Nodes | None, runs: Mapping[Table, list[range]] | None

@@ -79,7 +79,7 @@ def with_scaled_features(graph: ShardedGraph, scalers: nn.ModuleDict) -> Sharded
             continue
         for table in tables:
             columns[table, "feat"] = TransformedColumn(graph.column(table, "feat"), partial(_apply, scalers[key]))
-    return graph.with_columns(columns, graph.spans) if columns else graph
+    return graph.with_columns(columns) if columns else graph
 
 
 def scale_edge_features(rows: np.ndarray, features: Features, scalers: nn.ModuleDict) -> np.ndarray:

@@ -16,9 +16,9 @@ from partition.files.checksums import compute_crc32
 from partition.files.location import Location, name_full_disk
 from partition.store.layout import Layout
 from partition.store.manifest import File, FileRole, Manifest, part_folder, relation_column
-from partition.store.slices import MappedColumn, Slices
+from partition.store.slices import MappedColumn, Slices, StackedSlices, stack_slices
 
-_SPANS = "offset pairs"  # It is derived, and no file has a column of this name.
+_SPANS = "spans"  # It is the offsets as overlapping pairs. No file has a column of this name.
 
 
 class StoredLists(NamedTuple):
@@ -129,8 +129,6 @@ class Store:
         """Returns read-only views of a relation's neighbour lists."""
         offsets = self.slices("offsets", relation, "offset")
         file = self.layout.files["offsets"][relation]
-        if ("offsets", file, _SPANS) not in self._columns:
-            self._columns["offsets", file, _SPANS] = offsets.column.pair_rows()
         num_lists = offsets.counts - 1
 
         def select(name: str) -> Slices:
@@ -141,6 +139,13 @@ class Store:
         ntype = self.manifest.find_node_type(self.manifest.relations[relation].dst_type)
         in_degree, looped = (self.slices("nodes", ntype, relation_column(x, relation)) for x in ("in_degree", "looped"))
         return StoredLists(None, offsets, select(_SPANS), in_degree, looped)
+
+    def stack(self, role: FileRole, name: str) -> StackedSlices:
+        """Finds a column that every relation's `edges` have, or its `offsets`. These have a row for each list."""
+        layout = self.layout
+        files, which = np.unique(layout.files[role], return_inverse=True)
+        columns = [self._map_column(role, file, name) for file in files.tolist()]
+        return stack_slices(columns, which, layout.firsts[role], np.diff(layout.bounds[role]))
 
     def check_lists(self) -> None:
         """Refuses mapped lists whose offsets or nodes would lead a kernel outside its part."""
@@ -162,6 +167,8 @@ class Store:
                     raise DataError(f"part {part} of the store is damaged: its offsets do not match its edges")
 
     def _map_column(self, role: FileRole, file: int, name: str) -> MappedColumn:
+        if (role, name) == ("offsets", _SPANS) and (role, file, name) not in self._columns:
+            self._columns[role, file, name] = self._map_column(role, file, "offset").pair_rows()
         if (role, file, name) not in self._columns:
             arrays = {part: to_numpy(self._mapped[part, role, file][name]) for part in self._parts}
             self._columns[role, file, name] = MappedColumn(arrays, self.manifest.parts)

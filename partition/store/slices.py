@@ -1,6 +1,7 @@
 """One table's rows in the mapped files of many parts, found without a Python turn for each part."""
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -60,6 +61,30 @@ class Slices(Mapping[int, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self.column.arrays)
+
+
+class StackedSlices(NamedTuple):
+    """The rows of many tables in all the parts, with an entry for each part of each table, table after table."""
+
+    counts: np.ndarray
+    addresses: np.ndarray
+    """This is 0 for a part that is not mapped."""
+    strides: np.ndarray
+    columns: list[MappedColumn]
+    """Those that the addresses point into."""
+
+
+def stack_slices(
+    columns: list[MappedColumn], which: np.ndarray, firsts: np.ndarray, counts: np.ndarray
+) -> StackedSlices:
+    """Finds the rows of each table, which lie in the column `which[table]`. The other arrays are [tables, parts]."""
+    addresses, strides, lengths = (
+        np.stack([getattr(column, name) for column in columns])[which] for name in ("addresses", "strides", "lengths")
+    )
+    is_short = (firsts + counts > lengths).any(0) & columns[0].is_mapped
+    if is_short.any():
+        raise describe_mismatch(int(is_short.argmax()))
+    return StackedSlices(counts.ravel(), (addresses + firsts * strides).ravel(), strides.ravel(), columns)
 
 
 def describe_mismatch(part: int) -> DataError:

@@ -8,7 +8,8 @@ import numpy as np
 
 from partition.caching import compiled
 from partition.errors import DataError
-from partition.store.slices import Slices, describe_mismatch
+from partition.store.slices import Slices, StackedSlices, describe_mismatch
+from sampling.spans import offsets_of
 from unified.ops.compiled import in_parallel
 from unified.ops.rows import Rows
 
@@ -104,14 +105,33 @@ def concatenate_columns(columns: Sequence[Column]) -> Column:
 
     Its parts are those of the first column, then those of the second, and so on. It lists no `pieces`.
     """
-    ends = np.cumsum([column.bounds[-1] for column in columns])
-    joined = Column([0], {}, columns[0].shape, columns[0].element)
-    firsts = [column.bounds[:-1] + (end - column.bounds[-1]) for column, end in zip(columns, ends, strict=True)]
-    joined.bounds = np.concatenate([*firsts, ends[-1:]])
-    joined._starts = np.concatenate([column._starts for column in columns])
-    joined._strides = np.concatenate([column._strides for column in columns])
-    joined._owners = [columns]
-    return joined
+    counts = np.concatenate([np.diff(column.bounds) for column in columns])
+    addresses = np.concatenate([column.part_addresses for column in columns])
+    strides = np.concatenate([column.part_strides for column in columns])
+    return _point_at(counts, addresses, strides, columns, columns[0].shape, columns[0].element)
+
+
+def open_stacked_column(stacked: StackedSlices, shape: tuple[int, ...], element: np.dtype) -> Column:
+    """Returns what `concatenate_columns` would for some stored tables, without making a column for each."""
+    for mapped in stacked.columns:
+        if mapped.arrays and mapped.layout != (shape, element):
+            raise describe_mismatch(next(iter(mapped.arrays)))
+    return _point_at(stacked.counts, stacked.addresses, stacked.strides, stacked.columns, shape, element)
+
+
+def _point_at(
+    counts: np.ndarray,
+    addresses: np.ndarray,
+    strides: np.ndarray,
+    owner: Any,
+    shape: tuple[int, ...],
+    element: np.dtype,
+) -> Column:
+    """Returns a column whose parts lie at these addresses, in memory that `owner` keeps alive."""
+    column = Column([0], {}, shape, element)
+    column.bounds = offsets_of(counts)
+    column._starts, column._strides, column._owners = addresses, strides, [owner]
+    return column
 
 
 class TransformedColumn(Column):

@@ -103,7 +103,7 @@ class ViewExtender:
         for ntype in additions.nodes:
             for name, rows in self._fill_node_columns(additions, ntype).items():
                 columns[view.nodes(ntype), name] = append_rows(view.node_column(ntype, name), rows)
-        with_nodes = view.with_columns(columns, view.spans)
+        with_nodes = view.with_columns(columns)
 
         spans = list(view.spans)
         relations = list(view.manifest.relations)

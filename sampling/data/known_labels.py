@@ -44,7 +44,7 @@ def with_known_labels(
             labels = _translate(graph.node_column(ntype, "label").take(rows), nodes.classes, classes)
             is_shown = is_known(rows)
         column.write(chunk.first, hide_labels(labels, is_shown))
-    return graph.with_columns({(graph.nodes(ntype), KNOWN_LABEL): column.finish()}, graph.spans)
+    return graph.with_columns({(graph.nodes(ntype), KNOWN_LABEL): column.finish()})
 
 
 def _translate(labels: np.ndarray, stored_classes: Vocabulary, classes: Vocabulary) -> np.ndarray:

@@ -97,7 +97,7 @@ class LabelTableBuilder:
                 _replace_labels(nodes, schema if nodes is self._nodes else Schema()) for nodes in stored.node_types
             ]
             columns = self._write_node_columns(schema.columns)
-        view = self._graph.with_columns(columns, self._graph.spans)
+        view = self._graph.with_columns(columns)
         view.manifest = manifest
         if manifest.label_rows and self._row_type["time"].kind == "f":
             view.has_integer_times = False
@@ -199,4 +199,4 @@ def with_label_history(
                 sums.write(int(rows[0]), segment_cumsum(read_labels(LABELS, rows), lengths))
                 times.write(int(rows[0]), ordered_times(graph, graph.column(LABELS, "time").take(rows)))
     columns = {(LABELS, "ordered_time"): times.finish(), (LABELS, "label_sums"): sums.finish()}
-    return graph.with_columns(columns, graph.spans)
+    return graph.with_columns(columns)

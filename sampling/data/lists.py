@@ -1,8 +1,10 @@
 """The neighbour lists of one relation. A *list* is one node's in-edges, and a node that has none may have no list."""
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +21,14 @@ NO_LIST = -1
 REMOTE = -2
 """What it gives for a node of another host."""
 
+_Item = TypeVar("_Item")
+LIST_LAYOUTS = {
+    "node": ((), np.dtype(np.int32)),
+    "spans": ((2,), np.dtype(np.int64)),
+    "in_degree": ((), np.dtype(np.float32)),
+    "looped": ((), np.dtype(np.uint8)),
+}
+"""The row shape and the dtype of each column of the lists."""
 _ZEROS = np.zeros(2, np.int64)  # as many bytes as a list's widest row
 
 
@@ -88,6 +98,25 @@ class NeighborLists:
         return int(self.offsets[part][self.nodes.pieces[part].searchsorted(np.int32(node))])
 
 
+class ByRelation(Sequence[_Item]):
+    """An item for each relation, which is made on first use. Of thousands of relations, most are never asked for."""
+
+    def __init__(self, count: int, make: Callable[[int], _Item]) -> None:
+        self._indices = range(count)
+        self._make = cache(make)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._make(self._indices[index])
+
+
+def list_spans_by_node(all_lists: Sequence[NeighborLists]) -> Sequence[Column]:
+    """Returns, for each relation, a column with each destination's span of in-edges."""
+    return ByRelation(len(all_lists), lambda index: all_lists[index].by_node(all_lists[index].spans))
+
+
 def open_lists(store: Store, index: int) -> NeighborLists:
     """Returns a relation's lists in the mapped parts, which must have passed `Store.check_lists`."""
     manifest = store.manifest
@@ -99,10 +128,10 @@ def open_lists(store: Store, index: int) -> NeighborLists:
         node_bounds=node_bounds,
         bounds=bounds,
         offsets=stored.offsets,
-        nodes=None if has_every_node else Column(bounds, stored.nodes or {}, (), np.dtype(np.int32)),
-        spans=Column(bounds, stored.spans, (2,), np.dtype(np.int64)),
-        in_degree=Column(bounds, stored.in_degree, (), np.dtype(np.float32)),
-        looped=Column(bounds, stored.looped, (), np.dtype(np.uint8)),
+        nodes=None if has_every_node else Column(bounds, stored.nodes or {}, *LIST_LAYOUTS["node"]),
+        spans=Column(bounds, stored.spans, *LIST_LAYOUTS["spans"]),
+        in_degree=Column(bounds, stored.in_degree, *LIST_LAYOUTS["in_degree"]),
+        looped=Column(bounds, stored.looped, *LIST_LAYOUTS["looped"]),
     )
 
 

@@ -4,7 +4,7 @@ import copy
 import resource
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +13,8 @@ from partition.errors import DataError
 from partition.sparse import SparseRows
 from partition.store.manifest import FileRole, NodeType, Relation
 from partition.store.reader import Store
-from sampling.data.column import Column
-from sampling.data.lists import NeighborLists, open_lists
+from sampling.data.column import Column, open_stacked_column
+from sampling.data.lists import LIST_LAYOUTS, ByRelation, NeighborLists, list_spans_by_node, open_lists
 from sampling.data.lists_by_node import ListsByNode
 from sampling.data.sparse import open_sparse_column
 from sampling.data.stack import RelationStack
@@ -96,8 +96,11 @@ class ShardedGraph:
         self._columns: dict[tuple[Table, str], Column] = {}
         with ranks.fail_together():
             self.store.check_lists()
-            self.lists = [open_lists(self.store, index) for index in range(len(self.manifest.relations))]
-            """For each relation, its nodes' neighbour lists."""
+        self.lists: Sequence[NeighborLists] = ByRelation(len(self.manifest.relations), partial(open_lists, self.store))
+        """For each relation, its nodes' neighbour lists."""
+        self.spans = list_spans_by_node(self.lists)
+        """For each relation, a column with each destination's span `[start, stop]` of in-edges."""
+        self._has_stored_lists = True
         self.lists_by_node: ListsByNode | None = None
         """In a store of many relations, the index that finds all of a node's lists."""
         if len(self.lists) > MOST_SEPARATE_RELATIONS:
@@ -106,12 +109,17 @@ class ShardedGraph:
     def _read_local_layouts(self) -> dict[str, tuple[tuple[int, ...], str]]:
         """Returns the row shape and the dtype of every column, as this host's first part has them."""
         layouts: dict[str, tuple[tuple[int, ...], str]] = {}
-        for table in self._list_stored_tables() if self.parts else []:
+        one_of_each_file = {self._name_file(table): table for table in self._list_stored_tables()}
+        for file, table in one_of_each_file.items() if self.parts else []:
             for name in [*self.schema(table).columns, *(["src"] if table[0] == "edges" else [])]:
                 if not self._is_sparse(table, name):
                     values = self.store.array(self.parts[0], *table, name)
-                    layouts[f"{table[0]}/{table[1]}/{name}"] = values.shape[1:], values.dtype.str
+                    layouts[f"{file}/{name}"] = values.shape[1:], values.dtype.str
         return layouts
+
+    def _name_file(self, table: Table) -> str:
+        role, index = table
+        return f"{role}/{self.store.layout.files[role][index]}"
 
     def _list_stored_tables(self) -> list[Table]:
         return [*self.node_and_edge_tables(), *([GRAPHS] if self.manifest.graphs else [])]
@@ -152,8 +160,20 @@ class ShardedGraph:
 
     def _open_column(self, table: Table, name: str) -> Column:
         role, index = table
-        shape, dtype = self._layouts[f"{role}/{index}/{name}"]
+        shape, dtype = self._layouts[f"{self._name_file(table)}/{name}"]
         return Column(self.schema(table).bounds, self.store.slices(role, index, name), tuple(shape), np.dtype(dtype))
+
+    def _open_stacked(self, role: FileRole, name: str) -> Column | None:
+        """Returns a column of all relations' `offsets` or `edges`, if they have it alike and as stored."""
+        if role == "offsets":
+            is_stored = self._has_stored_lists and self.manifest.version > 1
+            return open_stacked_column(self.store.stack(role, name), *LIST_LAYOUTS[name]) if is_stored else None
+        layouts = [self._layouts.get(f"{role}/{file}/{name}") for file in set(self.store.layout.files[role])]
+        is_derived = any(table[0] == role and derived == name for table, derived in self.derived_columns)
+        if is_derived or not layouts or layouts[0] is None or layouts.count(layouts[0]) < len(layouts):
+            return None
+        shape, dtype = layouts[0]
+        return open_stacked_column(self.store.stack(role, name), tuple(shape), np.dtype(dtype))
 
     def _open_sparse_features(self, table: Table) -> Column:
         schema = self.schema(table)
@@ -174,17 +194,12 @@ class ShardedGraph:
         return all(self.column(table, "time").element.kind == "i" for table in timed)
 
     @cached_property
-    def spans(self) -> list[Column]:
-        """For each relation, a column with each destination's span `[start, stop]` of in-edges."""
-        return [lists.by_node(lists.spans) for lists in self.lists]
-
-    @cached_property
     def stack(self) -> RelationStack:
         """All the relations as one, for work that must not take a turn for each."""
-        return RelationStack(self.lists, self.manifest, self.edge_column)
+        return RelationStack(self.lists, self.store, self.edge_column, self._open_stacked)
 
     def with_columns(
-        self, columns: Mapping[tuple[Table, str], Column], spans: list[Column] | None = None
+        self, columns: Mapping[tuple[Table, str], Column], spans: Sequence[Column] | None = None
     ) -> "ShardedGraph":
         """Returns a view of the same store that has these columns, and any `spans`, in place of its own."""
         view = copy.copy(self)
@@ -198,7 +213,8 @@ class ShardedGraph:
 
     def with_lists(self, columns: Mapping[tuple[Table, str], Column], lists: list[NeighborLists]) -> "ShardedGraph":
         """Returns a view that has these columns, and in which the same neighbour lists have other spans and degrees."""
-        view = self.with_columns(columns, [of_relation.by_node(of_relation.spans) for of_relation in lists])
+        view = self.with_columns(columns, list_spans_by_node(lists))
+        view._has_stored_lists = False
         view.lists = lists
         view.__dict__.pop("stack", None)
         return view

@@ -12,7 +12,8 @@ import numpy as np
 
 from partition.caching import compiled
 from partition.errors import DataError
-from partition.store.manifest import Manifest
+from partition.store.manifest import FileRole
+from partition.store.reader import Store
 from sampling.data.column import Column, concatenate_columns
 from sampling.data.lists import REMOTE, NeighborLists, search_lists
 from sampling.spans import find_segment, offsets_of, slice_between, stable_order
@@ -61,17 +62,24 @@ class RelationStack:
     """Reads the rows of any mix of relations that this host has. Nothing in it is collective."""
 
     def __init__(
-        self, lists: Sequence[NeighborLists], manifest: Manifest, open_edge_column: Callable[[int, str], Column]
+        self,
+        lists: Sequence[NeighborLists],
+        store: Store,
+        open_edge_column: Callable[[int, str], Column],
+        open_stored: Callable[[FileRole, str], Column | None],
     ) -> None:
+        """`open_stored` gives a column of all the lists or edges at once, if it is as the store has it."""
         self._lists = lists
-        self._manifest = manifest
+        self._manifest = manifest = store.manifest
         self._open_edge_column = open_edge_column
+        self._open_stored = open_stored
         self._edge_columns: dict[str, Column | None] = {}
         self._columns_by_relation: dict[str, list[Column | None]] = {}
         self._presence: dict[str, tuple[bool, bool]] = {}
         relations = manifest.relations
-        self.first_edges = offsets_of(np.array([relation.count for relation in relations], np.int64))
-        self.first_lists = offsets_of(np.array([of_relation.bounds[-1] for of_relation in lists], np.int64))
+        bounds = store.layout.bounds
+        self.first_edges = offsets_of(bounds["edges"][:, -1])
+        self.first_lists = offsets_of(bounds["offsets"][:, -1])
         """This and `first_edges` are the stacked number of each relation's first, and then the total."""
         positions = {nodes.name: position for position, nodes in enumerate(manifest.node_types)}
         self.src_types = np.array([positions[relation.src_type] for relation in relations], np.int64)
@@ -80,32 +88,34 @@ class RelationStack:
         self.first_nodes = offsets_of(np.array([nodes.count for nodes in manifest.node_types]))
         """The homogeneous number of each type's first node, and then the total."""
         self.has_self_loops = any(relation.self_loops for relation in relations)
-        self._lists_every_node = np.array([of_relation.nodes is None for of_relation in lists], bool)
+        self._lists_every_node = (bounds["offsets"] == bounds["nodes"][self.dst_types]).all(1)
+        self._is_weighted = ["weight" in relation.columns for relation in relations]
 
     @cached_property
     def table(self) -> RelationTable:
         """What the bundles of this graph share."""
-        relations = self._manifest.relations
-        has_weights = ["weight" in relation.columns for relation in relations]
-        return RelationTable([relation.key for relation in relations], has_weights)
+        return RelationTable([relation.key for relation in self._manifest.relations], self._is_weighted)
 
     @cached_property
     def _spans(self) -> Column:
-        return concatenate_columns([lists.spans for lists in self._lists])
+        return self._open_stored("offsets", "spans") or concatenate_columns([lists.spans for lists in self._lists])
 
     @cached_property
     def in_degree(self) -> Column:
         """Each list's weighted degree."""
-        return concatenate_columns([lists.in_degree for lists in self._lists])
+        stored = self._open_stored("offsets", "in_degree")
+        return stored or concatenate_columns([lists.in_degree for lists in self._lists])
 
     @cached_property
     def looped(self) -> Column:
         """Whether each list has a self-loop."""
-        return concatenate_columns([lists.looped for lists in self._lists])
+        return self._open_stored("offsets", "looped") or concatenate_columns([lists.looped for lists in self._lists])
 
     @cached_property
     def _nodes(self) -> Column:
-        """Each list's node. A relation that lists every node has no rows to read here."""
+        """Each list's node. A relation that lists every node may have no rows to read here."""
+        if stored := self._open_stored("offsets", "node"):
+            return stored
         columns = [lists.nodes or Column(lists.bounds, {}, (), np.dtype(np.int32)) for lists in self._lists]
         return concatenate_columns(columns)
 
@@ -118,6 +128,8 @@ class RelationStack:
 
     def can_stack(self, name: str) -> bool:
         """Tells whether all the relations have this column, plain and of one type. A missing `weight` is 1."""
+        if name not in self._edge_columns and (stored := self._open_stored("edges", name)):
+            self._edge_columns[name] = stored
         if name not in self._edge_columns:
             columns = self._open_all(name)
             plain = [column for column in columns if type(column) is Column]
@@ -135,9 +147,11 @@ class RelationStack:
 
     def _find_presence(self, name: str) -> tuple[bool, bool]:
         if name not in self._presence:
-            layouts = {column and (column.shape, column.element) for column in self._open_all(name)}
-            is_anywhere = any(self.table.has_weights) if name == "weight" else layouts != {None}
-            self._presence[name] = is_anywhere, len(layouts) == 1 and None not in layouts
+            if name == "weight":  # It is always one float32.
+                self._presence[name] = any(self._is_weighted), True
+            else:
+                layouts = {column and (column.shape, column.element) for column in self._open_all(name)}
+                self._presence[name] = layouts != {None}, len(layouts) == 1 and None not in layouts
         return self._presence[name]
 
     def read_edges(self, name: str, edges: np.ndarray) -> np.ndarray:

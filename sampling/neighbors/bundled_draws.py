@@ -167,7 +167,8 @@ class BundledEdgeSampler:
             affected = np.flatnonzero(span_lengths(removed_spans))
             removed = self._removed[expand_spans(removed_spans[affected])]
             num_removed = span_lengths(removed_spans[affected])
-            degree[affected] -= segment_sums(stack.read_edges("weight", removed), num_removed)
+            weights = stack.read_edges("weight", removed) if stack.has_anywhere("weight") else np.ones(len(removed))
+            degree[affected] -= segment_sums(weights, num_removed)
             is_loop = stack.edge_column("src").take(removed) == nodes[affected].repeat(num_removed)
             looped[affected[segment_sums(is_loop, num_removed) > 0]] = 0
         return {"degree": degree.clip(min=0), "looped": looped}
