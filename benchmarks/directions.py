@@ -66,8 +66,8 @@ def measure_stages(direction: Direction, count: int, options: Options, folder: P
         keys = [f"partition.parts={count}", *keys]
         tiny = graph
     else:
-        tiny = replace(graph, **{direction.varied: 10})
-        graph = replace(graph, **{direction.varied: count})
+        tiny = graph.with_count(direction.varied, 20)
+        graph = graph.with_count(direction.varied, count)
     graph.write(folder / "measured" / "tables")
     replace(tiny, nodes=3000, edges=6000).write(folder / "tiny" / "tables")
     last_stage = "partition" if direction.varied == "files" else options.until  # The stores are the same.

@@ -4,8 +4,9 @@ The nodes lie in communities, which their features show through noise. Each of 1
 community to another. So the edges stay the same however they are divided, and a model can learn where they lead.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -32,6 +33,9 @@ class PlantedGraph:
     """How many files the edges' table has."""
     is_local: bool = True
     """Most kinds of edge stay in their community, and the rest lead to the next. Otherwise they lead to any."""
+
+    def with_count(self, field: str, count: Any) -> "PlantedGraph":
+        return replace(self, **{field: count})
 
     def write(self, folder: Path) -> None:
         rng = np.random.default_rng(0)

@@ -89,6 +89,10 @@ class Task:
         """Returns the tables whose rows are its examples."""
         raise NotImplementedError
 
+    def choose_default_model(self, manifest: Manifest) -> dict[str, Any]:
+        """Returns its `default_model` for this store. It is called only if the config names no model."""
+        return self.default_model
+
     def adapt_model(self, model: ModelConfig, manifest: Manifest) -> ModelConfig:
         """Returns the model's config as this task needs it."""
         if model.pooling != "none":

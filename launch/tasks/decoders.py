@@ -10,6 +10,8 @@ from launch.tasks.target import Target
 from unified.slots.maps import glorot
 
 _LEAST_SQUARE = 1e-6  # of a distance, since a root has no gradient at 0
+MANY_RELATIONS = 32
+"""Beyond this many, link prediction has other defaults."""
 
 
 class Dot(nn.Module):
@@ -43,7 +45,10 @@ class DistMult(Dot):
 
     def __init__(self, width: int, target: Target) -> None:
         super().__init__(width, target)
-        self.vectors = nn.Parameter(torch.randn(target.relations, target.width, width))
+        # A sum over many relations makes long embeddings. From their huge first scores, training would only learn to
+        # score all edges alike.
+        deviation = 1 / width if target.kind == "link" and target.relations > MANY_RELATIONS else 1
+        self.vectors = nn.Parameter(deviation * torch.randn(target.relations, target.width, width))
         if target.width > 1:  # Each labelled edge gets its own copy of its relation's vectors.
             self.cost = target.width * width
 

@@ -86,7 +86,9 @@ class EdgeTask(Task):
         if known is None or known[0] is not manifest or known[1] is not names:
             indices = {index for name in names for index in manifest.relations_named(name, "task.relations")}
             ordered = sorted(indices, key=lambda index: (manifest.relations[index].key[::2], index))
-            known = self._known_tables = manifest, names, [("edges", index) for index in ordered]
+            tables: list[Table] = [("edges", index) for index in ordered]
+            self._known_tables = manifest, names, tables
+            return list(tables)
         return list(known[2])
 
     def target_relations(self, manifest: Manifest) -> list[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 from pydantic import BeforeValidator, Field
@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field
 from launch.errors import ConfigError
 from launch.tasks.base import register_task
 from launch.tasks.budget import count_pair_values
-from launch.tasks.decoders import DECODERS
+from launch.tasks.decoders import DECODERS, MANY_RELATIONS
 from launch.tasks.edges import EdgeConfig, EdgeTask, as_list
 from launch.tasks.heads import Head, Tally
 from launch.tasks.held_out import HeldOutEdges
@@ -32,6 +32,8 @@ from sampling.examples.split_index import SplitIndex
 
 if TYPE_CHECKING:
     from launch.tasks.data import TaskData
+
+_BASES = 8
 
 
 class LinkConfig(EdgeConfig):
@@ -64,6 +66,7 @@ class LinkPrediction(EdgeTask):
     _candidates: Candidates | None = None
     _is_decoder_given = True
     _joins_two_types = False
+    _has_chosen_bases = False
 
     @classmethod
     def priority(cls, manifest: Manifest) -> int:
@@ -108,6 +111,15 @@ class LinkPrediction(EdgeTask):
                     raise ConfigError(f"task.symmetric names {name!r}, which is no target relation within one type")
                 positions.add(targets[index])
         return sorted(positions)
+
+    def choose_default_model(self, manifest: Manifest) -> dict[str, Any]:
+        """Where many relations lead into one type, each has too few edges in a step to train a matrix of its own."""
+        most_relations = max(len(manifest.relations_into(nodes.name)) for nodes in manifest.node_types)
+        is_many = len(self.tables(manifest)) > MANY_RELATIONS and most_relations > MANY_RELATIONS
+        self._has_chosen_bases = is_many and not self.default_model
+        if not self._has_chosen_bases:
+            return self.default_model
+        return {"name": "rgcn", "layer": {"message": {"name": "relation_linear", "bases": _BASES}}}
 
     def inspect_graph(self, graph: ShardedGraph, timed: bool) -> None:
         """With times, every negative must be embedded as of its edge's time, so there are fewer."""
@@ -208,6 +220,8 @@ class LinkPrediction(EdgeTask):
 
     def describe_choices(self, head: Head) -> list[str]:
         lines = super().describe_choices(head)
+        if self._has_chosen_bases:
+            lines.append(f"The relations share {_BASES} bases; model.name=rgcn gives each a matrix of its own")
         if self._joins_two_types:
             lines.append("If these edges lead from users to items, task.metric=ndcg@10 trains a recommender")
         return lines

@@ -26,10 +26,17 @@ _ARCHITECTURE_KEYS = {
 }
 
 
+def names_architecture(config: ModelConfig) -> bool:
+    """Tells whether the user has chosen the layers, and not left them to the store and the task."""
+    return any(config.model_dump(include={"name", "layer", "stages"}, exclude_unset=True).values())
+
+
 def inherit_from_checkpoint(config: Config, meta: Meta) -> Config:
     """Returns the config with which to resume from this checkpoint."""
     recorded = meta.settings
     model = _choose_same_architecture(config.model, meta) if config.train.init else config.model
+    if not names_architecture(model) and recorded["model"].get("name") == "rgcn":  # It may or may not have bases.
+        model = ModelConfig.model_validate(model.model_dump(exclude_unset=True) | {"name": "rgcn"})
     model = keep_recorded_model(model, recorded["model"])
     unset_train_keys = set(TRAINING_KEYS) - config.train.model_fields_set
     is_same_model = "name" not in config.model.model_fields_set or recorded["model"].get("name") == config.model.name

@@ -18,6 +18,7 @@ from launch.tasks import Task, resolve_task
 from launch.tasks.data import TaskData
 from launch.tasks.label_inputs import choose_label_inputs, describe_label_inputs, show_training_labels
 from launch.tasks.label_table import with_label_table
+from launch.training.inheritance import names_architecture
 from launch.training.loaders import Loaders
 from launch.training.temporal import choose_time_keys, with_temporal_defaults
 from partition.store.manifest import Manifest
@@ -109,9 +110,9 @@ def set_up_loaders(config: Config, graph: ShardedGraph) -> Loaders:
 
 def _choose_model(config: ModelConfig, task: Task, manifest: Manifest) -> ModelConfig:
     given = config.model_dump(exclude_unset=True)
-    if task.default_model and not any(given.get(key) for key in ("name", "layer", "stages")):
+    if not names_architecture(config) and (defaults := task.choose_default_model(manifest)):
         given.pop("name", None)
-        config = ModelConfig.model_validate(task.default_model | given)
+        config = ModelConfig.model_validate(defaults | given)
     return task.adapt_model(choose_model(config, manifest), manifest)
 
 

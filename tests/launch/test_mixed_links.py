@@ -10,6 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from benchmarks.planted import PlantedGraph
 from launch.api import Job
 from sampling.data.column import TransformedColumn
 from sampling.data.shards import ShardedGraph
@@ -195,6 +196,16 @@ def test_ten_times_the_relations_are_planned_and_ranked_with_no_more_calls(tmp_p
                 trainer.data.examples["test"].identify(batch.examples)
         calls.append(pstats.Stats(profile).total_calls)
     assert calls[1] < 1.1 * calls[0]
+
+
+def test_the_defaults_learn_many_relations_and_a_run_keeps_its_model(tmp_path):
+    PlantedGraph(nodes=1000, edges=10_000, relations=100, classes=0, is_local=False).write(tmp_path / "tables")
+    keys = [f"store={build(tmp_path, 1)}", "device=cpu", "train.validate_every=10"]
+    metrics = Job(*keys, f"run={tmp_path / 'run'}", "train.max_steps=30").train()
+    assert metrics["test"]["mrr"] > 8 * metrics["baseline"]["test"]["mrr"]
+    keys += [f"run={tmp_path / 'plain'}", "model.hidden=4", "task.candidates=5"]
+    Job(*keys, "model.name=rgcn", "train.max_steps=1").train()
+    assert Job(*keys, "train.max_steps=2").train()["steps"] == 2
 
 
 @pytest.mark.slow
