@@ -74,39 +74,45 @@ def _sweep(
     for span in level.iterate_blocks("clustering"):
         for turn in range(_TURNS):
             level.map_spans(_propagate_labels, *state, turn, span=span, piece_edges=_TURN_PIECE_EDGES)
-            _share_choices(level.work.team, span, labels, choices)
-            num_moved += _move_to_choices(*span, sizes, cap, labels, cluster_sizes, choices)
+            movers = _gather_movers(level.work.team, span, labels, choices)
+            num_moved += _move_to_choices(movers, sizes, cap, labels, cluster_sizes, choices)
     return num_moved
 
 
-def _share_choices(team: Team, span: tuple[int, int], labels: np.ndarray, choices: np.ndarray) -> None:
-    """Tells the other ranks which of this one's nodes have chosen another cluster, and hears of theirs."""
-    if team.size > 1:
-        nodes = span[0] + np.flatnonzero(choices[slice(*span)] != labels[slice(*span)])
-        for chosen in team.gather(np.stack([nodes.astype(np.int32), choices[nodes]], 1)):
-            choices[chosen[:, 0]] = chosen[:, 1]
+def _gather_movers(team: Team, span: tuple[int, int], labels: np.ndarray, choices: np.ndarray) -> np.ndarray:
+    """Returns the nodes of all ranks that have chosen another cluster, in order. `choices` gets what they chose."""
+    own = span[0] + np.flatnonzero(choices[slice(*span)] != labels[slice(*span)])
+    if team.size == 1:
+        return own
+    packed = team.concatenate(own << 32 | choices[own])
+    packed.sort()
+    movers = packed >> 32
+    choices[movers] = packed.astype(np.int32)
+    return movers
+
+
+@compiled(inline="always")
+def _move_to_choice(
+    node: int, sizes: np.ndarray, cap: float, labels: np.ndarray, cluster_sizes: np.ndarray, choices: np.ndarray
+) -> bool:
+    """Moves a node to the other cluster that it chose, and returns True, if that still has room."""
+    choice = choices[node]
+    has_room = cluster_sizes[choice] + sizes[node] <= cap
+    if has_room:
+        cluster_sizes[labels[node]] -= sizes[node]
+        cluster_sizes[choice] += sizes[node]
+        labels[node] = choice
+    choices[node] = labels[node]
+    return has_room
 
 
 @compiled
 def _move_to_choices(
-    first: int,
-    last: int,
-    sizes: np.ndarray,
-    cap: float,
-    labels: np.ndarray,
-    cluster_sizes: np.ndarray,
-    choices: np.ndarray,
+    nodes: np.ndarray, sizes: np.ndarray, cap: float, labels: np.ndarray, cluster_sizes: np.ndarray, choices: np.ndarray
 ) -> int:
-    """Moves the nodes from `first` to `last` to the clusters that they chose, while those have room. Counts them."""
     num_moved = 0
-    for node in range(first, last):
-        choice = choices[node]
-        if choice != labels[node] and cluster_sizes[choice] + sizes[node] <= cap:
-            cluster_sizes[labels[node]] -= sizes[node]
-            cluster_sizes[choice] += sizes[node]
-            labels[node] = choice
-            num_moved += 1
-        choices[node] = labels[node]
+    for node in nodes:
+        num_moved += _move_to_choice(node, sizes, cap, labels, cluster_sizes, choices)
     return num_moved
 
 
@@ -186,7 +192,7 @@ def _propagate_labels(
                     best_score = score
         choices[node] = best
         if turn == _AT_ONCE and best != current:
-            num_moved += _move_to_choices(node, node + 1, sizes, cap, labels, cluster_sizes, choices)
+            num_moved += _move_to_choice(node, sizes, cap, labels, cluster_sizes, choices)
     return num_moved
 
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from partition.assign.owners import find_owners, share_nodes
+from partition.assign.owners import deal_nodes, share_nodes
 from partition.caching import compiled
-from partition.external.sort import ExternalSort, Records, as_bytes, from_bytes
+from partition.external.routing import Records
+from partition.external.sort import ExternalSort, as_bytes, from_bytes
 from partition.external.spill import Spill
 from partition.external.workspace import Workspace
 
@@ -74,11 +75,8 @@ class Level:
     @cached_property
     def is_own(self) -> np.ndarray:
         """Returns a mask of the nodes whose edges this rank holds."""
-        team = self.work.team
-        is_own = np.ones(len(self), bool)
-        for first, last in self.work.spans(len(self) if team.size > 1 else 0, 16):
-            is_own[first:last] = find_owners(np.arange(first, last), 0, len(self), team.size) == team.rank
-        return is_own
+        bounds, ranks = deal_nodes(len(self), self.work.team.size)
+        return (ranks == self.work.team.rank).repeat(np.diff(bounds))
 
     @cached_property
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -8,29 +8,24 @@ from itertools import pairwise
 
 import numpy as np
 
-from partition.caching import compiled
-from partition.external.sort import KeyShares
+from partition.external.routing import KeyShares
 from partition.external.team import Team
 
-_RUN_BITS = 16  # There are at most 2 ** 16 runs.
+_RUNS_PER_RANK = 1 << 13
+_MOST_RUNS = 1 << 17
 _SEGMENTS = 16
 
 
-def find_owners(keys: np.ndarray, shift: int, num_nodes: int, num_ranks: int) -> np.ndarray:
-    """Returns the rank of each node `keys >> shift`."""
-    ranks = np.empty(len(keys), np.int32)
-    _hash_runs(keys, shift + max(num_nodes.bit_length() - _RUN_BITS, 0), num_ranks, ranks)
-    return ranks
+def deal_nodes(num_nodes: int, num_ranks: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the bounds of the runs of nodes, and each run's rank."""
+    num_runs = min(_RUNS_PER_RANK * num_ranks, _MOST_RUNS, num_nodes)
+    runs = np.arange(num_runs + 1)
+    ranks = (runs[:-1] * 0x9E3779B1 & 0xFFFFFFFF) * num_ranks >> 32
+    return runs * num_nodes // max(num_runs, 1), ranks
 
 
 def share_nodes(team: Team, num_nodes: int, shift: int) -> KeyShares:
     """Divides a sort whose keys hold a node's number, shifted by so many bits."""
-    bounds = [num_nodes * segment // _SEGMENTS << shift for segment in range(_SEGMENTS + 1)]
-    segments = dict(enumerate(pairwise(sorted(set(bounds)))))
-    return KeyShares(segments, lambda keys: find_owners(keys, shift, num_nodes, team.size))
-
-
-@compiled
-def _hash_runs(keys: np.ndarray, shift: int, num_ranks: int, ranks: np.ndarray) -> None:
-    for row in range(len(keys)):
-        ranks[row] = ((keys[row] >> shift) * 0x9E3779B1 & 0xFFFFFFFF) * num_ranks >> 32
+    bounds, ranks = deal_nodes(num_nodes, team.size)
+    segment_bounds = sorted({num_nodes * segment // _SEGMENTS << shift for segment in range(_SEGMENTS + 1)})
+    return KeyShares(bounds << shift, ranks, dict(enumerate(pairwise(segment_bounds))))

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from partition.caching import compiled
-from partition.external.sort import ExternalSort, KeyShares, Records, as_bytes, from_bytes
+from partition.external.routing import KeyShares, Records
+from partition.external.sort import ExternalSort, as_bytes, from_bytes
 from partition.external.spill import Spill
 from partition.external.workspace import Workspace
 

@@ -1,38 +1,24 @@
 """Sorts records that do not fit in memory, on any number of ranks.
 
-Each record goes to the rank that its key belongs to. There, sorted runs go to disk, and come back a range of keys at a
-time.
+A rank sorts a chunk at a time, and sends each record to the rank that its key belongs to. There the sorted runs go to
+disk, and come back a range of keys at a time.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Generic, TypeVar
 
 import numpy as np
 
-from partition.caching import compiled
+from partition.external.routing import KeyRange, KeyShares, Records, route_run
 from partition.external.workspace import Workspace
-
-Records = tuple[np.ndarray, np.ndarray]
-"""Non-negative 64-bit keys, and a row of bytes for each. The rows may have no width."""
-
-KeyRange = tuple[int, int]
-"""The keys from one even number up to another."""
 
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 _SAMPLES_PER_CUT = 8
-
-
-@dataclass
-class KeyShares:
-    """Which keys each rank gets."""
-
-    segments: dict[int, KeyRange]
-    """This rank's keys lie in these ranges, which have numbers. A segment's files go as soon as it has been merged."""
-    find_ranks: Callable[[np.ndarray], np.ndarray]
-    """Returns each key's rank, as int32, or -1 for a key that no rank wants."""
+_ROUND_BYTES = 1 << 23  # The allocator reuses buffers this small, where larger ones would each be new pages.
+_MOST_SEPARATE_PIECES = 4  # Those of more ranks are sorted into one run, or a merge would have too many to read.
 
 
 @dataclass
@@ -55,53 +41,45 @@ class ExternalSort(Generic[_Job, _Result]):
         """
         team = self.work.team
         num_jobs = team.sum(len(jobs))
-        num_receivers = max(team.sum(bool(self.shares.segments)), 1)
-        if team.size == 1:
-            runs = self.work.map(lambda job: _sort_in_memory(*self.make_records(job)), jobs)
-        else:
-            runs = self.work.map(lambda records: _sort_in_memory(*records), self._exchange_records(jobs))
         if num_jobs <= 1:
-            yield from self._finish_in_memory(list(runs))
+            yield from self._finish_in_memory(list(self._make_runs(jobs, lambda share: None)))
             return
         chunk_rows = max(self.work.budget.chunk_bytes // (8 + self.row_bytes), 1)
-        num_runs = -(-num_jobs // num_receivers)
+        num_runs = num_jobs  # about how many hold any one key
+        if team.size > _MOST_SEPARATE_PIECES:
+            num_runs = 2 * -(-num_jobs // max(team.sum(bool(self.shares.segments)), 1))
         sample_step = max(chunk_rows // (_SAMPLES_PER_CUT * num_runs), 1)
         stored = {number: _Runs(self.work, chunk_rows, sample_step) for number in self.shares.segments}
         with self.work.watch(self.description) as report_progress:
-            for done, run in enumerate(runs, 1):
-                for number, records in self._split_by_segment(*run):
-                    stored[number].append(*records)
-                report_progress(min(done / num_runs, 1) / 2)
-            run = records = self._make_empty_records()  # Frees the last run.
+            self._store(self._make_runs(jobs, report_progress), stored)
             yield from self._merge(stored, report_progress)
+
+    def _store(self, runs: Iterable[Records], stored: dict[int, "_Runs"]) -> None:
+        for run in runs:
+            for number, records in self._split_by_segment(*run):
+                stored[number].append(*records)
 
     def _make_empty_records(self) -> Records:
         return np.empty(0, np.int64), np.empty((0, self.row_bytes), np.uint8)
 
-    def _exchange_records(self, jobs: Sequence[_Job]) -> Iterator[Records]:
-        """Sends each record to its rank, and yields about a chunk at a time of those that come to this one."""
-        team = self.work.team
-        nothing = (*self._make_empty_records(), np.zeros(team.size, np.int64))
-        for grouped in team.in_step(self.work.map(self._group_by_rank, jobs)):
-            keys, rows, counts = grouped or nothing
-            num_rounds = team.count_rounds(counts * (8 + self.row_bytes), 2 * self.work.budget.chunk_bytes)
-            for turn in range(num_rounds):
-                sending = counts * (turn + 1) // num_rounds - counts * turn // num_rounds
-                starts = counts.cumsum() - counts + counts * turn // num_rounds
-                pieces = [slice(start, start + count) for start, count in zip(starts, sending, strict=True)]
-                outgoing = [keys, rows]
-                if num_rounds > 1:
-                    outgoing = [np.concatenate([values[piece] for piece in pieces]) for values in outgoing]
-                yield team.exchange(outgoing[0], sending)[0], team.exchange(outgoing[1], sending)[0]
+    def _make_runs(self, jobs: Sequence[_Job], report_progress: Callable[[float], None]) -> Iterator[Records]:
+        """Yields sorted runs, which together have all of this rank's keys."""
+        work = self.work
 
-    def _group_by_rank(self, job: _Job) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns a job's wanted keys and rows, those of rank 0 first, and how many go to each rank."""
-        keys, rows = self.make_records(job)
-        grouped = np.empty_like(keys)
-        order = np.empty(len(keys) if self.row_bytes else 0, np.int64)
-        counts = _group_keys(keys, self.shares.find_ranks(keys), self.work.team.size, grouped, order)
-        count = counts.sum()
-        return grouped[:count], rows.take(order[:count], 0) if self.row_bytes else rows[:count], counts
+        def sort_jobs() -> Iterator[Records]:
+            for done, run in enumerate(work.map(lambda job: _sort_in_memory(*self.make_records(job)), jobs), 1):
+                yield run
+                report_progress(done / len(jobs) / 2)
+
+        if work.team.size == 1:
+            return sort_jobs()
+        round_bytes = min(work.budget.chunk_bytes, _ROUND_BYTES)
+        rounds = (
+            pieces
+            for run in work.team.in_step(sort_jobs())
+            for pieces in route_run(work.team, self.shares, run or self._make_empty_records(), round_bytes)
+        )
+        return chain.from_iterable(rounds) if work.team.size <= _MOST_SEPARATE_PIECES else work.map(_join_runs, rounds)
 
     def _split_by_segment(self, keys: np.ndarray, rows: np.ndarray) -> Iterator[tuple[int, Records]]:
         for number, key_range in self.shares.segments.items():
@@ -109,9 +87,7 @@ class ExternalSort(Generic[_Job, _Result]):
             yield number, (keys[first:last], rows[first:last])
 
     def _finish_in_memory(self, runs: list[Records]) -> Iterator[tuple[int, _Result]]:
-        run = runs[0] if runs else self._make_empty_records()
-        if len(runs) > 1:  # A job may arrive in several rounds.
-            run = _sort_in_memory(*map(np.concatenate, zip(*runs, strict=True)))
+        run = runs[0] if len(runs) == 1 else _join_runs([self._make_empty_records(), *runs])
         for number, records in self._split_by_segment(*run):
             yield number, self.finish(*records)
 
@@ -183,7 +159,8 @@ class _Runs:
         step = self._sample_step
         for (start, end), sample in zip(pairwise(self._starts), self._samples, strict=True):
             low, high = np.searchsorted(sample, key_range).tolist()
-            yield start + max(low - 1, 0) * step, min(start + high * step, end)
+            if high:  # Otherwise the run starts after the range.
+                yield start + max(low - 1, 0) * step, min(start + high * step, end)
 
     def remove(self) -> None:
         self._keys.remove()
@@ -198,22 +175,9 @@ def _sort_in_memory(keys: np.ndarray, rows: np.ndarray) -> Records:
     return keys[order], rows.take(order, 0)
 
 
-@compiled
-def _group_keys(
-    keys: np.ndarray, ranks: np.ndarray, num_ranks: int, grouped: np.ndarray, order: np.ndarray
-) -> np.ndarray:
-    """Copies the keys to `grouped`, rank after rank, and returns each rank's count. `order` gets any old places."""
-    counts = np.zeros(num_ranks + 1, np.int64)  # The last is for the rank -1.
-    for rank in ranks:
-        counts[rank] += 1
-    next_place = np.cumsum(counts) - counts
-    for row in range(len(keys)):
-        place = np.uint64(next_place[ranks[row]])
-        next_place[ranks[row]] += 1
-        grouped[place] = keys[row]
-        if len(order):
-            order[place] = row
-    return counts[:num_ranks]
+def _join_runs(runs: list[Records]) -> Records:
+    keys, rows = zip(*runs, strict=True)
+    return _sort_in_memory(np.concatenate(keys), np.concatenate(rows))
 
 
 def as_bytes(values: np.ndarray) -> np.ndarray:

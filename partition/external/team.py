@@ -130,19 +130,22 @@ class Team:
 
     def gather(self, rows: np.ndarray) -> list[np.ndarray]:
         """Returns every rank's rows, on every rank."""
+        gathered, bounds = self._gather(rows)
+        return [rows] if self.size == 1 else np.split(gathered, bounds[1:-1])
+
+    def _gather(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         counts = self._exchange_counts(len(rows) * self._ones)
         bounds = np.r_[0, counts.cumsum()]
         if self.size == 1:
-            return [rows]
+            return rows, bounds
         gathered = np.empty((bounds[-1], *rows.shape[1:]), rows.dtype)
         gathered[bounds[self.rank] : bounds[self.rank + 1]] = rows
         self._spread(gathered, bounds)
-        return np.split(gathered, bounds[1:-1])
+        return gathered, bounds
 
     def concatenate(self, rows: np.ndarray) -> np.ndarray:
         """Returns the rows of all the ranks, one rank's after another's, on every rank."""
-        pieces = self.gather(rows)
-        return rows if self.size == 1 else np.concatenate(pieces)
+        return self._gather(rows)[0]
 
     def spread(self, values: np.ndarray, bounds: np.ndarray) -> None:
         """Copies each rank r's rows from `bounds[r]` up to `bounds[r + 1]` to the same place on every other rank."""

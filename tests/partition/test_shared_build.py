@@ -162,7 +162,7 @@ def test_a_rank_that_all_the_rows_go_to_gets_them_in_rounds(tmp_path, monkeypatc
     assert (
         shared.manifest.fingerprint == build_on(1, tables, tmp_path / "1", parts=1, method="hash").manifest.fingerprint
     )
-    assert 2000 < max(largest) <= 2 * 3000
+    assert 1000 < max(largest) <= 3000
 
 
 def test_hosts_that_do_not_share_the_folder_are_refused_before_they_read(tables, tmp_path):

@@ -19,7 +19,7 @@ from partition.errors import DataError
 from partition.external.batches import BatchSpill
 from partition.external.csc import EdgeChunk, EdgeEnds, EdgeKeys, EdgeList, sort_edges
 from partition.external.numbering import Numbering
-from partition.external.sort import KeyShares
+from partition.external.routing import KeyShares
 from partition.external.spill import Spill
 from partition.external.workspace import Workspace
 from partition.graph import Edges, Graph
@@ -205,15 +205,7 @@ def _accumulate_over_parts(counts: np.ndarray) -> np.ndarray:
 def _share_parts(rank: int, key_bounds: np.ndarray, ranks: np.ndarray) -> KeyShares:
     """Part p has the keys from `key_bounds[p]` up to `key_bounds[p + 1]`, and goes to `ranks[p]`."""
     segments = {part: tuple(key_bounds[part : part + 2].tolist()) for part in np.flatnonzero(ranks == rank).tolist()}
-    starts_run = np.r_[True, ranks[1:] != ranks[:-1]]
-    run_bounds = np.r_[key_bounds[:-1][starts_run], key_bounds[-1]]
-
-    def find_ranks(keys: np.ndarray) -> np.ndarray:
-        found = np.empty(len(keys), np.int32)
-        _look_ranges_up(keys, run_bounds, ranks[starts_run], found)
-        return found
-
-    return KeyShares(segments, find_ranks)
+    return KeyShares(key_bounds, ranks, segments)
 
 
 @compiled(inline="always")
@@ -226,12 +218,6 @@ def _find_range(bounds: np.ndarray, value: int) -> int:
         found += half * (bounds[np.uint64(found + half)] <= value)
         count -= half
     return found
-
-
-@compiled
-def _look_ranges_up(keys: np.ndarray, bounds: np.ndarray, values: np.ndarray, found: np.ndarray) -> None:
-    for row in range(len(keys)):
-        found[row] = values[np.uint64(_find_range(bounds, keys[row]))]
 
 
 @compiled
