@@ -88,7 +88,8 @@ def test_every_architecture_answers_as_a_rebuilt_store_does(tmp_path, ranks, mon
         draw = partition.build.build_expander
 
         def draw_among_stored(work, graph, *arguments):
-            return draw(work, graph.model_copy(update={"nodes": {"node": range(NODES)}}), *arguments)
+            stored = graph.nodes["node"].model_copy(update={"bounds": [0, NODES]})
+            return draw(work, graph.model_copy(update={"nodes": {"node": stored}}), *arguments)
 
         monkeypatch.setattr(partition.build, "build_expander", draw_among_stored)
         case = plain_case(tmp_path, ranks, expander=2)

@@ -103,7 +103,7 @@ def write_typed_graph(folder, seed):
     return {ntype: dict(zip(ids[ntype], features[ntype], strict=True)) for ntype in ids}, expected
 
 
-@pytest.mark.parametrize(("size", "parts", "key_bits"), [(1, 5, 61), (2, 5, 61), (3, 2, 61), (1, 3, 15), (3, 40, 15)])
+@pytest.mark.parametrize(("size", "parts", "key_bits"), [(1, 5, 61), (2, 5, 61), (3, 2, 61), (1, 3, 15), (5, 12, 15)])
 def test_a_typed_graph_comes_back_whole(tmp_path, monkeypatch, size, parts, key_bits):
     """With few bits, the keys have no room for the sources, as with thousands of relations among a billion nodes."""
     monkeypatch.setattr(budget, "_CHUNK_BYTES", (1500, 1500))
@@ -113,6 +113,7 @@ def test_a_typed_graph_comes_back_whole(tmp_path, monkeypatch, size, parts, key_
     stored = Stored(tmp_path / "store")
     assert {ntype: stored.by_id("feat", ntype) for ntype in features} == features
     store.map(list(range(parts)))
+    store.check_lists()
     ids = {ntype: stored.nodes(ntype)["id"] for ntype in features}
     part_of = {
         (nodes.name, node): np.searchsorted(nodes.bounds, number, "right")
@@ -130,12 +131,11 @@ def test_a_typed_graph_comes_back_whole(tmp_path, monkeypatch, size, parts, key_
         degrees = Counter()
         for _, v, value in edges:
             degrees[v] += value if relation.columns == ["weight"] else 1
-        for part in range(parts):
-            lists = store.lists(part, index)
-            listed = [ids[dst_type][node] for node in lists.nodes]
-            assert lists.in_degree.tolist() == [degrees[node] for node in listed]
-            assert lists.looped.tolist() == [node in loops for node in listed]
-            neighbours = np.split(store.array(part, "edges", index, "src"), lists.offsets[1:-1] - lists.offsets[0])
+        assert stored.by_list("in_degree", index) == {node: degrees[node] for node in ids[dst_type]}
+        assert stored.by_list("looped", index) == {node: node in loops for node in ids[dst_type]}
+        for lists, rows in zip(stored.files("offsets", index), stored.files("edges", index), strict=True):
+            offsets = lists["offset"].to_numpy()
+            neighbours = np.split(rows["src"].to_numpy(), offsets[1:-1] - offsets[0])
             assert all((np.diff(sources) >= 0).all() for sources in neighbours)
     assert found == expected
     assert len(store.manifest.files) == 6 * parts
