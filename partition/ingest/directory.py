@@ -201,7 +201,7 @@ def _read_as_integers(offsets: np.ndarray, text: np.ndarray) -> np.ndarray:
     for row in range(len(integers)):
         start, stop = offsets[row], offsets[row + 1]
         is_negative = start < stop and text[start] == _MINUS
-        integer = 0
+        integer = np.int64(0)
         for at in range(start + is_negative, stop):
             byte = np.int64(text[at])
             integer = 10 * integer + (byte - _ZERO) if _ZERO <= byte <= _NINE else (integer ^ byte) * 0x100000001B3

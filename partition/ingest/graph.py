@@ -4,6 +4,7 @@ import logging
 import re
 from collections import ChainMap
 from collections.abc import Collection
+from typing import Any
 from dataclasses import replace
 
 from partition.config import DataConfig
@@ -160,12 +161,13 @@ class GraphReader:
         tableless = sorted({ntype for key in self._edge_readers for ntype in key[::2]} - graph.nodes.keys())
         membership = Membership(self.work.team, graph, tableless) if graph.graphs else None
         id_tables = {
-            ntype: self._id_tables.pop(ntype, None) or IdTable(self.work, nodes) for ntype, nodes in graph.nodes.items()
+            ntype: self._id_tables.pop(ntype) if ntype in self._id_tables else IdTable(self.work, nodes)
+            for ntype, nodes in graph.nodes.items()
         }
         collectors = {ntype: IdCollector(self.work) for ntype in tableless}
         edges = []
         for key, reader in self._edge_readers.items():
-            table, record = EdgeTableReader(key, reader, ChainMap(id_tables, collectors), membership).read()
+            table, record = EdgeTableReader(key, reader, ChainMap[str, Any](id_tables, collectors), membership).read()
             edges.append(table)
             graph.tables.append(record)
         links = build_link_relations(self.work, graph, id_tables, membership, self.data)

@@ -128,8 +128,8 @@ class NodeTableReader:
             numbers = id_table.find(values[first:last])
             for at in np.flatnonzero(numbers < offset)[:1].tolist():
                 repeats.append((first + at, int(numbers[at]), values[first + at].as_py()))
-        row, earlier, repeated_id = min(repeats, key=lambda repeat: repeat[0], default=(None, None, None))
-        found = find_first(team, None if row is None else [earlier, repeated_id, self._name_file(row)])
+        own = min(repeats, key=lambda repeat: repeat[0], default=None)
+        found = find_first(team, own and [*own[1:], self._name_file(own[0])])
         if found is None:
             return
         earlier, repeated_id, file = found

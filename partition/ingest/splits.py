@@ -10,7 +10,7 @@ from partition.external.workspace import Workspace
 from partition.hashing import hash_ids, split_codes
 from partition.ingest.files import open_content
 from partition.ingest.ids import IdMap
-from partition.store.manifest import SPLITS, NodeType, is_labelled, split_column
+from partition.store.manifest import SPLITS, FileRole, NodeType, is_labelled, split_column
 from partition.store.reader import Store
 
 SHARES = (0.6, 0.2, 0.2)
@@ -36,8 +36,8 @@ def draw_split(
             codes[rows[kept]] = old_codes[kept]
             is_new[rows[kept]] = False
     team = work.team
-    if team.any(codes.any()) and not team.any((codes == SPLITS["train"]).any()):
-        rows = np.flatnonzero(is_new if team.any(is_new.any()) else codes)
+    if team.any(bool(codes.any())) and not team.any(SPLITS["train"] in codes):
+        rows = np.flatnonzero(is_new if team.any(bool(is_new.any())) else codes)
         hashes = hash_ids(values.take(rows), seed)
         least = team.concatenate(np.sort(hashes)[:1]).min()
         codes[rows[hashes == least]] = SPLITS["train"]
@@ -48,7 +48,8 @@ def _read_split(store: Store, table: NodeType) -> Iterator[tuple[pa.Array, np.nd
     """Yields the ids and the split of each part, and reads no other column."""
     manifest = store.manifest
     names = ["id", split_column("split")]
-    role, index = ("graphs", 0) if table is manifest.graphs else ("nodes", manifest.node_types.index(table))
+    role: FileRole = "graphs" if table is manifest.graphs else "nodes"
+    index = 0 if table is manifest.graphs else manifest.find_node_type(table.name)
     for name, file in manifest.files.items():
         place = store.layout.find(file.part, role, index)
         if (file.role, file.index) == (role, place.index):

@@ -22,7 +22,7 @@ REMOTE = -2
 """What it gives for a node of another host."""
 
 _Item = TypeVar("_Item")
-LIST_LAYOUTS = {
+LIST_LAYOUTS: dict[str, tuple[tuple[int, ...], np.dtype]] = {
     "node": ((), np.dtype(np.int32)),
     "spans": ((2,), np.dtype(np.int64)),
     "in_degree": ((), np.dtype(np.float32)),

@@ -176,7 +176,8 @@ class RelationStack:
     def _open_or_fill(self, index: int, name: str) -> Column | None:
         relation = self._manifest.relations[index]
         if name == "weight" and name not in relation.columns:
-            ones = {part: np.broadcast_to(np.float32(1), count) for part, count in enumerate(np.diff(relation.bounds))}
+            counts = np.diff(relation.bounds).tolist()
+            ones = {part: np.broadcast_to(np.float32(1), count) for part, count in enumerate(counts)}
             return Column(relation.bounds, ones, (), np.dtype(np.float32))
         try:
             return self._open_edge_column(index, name)

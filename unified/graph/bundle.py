@@ -78,7 +78,7 @@ class Bundle(Mapping[RelationKey, Adjacency]):
         return len(self._keys)
 
     def __contains__(self, key: object) -> bool:
-        return key in self.table.positions and key[2] in self.num_dst  # type: ignore[index]
+        return key in self.table.positions and key[2] in self.num_dst
 
     def __getitem__(self, key: RelationKey) -> Adjacency:
         if key not in self:
