@@ -4,8 +4,8 @@ import logging
 import re
 from collections import ChainMap
 from collections.abc import Collection
-from typing import Any
 from dataclasses import replace
+from typing import Any
 
 from partition.config import DataConfig
 from partition.errors import DataError
