@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from launch.errors import ConfigError
+from launch.tasks.budget import PARQUET_PAGES
 from partition.files.checksums import ChecksumWriter
 from partition.store.publish import Publication
 from sampling.distributed.ranks import Ranks
@@ -150,7 +151,7 @@ class Output:
         self._sinks[name] = ChecksumWriter(stream)
         # Embeddings neither compress nor gain from statistics, and trying would take as long as computing them.
         options = {"compression": "none", "use_dictionary": ["prediction"], "write_statistics": ["id"]}
-        writer = pq.ParquetWriter(pa.PythonFile(self._sinks[name], "w"), schema, **options)
+        writer = pq.ParquetWriter(pa.PythonFile(self._sinks[name], "w"), schema, **options, **PARQUET_PAGES)
         self._writers[name] = self._open_files.enter_context(writer)
         self._num_rows[name] = 0
 

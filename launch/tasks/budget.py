@@ -7,7 +7,10 @@ _BYTES_PER_OUTPUT = 48  # a logit and its probability, with their copies on the 
 _BYTES_PER_PAIR_VALUE = 32
 _MOST_PAIR_VALUES = 1 << 22  # Larger tiles are no faster.
 _OUTPUTS_AT_ONCE = 1 << 18
-_MOST_PREDICTED_OUTPUTS = 1 << 20  # Larger pieces are no faster.
+_MOST_PREDICTED_OUTPUTS = 1 << 21  # Larger pieces are no faster.
+
+PARQUET_PAGES = {"write_batch_size": 1 << 16, "data_page_size": 1 << 18}
+"""With pages that stay in the cache, Arrow writes long rows of floats a fifth faster."""
 
 
 def share_memory(memory: int, num_shares: int) -> int:

@@ -5,6 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from launch.tasks.budget import slice_rows
+from unified.ops.rows import allocate_aligned
+
 MANY_CLASSES = 256
 """Beyond this, a copy of a batch's logits is worth avoiding."""
 
@@ -22,12 +25,21 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
         ctx.save_for_backward(logits, labels)
-        return nn.functional.cross_entropy(logits, labels, reduction="none")
+        pieces = slice_rows(*logits.shape) if logits.device.type == "cpu" else [slice(None)]
+        return torch.cat([nn.functional.cross_entropy(logits[rows], labels[rows], reduction="none") for rows in pieces])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         logits, labels = ctx.saved_tensors
-        probabilities = logits.softmax(1)
         if torch.is_grad_enabled():  # A second derivative needs them as they are.
-            probabilities = probabilities.clone()
+            probabilities = logits.softmax(1).clone()
+        else:
+            probabilities = torch.softmax(logits, 1, out=_allocate_like(logits))
         return probabilities.mul_(grad[:, None]).scatter_add_(1, labels[:, None], -grad[:, None]), None
+
+
+def _allocate_like(values: Tensor) -> Tensor:
+    """glibc seldom reuses a large block that torch had it align, so the heap would grow by one in each early step."""
+    if values.device.type != "cpu" or not values.numel():
+        return torch.empty_like(values)
+    return torch.from_numpy(allocate_aligned(values.nbytes)).view(values.dtype).view(values.shape)

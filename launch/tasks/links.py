@@ -34,6 +34,9 @@ if TYPE_CHECKING:
     from launch.tasks.data import TaskData
 
 _BASES = 8
+_NEGATIVES = 128
+_LEAST_NEGATIVES = 32
+_NEGATIVES_OF_ALL_TYPES = 2048  # Each type's are further seeds of every step.
 
 
 class LinkConfig(EdgeConfig):
@@ -42,7 +45,8 @@ class LinkConfig(EdgeConfig):
     negatives: NegativeKind | None = None
     """How the negatives of links are drawn. Unset, `uniform`."""
     negative_count: int | None = Field(default=None, ge=1, le=65_536)
-    """How many negatives each end has. Unset, 128; 4 if temporal; 512 in recommendation."""
+    """How many negatives each end has. Unset, 128, falling to 32 from 16 to 64 node types; 4 if temporal; 512 in
+    recommendation."""
     loop_negatives: bool | None = None
     """Also train each edge (u, v) against the loops (u, u) and (v, v), which are seldom drawn. Unset, false."""
     candidates: int | None = Field(default=None, ge=1, le=10**6)
@@ -132,8 +136,9 @@ class LinkPrediction(EdgeTask):
                 if timed or any(relation.src_type != relation.dst_type for relation in relations):
                     raise ConfigError("task.loop_negatives is for relations within one node type, and without times")
         is_large = max(manifest.node_type(ntype).count for ntype in ntypes) > MAX_NODES_TO_RANK_ALL
+        shared_count = max(_LEAST_NEGATIVES, min(_NEGATIVES, _NEGATIVES_OF_ALL_TYPES // len(ntypes)))
         self.set_keys(
-            negative_count=self.config.negative_count or (4 if timed else 128),
+            negative_count=self.config.negative_count or (4 if timed else shared_count),
             candidates=self.config.candidates or (20 if timed else 1000 if is_large else None),
         )
 

@@ -42,7 +42,7 @@ def inherit_from_checkpoint(config: Config, meta: Meta) -> Config:
     is_same_model = "name" not in config.model.model_fields_set or recorded["model"].get("name") == config.model.name
     is_same_task = config.task.name in (None, recorded["task"]["name"])
     sampler_keys = ["temporal", "name"] if is_same_model else ["temporal"]
-    task_keys = ["metric", "split_by", "split_seed", "mirrors", "calibrate"] if is_same_task else []
+    task_keys = ["metric", "split_by", "split_seed", "mirrors", "calibrate", "negative_count"] if is_same_task else []
     sections = {
         "model": _fill_unset(model, recorded["model"], ["scaling"]),
         "sampler": _fill_unset(_keep_time_keys(config.sampler, meta), recorded["sampler"], sampler_keys),

@@ -1,5 +1,6 @@
 """A task's loaders: for training, for scoring in batches, and for scoring what a whole pass has computed."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +24,7 @@ from sampling.samplers.base import fanouts_by_block
 _BATCHES_AT_ONCE = 3  # The model has one, and the loader is two ahead.
 _EXAMPLES_PLANNED_AT_ONCE = 1 << 16
 _LINKS_PLANNED_AT_ONCE = 1 << 13  # Each comes with its candidates.
+_TYPES_FOR_EACH_SIZE = 25  # A batch reads the candidates of every node type, which more links must then share.
 
 
 class Loaders:
@@ -116,6 +118,8 @@ class Loaders:
         """
         examples = self.data.examples[split]
         size = _LINKS_PLANNED_AT_ONCE if self.data.task.removes_examples else _EXAMPLES_PLANNED_AT_ONCE
+        if self.data.task.removes_examples and not self.data.task.needs_all_embeddings:
+            size = min(size * math.ceil(len(self.graph.ntypes) / _TYPES_FOR_EACH_SIZE), _EXAMPLES_PLANNED_AT_ONCE)
         piece_size = size
         if not self.data.task.needs_all_embeddings:  # Its negatives follow the step, and its head takes pieces itself.
             example_bytes = 1 + head_bytes + examples.planning_bytes

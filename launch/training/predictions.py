@@ -12,7 +12,7 @@ from torch import Tensor
 
 from launch.runs.folder import RunFolder
 from launch.tasks import Head, Tally
-from launch.tasks.budget import share_memory
+from launch.tasks.budget import PARQUET_PAGES, share_memory
 from launch.tasks.data import TaskData
 from sampling.batch import Batch
 from sampling.data.times import to_user_times
@@ -87,8 +87,12 @@ class PredictionWriter:
         small = [name for name in schema.names if name != "probabilities"]
         if "probabilities" in schema.names:
             schema = schema.with_metadata({"classes": json.dumps(self._data.target.classes)})
-        compression = dict.fromkeys(small, "snappy")
-        return pq.ParquetWriter(sink, schema, use_dictionary=repeating, write_statistics=small, compression=compression)
+        options = {
+            "use_dictionary": repeating,
+            "write_statistics": small,
+            "compression": dict.fromkeys(small, "snappy"),
+        }
+        return pq.ParquetWriter(sink, schema, **options, **PARQUET_PAGES)
 
     def _build_table(self, split: str, batch: Batch, outputs: Tensor, tally: Tally) -> pa.Table:
         data, examples = self._data, self._data.examples[split]
