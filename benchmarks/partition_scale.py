@@ -1,6 +1,7 @@
 """Generates, partitions, checks and trains on large graphs: `python -m benchmarks.partition_scale [EDGES ...]`.
 
-Each has a node for every 20 edges. Its files go under build/, and are removed afterwards.
+Each has a node for every 20 edges. Its files go under build/, and are removed afterwards. They take 42 bytes of disk
+for each edge, so `1.6e9` needs 67 GB.
 """
 
 import json
@@ -24,7 +25,7 @@ MEMORY = "8GB"
 FEATURES = 16
 STEPS = 100
 SAMPLE = 10_000
-_DISK_BYTES_PER_EDGE = 68
+_DISK_BYTES_PER_EDGE = 42  # 10 for the tables, and the rest for the build
 
 
 def check(tables: Path, store: Store) -> None:

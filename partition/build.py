@@ -107,7 +107,7 @@ def _check_resources(
     if config.method == "multilevel":  # Where edges are listed both ways, there are no more than the rows.
         require_library_memory(work.budget, size.nodes, size.edges)
     ranks_on_disk = range(team.size) if is_scratch_shared else team.local_ranks
-    scratch = size.scratch_bytes(config.parts) * len(ranks_on_disk) // team.size
+    scratch = size.scratch_bytes(config.parts, team.size) * len(ranks_on_disk)
     used = team.gather_json(work.used_bytes())
     needs = {"scratch files": (work.folder, max(scratch - sum(used[rank] for rank in ranks_on_disk), 0))}
     if root.is_local:

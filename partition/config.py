@@ -260,10 +260,10 @@ class PartitionConfig(Section):
     parts: int = Field(default=8, ge=1, le=4096)
     """At least as many as you will have hosts."""
     memory: ByteSize = ByteSize(4 * 10**9)
-    """For the whole process."""
+    """For each host. Its ranks share it."""
     method: Literal["auto", "multilevel", "streaming", "hash"] = "auto"
     """`auto` is `multilevel` if that fits in memory, and otherwise `streaming`."""
     balance: Annotated[list[Balance], BeforeValidator(_as_list)] = ["nodes", "edges", "train"]
     """The loads to even out."""
     scratch: str | None = None
-    """A folder on a local disk. Unset, inside the store."""
+    """A folder on a local disk of each host. Unset, inside the store, or in the cache for a store at a URL."""

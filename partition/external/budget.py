@@ -60,13 +60,15 @@ class Size:
         num_lists = min(self.relation_nodes, 2 * directions * self.edges)
         return self.node_bytes + directions * (4 * self.edges + self.edge_bytes) + 17 * num_lists
 
-    def scratch_bytes(self, num_parts: int) -> int:
-        """Returns the most scratch space in use at once: the rows as read, a sort's runs, and one part's result.
+    def scratch_bytes(self, num_parts: int, num_ranks: int) -> int:
+        """Returns the most scratch space that a rank uses at once.
 
+        That is its share of the rows as read and of a sort's runs, one part's result, and two counts for every node.
         A sort's runs are removed as fast as its result grows.
         """
         read = self.node_bytes + 8 * self.edges + self.edge_bytes
-        return read + self.sorted_bytes + self.sorted_bytes // num_parts
+        runs = self.sorted_bytes // min(num_ranks, num_parts)
+        return read // num_ranks + runs + self.sorted_bytes // (2 * num_parts) + 16 * self.nodes
 
 
 class Budget:
