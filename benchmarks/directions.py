@@ -1,6 +1,6 @@
 """What ten times the relations, node types, classes, parts or files cost, on a graph of the same size.
 
-    python -m benchmarks.directions [DIRECTION ...] [size=1] [clock=wall] [until=inference] [steps=100] [KEY=VALUE ...]
+    python -m benchmarks.directions [DIRECTION ...] [size=1] [clock=wall] [until=inference] [steps=60] [KEY=VALUE ...]
 
 `size=0.1` takes a tenth of the nodes and edges, `clock=cpu` counts processor time, and `until=partition` only builds.
 Other keys go to the jobs. The direction `large` builds 1,500 relations with 5M edges and trains on them for `steps`.
@@ -51,7 +51,7 @@ class Options:
     size: str = "1"
     clock: str = "wall"
     until: str = "inference"
-    steps: str = "100"
+    steps: str = "60"
 
     def shrink(self, graph: PlantedGraph) -> PlantedGraph:
         size = float(self.size)
