@@ -13,15 +13,13 @@ from torch import Tensor
 
 from launch.errors import ConfigError
 from launch.tasks.base import Task
+from launch.tasks.class_objectives import Classes, Flags, find_rare_classes
 from launch.tasks.config import TaskConfig
 from launch.tasks.heads import Head, LabelHead, Tally
 from launch.tasks.objectives import (
     RANKING_METRICS,
-    Classes,
-    Flags,
     Numbers,
     Objective,
-    find_rare_classes,
     is_ranking_metric,
     read_least_precision,
 )

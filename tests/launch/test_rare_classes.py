@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import brier_score_loss, log_loss
 
 from launch.tasks import calibration
-from launch.tasks.objectives import Classes, Flags
+from launch.tasks.class_objectives import Classes, Flags
 from launch.tasks.target import Target
 from sampling.distributed.ranks import JobError
 from tests.graphs import build, write

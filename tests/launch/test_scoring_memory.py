@@ -10,9 +10,9 @@ import torch
 from sklearn import metrics
 
 from launch.tasks import Target
+from launch.tasks.class_objectives import Classes
 from launch.tasks.cross_entropy import compute_cross_entropies
 from launch.tasks.curves import RankedScores
-from launch.tasks.objectives import Classes
 from sampling.examples.schedules import PiecewiseSchedule
 from tests import jobs
 from tests.graphs import build, write
