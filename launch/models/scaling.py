@@ -77,8 +77,9 @@ def with_scaled_features(graph: ShardedGraph, scalers: nn.ModuleDict) -> Sharded
     for key, tables in _group_tables(graph.manifest).items():
         if key not in scalers:
             continue
+        scale = partial(_apply, scalers[key])  # Columns that share one function can be read in one call.
         for table in tables:
-            columns[table, "feat"] = TransformedColumn(graph.column(table, "feat"), partial(_apply, scalers[key]))
+            columns[table, "feat"] = TransformedColumn(graph.column(table, "feat"), scale)
     return graph.with_columns(columns) if columns else graph
 
 
@@ -145,7 +146,7 @@ def _list_training_rows(data: TaskData, table: Table, size: int) -> Iterator[np.
     graph, ranks = data.graph, data.graph.ranks
     index = data.examples["train"].index
     if table in index.tables:
-        rows = index.by_table(ranks.local_slice(index.local_ids))[index.tables.index(table)]
+        rows = index.select_table(ranks.local_slice(index.local_ids), table)
     elif index.tables == [GRAPHS] and table[0] == "nodes":
         rows = expand_spans(graph.graph_node_spans(graph.schema(table).name, ranks.local_slice(index.local_ids)))
     else:
