@@ -1,7 +1,12 @@
 """The jobs that build a store and that describe one, with their progress bars."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
+
+import psutil
 
 from launch import console
 from launch.config import Config
@@ -20,12 +25,35 @@ def partition(config: Config, ranks: Ranks | None = None) -> dict[str, Any]:
     ranks.set_timeout(config.timeout)
     team = Team(ranks.main, ranks.hosts)
     try:
-        with team.fail_together():
+        with team.fail_together(), _scheduled_as_batch() if team.size > 1 else nullcontext():
             return _build(config, team)
     except (DataError, OSError) as error:
         if team.size == 1 or isinstance(error, TeamError):
             raise JobError(str(error)) from error
         raise
+
+
+@contextmanager
+def _scheduled_as_batch() -> Iterator[None]:
+    """Inside, a thread that wakes does not take the core from one that is running. Only Linux has this.
+
+    When all cores are busy, gloo's network thread would otherwise stop the thread whose lock it wants, and then spin.
+    That triples the processor time of a small collective.
+    """
+    if not hasattr(os, "SCHED_BATCH") or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    _set_scheduler(os.SCHED_BATCH)
+    try:
+        yield
+    finally:
+        _set_scheduler(os.SCHED_OTHER)
+
+
+def _set_scheduler(policy: int) -> None:
+    for thread in psutil.Process().threads():
+        with suppress(OSError):  # The thread has ended, or a sandbox forbids the call.
+            os.sched_setscheduler(thread.id, policy, os.sched_param(0))
 
 
 def _build(config: Config, team: Team) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from partition.assign import place_nodes, require_library_memory
 from partition.config import DataConfig, PartitionConfig
+from partition.errors import DataError
 from partition.expander import build_expander, require_plain
 from partition.external.budget import Budget, Size, format_bytes, require_disk
 from partition.external.scratch import ScratchFolders
@@ -54,6 +55,7 @@ def build_store(
     """
     team = team or Team()
     with team.fail_together():
+        _require_same_keys(team, data, config, seed)
         root = Location.of(store)
         refuse_store_among_tables(data, root)
         with Draft(Publication(root, KIND, overwrite), team) as draft, team.fail_together():
@@ -73,6 +75,21 @@ def build_store(
             scratch.remove_all()
     root.fs.invalidate_cache()
     return Store(store)
+
+
+def _require_same_keys(team: Team, data: DataConfig, config: PartitionConfig, seed: int) -> None:
+    """Refuses ranks that would each build another store. Only their paths and their memory may differ."""
+    data_keys = data.model_dump(exclude={"dir", "url", "nodes", "edges", "graphs", "like"})
+    keys = {"the version of ugnn": version("unified-gnn"), "seed": seed}
+    keys |= {f"data.{key}": value for key, value in data_keys.items()}
+    keys |= {f"partition.{key}": value for key, value in config.model_dump(exclude={"scratch", "memory"}).items()}
+    first, *others = team.gather_json(keys)
+    for rank, other in enumerate(others, 1):
+        if name := next((name for name in first if first[name] != other.get(name)), None):
+            raise DataError(
+                f"{name} is {first[name]} on rank 0 and {other.get(name)} on rank {rank}; "
+                "run the same command on every host"
+            )
 
 
 def _run_stages(work: Workspace, reader: GraphReader, config: PartitionConfig, inputs: Any, draft: Draft) -> None:

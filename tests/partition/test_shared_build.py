@@ -171,6 +171,24 @@ def test_hosts_that_do_not_share_the_folder_are_refused_before_they_read(tables,
     assert not snapshot(tmp_path)
 
 
+def test_ranks_with_other_keys_are_refused(tables, tmp_path):
+    def build(team):
+        build_store(DataConfig(dir=str(tables)), PartitionConfig(parts=4 + team.rank), str(tmp_path), team=team)
+
+    with pytest.raises(TeamError, match=r"partition.parts is 4 on rank 0 and 5 on rank 1"):
+        run_team(2, build)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_tables_with_no_rows_or_fewer_than_the_ranks(tmp_path, size):
+    no_ids = np.empty(0, np.int64)
+    edges = {"edges_a__one__a": {"src": [7], "dst": [8]}, "edges_a__none__a": {"src": no_ids, "dst": no_ids}}
+    tables = write(tmp_path / "tables", nodes_a={"id": [8, 7]}, **edges)
+    build_on(size, tables, tmp_path / "store", parts=3)
+    expected = {"none": [], "one": [(7, 8)], "rev_none": [], "rev_one": [(8, 7)]}
+    assert Stored(tmp_path / "store").relations() == expected
+
+
 def test_the_ranks_of_a_host_share_its_memory(tables, tmp_path):
     with pytest.raises(DataError, match=r"about 1.3 GB of memory for a host's 3 ranks; partition.memory is 1.0 GB"):
         build_on(3, tables, tmp_path / "store", [[0, 1, 2]], memory="1GB")

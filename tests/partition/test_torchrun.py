@@ -19,6 +19,13 @@ def test_three_ranks_build_the_store_of_one_and_only_the_first_prints(tables, st
     assert result.stderr.count("Stage 'edges' took") == 1 and holds_only_the_store(tmp_path)
 
 
+def test_two_ranks_publish_one_store_in_s3(s3, tables, store, tmp_path):
+    keys = [f"data.dir={tables}", "store=s3://graphs/out", "partition.parts=4", "verify=true", "format=json"]
+    first, _ = finish(*start_ranks(2, [*UGNN, "partition", *keys]))
+    assert json.loads(first.stdout)["fingerprint"] == fingerprint(store)
+    assert s3.list_objects_v2(Bucket="graphs")["KeyCount"] == 1 + 4 * 4 and not snapshot(tmp_path / "cache" / "ugnn")
+
+
 def test_a_mistake_in_the_last_ranks_rows_is_one_message(tmp_path):
     ids = list(range(100))
     tables = write(tmp_path / "tables", nodes={"id": ids}, edges={"src": ids, "dst": [*ids[1:], 777]})
