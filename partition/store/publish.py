@@ -86,7 +86,7 @@ class Publication:
             return {"files": [], "label": None}
         try:
             content = json.loads(file.read())
-            journal = content if isinstance(content, dict) else {"files": content, "label": None}
+            journal: dict[str, Any] = content if isinstance(content, dict) else {"files": content, "label": None}
             _check_inside(journal["files"], file)
         except (ValueError, KeyError, TypeError) as error:
             raise DataError(f"{file} is damaged ({error}); remove {file.parent} to start anew") from error

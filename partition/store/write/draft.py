@@ -129,7 +129,8 @@ class Draft:
         note = self.read_notes([self._placement_name] * (team.rank == 0)).get(self._placement_name)
         if not (note := team.gather_json(note)[0]):
             return None
-        arrays = [np.empty(num_nodes, np.int16), np.empty(num_nodes, np.int32), np.empty(num_graphs, np.int16)]
+        forms = [(num_nodes, "int16"), (num_nodes, "int32"), (num_graphs, "int16")]
+        arrays: list[np.ndarray] = [np.empty(count, dtype) for count, dtype in forms]
         if team.rank == 0:
             with self.publication.staged(self._placement_name).open() as file:
                 for values in arrays:

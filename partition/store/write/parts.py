@@ -40,7 +40,8 @@ def write_store(work: Workspace, graph: Graph, placement: Placement, draft: Draf
     draft.begin(_list_names(draft, num_parts, edge_writer, node_writers), placement)
 
     files = []
-    for writer in (edge_writer, *node_writers):
+    writers: list[EdgeWriter | NodeWriter] = [edge_writer, *node_writers]
+    for writer in writers:
         for index in range(writer.num_files):
             files += writer.write(draft, index)
     if draft.num_reused:
