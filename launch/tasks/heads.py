@@ -152,7 +152,8 @@ def select_examples(outputs: Tensor, batch: Batch) -> Tensor:
     if targets is None:
         return outputs[: len(batch.examples)]
     # Usually the examples are the seeds. To find that out on a GPU, the host would have to wait for it.
-    if outputs.shape[1] > MANY_CLASSES and targets.device.type == "cpu" and targets.equal(torch.arange(len(outputs))):
+    is_wide = outputs.shape[1:].numel() > MANY_CLASSES
+    if is_wide and targets.device.type == "cpu" and targets.equal(torch.arange(len(outputs))):
         return outputs
     return outputs[targets]
 
