@@ -1,8 +1,9 @@
 """The reference graph built by one host of one core, and by two: `python -m benchmarks.partition_hosts`.
 
 The hosts are network namespaces, each pinned to a core and with scratch files of its own. They share the disk of the
-tables and the store. Both sides are timed as whole commands, torchrun's start included. It takes `key=value` overrides
-of the reference config, and removes what it writes but for the tables.
+tables and the store. Both sides are timed as whole commands, torchrun's start included. Two separate builds at once
+show the most that two cores of one machine allow. It takes `key=value` overrides of the reference config, and removes
+what it writes but for the tables.
 """
 
 import json
@@ -11,9 +12,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 from benchmarks.measure import UGNN, free_port
@@ -38,9 +40,9 @@ def _count_bytes(folder: Path) -> int:
     return total
 
 
-def time_build(hosts: list[Host], keys: list[str], parent: Path) -> dict[str, Any]:
+def time_build(hosts: list[Host], keys: list[str], parent: Path, first_core: int = 0) -> dict[str, Any]:
     """Builds a store with one rank on each host. Returns its summary, the time, and the most scratch on any host."""
-    cores = sorted(os.sched_getaffinity(0))
+    cores = sorted(os.sched_getaffinity(0))[first_core:]
     options = [f"--nnodes={len(hosts)}", f"--master-addr={hosts[0].address}", f"--master-port={free_port()}"]
     os.sync()  # What the last build left to be written is not this one's cost.
     with tempfile.TemporaryDirectory(dir=parent) as name, tempfile.TemporaryFile("w+") as output:
@@ -63,6 +65,13 @@ def time_build(hosts: list[Host], keys: list[str], parent: Path) -> dict[str, An
         return json.load(output) | {"seconds": seconds, "scratch_gb": peak / 1e9}
 
 
+def time_separate_builds(hosts: list[Host], keys: list[str], parent: Path) -> float:
+    """Returns the mean time of builds that each host makes by itself, while the others make theirs."""
+    with ThreadPoolExecutor(len(hosts)) as pool:
+        builds = [pool.submit(time_build, [host], keys, parent, core) for core, host in enumerate(hosts)]
+    return mean(build.result()["seconds"] for build in builds)
+
+
 def compare(arguments: list[str]) -> None:
     keys = [f"config={REFERENCE}", *arguments]
     config = Config.of(read_arguments(keys))
@@ -75,7 +84,11 @@ def compare(arguments: list[str]) -> None:
             generate(_WARM_UP, small)
             time_build(list(hosts), [*keys, f"data.dir={small}", "partition.method=streaming"], folder)
         keys.append(f"data.dir={tables}")
-        rounds = [[time_build(list(hosts[:count]), keys, folder) for count in (1, 2)] for _ in range(ROUNDS)]
+        rounds = []
+        separate_seconds = []
+        for _ in range(ROUNDS):
+            rounds.append([time_build(list(hosts[:count]), keys, folder) for count in (1, 2)])
+            separate_seconds.append(time_separate_builds(list(hosts), keys, folder))
     report: dict[str, Any] = {}
     for name, builds in zip(("one_host", "two_hosts"), zip(*rounds, strict=True), strict=True):
         report[name] = {
@@ -86,6 +99,8 @@ def compare(arguments: list[str]) -> None:
         }
     one, two = report["one_host"], report["two_hosts"]
     report["speed_up"] = one["seconds"] / two["seconds"]
+    report["separate_builds"] = {"seconds": median(separate_seconds), "each_round": separate_seconds}
+    report["most_speed_up"] = 2 * one["seconds"] / median(separate_seconds)
     report["share_of_scratch"] = two["scratch_gb"] / one["scratch_gb"]
     report["same_store"] = len({build["fingerprint"] for builds in rounds for build in builds}) == 1
     console.report(report, config.format)
