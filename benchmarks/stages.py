@@ -34,7 +34,6 @@ from partition.arrays import to_arrow
 _STEPS = 4
 _INTERVAL = 0.01
 _OUTPUTS_AT_ONCE = 1 << 21
-_MOST_SAMPLED_OUTPUTS = 1 << 27
 
 
 @dataclass
@@ -169,7 +168,7 @@ class Stages:
     @torch.no_grad()
     def _time_prediction(self, readout: torch.nn.Linear, num_rows: int) -> float:
         """Returns the time for each row of torch's linear map and softmax, and of putting plain Parquet on the disk."""
-        rows = torch.randn(min(num_rows, _MOST_SAMPLED_OUTPUTS // readout.out_features), readout.in_features)
+        rows = torch.randn(num_rows, readout.in_features)
         schema = pa.schema({"probabilities": pa.list_(pa.float32(), readout.out_features)})
         options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
         start = self.clock()

@@ -39,6 +39,8 @@ Runs = Mapping[str, list[range]]
 """By type, the runs of this host's nodes to be yielded. One rank yields all of a run, in order."""
 _Results = Iterator[tuple[np.ndarray, Tensor | None]]
 
+_SMALL_STATE_BYTES = 1 << 20  # Such a state is not worth a file, and a graph may have hundreds of node types.
+
 
 @dataclass
 class _LayerInputs:
@@ -260,9 +262,14 @@ class LayerwisePass:
         return self.model.advance(inputs.depth, [*outer_blocks, block], chunk.sources, h0, towers)[ntype]
 
     def _encode_all(self) -> States:
-        return {ntype: self._encode(ntype) for ntype in self.graph.ntypes}
+        states: States = {}
+        shape = None  # All the types have the first one's.
+        for ntype in self.graph.ntypes:
+            states[ntype] = self._encode(ntype, shape)
+            shape = states[ntype].shape
+        return states
 
-    def _encode(self, ntype: str) -> State:
+    def _encode(self, ntype: str, shape: Sequence[int] | None) -> State:
         """Returns the first layer's input: the features, after any scaling and encoder."""
         features = self.features[ntype]
         if not self.model.encodes:
@@ -273,7 +280,7 @@ class LayerwisePass:
 
         chunks = self.keeper.cut(ntype, 16 * (features.shape[0] + self.model.widths[0]))
         reads = ChunkReads(ntype, self.model_needs, destinations={ntype: features}, prunes=True)
-        return self._compute_state(reads, self.model_hops, chunks, encode)
+        return self._compute_state(reads, self.model_hops, chunks, encode, shape=shape)
 
     def _compute_filter_terms(self, inputs: _LayerInputs, group: Group, hop_features: bool = False) -> list[State]:
         """Returns the terms of a polynomial filter. Each takes a pass over one hop, and follows from the last two."""
@@ -372,11 +379,13 @@ class LayerwisePass:
         chunks: list[Chunk],
         compute: Callable[[ChunkInputs], Tensor],
         on_host: bool = False,
+        shape: Sequence[int] | None = None,
     ) -> State:
-        """Returns a state that has the result of `compute` for the nodes of a level."""
-        shape = self.keeper.probe(reads, compute).shape[1:]
+        """Returns a state that has the result of `compute` for the nodes of a level. `shape` is that of a row."""
+        if shape is None:
+            shape = self.keeper.probe(reads, compute).shape[1:]
         results = self.keeper.run(reads, chunks, self.coverage.nodes(level, reads.ntype), compute)
-        state = self.keeper.keep(reads.ntype, shape, results, on_host=on_host)
+        state = self.keeper.keep(reads.ntype, shape, results, min(self.state_bytes, _SMALL_STATE_BYTES), on_host)
         self._note_state(state, reads, compute)
         return state
 

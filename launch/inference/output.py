@@ -5,6 +5,7 @@ import json
 import logging
 import math
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -72,6 +73,8 @@ class Output:
         self._origin = origin
         self._shards = shards
         self._build = hashlib.sha256(json.dumps([origin, shards]).encode()).hexdigest()[:12]
+        self._thread = ThreadPoolExecutor(1)
+        self._last_write: Future[None] | None = None
         self._open_shard: Shard | None = None
         self._open_files = ExitStack()
         self._writers: dict[str, pq.ParquetWriter] = {}
@@ -105,8 +108,9 @@ class Output:
             if earlier:
                 log.info(f"Going on with {publication.root}, of which {len(earlier):,} shards are finished")
             self.finished = set(earlier)
-            with self._open_files:
+            with self._open_files, self._thread:  # After an error too, the thread ends before the files are closed.
                 yield
+                self._wait_for_write()
                 self._finish_shard()
             files: dict[str, Any] = {}
             for entries in [*earlier.values(), *ranks.main.gather_json(self._written)]:
@@ -136,7 +140,19 @@ class Output:
             publication.remove_litter(files, share)
 
     def write(self, shard: Shard, stem: str, table: pa.Table) -> None:
-        """Appends rows to one of a shard's files. A rank writes all of one shard before it begins another."""
+        """Appends rows to one of a shard's files. A rank writes all of one shard before it begins another.
+
+        They are written while the caller computes the next rows, so it must not change their memory.
+        """
+        self._wait_for_write()
+        self._last_write = self._thread.submit(self._append, shard, stem, table)
+
+    def _wait_for_write(self) -> None:
+        """Raises any error that the last write has met."""
+        if self._last_write is not None:
+            self._last_write.result()
+
+    def _append(self, shard: Shard, stem: str, table: pa.Table) -> None:
         if shard != self._open_shard:
             self._finish_shard()
             self._open_shard = shard
