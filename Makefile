@@ -66,6 +66,7 @@ bench: .venv/.dev build/graphbolt/.ready build/pyg/.ready
 	$(BIN)/python -m benchmarks.infer_speed
 	$(BIN)/python -m benchmarks.start_up $(wildcard $(DATA)/cora)
 	$(BIN)/python -m benchmarks.serial_share
+	$(BIN)/python -m benchmarks.directions
 
 bench-gpu: .venv/.dev
 	$(BIN)/python -m pytest -m gpu
