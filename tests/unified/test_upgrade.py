@@ -44,6 +44,8 @@ def test_a_released_model_opens_and_resumes(case):
         model.load_state_dict(groups[group])
     torch.testing.assert_close(outputs(model.eval(), typed), groups["outputs"]["saved"], atol=1e-5, rtol=0)
 
+    # The release took these steps in float64, since Adam magnifies the rounding of float32, which differs among CPUs.
+    model.double()
     optimizer = torch.optim.Adam(model.parameters(), 0.01, eps=1e-4)
     state = optimizer.state_dict()
     for key, tensor in groups["optimizer"].items():
@@ -52,7 +54,7 @@ def test_a_released_model_opens_and_resumes(case):
     optimizer.load_state_dict(state)
     for _ in range(2):
         take_step(model.train(), optimizer, typed)
-    torch.testing.assert_close(outputs(model.eval(), typed), groups["outputs"]["later"], atol=1e-5, rtol=0)
+    torch.testing.assert_close(outputs(model.eval(), typed), groups["outputs"]["later"], atol=1e-8, rtol=0)
 
 
 @pytest.mark.parametrize("case", ["towers", "typed_tokens", "typed_branches"])

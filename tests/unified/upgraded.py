@@ -8,7 +8,7 @@ from unified import Adjacency, Graph
 def graph_and_features(typed):
     nodes = torch.arange(8)
     src, dst = torch.cat([nodes, (nodes + 1) % 8, nodes[:4]]), torch.cat([(nodes + 1) % 8, nodes, nodes[:4] + 2])
-    x = torch.arange(24.0).reshape(8, 3).sin()
+    x = torch.arange(24, dtype=torch.float64).reshape(8, 3).sin()
     if not typed:
         return Graph.from_edges(src, dst, 8), {"node": x}
     relations = {("a", "to", "b"): Adjacency.of(src, dst, 8, 8), ("b", "back", "a"): Adjacency.of(dst, src, 8, 8)}
@@ -16,11 +16,13 @@ def graph_and_features(typed):
 
 
 def outputs(model, typed):
-    return torch.cat(list(model(*graph_and_features(typed)).values()))
+    graph, features = graph_and_features(typed)
+    dtype = next(model.parameters()).dtype
+    return torch.cat(list(model(graph, {ntype: x.to(dtype) for ntype, x in features.items()}).values()))
 
 
 def take_step(model, optimizer, typed):
     optimizer.zero_grad()
     found = outputs(model, typed)
-    (found - torch.arange(found.numel()).reshape(found.shape).cos()).square().mean().backward()
+    (found - torch.arange(found.numel(), dtype=found.dtype).reshape(found.shape).cos()).square().mean().backward()
     optimizer.step()
