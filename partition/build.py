@@ -130,5 +130,7 @@ def _check_resources(
     if root.is_local:
         staged = sum(file.stat().st_size for file in Path(root.path, STAGING).glob("*/*"))
         needs["the store"] = (Path(root.path), max(size.store_bytes(data.both_ways) - staged, 0))
-    require_disk(needs)
+    parts_at_once = team.size * (work.budget.threads + 2)
+    reused = size.reused_bytes(data.both_ways, config.parts, parts_at_once) * len(ranks_on_disk) // team.size
+    require_disk(needs, reused)
     log.info(f"About {size.edges:,} edge rows; up to {format_bytes(scratch)} of scratch files in {work.folder}")

@@ -57,8 +57,19 @@ class Size:
     def store_bytes(self, both_ways: bool) -> int:
         """Returns about how large the store will be. With `both_ways`, every edge is also stored in reverse."""
         directions = 2 if both_ways else 1
-        num_lists = min(self.relation_nodes, 2 * directions * self.edges)
-        return self.node_bytes + directions * (4 * self.edges + self.edge_bytes) + 17 * num_lists
+        return self.node_bytes + directions * (4 * self.edges + self.edge_bytes) + self._list_bytes(both_ways)
+
+    def _list_bytes(self, both_ways: bool) -> int:
+        directions = 2 if both_ways else 1
+        return 17 * min(self.relation_nodes, 2 * directions * self.edges)
+
+    def reused_bytes(self, both_ways: bool, num_parts: int, parts_at_once: int) -> int:
+        """Returns how much of the scratch space the store takes over, if both are on one disk.
+
+        A part's runs are removed as it is written. Those in progress, and the neighbour lists, are there twice.
+        """
+        reusable = min(self.sorted_bytes, self.store_bytes(both_ways)) - self._list_bytes(both_ways)
+        return max(reusable, 0) * max(num_parts - parts_at_once, 0) // num_parts
 
     def scratch_bytes(self, num_parts: int, num_ranks: int) -> int:
         """Returns the most scratch space that a rank uses at once.
@@ -127,8 +138,11 @@ class Budget:
         return (_LIBRARY_NODE_BYTES * nodes + _LIBRARY_EDGE_BYTES * edges) // self.ranks_per_host
 
 
-def require_disk(needs: dict[str, tuple[Path, int]]) -> None:
-    """Refuses a build that a disk cannot hold. `needs` has, for each purpose, a folder and the bytes for it."""
+def require_disk(needs: dict[str, tuple[Path, int]], reused: int = 0) -> None:
+    """Refuses a build that a disk cannot hold. `needs` has, for each purpose, a folder and the bytes for it.
+
+    Purposes that share a disk use `reused` bytes of it one after the other, so those count once.
+    """
     disks: dict[int, dict[str, tuple[Path, int]]] = {}
     for purpose, (folder, size) in needs.items():
         folder = next(path for path in (folder, *folder.parents) if path.exists())
@@ -136,7 +150,8 @@ def require_disk(needs: dict[str, tuple[Path, int]]) -> None:
     for uses in disks.values():
         folder = next(iter(uses.values()))[0]
         free = shutil.disk_usage(folder).free
-        if sum(size for _, size in uses.values()) > free:
+        sizes = [size for _, size in uses.values()]
+        if max(sum(sizes) - reused, *sizes) > free:
             parts = " and ".join(f"{format_bytes(size)} for {purpose}" for purpose, (_, size) in uses.items())
             raise DataError(
                 f"the build takes about {parts}, but the disk of {folder} has {format_bytes(free)} free; "

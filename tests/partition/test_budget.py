@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from partition.build import build_store
 from partition.config import DataConfig, PartitionConfig
 from partition.errors import DataError
 from partition.external import budget
+from partition.external.spill import Spill
 from partition.generate import GraphShape, generate
 from partition.store.reader import Store
 from tests.databases import execute
@@ -108,6 +110,39 @@ def test_too_small_a_disk_is_refused_with_the_figures(tables, tmp_path, monkeypa
     with pytest.raises(DataError, match=r"0.\d MB for scratch files and 0.\d MB for the store, but .* has 0.3 MB free"):
         build(tmp_path, dir=str(tables))
     assert not snapshot(tmp_path)
+
+
+@pytest.mark.parametrize(("parts", "features", "margin"), [(1, 16, 1.4), (32, 16, 1.15), (32, 256, 1.15)])
+def test_a_disk_is_refused_only_near_what_the_build_really_takes(tmp_path, monkeypatch, parts, features, margin):
+    """With one part, the estimate counts on no space being used twice."""
+    generate(GraphShape(nodes=20_000, edges=400_000, features=features), str(tmp_path / "tables"))
+    data = DataConfig(dir=str(tmp_path / "tables"))
+    config = PartitionConfig(parts=parts, method="hash")
+    monkeypatch.setattr(budget, "_CHUNK_BYTES", (1 << 20, 1 << 20))
+    remove = Spill.remove
+    sizes = []
+
+    def measure_and_remove(spill):
+        """The disk is at its fullest just before something is removed."""
+        total = 0
+        for file in (tmp_path / "measured").rglob("*"):
+            with suppress(FileNotFoundError):
+                total += file.stat().st_size if file.is_file() else 0
+        sizes.append(total)
+        remove(spill)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Spill, "remove", measure_and_remove)
+        build_store(data, config, str(tmp_path / "measured"), threads=1)
+
+    def build_with(free):
+        usage = shutil.disk_usage(tmp_path)._replace(free=free)
+        monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
+        return build_store(data, config, str(tmp_path / "store"), threads=1)
+
+    with pytest.raises(DataError, match="for scratch files"):
+        build_with(max(sizes) - 1)
+    assert build_with(margin * max(sizes)).manifest.parts == parts
 
 
 KILLED = """
