@@ -13,6 +13,7 @@ from statistics import mean
 from typing import Any
 
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 
 from benchmarks.measure import UGNN, measure
@@ -63,6 +64,11 @@ def check(tables: Path, store: Store) -> None:
     np.testing.assert_array_equal(np.sort(np.concatenate(stored)), np.sort(np.concatenate(table_edges)))
 
 
+def choose_width(num_nodes: int) -> int:
+    """Returns the default width, or a quarter of it where scoring could not keep a layer's states in the page cache."""
+    return 64 if 4 * 64 * num_nodes < 0.6 * psutil.virtual_memory().total else 16
+
+
 def run(edges: int, folder: Path) -> dict[str, Any]:
     if (free := shutil.disk_usage(folder).free) < (need := _DISK_BYTES_PER_EDGE * edges):
         sys.exit(f"{edges:,} edges take {need / 1e9:.0f} GB of disk, and {free / 1e9:.0f} GB is free")
@@ -76,7 +82,9 @@ def run(edges: int, folder: Path) -> dict[str, Any]:
     summary = json.loads(built.output)
     check(tables, Store(store))
     shutil.rmtree(tables)
-    trained = measure([*UGNN, "train", *keys, f"run={folder / 'run'}", f"train.max_steps={STEPS}"], folder)
+    width = choose_width(summary["nodes"])
+    keys += [f"run={folder / 'run'}", f"train.max_steps={STEPS}", f"model.hidden={width}"]
+    trained = measure([*UGNN, "train", *keys], folder)
     losses = [json.loads(line)["loss"] for line in (folder / "run" / "history.jsonl").read_text().splitlines()]
     return {
         **{key: summary[key] for key in ("nodes", "method", "edge_cut", "balance", "lightest")},
@@ -86,6 +94,7 @@ def run(edges: int, folder: Path) -> dict[str, Any]:
         "peak_disk_gb": built.disk_bytes / 1e9,
         "store_gb": summary["sizes"]["total_bytes"] / 1e9,
         "training": {
+            "width": width,
             "steps": len(losses),
             "first_and_last_losses": [mean(losses[:5]), mean(losses[-5:])],
             "test_accuracy": json.loads(trained.output)["test"]["accuracy"],

@@ -4,6 +4,7 @@ A state is a `Column` on the host, or `ShardedRows` on the GPUs. From the host, 
 copied to the GPU once. Between GPUs, rows travel by an all-to-all for each chunk, and never touch a host.
 """
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,18 +12,20 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
 from launch.inference.budget import PassBudget
 from launch.inference.halo import HaloCache, Sources
 from launch.inference.walks import WalkCutter
+from partition.external.budget import format_bytes
 from sampling.data.chunks import Chunk
 from sampling.data.column import Column
 from sampling.data.coverage import Coverage
 from sampling.data.row_routes import RowRequest, RowRoute, ShardedRows
 from sampling.data.row_shards import RowShards
-from sampling.data.scratch import ScratchColumn
+from sampling.data.scratch import HostRows, ScratchColumn
 from sampling.data.shards import EMPTY, ShardedGraph
 from sampling.device.copies import to_dtype
 from sampling.neighbors.blocks import Fanout
@@ -30,6 +33,8 @@ from sampling.neighbors.filters import EdgeFilter
 from sampling.neighbors.needs import Needs
 from unified import Graph
 from unified.execution.chunked import reduce_over_edge_chunks
+
+log = logging.getLogger(__name__)
 
 State = Column | ShardedRows
 """A row for each node of one type."""
@@ -83,6 +88,7 @@ class StateKeeper:
         self._channel = graph.ranks.main
         self._shards = {ntype: RowShards(graph, ntype) for ntype in graph.ntypes} if budget.pipeline.is_gpu else {}
         self._on_device: WeakSet[ShardedRows] = WeakSet()
+        self._has_warned = False
 
     def cut(
         self,
@@ -129,10 +135,22 @@ class StateKeeper:
             for nodes, rows in computed:
                 kept.rows.index_copy_(0, self._pipeline.move(kept.shards.locate(nodes)[1]), rows.float())
             return kept
-        scratch = ScratchColumn(self._graph, self._graph.manifest.node_type(ntype).bounds, shape, room=host_room)
+        bounds = self._graph.manifest.node_type(ntype).bounds
+        self._warn_if_beyond_memory(4 * math.prod(shape) * HostRows(self._graph, bounds).count)
+        scratch = ScratchColumn(self._graph, bounds, shape, room=host_room)
         for nodes, values in self._pipeline.copy_to_host(computed):
             scratch.scatter(nodes, values)
         return scratch.finish()
+
+    def _warn_if_beyond_memory(self, size: int) -> None:
+        """The next pass reads a state's rows at random, which is quick only from the page cache."""
+        available = psutil.virtual_memory().available
+        if size > available and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"a layer's states take {format_bytes(size)} on this host, which has {format_bytes(available)} of "
+                "memory to spare, so reading them may take hours; use more hosts, or a smaller model.hidden"
+            )
 
     def _allocate(self, ntype: str, shape: Sequence[int], dtype: torch.dtype) -> ShardedRows | None:
         """Returns an empty state on the GPUs, or None if any of them lacks room beside the states that are alive."""

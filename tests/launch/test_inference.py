@@ -5,6 +5,7 @@ import os
 import shutil
 
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -53,6 +54,19 @@ def hub(tmp_path_factory):
     nodes = {"id": np.arange(count), "feat": np.random.default_rng(0).normal(size=count).astype(np.float32)}
     write(folder / "tables", nodes=nodes, edges={"src": np.arange(1, count), "dst": np.zeros(count - 1, int)})
     return build(folder, 2, "hash", directed=True)
+
+
+@pytest.mark.parametrize(("available", "num_warnings"), [(800, 0), (799, 1)])
+def test_states_beyond_the_hosts_memory_are_named_once(tmp_path, ranks, monkeypatch, caplog, available, num_warnings):
+    nodes = {"id": np.arange(25), "feat": np.ones(25, np.float32)}
+    write(tmp_path / "tables", nodes=nodes, edges={"src": np.arange(24), "dst": np.arange(1, 25)})
+    graph = ShardedGraph(str(build(tmp_path, 2, "hash")), ranks)
+    model = Model(ModelConfig(name="sage", hidden=8, layers=3), 1, 2).eval()
+    caplog.set_level("WARNING", "launch")
+    memory = psutil.virtual_memory()._replace(available=available)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    list(LayerwisePass(model, graph, stored_features(graph), 10**6, torch.device("cpu")).run(lambda share: None))
+    assert caplog.text.count("use more hosts, or a smaller model.hidden") == num_warnings
 
 
 @pytest.mark.parametrize("name", ["sage", "gat", "pna"])
