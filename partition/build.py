@@ -130,6 +130,7 @@ def _check_resources(
     if root.is_local:
         staged = sum(file.stat().st_size for file in Path(root.path, STAGING).glob("*/*"))
         needs["the store"] = (Path(root.path), max(size.store_bytes(data.both_ways) - staged, 0))
+    # A rank writes a part on each thread, while one more waits for a thread and another is being merged.
     parts_at_once = team.size * (work.budget.threads + 2)
     reused = size.reused_bytes(data.both_ways, config.parts, parts_at_once) * len(ranks_on_disk) // team.size
     require_disk(needs, reused)

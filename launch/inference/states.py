@@ -25,7 +25,7 @@ from sampling.data.column import Column
 from sampling.data.coverage import Coverage
 from sampling.data.row_routes import RowRequest, RowRoute, ShardedRows
 from sampling.data.row_shards import RowShards
-from sampling.data.scratch import HostRows, ScratchColumn
+from sampling.data.scratch import ScratchColumn
 from sampling.data.shards import EMPTY, ShardedGraph
 from sampling.device.copies import to_dtype
 from sampling.neighbors.blocks import Fanout
@@ -135,9 +135,8 @@ class StateKeeper:
             for nodes, rows in computed:
                 kept.rows.index_copy_(0, self._pipeline.move(kept.shards.locate(nodes)[1]), rows.float())
             return kept
-        bounds = self._graph.manifest.node_type(ntype).bounds
-        self._warn_if_beyond_memory(4 * math.prod(shape) * HostRows(self._graph, bounds).count)
-        scratch = ScratchColumn(self._graph, bounds, shape, room=host_room)
+        scratch = ScratchColumn(self._graph, self._graph.manifest.node_type(ntype).bounds, shape, room=host_room)
+        self._warn_if_beyond_memory(scratch.num_bytes)
         for nodes, values in self._pipeline.copy_to_host(computed):
             scratch.scatter(nodes, values)
         return scratch.finish()

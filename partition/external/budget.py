@@ -66,7 +66,8 @@ class Size:
     def reused_bytes(self, both_ways: bool, num_parts: int, parts_at_once: int) -> int:
         """Returns how much of the scratch space the store takes over, if both are on one disk.
 
-        A part's runs are removed as it is written. Those in progress, and the neighbour lists, are there twice.
+        A part's sorted runs are removed once it is merged, which makes room for its files. That does not hold for the
+        `parts_at_once` that are being written, or for the offsets, which are staged first and then copied.
         """
         reusable = min(self.sorted_bytes, self.store_bytes(both_ways)) - self._list_bytes(both_ways)
         return max(reusable, 0) * max(num_parts - parts_at_once, 0) // num_parts

@@ -138,8 +138,9 @@ class ScratchColumn:
         self._shape = tuple(shape)
         self._element = np.dtype(element)
         self._row_bytes = self._element.itemsize * math.prod(shape)
-        size = self._rows.count * self._row_bytes
-        self._file = open_host_buffer(graph.ranks, size, 0 < bounds[-1] * self._row_bytes <= room)
+        self.num_bytes = self._rows.count * self._row_bytes
+        """The size of this host's rows."""
+        self._file = open_host_buffer(graph.ranks, self.num_bytes, 0 < bounds[-1] * self._row_bytes <= room)
 
     def write(self, first: int, rows: np.ndarray) -> None:
         """Writes consecutive rows, from the one numbered `first` on."""

@@ -44,7 +44,7 @@ def test_a_released_model_opens_and_resumes(case):
         model.load_state_dict(groups[group])
     torch.testing.assert_close(outputs(model.eval(), typed), groups["outputs"]["saved"], atol=1e-5, rtol=0)
 
-    # The release took these steps in float64, since Adam magnifies the rounding of float32, which differs among CPUs.
+    # Adam magnifies float32's rounding, which differs among CPUs. So `later` is what the release gives in float64.
     model.double()
     optimizer = torch.optim.Adam(model.parameters(), 0.01, eps=1e-4)
     state = optimizer.state_dict()
